@@ -1,0 +1,47 @@
+#include "ir/graph.h"
+
+namespace tarry::ir {
+
+std::vector<Type> Graph::result_types(const Node& node) const {
+  std::vector<Type> types;
+  types.reserve(node.result_count);
+  for (int i = 0; i < node.result_count; ++i) types.push_back(type(node.result + i));
+  return types;
+}
+
+ValueId Graph::append(Node node, std::vector<Type> results) {
+  node.result = static_cast<ValueId>(values.size());
+  node.result_count = static_cast<int32_t>(results.size());
+  for (Type& type : results) values.push_back({std::move(type), static_cast<int>(nodes.size())});
+  return nodes.emplace_back(std::move(node)).result;
+}
+
+Strided Graph::region(const Node& node) const {
+  const ValueId shaped = node.prim == Prim::View ? node.result : node.operands[1];
+  return {type(shaped).shape, Dims(node.attrs.begin() + 1, node.attrs.end()), node.attrs[0]};
+}
+
+ValueId Graph::shift(const Node& node) {
+  const size_t position = node.prim == Prim::View ? 1 : 2;
+  return node.operands.size() > position ? node.operands[position] : kNoValue;
+}
+
+bool Graph::is_alias(const Node& node) const {
+  if (node.prim == Prim::Bitcast) return true;
+  return node.prim == Prim::View && shift(node) == kNoValue &&
+         type(node.result).numel() == type(node.operands[0]).numel() &&
+         region(node).is_contiguous();
+}
+
+ValueId Graph::strip_aliases(ValueId value) const {
+  while (is_alias(producer(value))) value = producer(value).operands[0];
+  return value;
+}
+
+int Graph::tied_operand(const Node& node, int index) {
+  if (node.prim == Prim::Write || node.prim == Prim::Scatter) return 0;
+  const bool mutated = node.prim == Prim::HostCall && index + 1 < std::ssize(node.attrs);
+  return mutated ? static_cast<int>(node.attrs[index + 1]) : -1;
+}
+
+}  // namespace tarry::ir

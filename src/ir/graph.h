@@ -1,0 +1,68 @@
+// A program in SSA form: a flat list of nodes, each after the nodes that it uses.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ir/prim.h"
+#include "ir/strided.h"
+#include "ir/type.h"
+
+namespace tarry::ir {
+
+using ValueId = int32_t;
+inline constexpr ValueId kNoValue = -1;
+
+// What a HostCall calls. The IR knows only its name; see runtime/backend.h.
+class Callee {
+ public:
+  virtual ~Callee() = default;
+  virtual const std::string& name() const = 0;
+};
+
+struct Node {
+  Prim prim = Prim::Undefined;
+  std::vector<ValueId> operands;
+  Dims attrs;
+  std::shared_ptr<const Callee> callee;
+  int32_t origin = -1;        // the recorded op that it came from
+  ValueId result = kNoValue;  // results are numbered consecutively from here
+  int32_t result_count = 1;
+
+  Family family() const { return info(prim).family; }
+  bool can_fail() const { return family() == Family::Effect; }
+};
+
+struct Value {
+  Type type;
+  int32_t node = 0;
+};
+
+struct Graph {
+  std::vector<Node> nodes;
+  std::vector<Value> values;
+  std::vector<ValueId> outputs;
+  ValueId token = kNoValue;  // the last effect; a root, like the outputs
+
+  const Type& type(ValueId value) const { return values[value].type; }
+  const Node& producer(ValueId value) const { return nodes[values[value].node]; }
+  std::vector<Type> result_types(const Node& node) const;
+
+  // Adds `node` as it is, and returns its first result.
+  ValueId append(Node node, std::vector<Type> results);
+
+  // The positions that a View reads or a Write replaces, before any shift.
+  Strided region(const Node& node) const;
+  // The run-time part of that region's offset, or kNoValue.
+  static ValueId shift(const Node& node);
+  // Whether `node` leaves its operand's bytes as they are.
+  bool is_alias(const Node& node) const;
+  // The value that holds the bytes of `value`, past any aliases.
+  ValueId strip_aliases(ValueId value) const;
+  // The operand of which result `index` is an updated version, or -1.
+  static int tied_operand(const Node& node, int index);
+};
+
+}  // namespace tarry::ir

@@ -1,0 +1,45 @@
+// Attributes of the primitives that are kept whole, and how they pack into a node.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "ir/type.h"
+
+namespace tarry::ir {
+
+// For convolution and pooling. Operands are (batch, channel, space...). Results that are images
+// or weights have their channels last if `channels_last`, and are like the operands otherwise.
+struct WindowAttrs {
+  Dims size;
+  Dims stride;
+  Dims padding;
+  Dims dilation;
+  Dims output_padding;
+  int64_t groups = 1;
+  bool transposed = false;
+  bool ceil_mode = false;
+  bool channels_last = false;
+  int64_t wanted = 0;  // of a backward pass: bit i is set if gradient i is a result
+
+  Dims pack() const;
+  static WindowAttrs unpack(const Dims& attrs);
+  // The order of a result's dimensions, in terms of the operands'.
+  Dims order(int rank) const;
+};
+
+// Operands are (batch, head, position, feature). Results have position before head, except
+// that those of rank 4 are like the operands if `heads_first`.
+struct AttentionAttrs {
+  bool causal = false;
+  double scale = 1;
+  bool heads_first = false;
+
+  Dims pack() const { return {causal, std::bit_cast<int64_t>(scale), heads_first}; }
+  static AttentionAttrs unpack(const Dims& attrs) {
+    return {attrs[0] != 0, std::bit_cast<double>(attrs[1]), attrs[2] != 0};
+  }
+  Dims order(int rank) const;
+};
+
+}  // namespace tarry::ir

@@ -1,0 +1,66 @@
+#include "ir/passes.h"
+
+#include <utility>
+
+namespace tarry::ir {
+namespace {
+
+// Extends a set of nodes to everything that they depend on.
+void close_over_operands(const Graph& graph, std::vector<bool>& marked) {
+  for (size_t n = graph.nodes.size(); n-- > 0;) {
+    if (!marked[n]) continue;
+    for (ValueId operand : graph.nodes[n].operands) marked[graph.values[operand].node] = true;
+  }
+}
+
+Graph rearrange(Graph graph, const std::vector<int>& order) {
+  Graph result;
+  result.nodes.reserve(order.size());
+  result.values.reserve(graph.values.size());
+  std::vector<ValueId> image(graph.values.size(), kNoValue);
+  for (int n : order) {
+    Node& node = graph.nodes[n];
+    for (ValueId& operand : node.operands) operand = image[operand];
+    const auto first = static_cast<ValueId>(result.values.size());
+    for (int i = 0; i < node.result_count; ++i) {
+      image[node.result + i] = first + i;
+      result.values.push_back(
+          {std::move(graph.values[node.result + i].type), static_cast<int>(result.nodes.size())});
+    }
+    node.result = first;
+    result.nodes.push_back(std::move(node));
+  }
+  for (ValueId output : graph.outputs) result.outputs.push_back(image[output]);
+  if (graph.token != kNoValue) result.token = image[graph.token];
+  return result;
+}
+
+void collect(const std::vector<bool>& marked, bool wanted, std::vector<int>& order) {
+  for (int n = 0; n < std::ssize(marked); ++n) {
+    if (marked[n] == wanted) order.push_back(n);
+  }
+}
+
+}  // namespace
+
+Graph remove_dead_code(Graph graph) {
+  std::vector<bool> live(graph.nodes.size());
+  for (ValueId output : graph.outputs) live[graph.values[output].node] = true;
+  if (graph.token != kNoValue) live[graph.values[graph.token].node] = true;
+  close_over_operands(graph, live);
+  std::vector<int> order;
+  collect(live, true, order);
+  return rearrange(std::move(graph), order);
+}
+
+Graph hoist_failures(Graph graph) {
+  std::vector<bool> early(graph.nodes.size());
+  for (size_t n = 0; n < early.size(); ++n) early[n] = graph.nodes[n].can_fail();
+  close_over_operands(graph, early);
+  std::vector<int> order;
+  collect(early, true, order);
+  collect(early, false, order);
+  return rearrange(std::move(graph), order);
+}
+
+}  // namespace tarry::ir

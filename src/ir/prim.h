@@ -1,0 +1,113 @@
+// The primitives. Operands are in parentheses and attributes in brackets.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace tarry::ir {
+
+enum class Prim : uint8_t {
+  Input,      // [index]: one of the program's buffers
+  Scalar,     // [index]: one of its run-time words, as an s64 or f64
+  Constant,   // [bits]: rank 0; an integer, or the bits of a double
+  Undefined,  // memory that nothing has written
+  Token,      // the start of the chain of effects
+
+  View,     // (x, shift?) [offset, strides...]: x's row-major elements; `shift` adds to `offset`
+  Write,    // (x, update, shift?) [offset, strides...]: x with such a view replaced
+  Bitcast,  // (x): the same bytes as another dtype
+
+  Iota,     // each element's row-major position
+  Uniform,  // (key, counter): in [0, 1), from Philox at counter + position
+  Gather,   // (x, index) [dim]: as torch.gather, with indices clamped
+
+  // Pointwise. Each operand has the result's shape, or rank 0.
+  Convert,
+  Neg,
+  Abs,
+  Not,
+  Floor,
+  Ceil,
+  Trunc,
+  Round,  // to even
+  Sqrt,
+  Exp,
+  Log,
+  Tanh,
+  Erf,
+  Sin,
+  Cos,
+  Expm1,
+  Log1p,
+  Log2,
+  Log10,
+  Tan,
+  Asin,
+  Acos,
+  Atan,
+  Sinh,
+  Cosh,
+  Add,
+  Sub,
+  Mul,
+  Div,  // integers truncate; dividing one by zero gives some value
+  Rem,  // has the dividend's sign
+  Pow,
+  Atan2,
+  Max,  // NaN wins
+  Min,
+  And,
+  Or,
+  Xor,
+  Eq,
+  Ne,
+  Lt,
+  Le,
+  Select,  // (condition, a, b)
+  Fma,     // (a, b, c): a * b + c, rounded once
+
+  // (x) [dims...]: the reduced dimensions stay, with extent 1.
+  ReduceSum,
+  ReduceProd,
+  ReduceMax,
+  ReduceMin,
+
+  // Kept whole. Their attributes are described in library.h.
+  Matmul,               // (a, b, bias?): two matrices, or two batches of them
+  Convolution,          // (x, weight, bias?)
+  ConvolutionBackward,  // (grad, x, weight) -> the wanted ones of (x, weight, bias) gradients
+  Attention,            // (q, k, v, mask?) -> (out, logsumexp)
+  AttentionBackward,    // (grad, q, k, v, out, logsumexp, mask?) -> (q, k, v) gradients
+  MaxPool,              // (x) -> (out, indices)
+  MaxPoolBackward,      // (grad, x, indices)
+  Cumsum,               // (x) [dim]
+  Scatter,              // (x, index, update) [dim, add]: skips indices that are out of range
+  Normal,               // (key, counter): standard normal, from Philox at counter + position
+
+  Check,  // (token, ok) -> token: fails the program unless `ok`
+  // (storages..., token?) [first word, mutated operands...] -> (mutated..., fresh..., token?)
+  HostCall,
+};
+
+enum class Family : uint8_t { Source, Movement, Indexed, Pointwise, Reduction, Library, Effect };
+
+// Which dtypes a pointwise primitive takes.
+enum class Domain : uint8_t { Any, Math, Number, Float, Bits };
+
+struct PrimInfo {
+  std::string_view name;
+  Family family;
+  int min_operands;
+  int max_operands;
+  Domain domain = Domain::Any;
+  int cost = 1;  // roughly, in vector instructions
+};
+
+const PrimInfo& info(Prim prim);
+
+inline bool is_comparison(Prim prim) { return prim >= Prim::Eq && prim <= Prim::Le; }
+
+// The pointwise primitive that a reduction folds with.
+Prim combiner(Prim reduction);
+
+}  // namespace tarry::ir

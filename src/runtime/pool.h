@@ -1,0 +1,29 @@
+// Host memory that is kept for reuse, since faulting in fresh pages costs more than most kernels.
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+
+namespace tarry::runtime {
+
+inline constexpr size_t kAlignment = 64;
+
+struct OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+namespace pool {
+
+// Requests below this size are not worth pooling, and malloc keeps them anyway.
+inline constexpr size_t kSmallest = size_t{32} << 10;
+
+void* allocate(size_t bytes);
+// Returns false, and does nothing, if `data` did not come from `allocate`.
+bool release(void* data);
+// Gives the system back what is not in use.
+void trim();
+// Bytes mapped, whether in use or not.
+size_t reserved_bytes();
+
+}  // namespace pool
+}  // namespace tarry::runtime
