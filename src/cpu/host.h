@@ -1,0 +1,75 @@
+// What the engine needs from the process around it, so that it depends on neither PyTorch nor LLVM.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+#include "runtime/buffer.h"
+
+namespace tarry::cpu {
+
+struct Target {
+  int vector_bytes = 16;
+  int vector_registers = 16;
+  bool has_sleef = false;  // whether modules may call SLEEF's functions of that width
+};
+
+struct Module {
+  std::vector<void*> functions;
+  std::shared_ptr<void> code;  // unloads when the last owner goes
+};
+
+class Jit {
+ public:
+  virtual ~Jit() = default;
+  virtual Target target() = 0;
+  virtual Module compile(const std::string& llvm_ir, const std::vector<std::string>& names) = 0;
+};
+
+class Threads {
+ public:
+  virtual ~Threads() = default;
+  virtual int count() const = 0;
+  // Calls `work(i)` for each i below `count()`, at once where it can.
+  virtual void run(const std::function<void(int)>& work) const = 0;
+};
+
+struct ArrayType {
+  ir::DType dtype;
+  ir::Dims shape;
+  ir::Dims strides;
+};
+
+// A primitive that is kept whole, prepared for given operand layouts.
+struct Routine {
+  struct Frame {
+    std::span<std::byte* const> operands;
+    std::span<std::byte* const> results;      // where to write, unless the routine allocates
+    std::span<runtime::BufferRef> allocated;  // what to fill, if it does
+  };
+  std::function<void(const Frame&)> run;
+};
+
+// These bring their own memory, because the libraries behind them do.
+inline bool allocates_results(ir::Prim prim) {
+  return prim >= ir::Prim::Convolution && prim <= ir::Prim::MaxPoolBackward;
+}
+
+class Library {
+ public:
+  virtual ~Library() = default;
+  virtual Routine prepare(const ir::Node& node, std::vector<ArrayType> operands,
+                          std::vector<ir::Type> results) const = 0;
+};
+
+struct Host {
+  Jit& jit;
+  const Threads& threads;
+  const Library& library;
+};
+
+}  // namespace tarry::cpu

@@ -1,0 +1,87 @@
+// A nest, separated into a kernel, which holds all that shapes the machine code, and the
+// arguments of one launch, which hold extents, strides, addresses and scalars. Nests that differ
+// only in their sizes share a kernel.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "cpu/fusion.h"
+#include "cpu/host.h"
+
+namespace tarry::cpu {
+
+// `bounds` holds the start and the end of each axis. `scratch` is the calling thread's own.
+using KernelFunction = void (*)(const int64_t* arguments, const int64_t* bounds, void* scratch);
+
+// A row can keep a value of each of this many columns for its later stages, in each slot.
+inline constexpr int64_t kScratchColumns = int64_t{1} << 15;
+inline constexpr int kScratchSlots = 8;
+inline constexpr int64_t kScratchSlotBytes = 8 * kScratchColumns + 1088;  // slots differ mod 4 KiB
+
+// The stride along each axis: one of these two, or the number of the argument that holds it.
+using Pattern = std::vector<int>;
+inline constexpr int kZeroStride = -1;
+inline constexpr int kUnitStride = -2;
+
+struct Instruction {
+  Term::Kind kind = Term::Compute;
+  ir::Prim prim = ir::Prim::Undefined;  // of a Compute
+  ir::DType dtype = ir::DType::I64;
+  std::array<int, 3> operands{-1, -1, -1};
+  int pattern = -1;
+  // The argument with the address, first position or scalar. A Gather's step and limit follow.
+  int argument = -1;
+  int64_t constant = 0;
+
+  bool is_reduction() const {
+    return kind == Term::Compute && info(prim).family == ir::Family::Reduction;
+  }
+};
+
+struct Kernel {
+  struct Store {
+    int instruction;
+    int pattern;
+    int argument;
+  };
+
+  int row_axes = 0;
+  int axes = 0;
+  int vector_axis = 0;  // the last row axis or the last axis
+  int lanes = 1;
+  bool has_scratch = false;
+  std::vector<Pattern> patterns;
+  std::vector<Instruction> body;  // each after its operands
+  std::vector<Store> stores;
+
+  // Equal for kernels that are the same.
+  std::vector<int64_t> key() const;
+};
+
+struct Launch {
+  // An argument that holds a byte offset, to which the value's address is added.
+  struct Pointer {
+    int argument;
+    ir::ValueId value;  // kNoValue stands for the staging block
+    int shift_word;     // -1 if none
+    int element_bytes;
+  };
+  struct Scalar {
+    int argument;
+    int word;
+  };
+
+  std::vector<int64_t> arguments;
+  std::vector<Pointer> pointers;
+  std::vector<Scalar> scalars;
+  ir::Dims extents;
+  int64_t work = 0;  // roughly, in vector instructions
+};
+
+// If `staged`, the root is stored densely in the staging block, in the order of its axes.
+std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
+                                      const Target& target);
+
+}  // namespace tarry::cpu

@@ -1,0 +1,35 @@
+// Shares loops among threads. Results never depend on which thread ran which part.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "cpu/host.h"
+#include "cpu/kernel.h"
+
+namespace tarry::cpu {
+
+// Into how many tasks it pays to divide this many vector instructions.
+int64_t task_count(const Threads& threads, int64_t work);
+
+// Runs `task(i)` for each i below `count`. A thread starts on its own share, so that consecutive
+// kernels find their data in its cache, and then helps the others.
+void run_tasks(const Threads& threads, int64_t count, const std::function<void(int64_t)>& task);
+
+// Runs `part(start, end)` on ranges that cover `count` items, each costing about `work_per_item`
+// vector instructions.
+void run_ranges(const Threads& threads, int64_t count, double work_per_item,
+                const std::function<void(int64_t, int64_t)>& part);
+
+struct Grid {
+  ir::Dims extents;
+  int row_axes = 0;
+  int vector_axis = 0;
+  int lanes = 1;
+  int64_t work = 0;
+};
+
+void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,
+                const int64_t* arguments);
+
+}  // namespace tarry::cpu

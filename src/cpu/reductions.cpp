@@ -1,0 +1,80 @@
+#include "cpu/reductions.h"
+
+#include <algorithm>
+
+#include "ir/expr.h"
+#include "ir/passes.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Dims;
+using ir::Expr;
+
+constexpr int64_t kFewResults = 4;
+constexpr int64_t kLongReduction = int64_t{1} << 17;
+constexpr int64_t kParts = 32;
+
+bool is_tiny(const ir::Graph& graph, const ir::Node& node) {
+  const int64_t results = graph.type(node.result).numel();
+  return results > 1 && graph.type(node.operands[0]).numel() <= kTinyExtent * results;
+}
+
+// The outermost reduced dimension that is long enough to share out, or -1.
+int64_t dim_to_share(const ir::Graph& graph, const ir::Node& node) {
+  const ir::Type& operand = graph.type(node.operands[0]);
+  if (graph.type(node.result).numel() >= kFewResults || operand.numel() < kLongReduction) return -1;
+  const auto dim =
+      std::ranges::find_if(node.attrs, [&](int64_t d) { return operand.shape[d] >= kParts; });
+  return dim == node.attrs.end() ? -1 : *dim;
+}
+
+Expr unroll(ir::Prim prim, Expr x, const Dims& dims) {
+  for (int64_t dim : dims) {
+    Expr total = x.narrow(dim, 0, 1);
+    if (prim == ir::Prim::ReduceSum) total = total + 0;
+    for (int64_t i = 1; i < x.size(dim); ++i) {
+      total = ir::apply(ir::combiner(prim), {total, x.narrow(dim, i, 1)});
+    }
+    x = total;
+  }
+  return x;
+}
+
+Expr share(ir::Prim prim, const Expr& x, const Dims& dims, int64_t dim, const Dims& shape) {
+  const int64_t part = x.size(dim) / kParts;
+  const int64_t rest = x.size(dim) % kParts;
+  Dims parted = x.shape();
+  parted[dim] = part;
+  parted.insert(parted.begin() + dim, kParts);
+  Dims within = dims;
+  for (int64_t& d : within) d += d >= dim ? 1 : 0;
+  const Expr partial = reduce(prim, x.narrow(dim, 0, kParts * part).reshape(parted), within);
+  Expr total = reduce(prim, partial, {dim}).reshape(shape);
+  if (rest == 0) return total;
+  return ir::apply(ir::combiner(prim),
+                   {total, reduce(prim, x.narrow(dim, kParts * part, rest), dims)});
+}
+
+}  // namespace
+
+ir::Graph reshape_reductions(ir::Graph graph) {
+  const auto applies = [&](const ir::Node& node) {
+    return node.family() == ir::Family::Reduction &&
+           (is_tiny(graph, node) || dim_to_share(graph, node) >= 0);
+  };
+  if (std::ranges::none_of(graph.nodes, applies)) return graph;
+
+  ir::Builder builder;
+  auto outputs = builder.import(graph, [&](const ir::Node& node, const auto& operands) {
+    builder.set_origin(node.origin);
+    if (!applies(node)) return ir::kNoValue;
+    const Expr x(builder, operands[0]);
+    if (is_tiny(graph, node)) return unroll(node.prim, x, node.attrs).id();
+    const Dims& shape = graph.type(node.result).shape;
+    return share(node.prim, x, node.attrs, dim_to_share(graph, node), shape).id();
+  });
+  return ir::remove_dead_code(std::move(builder).finish(std::move(outputs)));
+}
+
+}  // namespace tarry::cpu

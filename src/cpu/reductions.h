@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ir/graph.h"
+
+namespace tarry::cpu {
+
+// An extent this small is unrolled rather than looped over.
+inline constexpr int64_t kTinyExtent = 4;
+
+// Rewrites the reductions that the loop form serves badly. One over a tiny extent becomes
+// pointwise ops, and a long one with few results becomes two, so that threads share the first.
+ir::Graph reshape_reductions(ir::Graph graph);
+
+}  // namespace tarry::cpu

@@ -1,0 +1,28 @@
+// The whole primitives and copies that are plain C++.
+#pragma once
+
+#include <cstddef>
+
+#include "cpu/host.h"
+
+namespace tarry::cpu {
+
+void copy_bytes(const Threads& threads, const std::byte* from, std::byte* to, size_t bytes);
+
+// Regions are in elements of `size` bytes, and are injective.
+
+// Copies at least what lies outside `region`.
+void copy_around(const Threads& threads, const std::byte* from, std::byte* to, size_t bytes,
+                 const ir::Strided& region, int size);
+// Spreads dense elements over `region`, in the order of memory.
+void paste(const std::byte* from, std::byte* to, const ir::Strided& region, int size);
+
+Routine prepare_scatter(const ir::Node& node, const std::vector<ArrayType>& operands);
+
+// `out` holds floats or doubles.
+void fill_uniform(const Threads& threads, ir::DType dtype, void* out, int64_t count, int64_t key,
+                  int64_t counter);
+void fill_normal(const Threads& threads, ir::DType dtype, void* out, int64_t count, int64_t key,
+                 int64_t counter);
+
+}  // namespace tarry::cpu
