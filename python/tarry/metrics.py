@@ -1,0 +1,63 @@
+"""Counters and timings of the lazy device, under the names that PyTorch/XLA gives them."""
+
+from tarry._native import C
+
+__all__ = ["clear", "counter_names", "counter_value", "metric_data", "report"]
+
+_PERCENTILES = (1, 5, 10, 20, 50, 80, 90, 95, 99)
+_UNITS = (("d", 86400e9, 1), ("h", 3600e9, 2), ("m", 60e9, 2), ("s", 1e9, 2), ("ms", 1e6, 3))
+
+_Samples = tuple[tuple[float, float], ...]
+
+
+def counter_names() -> list[str]:
+    """Return the names of the counters that are not zero."""
+    return list(C.counters())
+
+
+def counter_value(name: str) -> int | None:
+    """Return a counter's value, or None if it has counted nothing."""
+    return C.counters().get(name)
+
+
+def metric_data(name: str) -> tuple[int, float, _Samples] | None:
+    """Return a metric's sample count, their sum, and the latest as ``(time, value)`` pairs.
+
+    Durations are in nanoseconds. A metric without samples gives None.
+    """
+    return C.metrics().get(name)
+
+
+def clear() -> None:
+    """Reset every counter and metric."""
+    C.clear_counters()
+    C.clear_metrics()
+
+
+def report() -> str:
+    """Return every metric and counter as text."""
+    lines = []
+    for name, (count, total, samples) in C.metrics().items():
+        lines += [f"Metric: {name}", *(f"  {line}" for line in _describe(count, total, samples))]
+    for name, value in C.counters().items():
+        lines += [f"Counter: {name}", f"  Value: {value}"]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _describe(count: int, total: float, samples: _Samples) -> list[str]:
+    lines = [f"TotalSamples: {count}", f"Accumulator: {_duration(total)}"]
+    values = sorted(value for _, value in samples)
+    if (seconds := samples[-1][0] - samples[0][0]) > 0:
+        lines.append(f"ValueRate: {_duration(sum(values) / seconds)} / second")
+        lines.append(f"Rate: {len(values) / seconds:g} / second")
+    points = (f"{p}%={_duration(values[len(values) * p // 100])}" for p in _PERCENTILES)
+    return [*lines, f"Percentiles: {'; '.join(points)}"]
+
+
+def _duration(nanoseconds: float) -> str:
+    text = ""
+    for unit, size, digits in _UNITS:
+        whole, nanoseconds = divmod(nanoseconds, size)
+        if whole or text:
+            text += f"{int(whole):0{digits}}{unit}"
+    return f"{text}{nanoseconds / 1e3:07.3f}us"

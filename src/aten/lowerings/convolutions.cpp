@@ -1,0 +1,150 @@
+// Convolution and pooling. The primitives stay whole, so these only work out and check shapes.
+#include <algorithm>
+
+#include "aten/lowering.h"
+#include "ir/library.h"
+
+namespace tarry::aten {
+namespace {
+
+using ir::WindowAttrs;
+
+constexpr int64_t kLargestSetting = 1 << 20;
+
+// A setting for each of `count` dimensions, from one for all or one for each.
+Dims settings(const Call& call, int i, int count, int64_t least) {
+  Dims values = call[i].toIntVector();
+  if (values.size() == 1) values.resize(count, values[0]);
+  require(std::ssize(values) == count);
+  for (int64_t value : values) require(value >= least && value <= kLargestSetting);
+  return values;
+}
+
+bool is_channels_last(const at::Tensor& x) {
+  return x.suggest_memory_format() != at::MemoryFormat::Contiguous;
+}
+
+ir::Type in_order(const ir::Type& type, const WindowAttrs& w) {
+  return {type.dtype, ir::permuted(type.shape, w.order(type.rank()))};
+}
+
+void results(Call& call, const std::vector<Expr>& values, const WindowAttrs& w) {
+  for (const Expr& value : values) call.result_in_order(value, w.order(value.rank()));
+}
+
+// The input and weight are at `at` and after it, and the settings follow the next argument.
+WindowAttrs convolution_window(Call& call, int at, ir::Type& output) {
+  const Expr x = call.tensor(at);
+  const Expr weight = call.tensor(at + 1);
+  const int space = x.rank() - 2;
+  require(is_float(x.dtype()) && weight.dtype() == x.dtype() && weight.rank() == x.rank() &&
+          space >= 1 && space <= 3);
+  WindowAttrs w{.stride = settings(call, at + 3, space, 1),
+                .padding = settings(call, at + 4, space, 0),
+                .dilation = settings(call, at + 5, space, 1),
+                .output_padding = settings(call, at + 7, space, 0),
+                .groups = call[at + 8].toInt(),
+                .transposed = call[at + 6].toBool()};
+  w.channels_last = (is_channels_last(call.meta(at)) || is_channels_last(call.meta(at + 1))) &&
+                    (space == 2 || x.dtype() != DType::F64);
+  require(w.groups > 0 && w.groups <= weight.size(0) && weight.size(0) % w.groups == 0);
+  require(x.size(1) == (w.transposed ? weight.size(0) : weight.size(1) * w.groups));
+
+  output = {x.dtype(), {x.size(0), w.transposed ? weight.size(1) * w.groups : weight.size(0)}};
+  for (int d = 0; d < space; ++d) {
+    const int64_t reach = w.dilation[d] * (weight.size(d + 2) - 1) + 1 - 2 * w.padding[d];
+    const int64_t size = x.size(d + 2);
+    require(w.output_padding[d] < (w.transposed ? w.stride[d] : 1) &&
+            (w.transposed || size >= reach));
+    output.shape.push_back(w.transposed ? (size - 1) * w.stride[d] + reach + w.output_padding[d]
+                                        : (size - reach) / w.stride[d] + 1);
+    require(output.shape.back() > 0);
+  }
+  return w;
+}
+
+void convolution(Call& call) {
+  ir::Type output;
+  const WindowAttrs w = convolution_window(call, 0, output);
+  const Expr bias = call.tensor(2);
+  require(!bias || bias.type() == ir::Type{output.dtype, {output.shape[1]}});
+  results(call,
+          apply(Prim::Convolution, {call.tensor(0), call.tensor(1), bias}, {in_order(output, w)},
+                w.pack()),
+          w);
+}
+
+void convolution_backward(Call& call) {
+  ir::Type output;
+  WindowAttrs w = convolution_window(call, 1, output);
+  require(call.tensor(0).type() == output);
+  const std::array<ir::Type, 3> all{
+      call.tensor(1).type(), call.tensor(2).type(), {output.dtype, {output.shape[1]}}};
+  const auto wanted = call[10].toBoolList();
+  std::vector<ir::Type> types;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (!wanted[i]) continue;
+    w.wanted |= 1 << i;
+    types.push_back(in_order(all[i], w));
+  }
+  require(!types.empty());
+  const std::vector<Expr> gradients = apply(
+      Prim::ConvolutionBackward, {call.tensor(0), call.tensor(1), call.tensor(2)}, types, w.pack());
+  auto next = gradients.begin();
+  for (size_t i = 0; i < all.size(); ++i)
+    wanted[i] ? results(call, {*next++}, w) : call.undefined_result();
+}
+
+WindowAttrs pooling_window(Call& call, int at, ir::Type& output) {
+  output = call.tensor(at).type();
+  require(is_float(output.dtype) && output.rank() == 4);
+  WindowAttrs w{.size = settings(call, at + 1, 2, 1),
+                .stride = settings(call, call[at + 2].toListRef().empty() ? at + 1 : at + 2, 2, 1),
+                .padding = settings(call, at + 3, 2, 0),
+                .dilation = settings(call, at + 4, 2, 1),
+                .ceil_mode = call[at + 5].toBool(),
+                .channels_last = is_channels_last(call.meta(at))};
+  for (int d = 0; d < 2; ++d) {
+    int64_t& size = output.shape[d + 2];
+    const int64_t room = size + 2 * w.padding[d] - w.dilation[d] * (w.size[d] - 1) - 1;
+    require(room >= 0 && 2 * w.padding[d] <= w.size[d]);
+    // A last, partial window counts only if it starts inside the input or its leading padding.
+    const int64_t steps = room / w.stride[d];
+    const bool partial =
+        w.ceil_mode && room % w.stride[d] != 0 && (steps + 1) * w.stride[d] < size + w.padding[d];
+    size = steps + (partial ? 2 : 1);
+  }
+  return w;
+}
+
+void max_pool(Call& call) {
+  ir::Type output;
+  const WindowAttrs w = pooling_window(call, 0, output);
+  output = in_order(output, w);
+  results(call,
+          apply(Prim::MaxPool, {call.tensor(0)}, {output, {DType::I64, output.shape}}, w.pack()),
+          w);
+}
+
+void max_pool_backward(Call& call) {
+  ir::Type output;
+  const WindowAttrs w = pooling_window(call, 1, output);
+  const Expr x = call.tensor(1);
+  require(call.tensor(0).type() == output &&
+          call.tensor(7).type() == ir::Type{DType::I64, output.shape});
+  results(call,
+          apply(Prim::MaxPoolBackward, {call.tensor(0), x, call.tensor(7)}, {in_order(x.type(), w)},
+                w.pack()),
+          w);
+}
+
+}  // namespace
+
+void add_convolutions(Rules& rules) {
+  rules.add("convolution", convolution);
+  rules.add("convolution_backward", convolution_backward);
+  rules.add("max_pool2d_with_indices", max_pool);
+  rules.add("max_pool2d_with_indices_backward", max_pool_backward);
+}
+
+}  // namespace tarry::aten

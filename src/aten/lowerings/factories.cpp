@@ -1,0 +1,103 @@
+// Ops that fill, copy or assemble tensors.
+#include <algorithm>
+#include <cmath>
+
+#include "aten/lowering.h"
+#include "ir/library.h"
+
+namespace tarry::aten {
+namespace {
+
+void copy(Call& call) {
+  const Expr self = call.tensor(0);
+  const Dims order = ir::memory_order(call.meta(0).strides().vec());
+  const Expr source = call.tensor(1).expand(self.shape()).permute(order);
+  call.result(source.to(self.dtype()).permute(ir::inverse(order)));
+}
+
+void fill_with(Call& call, const Expr& value) { call.result(value.expand(call.tensor(0).shape())); }
+
+void fill(Call& call) {
+  const DType dtype = call.tensor(0).dtype();
+  require(call.is_scalar(1) || call.meta(1).dim() == 0);
+  fill_with(call, call.is_scalar(1) ? call.number(1, dtype) : call.tensor(1).to(dtype));
+}
+
+void arange(Call& call) {
+  const DType dtype = known(call.meta(3).scalar_type());
+  const auto bound = [&](int i) { return call[i].toScalar().toDouble(); };
+  const double count = std::ceil((bound(1) - bound(0)) / bound(2));
+  require(dtype != DType::Bool && count >= 1 && count < 0x1p53);
+  for (int i = 0; i < 3; ++i)
+    require(is_float(dtype) || (call[i].isInt() && std::abs(bound(i)) < 0x1p52));
+  const Expr steps = iota(call.builder(), static_cast<int64_t>(count))
+                         .to(is_float(dtype) ? DType::F64 : DType::I64);
+  call.result((steps * bound(2) + bound(0)).to(dtype));
+}
+
+void cat(Call& call) {
+  const std::vector<at::Tensor> metas = call.arguments().values[0].toTensorVector();
+  std::vector<Expr> parts = call.tensors(0);
+  const auto first = std::ranges::find_if(parts, [](const Expr& part) { return bool(part); });
+  require(first != parts.end());
+  const int rank = first->rank();
+  const int64_t dim = call.dim(1, rank);
+
+  Dims shape = first->shape();
+  shape[dim] = 0;
+  at::ScalarType dtype = metas[0].scalar_type();
+  bool channels_last = true;
+  for (const at::Tensor& meta : metas) {
+    dtype = c10::promoteTypes(dtype, meta.scalar_type());
+    channels_last &= meta.suggest_memory_format() != at::MemoryFormat::Contiguous;
+    if (meta.dim() == 1 && meta.numel() == 0) continue;  // goes with any shape
+    require(meta.dim() == rank);
+    for (int d = 0; d < rank; ++d) require(d == dim || meta.size(d) == shape[d]);
+    shape[dim] += meta.size(dim);
+  }
+  const Dims order = ir::WindowAttrs{.channels_last = channels_last}.order(rank);
+  const int64_t axis = ir::inverse(order)[dim];
+  Expr whole(call.builder(),
+             call.builder().add(Prim::Undefined, {}, {known(dtype), ir::permuted(shape, order)}));
+  int64_t start = 0;
+  for (const Expr& part : parts) {
+    if (!part) continue;
+    whole = paste(whole, axis, start, part.permute(order).to(whole.dtype()));
+    start += part.size(dim);
+  }
+  call.result_in_order(whole, order);
+}
+
+void triangle(Call& call, bool upper) {
+  const Expr x = call.tensor(0);
+  const int64_t diagonal = call[1].toInt();
+  require(x.rank() >= 2 && call.meta(0).is_contiguous() &&
+          std::abs(static_cast<double>(diagonal)) < 0x1p53);
+  const Expr above =
+      iota(call.builder(), x.size(-1)) - iota(call.builder(), x.size(-2)).along(0, 2);
+  const auto edge = static_cast<double>(diagonal);
+  call.result(where(upper ? above >= edge : above <= edge, x, 0));
+}
+
+void draw(Call& call, Prim prim) {
+  const ir::Type type{known(call[3].toScalarType()), call[0].toIntVector()};
+  require(type.numel() > 0);
+  call.result(apply(prim, {call.number(1, DType::I64), call.number(2, DType::I64)}, {type})[0]);
+}
+
+}  // namespace
+
+void add_factories(Rules& rules) {
+  rules.add("copy_", {.lower = copy, .elementwise = true});
+  rules.add("fill_.Scalar", {.lower = fill, .elementwise = true});
+  rules.add("fill_.Tensor", fill);
+  rules.add("zero_", [](Call& call) { fill_with(call, call.tensor(0).constant(0)); });
+  rules.add("arange.start_out", arange);
+  rules.add("cat", cat);
+  rules.add("tril", [](Call& call) { triangle(call, false); });
+  rules.add("triu", [](Call& call) { triangle(call, true); });
+  rules.add("tarry::uniform", [](Call& call) { draw(call, Prim::Uniform); });
+  rules.add("tarry::normal", [](Call& call) { draw(call, Prim::Normal); });
+}
+
+}  // namespace tarry::aten

@@ -1,0 +1,185 @@
+// Softmax and the normalisation layers.
+#include <algorithm>
+
+#include "aten/lowering.h"
+#include "ir/library.h"
+
+namespace tarry::aten {
+namespace {
+
+Expr floats(Call& call, int i) {
+  Expr x = call.tensor(i);
+  require(x && is_float(x.dtype()));
+  return x;
+}
+
+// A tensor of exactly this type, widened. Null if it is absent.
+Expr matching(Call& call, int i, const ir::Type& type) {
+  const Expr x = call.tensor(i);
+  require(!x || x.type() == type);
+  return x ? x.widen() : x;
+}
+
+void softmax(Call& call, bool logarithm) {
+  const Expr x = floats(call, 0);
+  const Dims dim{call.dim(1, x.rank())};
+  require(!call[2].toBool());
+  const Expr shifted = x.widen() - reduce(Prim::ReduceMax, x.widen(), dim);
+  const Expr total = sum(exp(shifted), dim);
+  call.result((logarithm ? shifted - log(total) : exp(shifted) * (1 / total)).to(x.dtype()));
+}
+
+void softmax_backward(Call& call, bool logarithm) {
+  const Expr given = floats(call, 0);
+  const Expr grad = given.widen();
+  const Expr y = matching(call, 1, given.type());
+  const Dims dim{call.dim(2, y.rank())};
+  require(known(call[3].toScalarType()) == given.dtype());
+  call.result((logarithm ? grad - exp(y) * sum(grad, dim) : y * (grad - sum(grad * y, dim)))
+                  .to(given.dtype()));
+}
+
+Expr variance(const Expr& x, const Expr& centre, const Dims& dims) {
+  return mean((x - centre) * (x - centre), dims);
+}
+
+// The trailing dimensions of `x`, which must have the shape that argument `i` gives.
+Dims normalised_dims(const Call& call, int i, const Expr& x) {
+  const Dims shape = call[i].toIntVector();
+  const auto leading = x.rank() - std::ssize(shape);
+  require(!shape.empty() && leading >= 0 &&
+          std::equal(shape.begin(), shape.end(), x.shape().begin() + leading));
+  Dims dims = ir::all_dims(x.rank());
+  dims.erase(dims.begin(), dims.begin() + leading);
+  return dims;
+}
+
+void layer_norm(Call& call) {
+  const Expr input = floats(call, 0);
+  const Expr x = input.widen();
+  const Dims dims = normalised_dims(call, 1, x);
+  const ir::Type parameter{input.dtype(), call[1].toIntVector()};
+  const Expr centre = mean(x, dims);
+  const Expr scale = 1 / sqrt(variance(x, centre, dims) + call.number(4, x.dtype()));
+  Expr y = (x - centre) * scale;
+  if (const Expr weight = matching(call, 2, parameter)) y = y * weight;
+  if (const Expr bias = matching(call, 3, parameter)) y = y + bias;
+  for (const Expr& each : {y, centre, scale}) call.result(each.to(input.dtype()));
+}
+
+void layer_norm_backward(Call& call) {
+  const Expr input = floats(call, 1);
+  const Dims dims = normalised_dims(call, 2, input);
+  const ir::Type parameter{input.dtype(), call[2].toIntVector()};
+  ir::Type statistic = input.type();
+  for (int64_t dim : dims) statistic.shape[dim] = 1;
+  const Expr grad = matching(call, 0, input.type());
+  const Expr scale = matching(call, 4, statistic);
+  const Expr weight = matching(call, 5, parameter);
+  const Expr unit = (input.widen() - matching(call, 3, statistic)) * scale;
+  const Expr g = weight ? grad * weight : grad;
+  const auto wanted = call[7].toBoolList();
+  require((!wanted[1] || weight) && (!wanted[2] || matching(call, 6, parameter)));
+
+  const Dims leading = ir::all_dims(static_cast<int>(dims[0]));
+  const std::array gradients{(g - mean(g, dims) - unit * mean(g * unit, dims)) * scale,
+                             sum(grad * unit, leading).reshape(parameter.shape),
+                             sum(grad, leading).reshape(parameter.shape)};
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    wanted[i] ? call.result(gradients[i].to(input.dtype())) : call.undefined_result();
+  }
+}
+
+// The input of a batch norm in memory order, and its per-channel operands laid along it.
+class Channels {
+ public:
+  Channels(Call& call, int input_at) : call_(call), input_(floats(call, input_at)) {
+    const at::Tensor& meta = call.meta(input_at);
+    require(input_.rank() >= 2);
+    const bool last =
+        !meta.is_contiguous() && (meta.is_contiguous(at::MemoryFormat::ChannelsLast) ||
+                                  meta.suggest_memory_format() != at::MemoryFormat::Contiguous);
+    order_ = ir::WindowAttrs{.channels_last = last}.order(input_.rank());
+    axis_ = ir::inverse(order_)[1];
+    others = ir::all_dims(input_.rank());
+    std::erase(others, axis_);
+  }
+
+  Expr image(int i) const { return matching(call_, i, input_.type()).permute(order_); }
+  Expr vector(int i) const {
+    const Expr x = matching(call_, i, {input_.dtype(), {input_.size(1)}});
+    return x ? x.along(axis_, input_.rank()) : x;
+  }
+  double count() const {
+    return static_cast<double>(input_.numel()) / static_cast<double>(input_.size(1));
+  }
+
+  void image_result(const Expr& x) const { call_.result_in_order(x.to(input_.dtype()), order_); }
+  Expr as_vector(const Expr& x) const { return x.to(input_.dtype()).reshape({input_.size(1)}); }
+
+  Dims others;
+
+ private:
+  Call& call_;
+  Expr input_;
+  Dims order_;
+  int64_t axis_;
+};
+
+void batch_norm(Call& call) {
+  const Channels c(call, 0);
+  const Expr x = c.image(0);
+  const bool training = call[5].toBool();
+  require(call.has(3) == call.has(4) && (training ? c.count() > 1 : call.has(3)));
+  const Expr centre = training ? mean(x, c.others) : c.vector(3);
+  const Expr spread = training ? variance(x, centre, c.others) : c.vector(4);
+  const Expr scale = 1 / sqrt(spread + call.number(7, x.dtype()));
+  call.require_nonzero(7, DType::F64);
+
+  const Expr slope = call.has(1) ? scale * c.vector(1) : scale;
+  const Expr intercept = call.has(2) ? c.vector(2) - centre * slope : -(centre * slope);
+  c.image_result(fma(x, slope, intercept));
+  for (const Expr& saved : {centre, scale}) {
+    training ? call.result(c.as_vector(saved)) : call.empty_result(c.as_vector(saved).dtype());
+  }
+  if (!training || !call.has(3)) return;
+  const Expr momentum = call.number(6, x.dtype());
+  const Expr unbiased = spread * (c.count() / (c.count() - 1));
+  call.update(3, c.as_vector(momentum * centre + (1 - momentum) * c.vector(3)));
+  call.update(4, c.as_vector(momentum * unbiased + (1 - momentum) * c.vector(4)));
+}
+
+void batch_norm_backward(Call& call) {
+  const Channels c(call, 1);
+  const Expr grad = c.image(0);
+  const bool training = call[7].toBool();
+  const int statistics = training ? 5 : 3;
+  require(call.has(statistics) && call.has(statistics + 1));
+  const Expr centred = c.image(1) - c.vector(statistics);
+  const Expr scale = training ? c.vector(6) : 1 / sqrt(c.vector(4) + call.number(8, grad.dtype()));
+  const Expr total = sum(grad, c.others);
+  const Expr moment = sum(grad * centred, c.others);
+  const Expr slope = call.has(2) ? scale * c.vector(2) : scale;
+  const Expr projected = grad - total / c.count() - centred * (moment * scale * scale / c.count());
+  const auto wanted = call[9].toBoolList();
+  wanted[0] ? c.image_result((training ? projected : grad) * slope) : call.undefined_result();
+  wanted[1] ? call.result(c.as_vector(moment * scale)) : call.undefined_result();
+  wanted[2] ? call.result(c.as_vector(total)) : call.undefined_result();
+}
+
+}  // namespace
+
+void add_norms(Rules& rules) {
+  for (const bool logarithm : {false, true}) {
+    const std::string name = logarithm ? "_log_softmax" : "_softmax";
+    rules.add(name, [logarithm](Call& call) { softmax(call, logarithm); });
+    rules.add(name + "_backward_data",
+              [logarithm](Call& call) { softmax_backward(call, logarithm); });
+  }
+  rules.add("native_layer_norm", layer_norm);
+  rules.add("native_layer_norm_backward", layer_norm_backward);
+  rules.add("native_batch_norm", batch_norm);
+  rules.add("native_batch_norm_backward", batch_norm_backward);
+}
+
+}  // namespace tarry::aten

@@ -1,0 +1,48 @@
+// What is fixed about one operator, whatever it is called with.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <string>
+#include <vector>
+
+#include "runtime/metrics.h"
+
+namespace tarry::aten {
+
+struct Rule;
+
+struct Parameter {
+  enum Kind : uint8_t {
+    Other,   // part of the signature, unless it is a tensor
+    Number,  // a Scalar or a float that is a run-time input
+    Generator,
+  };
+  Kind kind = Other;
+  bool written = false;
+  bool is_out = false;
+  bool is_index = false;  // it may be on the host, and the op checks its values
+};
+
+struct Op {
+  // Only for ATen's operators and ours, which are never unregistered.
+  static const Op& of(const c10::OperatorHandle& handle);
+
+  c10::OperatorHandle handle;
+  std::string name;  // like `aten::add`
+  uint64_t id = 0;
+  std::vector<Parameter> parameters;
+  std::vector<int> returned_argument;  // by return value: the argument that it is, or -1
+  const Rule* rule = nullptr;          // its lowering
+
+  // It cannot wait: it returns something other than tensors of predictable shape.
+  bool immediate = false;
+  bool checks_values = false;
+  bool elementwise = false;         // an operand may be the very tensor that it writes
+  bool updates_statistics = false;  // a batch norm whose schema hides that it writes them
+
+  runtime::Counter* traced = nullptr;
+  runtime::Counter* unlowered = nullptr;
+};
+
+}  // namespace tarry::aten

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+
+namespace tarry::aten {
+
+// The one boxed kernel behind every op: puts the call on the tape and returns pending tensors.
+void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
+
+// While one lives, the ops that this thread records share a source line, which is found once.
+class SiteScope {
+ public:
+  SiteScope();
+  SiteScope(const SiteScope&) = delete;
+  SiteScope& operator=(const SiteScope&) = delete;
+  ~SiteScope();
+};
+
+}  // namespace tarry::aten

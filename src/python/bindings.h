@@ -1,0 +1,32 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "cpu/host.h"
+#include "trace/tracer.h"
+
+namespace tarry::python {
+
+namespace py = pybind11;
+
+// Frames whose file starts with one of `library_folders` are not the user's.
+trace::Frontend& make_frontend(std::vector<std::string> library_folders);
+// `load_compiler()` gives a `tarry._jit.Compiler`, and is called when the first kernel needs one.
+cpu::Jit& make_jit(py::object load_compiler);
+
+void bind_metrics(py::module_& module);
+
+// Runs `work` without the GIL, and raises what it throws as PyTorch would.
+template <class Work>
+auto without_gil(const Work& work) {
+  try {
+    const py::gil_scoped_release released;
+    return work();
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+    throw py::error_already_set();
+  }
+}
+
+}  // namespace tarry::python

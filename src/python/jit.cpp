@@ -1,0 +1,53 @@
+// Hands LLVM IR to the shim around llvmlite.
+#include <pybind11/stl.h>
+
+#include "ir/text.h"
+#include "python/bindings.h"
+
+namespace tarry::python {
+namespace {
+
+class PythonJit final : public cpu::Jit {
+ public:
+  explicit PythonJit(py::object load_compiler) : load_compiler_(std::move(load_compiler)) {}
+
+  cpu::Target target() override {
+    if (target_) return *target_;
+    const py::gil_scoped_acquire gil;
+    compiler_ = load_compiler_();
+    return target_.emplace(compiler_.attr("vector_bytes").cast<int>(),
+                           compiler_.attr("vector_registers").cast<int>(),
+                           compiler_.attr("has_sleef").cast<bool>());
+  }
+
+  cpu::Module compile(const std::string& llvm_ir, const std::vector<std::string>& names) override {
+    target();
+    const py::gil_scoped_acquire gil;
+    py::object library;
+    try {
+      library = compiler_.attr("compile")(llvm_ir, names);
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_RuntimeError)) throw InternalError(error.what());
+      throw;
+    }
+    cpu::Module module;
+    for (const std::string& name : names)
+      module.functions.push_back(PyLong_AsVoidPtr(library[name.c_str()].ptr()));
+    module.code = std::shared_ptr<void>(library.release().ptr(), [](void* object) {
+      const py::gil_scoped_acquire gil;
+      Py_DECREF(static_cast<PyObject*>(object));
+    });
+    return module;
+  }
+
+ private:
+  py::object load_compiler_;
+  py::object compiler_;
+  std::optional<cpu::Target> target_;
+};
+
+}  // namespace
+
+cpu::Jit& make_jit(py::object load_compiler) { return *new PythonJit(std::move(load_compiler)); }
+
+}  // namespace tarry::python

@@ -1,0 +1,49 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/Generator.h>
+
+#include "aten/device.h"
+#include "aten/generator.h"
+#include "python/bindings.h"
+#include "runtime/metrics.h"
+#include "runtime/pool.h"
+
+namespace tarry::python {
+
+void bind_metrics(py::module_& module) {
+  module.def("counters", &runtime::counter_values);
+  module.def("metrics", [] {
+    py::dict all;
+    for (const auto& [name, data] : runtime::metric_values()) {
+      all[name.c_str()] = py::make_tuple(data.count, data.total, py::tuple(py::cast(data.samples)));
+    }
+    return all;
+  });
+  module.def("clear_counters", &runtime::clear_counters);
+  module.def("clear_metrics", &runtime::clear_metrics);
+}
+
+PYBIND11_MODULE(_C, module) {
+  using aten::tracer;
+  py::enum_<trace::JitMode>(module, "JitMode")
+      .value("auto", trace::JitMode::Auto)
+      .value("always", trace::JitMode::Always)
+      .value("never", trace::JitMode::Never);
+
+  module.def("install", [](std::vector<std::string> library_folders, py::object load_compiler) {
+    aten::install(make_frontend(std::move(library_folders)), make_jit(std::move(load_compiler)));
+  });
+  module.def("flush", [] { without_gil([] { tracer().flush(); }); });
+  module.def("count", [](const std::string& name) { ++runtime::counter(name); });
+  module.def("jit_mode", [] { return tracer().jit_mode(); });
+  module.def("set_jit_mode", [](trace::JitMode mode) { tracer().set_jit_mode(mode); });
+  module.def("cached_graphs", [] { return tracer().cached_graphs(); });
+  module.def("clear_caches", [] { tracer().clear_caches(); });
+  module.def("trim_memory", &runtime::pool::trim);
+  module.def("reserved_bytes", &runtime::pool::reserved_bytes);
+  module.def("default_generator", [] {
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator()));
+  });
+  bind_metrics(module);
+}
+
+}  // namespace tarry::python

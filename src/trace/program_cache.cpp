@@ -1,0 +1,64 @@
+#include "trace/program_cache.h"
+
+#include <algorithm>
+
+#include "ir/hash.h"
+
+namespace tarry::trace {
+
+GraphKey::GraphKey(const Tape& tape) {
+  words.reserve(5 * tape.entries().size() + tape.slots().size());
+  words.push_back(std::ssize(tape.entries()));
+  for (const Entry& entry : tape.entries()) {
+    words.push_back(static_cast<int64_t>(entry.signature->id));
+    structure = mix(structure, entry.signature->op_id);
+    // The slots of results follow from what came before.
+    for (int slot : tape.operands(entry)) {
+      words.push_back(slot);
+      structure = mix(structure, slot);
+    }
+  }
+  for (const Slot& slot : tape.slots())
+    words.push_back(2 * slot.cell->bytes + (slot.is_input ? 1 : 0));
+  hash = WordsHash()(words);
+}
+
+const Variant* CachedGraph::covering(const std::vector<bool>& wanted) const {
+  const Variant* best = nullptr;
+  size_t least = wanted.size() + 1;
+  for (const Variant& variant : variants) {
+    size_t extra = 0;
+    for (size_t s = 0; s < wanted.size() && extra < least; ++s) {
+      if (variant.computes[s] != wanted[s]) extra = wanted[s] ? least : extra + 1;
+    }
+    if (extra >= least) continue;
+    best = &variant;
+    least = extra;
+  }
+  return best;
+}
+
+const Variant& CachedGraph::add(Variant variant) {
+  if (variants.size() == kMostVariants) variants.erase(variants.begin());
+  return variants.emplace_back(std::move(variant));
+}
+
+CachedGraph& ProgramCache::insert(const GraphKey& key, const Tape& tape) {
+  CachedGraph graph;
+  for (const Entry& entry : tape.entries()) graph.signatures.push_back(entry.signature);
+  return graphs_.insert(key, std::move(graph),
+                        std::max(tape.entries().size(), kMostOps / kMostGraphs));
+}
+
+bool ProgramCache::repeats(uint64_t structure) {
+  const bool known = structures_.find(structure) != nullptr;
+  structures_.insert(structure, true);
+  return known;
+}
+
+void ProgramCache::clear() {
+  graphs_.clear();
+  structures_.clear();
+}
+
+}  // namespace tarry::trace

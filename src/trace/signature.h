@@ -1,0 +1,58 @@
+// An op together with all that is fixed about one way of calling it. Signatures are interned, so
+// shapes are inferred and the op is lowered once for each.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/backend.h"
+
+namespace tarry::trace {
+
+struct TensorType {
+  std::optional<ir::DType> dtype;  // empty if the IR has no such type: then it is only bytes
+  std::string_view dtype_name;
+  int element_bytes = 0;
+  ir::Strided layout;  // its offset is a run-time word, and 0 here
+
+  int64_t span_bytes() const { return layout.span() * element_bytes; }
+};
+
+struct Operand {
+  TensorType type;
+  bool read = true;
+  bool written = false;
+
+  // Whether the op replaces all of a storage of this size without looking at it.
+  bool overwrites(int64_t storage_bytes) const {
+    return written && !read && type.span_bytes() == storage_bytes && type.layout.is_dense();
+  }
+};
+
+class Signature : public runtime::HostOp {
+ public:
+  const std::string& name() const override { return op_name; }
+
+  // Throws `error`, which `call` threw, with `note` added to its message.
+  [[noreturn]] virtual void rethrow(const std::exception_ptr& error,
+                                    const std::string& note) const = 0;
+
+  std::string op_name;
+  uint64_t id = 0;
+  uint64_t op_id = 0;  // shared by the signatures of one op
+  std::vector<Operand> operands;
+  std::vector<TensorType> results;  // dense, each in a new storage
+  int scalar_words = 0;
+  bool effectful = false;  // it runs even if nothing uses what it computes
+
+  // The lowering, if there is one. Input i is operand i and Scalar i is scalar word i. The outputs
+  // are the new values of the written operands, and then the results.
+  std::optional<ir::Graph> fragment;
+};
+
+using SignatureRef = std::shared_ptr<const Signature>;
+
+}  // namespace tarry::trace

@@ -1,0 +1,73 @@
+#include "trace/tape.h"
+
+namespace tarry::trace {
+
+void Tape::append(const Call& call) {
+  const std::vector<Operand>& operands = call.signature->operands;
+  entries_.push_back({call.signature, static_cast<uint32_t>(uses_.size()),
+                      static_cast<uint32_t>(words_.size()), call.site});
+  words_.insert(words_.end(), call.words.begin(), call.words.end());
+  has_effects_ |= call.signature->effectful;
+  for (size_t i = 0; i < call.cells.size(); ++i) {
+    Cell& cell = *call.cells[i];
+    if (cell.slot < 0) {
+      cell.slot = static_cast<int>(slots_.size());
+      slots_.push_back({cell.shared_from_this(), cell.buffer != nullptr});
+      if (cell.buffer) cell.held_by_tape = true;
+    }
+    slots_[cell.slot].written |= i >= operands.size() || operands[i].written;
+    uses_.push_back(cell.slot);
+  }
+}
+
+void Tape::detach(Cell& cell) {
+  if (cell.slot < 0) return;
+  auto stand_in = std::make_shared<Cell>(cell.bytes);
+  stand_in->alive = false;
+  stand_in->buffer = std::move(cell.buffer);
+  if (cell.held_by_tape.exchange(false)) Cell::orphaned_bytes += cell.bytes;
+  slots_[cell.slot].cell = std::move(stand_in);
+  cell.slot = -1;
+}
+
+void Tape::clear() {
+  for (const Slot& slot : slots_) {
+    slot.cell->slot = -1;
+    slot.cell->held_by_tape = false;
+  }
+  Cell::orphaned_bytes = 0;
+  entries_.clear();
+  slots_.clear();
+  uses_.clear();
+  words_.clear();
+  has_effects_ = false;
+}
+
+std::vector<bool> Tape::live_results() const {
+  std::vector<bool> live(slots_.size());
+  for (size_t s = 0; s < live.size(); ++s) live[s] = slots_[s].written && slots_[s].cell->alive;
+  return live;
+}
+
+std::vector<bool> Tape::needed_entries(std::vector<bool> wanted) const {
+  std::vector<bool> needed(entries_.size());
+  for (size_t e = entries_.size(); e-- > 0;) {
+    const Signature& signature = *entries_[e].signature;
+    const auto slots = operands(entries_[e]);
+    bool used = signature.effectful;
+    for (int slot : results(entries_[e])) used |= wanted[slot];
+    for (size_t i = 0; i < slots.size(); ++i)
+      used |= signature.operands[i].written && wanted[slots[i]];
+    if (!used) continue;
+    needed[e] = true;
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (signature.operands[i].overwrites(slots_[slots[i]].cell->bytes)) wanted[slots[i]] = false;
+    }
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (signature.operands[i].read) wanted[slots[i]] = true;
+    }
+  }
+  return needed;
+}
+
+}  // namespace tarry::trace

@@ -1,0 +1,74 @@
+// The ops that have been recorded and not yet run, as a flat imperative program over storages.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "trace/cell.h"
+#include "trace/signature.h"
+
+namespace tarry::trace {
+
+// Stands for a line of the user's program.
+using Site = int32_t;
+inline constexpr Site kNoSite = -1;
+
+// A storage, numbered by first use.
+struct Slot {
+  std::shared_ptr<Cell> cell;
+  bool is_input = false;  // it had data when the tape first met it
+  bool written = false;
+};
+
+struct Entry {
+  SignatureRef signature;
+  uint32_t first_use = 0;
+  uint32_t first_word = 0;
+  Site site = kNoSite;
+};
+
+// One call, as the recorder hands it over.
+struct Call {
+  SignatureRef signature;
+  std::span<Cell* const> cells;          // operands, then results
+  std::span<const runtime::Word> words;  // an offset for each operand, then the scalars
+  Site site = kNoSite;
+};
+
+class Tape {
+ public:
+  void append(const Call& call);
+  // Makes the tape forget `cell`, which is about to get a new value from outside.
+  void detach(Cell& cell);
+  void clear();
+
+  const std::vector<Entry>& entries() const { return entries_; }
+  const std::vector<Slot>& slots() const { return slots_; }
+  const std::vector<runtime::Word>& words() const { return words_; }
+  bool has_effects() const { return has_effects_; }
+  bool is_pending(const Cell& cell) const { return cell.slot >= 0 && slots_[cell.slot].written; }
+
+  std::span<const int32_t> operands(const Entry& entry) const {
+    return {uses_.data() + entry.first_use, entry.signature->operands.size()};
+  }
+  std::span<const int32_t> results(const Entry& entry) const {
+    return {uses_.data() + entry.first_use + entry.signature->operands.size(),
+            entry.signature->results.size()};
+  }
+
+  // By slot: whether it is written and its storage is still alive.
+  std::vector<bool> live_results() const;
+  // By entry: whether an effect or one of the `wanted` slots depends on it.
+  std::vector<bool> needed_entries(std::vector<bool> wanted) const;
+
+ private:
+  std::vector<Entry> entries_;
+  std::vector<Slot> slots_;
+  std::vector<int32_t> uses_;
+  std::vector<runtime::Word> words_;
+  bool has_effects_ = false;
+};
+
+}  // namespace tarry::trace
