@@ -34,14 +34,20 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hid
   return {(hidden - candidate) * (x[1] + h[1]).sigmoid() + candidate, hidden.new_empty({0})};
 }
 
+void refuse_autocast(const c10::OperatorHandle&, torch::jit::Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, "Autocast is not supported on the xla device: cast the model instead");
+}
+
 }  // namespace
 
 void register_composites() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
       &at::native::_fused_sdp_choice_cpp);
   static auto* const libraries = new std::vector<torch::Library>;
-  for (c10::DispatchKey key :
-       {kKey, c10::getAutogradKeyFromBackend(c10::toBackendComponent(kKey))}) {
+  libraries->emplace_back(torch::Library::IMPL, "_", kAutocastKey, __FILE__, __LINE__)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_autocast>());
+  for (c10::DispatchKey key : {kKey, kAutogradKey}) {
     torch::Library& library =
         libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
     library.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));

@@ -9,9 +9,10 @@
 namespace tarry::aten {
 
 // PyTorch's one slot for an outside backend, which Python renames.
-#define TARRY_KEY PrivateUse1
-inline constexpr c10::DispatchKey kKey = c10::DispatchKey::TARRY_KEY;
-inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::TARRY_KEY;
+inline constexpr c10::DispatchKey kKey = c10::DispatchKey::PrivateUse1;
+inline constexpr c10::DispatchKey kAutogradKey = c10::DispatchKey::AutogradPrivateUse1;
+inline constexpr c10::DispatchKey kAutocastKey = c10::DispatchKey::AutocastPrivateUse1;
+inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 
 inline c10::Device the_device() { return {kDeviceType, 0}; }
 inline bool on_device(const at::Tensor& tensor) { return tensor.key_set().has(kKey); }

@@ -41,7 +41,11 @@ class Foreach final : public c10::OperatorKernel {
                                           : shared[a]);
       }
       record(element_, &call);
-      if (returns) results.push_back(std::move(call[0]).toTensor());
+      if (returns) {
+        results.push_back(std::move(call[0]).toTensor());
+      } else {
+        call[0].toTensor().unsafeGetTensorImpl()->bump_version();
+      }
     }
     torch::jit::drop(*stack, lists.size());
     if (returns) stack->emplace_back(std::move(results));

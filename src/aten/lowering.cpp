@@ -9,6 +9,9 @@
 namespace tarry::aten {
 namespace {
 
+// Past this, some of ATen's kernels refuse.
+constexpr int64_t kMostDims = 64;
+
 double largest_finite(DType dtype) {
   switch (dtype) {
     case DType::F16: return 65504;
@@ -70,7 +73,7 @@ Expr Call::word(const Item& item) {
 Expr Call::tensor(int i) {
   if (!has(i)) return {};
   if (item(i).kind == Item::HostScalar) return word(item(i)).to(known(item(i).dtype));
-  require(meta(i).numel() > 0);
+  require(meta(i).numel() > 0 && meta(i).dim() <= kMostDims);
   return operand(item(i).index);
 }
 

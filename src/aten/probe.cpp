@@ -65,6 +65,9 @@ at::ScalarType probe_dtype(const c10::OperatorHandle& op, const Arguments& argum
   }
   torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
   stack.resize(op.schema().arguments().size());
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (arguments.op.parameters[i].is_out) stack[i].toTensor().resize_({0});
+  }
   op.callBoxed(stack);
   return stack[0].toTensor().scalar_type();
 }

@@ -30,14 +30,14 @@ class Table {
   }
 
   std::shared_ptr<const Signature> insert(const std::vector<int64_t>& key,
-                                          std::shared_ptr<Signature> signature) {
+                                          const std::shared_ptr<Signature>& signature) {
     const std::scoped_lock lock(mutex_);
     if (signatures_.size() >= next_sweep_) {
       std::erase_if(signatures_, [](const auto& entry) { return entry.second.use_count() == 1; });
       next_sweep_ = signatures_.size() + kFirstSweep;
     }
     signature->id = next_id_++;
-    return signatures_.try_emplace(key, std::move(signature)).first->second;
+    return signatures_.try_emplace(key, signature).first->second;
   }
 
  private:
@@ -109,13 +109,13 @@ std::shared_ptr<const Signature> signature_of(const Arguments& arguments) {
   if (auto known = Table::instance().find(arguments.key)) return known;
   std::shared_ptr<Signature> signature = try_lowering(arguments);
   if (!signature) signature = try_probe(arguments);
-  return signature ? Table::instance().insert(arguments.key, std::move(signature)) : nullptr;
+  return signature ? Table::instance().insert(arguments.key, signature) : nullptr;
 }
 
 void mark_immediate(const Arguments& arguments) {
   auto signature = std::make_shared<Signature>(arguments);
   signature->immediate = true;
-  Table::instance().insert(arguments.key, std::move(signature));
+  Table::instance().insert(arguments.key, signature);
 }
 
 }  // namespace tarry::aten

@@ -91,7 +91,7 @@ const at::Tensor& resize(const at::Tensor& self, at::IntArrayRef sizes,
   at::detail::check_size_nonnegative(sizes);
   if (self.sizes() != sizes) restride(self, sizes, c10::contiguous_strides(sizes));
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): as the schema has it
 }
 
 at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,

@@ -56,8 +56,8 @@ class Binder {
     std::vector<Address> operands;
     for (const Located& operand : step.operands) {
       const int size = size_of(graph_.type(operand.value).dtype);
-      operands.push_back(
-          {block(operand.value), operand.region.offset * size, word_of(operand.shift), size});
+      operands.push_back({block(operand.value), operand.region.offset * size,
+                          graph_.word_of(operand.shift), size});
     }
     std::vector<BlockId> adopted;
     for (int i = 0; i < node.result_count; ++i) {
@@ -82,12 +82,9 @@ class Binder {
  private:
   BlockId block(ValueId value) const { return plan_.block_of[value]; }
 
-  int word_of(ValueId scalar) const {
-    return scalar == ir::kNoValue ? -1 : static_cast<int>(graph_.producer(scalar).attrs[0]);
-  }
-
   std::function<ir::Strided(const Run&)> shifted_region(const Node& write) const {
-    return [region = graph_.region(write), word = word_of(Graph::shift(write))](const Run& run) {
+    return [region = graph_.region(write),
+            word = graph_.word_of(Graph::shift(write))](const Run& run) {
       return ir::Strided{region.shape, region.strides,
                          region.offset + (word < 0 ? 0 : run.words[word])};
     };

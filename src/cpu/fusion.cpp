@@ -98,11 +98,10 @@ class Fuser {
   Located locate(ValueId value, int position, bool may_stride) {
     const Node& node = graph_.producer(value);
     const ir::Dims& shape = graph_.type(value).shape;
-    const Located located =
-        may_stride && node.prim == Prim::View && !must_copy_first(node, position)
-            ? Located{node.operands[0], graph_.region(node), Graph::shift(node)}
-            : Located{value, {shape, ir::row_major_strides(shape)}};
-    return located;
+    if (may_stride && node.prim == Prim::View && !must_copy_first(node, position)) {
+      return {node.operands[0], graph_.region(node), Graph::shift(node)};
+    }
+    return {value, {shape, ir::row_major_strides(shape)}};
   }
 
   void call(int n) {

@@ -142,7 +142,9 @@ bool Space::make_storable(AccessId access, int64_t numel) {
   }
   if (ir::product(visited.shape) != numel || !visited.is_dense()) return false;
   if (ignored(access, false) == 1) return true;
-  return columns() == 1 ? divide(access, true) : is_per_row(access);
+  if (columns() > 1) return is_per_row(access);
+  // Making a row of the innermost axis would walk all the rest of the nest across its grain.
+  return accesses_[access].strides.back() == 0 && divide(access, true);
 }
 
 int64_t Space::evaluations(AccessId access) const {

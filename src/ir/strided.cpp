@@ -143,6 +143,7 @@ bool may_overlap(const Strided& a, const Strided& b) {
   const Strided other = sorted(b);
   for (size_t d = 0; d < other.shape.size(); ++d) {
     if (other.strides[d] == 0) continue;
+    if (d > 0 && other.strides[d] == other.strides[d - 1]) return true;
     const auto same = std::ranges::find(hull.strides, other.strides[d]);
     if (same == hull.strides.end()) {
       hull.shape.push_back(other.shape[d]);

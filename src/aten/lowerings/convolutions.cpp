@@ -1,5 +1,6 @@
-// Convolution and pooling. The primitives stay whole, so these only work out and check shapes.
+// Convolution and pooling. Most stay whole, so these mainly work out and check shapes.
 #include <algorithm>
+#include <limits>
 
 #include "aten/lowering.h"
 #include "ir/library.h"
@@ -10,6 +11,7 @@ namespace {
 using ir::WindowAttrs;
 
 constexpr int64_t kLargestSetting = 1 << 20;
+constexpr int64_t kMostUnrolledTaps = 9;
 
 // A setting for each of `count` dimensions, from one for all or one for each.
 Dims settings(const Call& call, int i, int count, int64_t least) {
@@ -117,9 +119,52 @@ WindowAttrs pooling_window(Call& call, int at, ir::Type& output) {
   return w;
 }
 
+// A small window as a chain of selections over a padded copy. Like eager's, it keeps the first
+// maximum or the last NaN. Where nothing uses the indices, they cost nothing.
+void unrolled_max_pool(Call& call, const WindowAttrs& w, const Dims& shape) {
+  ir::Builder& builder = call.builder();
+  const Expr x = call.tensor(0);
+  const Dims order = w.order(4);
+  const Dims back = ir::inverse(order);
+  Dims padded = x.shape();
+  std::array<Expr, 2> starts;
+  for (int d = 0; d < 2; ++d) {
+    padded[d + 2] =
+        std::max(padded[d + 2] + w.padding[d], (shape[d + 2] - 1) * w.stride[d] + w.size[d]);
+    const Expr steps = iota(builder, shape[d + 2]).along(back[d + 2], 4);
+    starts[d] = steps * static_cast<double>(w.stride[d]) - static_cast<double>(w.padding[d]);
+  }
+  const Dims strides = ir::permuted(ir::row_major_strides(ir::permuted(padded, order)), back);
+  const Expr lowest = x.constant(-std::numeric_limits<double>::infinity());
+  const ir::ValueId canvas =
+      builder.write(lowest.expand(ir::permuted(padded, order)).id(), x.permute(order).id(),
+                    {ir::permuted(x.shape(), order), ir::permuted(strides, order),
+                     w.padding[0] * strides[2] + w.padding[1] * strides[3]});
+
+  const auto width = static_cast<double>(x.size(3));
+  const Dims steps{strides[0], strides[1], strides[2] * w.stride[0], strides[3] * w.stride[1]};
+  Expr best = lowest.widen();
+  Expr index = maximum(starts[0], 0) * width + maximum(starts[1], 0);
+  for (int64_t i = 0; i < w.size[0]; ++i) {
+    for (int64_t j = 0; j < w.size[1]; ++j) {
+      const ir::Strided tap{ir::permuted(shape, order), ir::permuted(steps, order),
+                            i * strides[2] + j * strides[3]};
+      const Expr value = Expr(builder, builder.view(canvas, tap)).widen();
+      const Expr wins = (value > best) | isnan(value);
+      best = where(wins, value, best);
+      index = where(wins, starts[0] * width + starts[1] + static_cast<double>(i * x.size(3) + j),
+                    index);
+    }
+  }
+  results(call, {best.to(x.dtype()), index}, w);
+}
+
 void max_pool(Call& call) {
   ir::Type output;
   const WindowAttrs w = pooling_window(call, 0, output);
+  if (ir::product(w.size) <= kMostUnrolledTaps && ir::product(w.dilation) == 1) {
+    return unrolled_max_pool(call, w, output.shape);
+  }
   output = in_order(output, w);
   results(call,
           apply(Prim::MaxPool, {call.tensor(0)}, {output, {DType::I64, output.shape}}, w.pack()),

@@ -1,4 +1,4 @@
-// Ops that take tensors of indices. Each checks them, and then gathers or scatters.
+// Ops that gather or scatter. Those that take indices check them first.
 #include <algorithm>
 
 #include "aten/lowering.h"
@@ -138,6 +138,20 @@ void index_put(Call& call) {
   call.result(table.reshape(ir::permuted(x.shape(), a.order)).permute(ir::inverse(a.order)));
 }
 
+void flip(Call& call) {
+  Expr x = call.tensor(0);
+  require(call.meta(0).is_contiguous());
+  std::vector<bool> flipped(x.rank());
+  for (int64_t given : call[1].toIntVector()) {
+    const int64_t dim = c10::maybe_wrap_dim(given, x.rank(), false);
+    require(!flipped[dim]);
+    flipped[dim] = true;
+    const Expr backwards = static_cast<double>(x.size(dim) - 1) - iota(call.builder(), x.size(dim));
+    x = gather(x, dim, backwards.along(dim, x.rank()));
+  }
+  call.result(x);
+}
+
 // Eager skips indices that are out of range here, as a scatter does.
 void embedding_backward(Call& call) {
   const Expr grad = call.tensor(0);
@@ -155,6 +169,7 @@ void embedding_backward(Call& call) {
 void add_indexing(Rules& rules) {
   rules.add("index_select", index_select);
   rules.add("gather", gather_elements);
+  rules.add("flip", flip);
   rules.add("index.Tensor", index);
   rules.add("_index_put_impl_", index_put);
   rules.add("index_add", [](Call& call) { index_update(call, true); });
