@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from torch.utils.backend_registration import rename_privateuse1_backend
 
 from tarry import _device_module, _steps
 from tarry._native import C
@@ -34,7 +35,7 @@ def install() -> None:
         raise ImportError(
             f"PyTorch has room for one outside device, and {owner!r} has taken it in this process"
         )
-    torch.utils.rename_privateuse1_backend("xla")
+    rename_privateuse1_backend("xla")
     torch._register_device_module("xla", _device_module)
     folders = [str(Path(file).parent) + os.sep for file in (torch.__file__, __file__)]
     C.install(folders, _load_compiler)

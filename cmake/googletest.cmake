@@ -1,0 +1,31 @@
+# Finds GoogleTest without needing root: the system's copy, else the distribution's source
+# package unpacked in the build folder, else the upstream release.
+find_package(GTest QUIET)
+if(GTest_FOUND)
+  return()
+endif()
+
+set(apt_dir "${CMAKE_BINARY_DIR}/googletest-apt")
+set(apt_source "${apt_dir}/usr/src/googletest")
+find_program(APT_GET apt-get)
+if(APT_GET AND NOT EXISTS "${apt_source}")
+  file(MAKE_DIRECTORY "${apt_dir}/lists/partial")
+  set(apt "${APT_GET}" -qq -o "Dir::State::Lists=${apt_dir}/lists" -o "Dir::Cache=${apt_dir}")
+  execute_process(COMMAND ${apt} update ERROR_QUIET)
+  execute_process(COMMAND ${apt} download googletest WORKING_DIRECTORY "${apt_dir}" ERROR_QUIET)
+  file(GLOB package "${apt_dir}/googletest_*.deb")
+  if(package)
+    execute_process(COMMAND dpkg-deb --extract "${package}" "${apt_dir}")
+  endif()
+endif()
+
+include(FetchContent)
+if(EXISTS "${apt_source}")
+  set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST "${apt_source}")
+endif()
+set(CMAKE_WARN_DEPRECATED OFF CACHE BOOL "" FORCE)
+set(BUILD_GMOCK OFF)
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git
+                     GIT_TAG v1.15.2 GIT_SHALLOW ON)
+FetchContent_MakeAvailable(googletest)

@@ -1,0 +1,6 @@
+include("${PROJECT_SOURCE_DIR}/cmake/googletest.cmake")
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(tarry_tests ${test_sources})
+target_link_libraries(tarry_tests PRIVATE tarry_core GTest::gtest_main)
+add_test(NAME tarry_tests COMMAND tarry_tests)

@@ -1,0 +1,92 @@
+#include <gtest/gtest.h>
+
+#include <array>
+
+#include "trace/interpreter.h"
+#include "trace/program_cache.h"
+
+namespace tarry::trace {
+namespace {
+
+using runtime::Word;
+
+// x += n on one byte, refusing a negative n.
+class Add final : public Signature {
+ public:
+  Add() { operands.push_back({{ir::DType::U8, "u8", 1, {}}, true, true}); }
+
+  void call(std::span<std::byte* const> storages, const Word* words,
+            std::span<runtime::BufferRef>) const override {
+    if (words[1] < 0) throw std::invalid_argument("negative");
+    *storages[0] = static_cast<std::byte>(static_cast<Word>(*storages[0]) + words[1]);
+  }
+  [[noreturn]] void rethrow(const std::exception_ptr& error, const std::string&) const override {
+    std::rethrow_exception(error);
+  }
+};
+
+class TraceTest : public testing::Test {
+ protected:
+  static std::shared_ptr<Cell> zero() {
+    auto cell = std::make_shared<Cell>(1);
+    cell->buffer = runtime::allocate(1);
+    *cell->buffer->data() = std::byte{0};
+    return cell;
+  }
+
+  void add(const std::shared_ptr<Cell>& cell, Word n) {
+    tape_.append({add_, std::array{cell.get()}, std::array<Word, 2>{0, n}, static_cast<Site>(n)});
+  }
+
+  GraphKey take_key() {
+    GraphKey key(tape_);
+    tape_.clear();
+    return key;
+  }
+
+  SignatureRef add_ = std::make_shared<Add>();
+  std::shared_ptr<Cell> x_ = zero();
+  std::shared_ptr<Cell> y_ = zero();
+  Tape tape_;
+};
+
+TEST_F(TraceTest, TheKeyHasAliasingButNotIdentityOrScalars) {
+  add(x_, 1);
+  add(y_, 1);
+  const GraphKey first = take_key();
+  add(y_, 2);
+  add(x_, 3);
+  EXPECT_EQ(take_key(), first);
+  add(x_, 1);
+  add(x_, 1);
+  EXPECT_NE(take_key(), first);
+}
+
+TEST_F(TraceTest, WorkOnADeadStorageIsNotNeeded) {
+  add(x_, 1);
+  add(y_, 1);
+  x_->alive = false;
+  EXPECT_EQ(tape_.needed_entries(tape_.live_results()), (std::vector{false, true}));
+}
+
+TEST_F(TraceTest, AFailureStopsLaterUpdates) {
+  add(x_, 5);
+  add(y_, -1);
+  add(x_, 5);
+  const auto failure = interpret(tape_, tape_.live_results(), [](const Failure&) { return "why"; });
+  ASSERT_TRUE(failure.has_value());
+  EXPECT_EQ(failure->site, -1);
+  EXPECT_EQ(*x_->buffer->data(), std::byte{5});
+}
+
+TEST(CachedGraph, PicksTheSmallestCoveringVariant) {
+  CachedGraph graph;
+  graph.add({{true, true, false}});
+  graph.add({{true, false, false}});
+  EXPECT_EQ(graph.covering({true, false, false}), &graph.variants[1]);
+  EXPECT_EQ(graph.covering({false, true, false}), &graph.variants[0]);
+  EXPECT_EQ(graph.covering({false, false, true}), nullptr);
+}
+
+}  // namespace
+}  // namespace tarry::trace

@@ -1,0 +1,75 @@
+"""Helpers for comparing the device with eager PyTorch on the CPU."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from tarry import metrics
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def count(name):
+    return metrics.counter_value(name) or 0
+
+
+def executions():
+    return (metrics.metric_data("ExecuteTime") or (0,))[0]
+
+
+def unlowered():
+    names = {name for name in metrics.counter_names() if name.startswith("aten::")}
+    return names - {"aten::_local_scalar_dense"}
+
+
+def twin(tensor, device):
+    """A copy with the same strides and offset, on storage of its own."""
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    flat = tensor.detach().as_strided((size,), (1,), 0).to(device, copy=True)
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def significant_strides(tensor):
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [stride for size, stride in pairs if size > 1 and tensor.numel()]
+
+
+def assert_same(got, want, **tolerances):
+    for ours, eagers in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if isinstance(eagers, torch.Tensor):
+            ours, eagers = ours.detach().cpu(), eagers.detach()
+        torch.testing.assert_close(ours, eagers, equal_nan=True, **tolerances)
+
+
+def run(function, arguments, device, grad):
+    arguments = tree_map_only(torch.Tensor, lambda t: twin(t, device), arguments)
+    inputs = [t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor)]
+    leaves = [t.requires_grad_() for t in inputs if grad and t.is_floating_point()]
+    outputs = tree_leaves(function(*arguments))
+    gradients = []
+    if leaves and (smooth := [t for t in outputs if t.requires_grad]):
+        noise = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(t.shape, generator=noise).to(device, t.dtype) for t in smooth]
+        gradients = torch.autograd.grad(smooth, leaves, seeds, materialize_grads=True)
+    return outputs, inputs, gradients
+
+
+def check(function, *arguments, grad=True, lowered=True, **tolerances):
+    """Compare results, their strides, the arguments afterwards, and gradients."""
+    want = run(function, arguments, "cpu", grad)
+    got = run(function, arguments, "xla", grad)
+    assert_same(got, want, **tolerances)
+    assert [*map(significant_strides, got[0])] == [*map(significant_strides, want[0])]
+    assert not lowered or not unlowered()
+
+
+def run_python(*arguments, cwd=None, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd or Path(__file__).parent,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )

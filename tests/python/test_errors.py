@@ -1,0 +1,173 @@
+import inspect
+import multiprocessing
+
+import pytest
+import tarry
+import torch
+import torch.nn.functional as F
+from support import assert_same, executions
+from torch import nn
+
+MISTAKES = {
+    "broadcast": lambda x: x + x.t(),
+    "in_place_broadcast": lambda x: x[0].add_(x),
+    "in_place_cast": lambda x: x.long().add_(0.5),
+    "matmul_shapes": lambda x: x @ x,
+    "matmul_dtypes": lambda x: x @ x.t().double(),
+    "dimension": lambda x: x.sum(2),
+    "repeated_dimension": lambda x: x.sum((0, 0)),
+    "cat": lambda x: torch.cat([x, x.t()]),
+    "view": lambda x: x.view(7),
+    "integer_mean": lambda x: x.long().mean(),
+    "integer_softmax": lambda x: x.long().softmax(0),
+    "float_bits": lambda x: x & x,
+    "bool_subtraction": lambda x: (x > 0) - (x > 1),
+    "float_index": lambda x: x.index_select(0, x[0]),
+    "layer_norm": lambda x: F.layer_norm(x, (5,)),
+    "convolution": lambda x: F.conv1d(x[None], x[:, :, None]),
+    "labels": lambda x: F.cross_entropy(x, x[0].long()),
+    "overflow": lambda x: x.to(torch.int8).fill_(300),
+    "integer_modulo_zero": lambda x: x.long() % 0,
+    "expanded_write": lambda x: x[:1].expand(3, 4).add_(1),
+    "partial_overlap": lambda x: x.view(-1)[1:].add_(x.view(-1)[:-1]),
+    "empty_max": lambda x: x[:0].max(),
+    "unlowered": lambda x: x.topk(9),
+    "probability": lambda x: x.bernoulli_(1.5),
+    "too_many_dimensions": lambda x: x.view([12] + [1] * 70).amax(0),
+}
+
+BAD_INDICES = {
+    "embedding": lambda x, i: F.embedding(i, x),
+    "index": lambda x, i: x[i],
+    "index_put": lambda x, i: x.index_put_((i,), x[0].clone()),
+    "index_add": lambda x, i: x.index_add_(0, i, x[:2].clone()),
+    "gather": lambda x, i: x.gather(1, i[None]),
+    "scatter": lambda x, i: x.scatter_(1, i[None], 1.0),
+    "label": lambda x, i: F.cross_entropy(x[:2], i),
+    "unlowered": lambda x, i: x.take(i),
+}
+
+
+def eagers_error(function, *arguments):
+    with pytest.raises(Exception) as caught:
+        function(*arguments)
+    return caught.type
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_raises_eagers_exception_at_once(name, jit):
+    x = torch.randn(3, 4)
+    pending = x.to("xla") + 1
+    with pytest.raises(Exception) as caught:
+        MISTAKES[name](x.to("xla"))
+    assert caught.type is eagers_error(MISTAKES[name], x.clone())
+    assert_same(pending, x + 1)
+
+
+def test_a_number_is_checked_on_every_call():
+    x = torch.ones(3, dtype=torch.int8).to("xla")
+    assert x.fill_(100).remainder(7).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="overflow"):
+        x.fill_(300)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        x.remainder(0)
+
+
+def test_autocast_is_refused():
+    x = torch.ones(2, 2).to("xla")
+    with pytest.raises(NotImplementedError, match="Autocast"), torch.autocast("xla"):
+        x @ x
+
+
+def test_devices_do_not_mix():
+    x = torch.ones(3).to("xla")
+    for mix in (lambda: x + torch.ones(3), lambda: torch.ones(3).add_(x)):
+        with pytest.raises(RuntimeError, match="same device"):
+            mix()
+    with pytest.raises(RuntimeError, match="xla:1"):
+        torch.ones(3, device="xla:1")
+
+
+@pytest.mark.parametrize("bad", [99, -99, 2**62])
+@pytest.mark.parametrize("name", BAD_INDICES)
+def test_a_bad_index_raises_by_the_next_sync_even_if_its_result_is_dropped(name, bad, jit):
+    x, good, wrong = torch.randn(3, 4), torch.tensor([0, 1]), torch.tensor([0, bad])
+    for _ in range(2):
+        BAD_INDICES[name](x.to("xla"), good.to("xla"))
+        tarry.sync()
+    BAD_INDICES[name](x.to("xla"), wrong.to("xla"))
+    with pytest.raises(Exception) as caught:
+        tarry.sync()
+    assert caught.type is eagers_error(BAD_INDICES[name], x.clone(), wrong)
+    assert_same(x.to("xla") * 2, x * 2)
+
+
+def test_dividing_by_a_zero_element_raises(jit):
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        (5 // torch.tensor([1, 0]).to("xla")).cpu()
+
+
+def test_a_failure_names_its_line_and_leaves_eagers_state(jit):
+    table, before, after = (torch.ones(4).to("xla") for _ in range(3))
+    before.add_(1)
+    picked, line = table[torch.tensor([7]).to("xla")], inspect.currentframe().f_lineno
+    after.add_(1)
+    later = table * 2
+    with pytest.raises(IndexError, match=rf"test_errors.py:{line}\b"):
+        table.cpu()
+    assert (before.tolist(), after.tolist()) == ([2] * 4, [1] * 4)
+    for lost in (picked, later):
+        with pytest.raises(RuntimeError, match="has no value"):
+            lost.cpu()
+        with pytest.raises(RuntimeError, match="has no value"):
+            lost + 1
+    assert later.zero_().tolist() == [0] * 4
+
+
+@pytest.mark.parametrize("bad_step", [0, 4])
+def test_a_bad_label_costs_no_weights(bad_step, jit):
+    model = nn.Linear(3, 4).to("xla")
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+
+    def step(label):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(torch.ones(1, 3).to("xla")), torch.tensor([label]).to("xla"))
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    for _ in range(bad_step):
+        step(1)
+    weights = model.weight.detach().cpu()
+    with pytest.raises(IndexError, match="Target 9 is out of bounds"):
+        step(9)
+    assert torch.equal(model.weight.cpu(), weights)
+    assert step(1) > step(1)
+
+
+def test_running_out_of_memory_leaves_the_device_usable(jit):
+    x = torch.ones(3).to("xla")
+    with pytest.raises(RuntimeError, match=r"out of memory|can't allocate"):
+        torch.ones(2**45, device="xla").cpu()
+    assert (x + 1).tolist() == [2, 2, 2]
+
+
+def test_a_tensor_on_a_freed_storage_is_refused():
+    x = torch.ones(3).to("xla")
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="resized"):
+        x + 1
+    assert executions() == 0
+
+
+def use_the_device():
+    with pytest.raises(RuntimeError, match="forked"):
+        torch.ones(3, device="xla")
+
+
+def test_a_forked_child_is_refused():
+    torch.ones(3, device="xla").cpu()
+    child = multiprocessing.get_context("fork").Process(target=use_the_device)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0

@@ -1,0 +1,259 @@
+"""Each lowering against eager: values, strides and gradients, with no host call."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, unlowered
+
+torch.manual_seed(0)
+R = torch.randn
+X, Y = R(5, 37), R(5, 37)
+POSITIVE = X.abs() + 0.1
+UNIT = torch.rand(5, 37) * 1.8 - 0.9
+IMAGES = R(3, 6, 9, 10)
+LAST = IMAGES.contiguous(memory_format=torch.channels_last)
+INTS = torch.randint(-50, 50, (5, 37))
+DIVISORS = torch.tensor([-7, -1, 1, 3, 11]).view(5, 1)
+MASK = X > 0
+ROWS = torch.tensor([4, 0, 0, 2])
+LABELS = torch.tensor([3, -100, 36, 0, 3])
+HEADS = R(2, 9, 4, 8).transpose(1, 2)
+SPECIAL = torch.tensor(
+    [0.0, -0.0, 1, -1, 1e-42, -1e-42, 3e38, 88.8, -104, math.inf, -math.inf, math.nan]
+)
+
+UNARY = "neg abs exp expm1 tanh erf sin cos atan sinh cosh sigmoid relu floor ceil round trunc frac"
+UNARY += " sign reciprocal square isnan isinf isposinf isneginf isfinite logical_not"
+BINARY = (
+    "add sub mul div maximum minimum atan2 eq ne lt le gt ge logical_and logical_or logical_xor"
+)
+REDUCING = "sum mean prod amax amin argmax argmin var std var_mean max min logsumexp cumsum softmax"
+REDUCING += " log_softmax"
+ACTIVATIONS = "gelu silu leaky_relu elu softplus hardtanh relu6"
+
+
+def batch_norm(x, training):
+    mean, variance = torch.zeros(6, device=x.device), torch.ones(6, device=x.device)
+    scale = torch.arange(6.0, device=x.device) + x.mean()
+    return F.batch_norm(x, mean, variance, scale, -scale, training), mean, variance
+
+
+def attention(q, k, v, **options):
+    return F.scaled_dot_product_attention(q, k, v, **options)
+
+
+CASES = {
+    **{name: (getattr(torch, name), X) for name in UNARY.split()},
+    **{
+        name: (getattr(torch, name), POSITIVE)
+        for name in ("sqrt", "rsqrt", "log", "log1p", "log2", "log10")
+    },
+    **{name: (getattr(torch, name), UNIT) for name in ("tan", "asin", "acos")},
+    **{name: (getattr(torch, name), X, Y[0]) for name in BINARY.split()},
+    **{name: (getattr(F, name), X * 3) for name in ACTIVATIONS.split()},
+    **{
+        f"{name}_{dim}": (lambda x, name=name, dim=dim: getattr(torch, name)(x, dim), IMAGES)
+        for name in REDUCING.split()
+        for dim in (0, 1, 3)
+    },
+    "hard_activations": (lambda x: (F.hardswish(x.detach()), F.hardsigmoid(x.detach())), X * 3),
+    "gelu_tanh": (lambda x: F.gelu(x, approximate="tanh"), X),
+    "threshold": (lambda x: F.threshold(x, 0.2, -3.0), X),
+    "scalars": (lambda x: (2 - x, x * 3, 1.5 / x, torch.add(x, x, alpha=-0.3)), X),
+    "powers": (lambda x: [x**e for e in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 2.7)], POSITIVE + 1),
+    "tensor_power": (lambda x, y: (x**y, 2**y), POSITIVE + 1, UNIT),
+    "integer_power": (lambda x: x**5, INTS),
+    "integer_division": (
+        lambda a, b: (a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc"), a / b),
+        INTS,
+        DIVISORS,
+    ),
+    "float_division": (lambda a, b: (a.detach() // b, a % b, a.fmod(b)), X * 20, DIVISORS),
+    "bits": (lambda a, b: (a & b, a | 5, a ^ b, ~a), INTS, DIVISORS),
+    "promotion": (
+        lambda x, i, m: (x + i, i * m, m + m, i.int() + i, x.double() * x, i * 0.5),
+        X,
+        INTS,
+        MASK,
+    ),
+    "casts": (
+        lambda x: [
+            x.detach().to(t)
+            for t in (torch.half, torch.bfloat16, torch.int8, torch.bool, torch.long)
+        ],
+        X * 30,
+    ),
+    "clamp": (lambda x, y: (x.clamp(-1, 0.5), x.clamp(min=0), x.clamp(y - 1, y + 1)), X, Y),
+    "where": (lambda m, x, y: (torch.where(m, x, y), x.masked_fill(m, -7)), MASK, X, Y[0]),
+    "lerp": (lambda x, y: (x.lerp(y, 0.1), x.lerp(y, 0.9), x.lerp(y, x)), X, Y),
+    "addc": (lambda x, y: (x.addcmul(x, y, value=2), x.addcdiv(x, y, value=-1)), X, POSITIVE + 1),
+    "transposed_operand": (lambda x, y: (x.t() + 1, x.t() * y.t().contiguous()), X, Y),
+    "channels_last": (lambda x: (x + 1).relu() * x.mean((2, 3), keepdim=True), LAST),
+    "whole_reductions": (lambda x: (x.sum(), x.mean(), x.max(), x.min(), x.argmax(), x.norm()), X),
+    "norms": (lambda x: [torch.linalg.vector_norm(x, p, 1) for p in (1, 2, math.inf)], X),
+    "truth": (lambda m: (m.any(), m.all(0), m.any((0, 1)), m.sum(1), m.cumsum(1)), MASK),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, (9, 10), w, b), IMAGES, R(9, 10), R(9, 10)),
+    "bare_layer_norm": (lambda x: F.layer_norm(x, (37,)), X),
+    "batch_norm": (lambda x: batch_norm(x, True), IMAGES),
+    "batch_norm_last": (lambda x: batch_norm(x, True), LAST),
+    "batch_norm_eval": (lambda x: batch_norm(x, False), IMAGES),
+    **{
+        f"cross_entropy_{how}": (
+            lambda x, y, w, how=how: F.cross_entropy(x, y, w.detach(), reduction=how),
+            X,
+            LABELS,
+            POSITIVE[0],
+        )
+        for how in ("mean", "sum", "none")
+    },
+    "mse_loss": (F.mse_loss, X, Y),
+    "embedding": (lambda i, w: F.embedding(i.view(2, 2), w, padding_idx=2), ROWS, X),
+    "index_select": (lambda x, i: (x.index_select(0, i), x.index_select(1, i)), X, ROWS),
+    "gather": (lambda x, i: x.gather(1, i.abs() % 37), X, INTS),
+    "index": (lambda x, i: (x[i - 4], x[:, i], x[i, i], x[i[:, None], i]), X, ROWS),
+    "index_apart": (lambda x, i: x[i % 3, :, i], IMAGES, ROWS),
+    "index_put": (lambda x, i, y: x.index_put((i,), y[:4], accumulate=True), X, ROWS, Y),
+    "mask_put": (lambda x, m: x.detach().index_put((m,), torch.tensor(2.0)), X, MASK),
+    "index_add": (lambda x, i, y: x.index_add(0, i, y[:4], alpha=2), X, ROWS, Y),
+    "index_copy": (lambda x, i, y: x.detach().index_copy(0, i[:2], y[:2].detach()), X, ROWS, Y),
+    "scatter": (
+        lambda x, i, y: (x.scatter(1, i.abs() % 37, 2.0), x.scatter_add(1, i.abs() % 37, y)),
+        X,
+        INTS,
+        Y,
+    ),
+    "cat": (lambda x, y: (torch.cat([x, y[:2], x.new_empty(0)]), torch.stack([x, y], 2)), X, Y),
+    "cat_last": (lambda x: torch.cat([x, x], 1), LAST),
+    "slices": (lambda x: (x[1:, ::3] * 2, x[2] + 1, F.pad(x, (1, 2)), x.repeat(2, 1)), X),
+    "flip": (lambda x: x.flip((0, -1)), IMAGES),
+    "triangles": (lambda x: (x.tril(), x.triu(2)), X),
+    "factories": (
+        lambda x: (
+            torch.arange(2, 30, 3, device=x.device),
+            torch.full_like(x, 2.5),
+            x.new_zeros(3),
+        ),
+        X,
+    ),
+    "linear": (F.linear, IMAGES, R(7, 10), R(7)),
+    "matmuls": (
+        lambda x, y: (
+            x @ y.t(),
+            x @ y[0],
+            x[0] @ y[0],
+            torch.addmm(x[:, :5], x, y.t(), beta=2, alpha=3),
+        ),
+        X,
+        Y,
+    ),
+    "bmm": (lambda x: x @ x.mT, IMAGES),
+    "conv1d": (F.conv1d, IMAGES[0], R(4, 9, 3)),
+    "conv2d": (lambda x, w, b: F.conv2d(x, w, b, 2, 1, groups=2), IMAGES, R(4, 3, 3, 3), R(4)),
+    "conv2d_last": (F.conv2d, LAST, R(4, 6, 3, 3)),
+    "conv_transpose": (lambda x, w: F.conv_transpose2d(x, w, None, 2, 1, 1), IMAGES, R(6, 2, 3, 3)),
+    "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True), IMAGES),
+    "max_pool_wide": (lambda x: F.max_pool2d(x, 4, 1, 2, return_indices=True), IMAGES),
+    "max_pool_ties": (
+        lambda x: F.max_pool2d(x.detach().round().log(), 3, 2, 1, return_indices=True),
+        IMAGES + 1,
+    ),
+    "max_pool_last": (lambda x: F.max_pool2d(x, 2, return_indices=True), LAST),
+    "attention": (lambda q: attention(q, q * 0.5, q + 1, is_causal=True), HEADS),
+    "attention_masked": (
+        lambda q, m: attention(q, q, q, attn_mask=m),
+        HEADS.contiguous(),
+        R(9, 9) > -1,
+    ),
+    "attention_grouped": (lambda q: attention(q, q[:, :2], q[:, 2:], enable_gqa=True), HEADS),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float32(name):
+    check(*CASES[name], rtol=1e-4, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float64(name):
+    function, *arguments = CASES[name]
+    if name not in ("batch_norm", "batch_norm_last", "batch_norm_eval", "mask_put"):
+        arguments = [t.double() if t.is_floating_point() else t for t in arguments]
+    check(function, *arguments, **({"rtol": 1e-4, "atol": 2e-5} if "batch" in name else {}))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", [*UNARY.split(), *BINARY.split(), "scalars", "sum_1", "softmax_3"])
+def test_halves(name, dtype):
+    function, *arguments = CASES[name]
+    check(function, *[t.to(dtype) for t in arguments], grad=False)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin", "cos", "sigmoid"])
+def test_vector_math_is_within_a_few_ulp_over_every_magnitude(name):
+    bits = torch.randint(-(2**31), 2**31, (200_000,)).int()
+    x = torch.cat([bits.view(torch.float32), R(100_000) * 4, SPECIAL])
+    function = getattr(torch, name)
+    got, want = function(x.to("xla")).cpu(), function(x.double()).float()
+    torch.testing.assert_close(got, want, rtol=3e-7, atol=1e-38, equal_nan=True)
+    assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
+
+
+def test_arithmetic_is_bit_exact():
+    def chain(x, y):
+        return ((x * y + x) / y - x * 0.1).reciprocal()
+
+    check(chain, R(1000), R(1000), grad=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", BINARY.split())
+def test_special_values(name):
+    check(getattr(torch, name), SPECIAL[:, None], SPECIAL, grad=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("layout", ["ab", "Ab", "aB", "AB"])
+@pytest.mark.parametrize(
+    "m,k,n",
+    [
+        (1, 1, 1),
+        (1, 70, 201),
+        (2, 300, 9),
+        (5, 33, 130),
+        (7, 1100, 67),
+        (35, 130, 300),
+        (301, 70, 1),
+        (263, 1030, 530),
+    ],
+)
+def test_matmul_paths(m, k, n, layout, dtype):
+    def draw(*shape):
+        return torch.randint(-4, 5, shape).to(dtype)
+
+    a = draw(k, m).t() if "A" in layout else draw(m, k)
+    b = draw(n, k).t() if "B" in layout else draw(k, n)
+
+    def products(a, b, bias, full):
+        return a @ b, torch.addmm(bias, a, b), torch.addmm(full, a, b), a[:, ::2] @ b[::2]
+
+    check(products, a, b, draw(n), draw(m, n), grad=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sort(1),
+        lambda x: x.topk(3),
+        lambda x: torch.linalg.qr(x.t()).R,
+        lambda x: torch.fft.rfft(x).abs(),
+        lambda x: x[x > 0],
+        lambda x: x.detach().round().unique(return_counts=True),
+        lambda x: F.interpolate(x[None], scale_factor=2.0),
+        lambda x: x.detach().clone().lgamma_(),
+        lambda x: torch.cummax(x, 0),
+    ],
+)
+def test_ops_without_a_lowering_work(function, jit):
+    check(lambda x: function(x * 2), X, lowered=False, rtol=1e-4, atol=1e-4)
+    assert unlowered()

@@ -1,0 +1,53 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import run_python
+
+ROOT = Path(__file__).resolve().parents[2]
+SMOKE = "import torch, tarry; assert (torch.ones(9, device='xla') * 2).sum().item() == 18"
+
+
+def test_another_pytorch_is_refused_by_name():
+    run = run_python("-c", "import torch; torch.__version__ = '2.1.0'; import tarry")
+    assert "ImportError: Tarry was built for PyTorch" in run.stderr
+    assert "2.1.0 is installed" in run.stderr
+
+
+def test_a_misspelt_jit_mode_names_the_choices():
+    run = run_python("-c", "import tarry", TARRY_JIT="allways")
+    assert "'allways', but must be one of: always, auto, never" in run.stderr
+
+
+@pytest.mark.parametrize("mode,compiles", [("always", True), ("never", False)])
+def test_the_jit_mode_comes_from_the_environment(mode, compiles):
+    script = f"{SMOKE}; import sys; print('llvmlite' in sys.modules)"
+    assert run_python("-c", script, TARRY_JIT=mode).stdout == f"{compiles}\n"
+
+
+def test_exiting_with_work_pending_after_backward_is_clean():
+    script = (
+        f"{SMOKE}; x = torch.ones(3, device='xla', requires_grad=True); x.exp().sum().backward()"
+    )
+    run = run_python("-c", script, TARRY_JIT="always")
+    assert (run.returncode, run.stderr) == (0, "")
+
+
+@pytest.mark.sweep
+def test_a_wheel_from_a_git_url_runs_in_a_new_environment(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    python = tmp_path / "env" / "bin" / "python"
+    pip = [python, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", f"git+{ROOT.as_uri()}"], cwd=tmp_path, check=True)
+    (wheel,) = tmp_path.glob("tarry-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith("METADATA"))
+        assert f"torch=={torch.__version__.split('+')[0]}" in archive.read(name).decode()
+    subprocess.run([*pip, "install", wheel], check=True)
+    # With no compiler on the path.
+    subprocess.run([python, "-c", SMOKE], cwd=tmp_path, env={"TARRY_JIT": "always"}, check=True)
+    shutil.rmtree(tmp_path / "env")

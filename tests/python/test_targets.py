@@ -1,0 +1,35 @@
+"""Code for other vector widths than the host's."""
+
+import platform
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+from support import run_python
+from tarry._jit import Compiler
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the levels are x86's")
+@pytest.mark.parametrize("level,width", [("x86-64-v2", 16), ("x86-64-v3", 32)])
+def test_narrower_vectors_give_the_same_results(level, width):
+    if width >= Compiler().vector_bytes:
+        pytest.skip("the other tests run at this width, or the host lacks it")
+    tests = "float32 or halves or vector_math or matmul_paths or every_tier"
+    run = run_python(
+        "-m", "pytest", "-qx", "test_ops.py", "test_device.py", "-k", tests, _TARRY_CPU=level
+    )
+    assert run.returncode == 0, run.stdout
+
+
+def test_kernels_compile_for_neon(monkeypatch, empty_caches):
+    modules, optimise = [], Compiler.optimise
+    monkeypatch.setattr(
+        Compiler, "optimise", lambda self, text: modules.append(text) or optimise(self, text)
+    )
+    x = torch.rand(9, 40, device="xla")
+    (x.erf().sin().softmax(1).half().float() @ x.t()).argmax(0).cpu()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(opt=2)
+    assembly = "".join(machine.emit_assembly(llvm.parse_assembly(text)) for text in modules)
+    assert "fmla\tv" in assembly
