@@ -23,7 +23,7 @@ include(FetchContent)
 if(EXISTS "${apt_source}")
   set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST "${apt_source}")
 endif()
-set(CMAKE_WARN_DEPRECATED OFF CACHE BOOL "" FORCE)
+set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
 set(BUILD_GMOCK OFF)
 set(INSTALL_GTEST OFF)
 FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git

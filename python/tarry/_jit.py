@@ -32,6 +32,9 @@ class Compiler:
             cpu, flags, self.vector_bytes = level, "", _X86_LEVELS[level]
         few_registers = platform.machine() == "x86_64" and self.vector_bytes < 64
         self.vector_registers = 16 if few_registers else 32
+        if self.vector_bytes == 16:
+            # Without instructions for float16, LLVM calls the compiler's run-time library.
+            ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)
 
         target = llvm.Target.from_triple(llvm.get_process_triple())
         self._machine = target.create_target_machine(
