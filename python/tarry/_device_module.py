@@ -44,7 +44,7 @@ def device(device: Device) -> contextlib.AbstractContextManager[None]:
 
 
 def synchronize(device: Device = None) -> None:
-    C.flush()
+    C.sync()
 
 
 def empty_cache() -> None:

@@ -1,43 +1,48 @@
-"""Registers the device with PyTorch."""
+"""Registers the device with PyTorch, and applies the environment's settings."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.backend_registration import rename_privateuse1_backend
 
-from tarry import _device_module, _steps
+from tarry import _device_module, _dumps, _environment, _steps, _xla_debug
+from tarry._log import LIBRARY_FOLDERS
 from tarry._native import C
+from tarry._observers import everyone
 
 if TYPE_CHECKING:
     from tarry._jit import Compiler
-
-
-def _jit_mode() -> C.JitMode:
-    name = os.environ.get("TARRY_JIT") or "auto"
-    if name not in C.JitMode.__members__:
-        raise ValueError(f"TARRY_JIT is {name!r}, but must be one of: always, auto, never")
-    return C.JitMode.__members__[name]
 
 
 def _load_compiler() -> "Compiler":
     # Programs that never compile do not pay for loading LLVM.
     from tarry._jit import Compiler
 
-    return Compiler(os.environ.get("_TARRY_CPU"))
+    return Compiler(_environment.text("_TARRY_CPU"))
 
 
 def install() -> None:
-    mode = _jit_mode()
+    # A misspelt setting is refused before PyTorch has been changed.
+    mode = _environment.choice("TARRY_JIT", ("always", "auto", "never"), "auto")
+    eager = _environment.flag("XLA_USE_EAGER_DEBUG_MODE")
+    format = _environment.choice(
+        "XLA_SAVE_TENSORS_FMT", _dumps.FORMATS, "text", "Invalid save graph format"
+    )
+    observers = _xla_debug.observers_in_the_environment()
+    if path := _environment.text("XLA_SAVE_TENSORS_FILE"):
+        observers.append(_dumps.GraphLog(path, format))
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone":
         raise ImportError(
             f"PyTorch has room for one outside device, and {owner!r} has taken it in this process"
         )
+
     rename_privateuse1_backend("xla")
     torch._register_device_module("xla", _device_module)
-    folders = [str(Path(file).parent) + os.sep for file in (torch.__file__, __file__)]
-    C.install(folders, _load_compiler)
-    C.set_jit_mode(mode)
+    # The frames of runpy, which `python -m tarry` uses, are no more the user's than ours are.
+    C.install([*LIBRARY_FOLDERS, "<frozen runpy>"], _load_compiler)
+    C.set_jit_mode(C.JitMode.__members__[mode])
+    C.set_eager(eager)
     _steps.end_steps_at_optimizers()
+    for observer in observers:
+        everyone.add(observer)

@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tarry._native import C
+from tarry._observers import everyone
 
 _syncs = 0
 # How many syncs there had been when each optimizer last stepped.
@@ -27,17 +28,25 @@ def sync(wait: bool = False) -> None:
     global _syncs
     _syncs += 1
     C.count("MarkStep")
-    C.flush()
+    C.sync()
+    everyone.ended_step()
+
+
+def eager_mode(enable: bool) -> None:
+    """Run each op as it is called, or stop doing so. Compiled regions stay whole."""
+    if enable:
+        C.sync()
+    C.set_eager(bool(enable))
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # A program that has synced since this optimizer last stepped marks its own steps.
     marks_its_own = _syncs_at_step.get(optimizer, 0) != _syncs
     _syncs_at_step[optimizer] = _syncs
-    if not marks_its_own and any(
-        p.device.type == "xla" for group in optimizer.param_groups for p in group["params"]
-    ):
-        C.flush()
+    devices = (p.device.type for group in optimizer.param_groups for p in group["params"])
+    if not marks_its_own and "xla" in devices and not C.in_region():
+        C.end_optimizer_step()
+        everyone.ended_step()
 
 
 def end_steps_at_optimizers() -> None:

@@ -178,6 +178,28 @@ ArgumentTemplate::ArgumentTemplate(const Arguments& arguments)
   }
 }
 
+std::vector<std::string> ArgumentTemplate::describe(const Op& op,
+                                                    const runtime::Word* scalars) const {
+  std::vector<std::string> settings;
+  auto fixed = fixed_.begin();
+  auto item = items_.begin();
+  for (const c10::Argument& argument : op.handle.schema().arguments()) {
+    if (item->kind == Item::Fixed) {
+      const IValue& value = *fixed++;
+      if (!value.isTensor()) settings.push_back(c10::str(argument.name(), '=', value));
+    } else if (item->kind == Item::Number || item->kind == Item::HostScalar) {
+      const bool shown = scalars != nullptr && to_ir(item->dtype);
+      settings.push_back(
+          shown ? c10::str(argument.name(), '=', to_scalar(scalars[item->index], item->dtype))
+                : c10::str(argument.name(), "=<", item->dtype,
+                           item->wrapped || item->kind == Item::Number ? ">" : " tensor>"));
+    }
+    item +=
+        1 + (item->kind == Item::TensorList || item->kind == Item::OptionalList ? item->index : 0);
+  }
+  return settings;
+}
+
 torch::jit::Stack ArgumentTemplate::fill(const std::vector<at::Tensor>& operands,
                                          const runtime::Word* scalars) const {
   const auto tensor_of = [&](const Item& item) {

@@ -64,6 +64,8 @@ class ArgumentTemplate {
   // The arguments of the same call on the host.
   torch::jit::Stack fill(const std::vector<at::Tensor>& operands,
                          const runtime::Word* scalars) const;
+  // See trace::Signature::settings.
+  std::vector<std::string> describe(const Op& op, const runtime::Word* scalars) const;
 
  private:
   std::vector<Item> items_;

@@ -6,6 +6,7 @@
 #include "aten/generator.h"
 #include "aten/host.h"
 #include "aten/transfer.h"
+#include "runtime/metrics.h"
 
 namespace tarry::aten {
 namespace {
@@ -25,13 +26,16 @@ IValue map_tensors(IValue value, const Convert& convert) {
 // The device's tensors and storages in one call, each with its twin on the host.
 class Mirror {
  public:
+  explicit Mirror(std::string_view op) : op_(op) {}
+
   at::Tensor to_host(const at::Tensor& tensor, bool written) {
     if (!on_device(tensor)) return tensor;
     auto storage = std::ranges::find_if(
         storages_, [&](const auto& s) { return s.device.is_alias_of(tensor.storage()); });
     trace::Cell& cell = cell_of(tensor);
     if (storage == storages_.end()) {
-      storage = storages_.insert(storage, {tensor.storage(), share(tracer().read(cell, written))});
+      storage =
+          storages_.insert(storage, {tensor.storage(), share(tracer().read(cell, op_, written))});
     }
     at::Tensor host = tensor_on(storage->host, Meta::of(tensor), tensor.storage_offset());
     if (written) written_.push_back({tensor, host, storage->host.data()});
@@ -71,6 +75,7 @@ class Mirror {
     const void* data;
   };
 
+  std::string_view op_;
   std::vector<Storages> storages_;
   std::vector<Written> written_;
 };
@@ -81,7 +86,7 @@ void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t count = schema.arguments().size();
   torch::jit::Stack call(stack.end() - static_cast<ptrdiff_t>(count), stack.end());
-  Mirror mirror;
+  Mirror mirror(schema.name());
   // Written storages go first, since they must be nobody else's.
   for (bool written : {true, false}) {
     for (size_t i = 0; i < count; ++i) {
@@ -105,6 +110,8 @@ void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
     const HostScope scope;
     op.callBoxed(call);
   }
+  ++runtime::counter(schema.name());
+  tracer().note_unlowered(schema.name());
   mirror.write_back();
   torch::jit::drop(stack, count);
   for (IValue& result : call) {

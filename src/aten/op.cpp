@@ -59,8 +59,9 @@ int find_returned_argument(const c10::FunctionSchema& schema, const c10::Argumen
                                           : static_cast<int>(same - schema.arguments().begin());
 }
 
-Op describe(const c10::OperatorHandle& handle, uint64_t id) {
+Op describe(const c10::OperatorHandle& handle) {
   const c10::FunctionSchema& schema = handle.schema();
+  const uint64_t id = std::hash<std::string>()(c10::toString(handle.operator_name()));
   Op op{
       .handle = handle, .name = schema.name(), .id = id, .rule = find_rule(handle.operator_name())};
   for (const c10::Argument& argument : schema.arguments()) {
@@ -96,7 +97,7 @@ const Op& Op::of(const c10::OperatorHandle& handle) {
   const std::scoped_lock lock(*mutex);
   const auto known = ops->find(handle);
   if (known != ops->end()) return known->second;
-  return ops->emplace(handle, describe(handle, ops->size())).first->second;
+  return ops->emplace(handle, describe(handle)).first->second;
 }
 
 }  // namespace tarry::aten

@@ -30,7 +30,7 @@ struct Op {
 
   c10::OperatorHandle handle;
   std::string name;  // like `aten::add`
-  uint64_t id = 0;
+  uint64_t id = 0;   // a hash of its full name
   std::vector<Parameter> parameters;
   std::vector<int> returned_argument;  // by return value: the argument that it is, or -1
   const Rule* rule = nullptr;          // its lowering

@@ -46,14 +46,17 @@ std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
 
 }  // namespace
 
-std::shared_ptr<Signature> try_probe(const Arguments& arguments) {
+std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal) {
   // Zeros are valid indices, and ones are valid divisors and weights.
+  std::exception_ptr first;
   for (bool ones : {false, true}) {
     try {
       return probe(arguments, ones);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the real call will say
+    } catch (const std::exception&) {
+      if (!first) first = std::current_exception();
     }
   }
+  refusal = first;
   return nullptr;
 }
 

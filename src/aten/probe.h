@@ -12,7 +12,7 @@
 namespace tarry::aten {
 
 // Null if the kernel refuses, which may be for the shapes or only for the stand-in values.
-std::shared_ptr<Signature> try_probe(const Arguments& arguments);
+std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal);
 
 // The dtype that `op` returns for one-element operands. `op` takes the leading arguments of the
 // call. Throws what the kernel throws.

@@ -20,10 +20,8 @@ using torch::jit::Stack;
 thread_local int site_scopes = 0;
 
 trace::Site current_site() {
-  // Backward would only record on another thread while this one waits, so keep it here.
-  thread_local bool first_op = true;
-  if (std::exchange(first_op, false))
-    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  // On another thread, backward would only record while this one waits, and outside its regions.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 
   // Every op of one backward pass has the line that started it.
   thread_local int last_pass = -1;
@@ -109,7 +107,11 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
 void record_or_run(const Op& op, Stack& stack, bool may_resize) {
   const Arguments arguments(op, std::span(stack).last(op.parameters.size()));
   const bool predictable = !op.immediate && arguments.recordable;
-  std::shared_ptr<const Signature> signature = predictable ? signature_of(arguments) : nullptr;
+  std::exception_ptr refusal;
+  std::shared_ptr<const Signature> signature =
+      predictable ? signature_of(arguments, refusal) : nullptr;
+  // Where the real operands cannot be tried, the kernel's objection says more than a graph break.
+  if (refusal && trace::Tracer::full_graph_region() != nullptr) std::rethrow_exception(refusal);
   if (signature && !signature->resizes.empty() && may_resize) {
     for (const auto& [operand, meta] : signature->resizes)
       restride(*arguments.operands[operand], meta.sizes, meta.strides);
@@ -121,7 +123,6 @@ void record_or_run(const Op& op, Stack& stack, bool may_resize) {
   // `arguments` points into the stack, so the call runs on a copy.
   Stack call(arguments.values.begin(), arguments.values.end());
   run_immediately(op.handle, call);
-  ++*op.unlowered;
   if (predictable && !signature) mark_immediate(arguments);
   torch::jit::drop(stack, op.parameters.size());
   stack.insert(stack.end(), call.begin(), call.end());
@@ -129,7 +130,6 @@ void record_or_run(const Op& op, Stack& stack, bool may_resize) {
 
 void fallback(const c10::OperatorHandle& handle, Stack* stack) {
   if (handle.operator_name().name.starts_with("aten::")) return record(handle, stack);
-  ++runtime::counter(handle.operator_name().name);
   run_immediately(handle, *stack);
 }
 

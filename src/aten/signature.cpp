@@ -60,6 +60,7 @@ Signature::Signature(const Arguments& arguments)
     : op(arguments.op), arguments(arguments), returns(op.returned_argument.size()) {
   op_name = op.name;
   op_id = op.id;
+  fingerprint = WordsHash()(arguments.key);
   scalar_words = static_cast<int>(arguments.scalars.size());
   for (size_t i = 0; i < arguments.operands.size(); ++i) {
     operand_metas.push_back(Meta::of(*arguments.operands[i]));
@@ -105,10 +106,11 @@ void Signature::rethrow(const std::exception_ptr& error, const std::string& note
   }
 }
 
-std::shared_ptr<const Signature> signature_of(const Arguments& arguments) {
+std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
+                                              std::exception_ptr& refusal) {
   if (auto known = Table::instance().find(arguments.key)) return known;
   std::shared_ptr<Signature> signature = try_lowering(arguments);
-  if (!signature) signature = try_probe(arguments);
+  if (!signature) signature = try_probe(arguments, refusal);
   return signature ? Table::instance().insert(arguments.key, signature) : nullptr;
 }
 

@@ -41,6 +41,10 @@ class Signature final : public trace::Signature {
   [[noreturn]] void rethrow(const std::exception_ptr& error,
                             const std::string& note) const override;
 
+  std::vector<std::string> settings(const runtime::Word* scalars) const override {
+    return arguments.describe(op, scalars);
+  }
+
   int add_result(const Meta& meta);
 
   const Op& op;
@@ -54,8 +58,10 @@ class Signature final : public trace::Signature {
   bool immediate = false;  // its results could not be predicted
 };
 
-// The interned signature of a call. Null if that cannot be found without its real operands.
-std::shared_ptr<const Signature> signature_of(const Arguments& arguments);
+// The interned signature of a call. Null if that cannot be found without its real operands, and
+// then `refusal` is what the kernel threw.
+std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
+                                              std::exception_ptr& refusal);
 // Remembers that such a call is valid all the same, so that nobody looks again.
 void mark_immediate(const Arguments& arguments);
 

@@ -13,8 +13,8 @@
 namespace tarry::aten {
 namespace {
 
-at::Tensor download(const at::Tensor& tensor) {
-  return tensor_on(share(tracer().read(cell_of(tensor))), Meta::of(tensor),
+at::Tensor download(const at::Tensor& tensor, std::string_view op) {
+  return tensor_on(share(tracer().read(cell_of(tensor), op)), Meta::of(tensor),
                    tensor.storage_offset());
 }
 
@@ -37,7 +37,8 @@ void copy_to_device(const at::Tensor& to, const at::Tensor& from) {
 
 void copy_to_host(const at::Tensor& to, const at::Tensor& from) {
   static runtime::Metric& time = runtime::metric("TransferFromDeviceTime");
-  const at::Tensor source = download(from);
+  const at::Tensor source =
+      download(from, "aten::copy_ to the host (as in .cpu(), .tolist() or print)");
   const runtime::Stopwatch stopwatch;
   const HostScope scope;
   to.copy_(source);
@@ -61,7 +62,8 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 at::Scalar item(const at::Tensor& self) {
   static runtime::Counter& reads = runtime::counter("aten::_local_scalar_dense");
   ++reads;
-  return at::native::_local_scalar_dense_cpu(download(self));
+  return at::native::_local_scalar_dense_cpu(
+      download(self, "aten::_local_scalar_dense (as in .item() or if)"));
 }
 
 }  // namespace

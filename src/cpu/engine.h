@@ -13,6 +13,7 @@ class Engine final : public runtime::Backend {
 
   std::shared_ptr<const runtime::Executable> compile(ir::Graph graph,
                                                      const std::vector<bool>& donatable) override;
+  std::string source(ir::Graph graph, const std::vector<bool>& donatable) override;
   void clear_caches() override { kernels_.clear(); }
 
  private:

@@ -136,9 +136,11 @@ class Fuser {
         return add_term(step, {Term::Load, node.operands[0], *inner});
       }
     }
-    for (Use use : uses_[value]) {
-      if (use.step == step && term(use).access == access) return use.term;
-    }
+    const std::vector<Term>& terms = nest(step).terms;
+    const auto known = std::ranges::find_if(terms, [&](const Term& term) {
+      return term.value == value && term.access == access && term.kind == Term::Load;
+    });
+    if (known != terms.end()) return static_cast<int>(known - terms.begin());
     uses_[value].push_back({step, add_term(step, {Term::Load, value, access})});
     return uses_[value].back().term;
   }

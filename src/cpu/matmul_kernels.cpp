@@ -10,12 +10,14 @@ namespace {
 
 constexpr int kTileRows = MatmulKernels::kTileRows;
 
+// In vectors. The sums, one row of `b` and one element of `a` must fit the registers.
+int widest_tile(const Target& target) { return (target.vector_registers - 1) / (kTileRows + 1); }
+
 class MatmulEmitter {
  public:
-  MatmulEmitter(ir::DType dtype, int lanes)
-      : dtype_(dtype), element_(element_of(dtype)), lanes_(lanes) {}
+  MatmulEmitter(Writer& w, ir::DType dtype, int lanes)
+      : w_(w), dtype_(dtype), element_(element_of(dtype)), lanes_(lanes) {}
 
-  std::string module() const { return w_.module(); }
   const std::vector<std::string>& names() const { return names_; }
 
   // Rows past the last repeat it, so a short tile needs no code of its own.
@@ -123,9 +125,9 @@ class MatmulEmitter {
   }
 
  private:
-  void begin(std::string name) {
-    w_.begin_function(name, "ptr noalias %arguments");
-    names_.push_back(std::move(name));
+  void begin(std::string_view name) {
+    names_.push_back(concat("matmul_", name, '_', name_of(dtype_)));
+    w_.begin_function(names_.back(), "ptr noalias %arguments");
   }
 
   Reg field(size_t offset, std::string_view element) {
@@ -177,32 +179,35 @@ class MatmulEmitter {
     return w_.shuffle(a, b, picks);
   }
 
+  Writer& w_;
   ir::DType dtype_;
   std::string_view element_;
   int lanes_;
-  Writer w_;
   std::vector<std::string> names_;
 };
 
 }  // namespace
 
+std::vector<std::string> emit_matmul_kernels(Writer& w, ir::DType dtype, const Target& target) {
+  MatmulEmitter emitter(w, dtype, target.vector_bytes / size_of(dtype));
+  for (int vectors = 1; vectors <= widest_tile(target); ++vectors) emitter.tile(kTileRows, vectors);
+  emitter.tile(1, widest_tile(target));
+  emitter.transpose();
+  emitter.dots();
+  return emitter.names();
+}
+
 MatmulKernels compile_matmul_kernels(ir::DType dtype, Jit& jit) {
   const Target target = jit.target();
   MatmulKernels kernels{.lanes = target.vector_bytes / size_of(dtype)};
-  // The sums, one row of `b` and one element of `a` must fit the registers.
-  const int widest = (target.vector_registers - 1) / (kTileRows + 1);
-  MatmulEmitter emitter(dtype, kernels.lanes);
-  for (int vectors = 1; vectors <= widest; ++vectors) emitter.tile(kTileRows, vectors);
-  emitter.tile(1, widest);
-  emitter.transpose();
-  emitter.dots();
-
-  const Module module = compile_counted(jit, emitter.module(), emitter.names());
+  Writer writer;
+  const std::vector<std::string> names = emit_matmul_kernels(writer, dtype, target);
+  const Module module = compile_counted(jit, writer.module(), names);
   auto function = module.functions.begin();
   const auto next = [&]<class Function>(Function& slot) {
     slot = reinterpret_cast<Function>(*function++);
   };
-  kernels.tiles.resize(widest);
+  kernels.tiles.resize(widest_tile(target));
   for (auto& tile : kernels.tiles) next(tile);
   next(kernels.one_row);
   next(kernels.transpose);

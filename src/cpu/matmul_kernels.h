@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/host.h"
+#include "cpu/writer.h"
 
 namespace tarry::cpu {
 
@@ -60,7 +61,8 @@ struct MatmulKernels {
   std::shared_ptr<void> code;
 };
 
-// For F32 or F64.
+// For F32 or F64. Returns the names of the functions, in the order of the members above.
+std::vector<std::string> emit_matmul_kernels(Writer& w, ir::DType dtype, const Target& target);
 MatmulKernels compile_matmul_kernels(ir::DType dtype, Jit& jit);
 
 }  // namespace tarry::cpu

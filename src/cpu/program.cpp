@@ -1,13 +1,15 @@
 #include "cpu/program.h"
 
+#include <algorithm>
+#include <numeric>
+
 namespace tarry::cpu {
 
 using runtime::BufferRef;
 
 Program::Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs,
-                 std::vector<std::vector<Action>> actions)
-    : blocks_(plan.blocks), arena_bytes_(plan.arena_bytes), steps_(actions.size()) {
-  for (size_t s = 0; s < steps_.size(); ++s) steps_[s].actions = std::move(actions[s]);
+                 std::vector<Step> steps)
+    : blocks_(plan.blocks), arena_bytes_(plan.arena_bytes), steps_(std::move(steps)) {
   for (BlockId id = 0; id < std::ssize(blocks_); ++id) {
     const Block& block = blocks_[id];
     if (block.donated_at >= 0) steps_[block.donated_at].donated.push_back(id);
@@ -16,6 +18,25 @@ Program::Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs
     }
   }
   for (ir::ValueId output : outputs) outputs_.push_back(plan.block_of[output]);
+}
+
+runtime::MemoryUse Program::memory() const {
+  runtime::MemoryUse use;
+  std::vector<int64_t> change(steps_.size() + 1);
+  for (const Block& block : blocks_) {
+    const auto bytes = static_cast<int64_t>(block.bytes);
+    const bool is_output = block.last_step == std::ssize(steps_);
+    if (block.kind == Block::Input) use.inputs += bytes;
+    if (is_output) use.outputs += bytes;
+    if (is_output && block.kind == Block::Input) use.aliased += bytes;
+    if (!is_output && block.kind == Block::Adopted) {
+      change[block.first_step] += bytes;
+      change[block.last_step + 1] -= bytes;
+    }
+  }
+  std::partial_sum(change.begin(), change.end(), change.begin());
+  use.temporaries = static_cast<int64_t>(arena_bytes_) + std::ranges::max(change);
+  return use;
 }
 
 std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
@@ -37,7 +58,10 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   for (const Step& step : steps_) {
     for (BlockId id : step.donated)
       run.buffers[id] = std::move(*arguments.inputs[blocks_[id].input]);
-    for (const Action& action : step.actions) action(run);
+    const auto act = [&] {
+      for (const Action& action : step.actions) action(run);
+    };
+    arguments.monitor && !step.actions.empty() ? arguments.monitor(step.info, act) : act();
     for (BlockId id : step.released) run.buffers[id].reset();
   }
 

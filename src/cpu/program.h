@@ -30,19 +30,20 @@ using Action = std::function<void(Run&)>;
 
 class Program final : public runtime::Executable {
  public:
-  // There is a list of actions for each step of the plan.
-  Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs,
-          std::vector<std::vector<Action>> actions);
-
-  std::vector<runtime::BufferRef> run(const runtime::Arguments& arguments) const override;
-
- private:
   struct Step {
-    std::vector<BlockId> donated;  // inputs that it is the first to overwrite
+    runtime::StepInfo info;
     std::vector<Action> actions;
+    std::vector<BlockId> donated;  // inputs that it is the first to overwrite
     std::vector<BlockId> released;
   };
 
+  // Takes the plan's steps with their info and actions, and works out the rest.
+  Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs, std::vector<Step> steps);
+
+  std::vector<runtime::BufferRef> run(const runtime::Arguments& arguments) const override;
+  runtime::MemoryUse memory() const override;
+
+ private:
   std::vector<Block> blocks_;
   size_t arena_bytes_;
   std::vector<Step> steps_;

@@ -15,7 +15,8 @@ trace::Frontend& make_frontend(std::vector<std::string> library_folders);
 // `load_compiler()` gives a `tarry._jit.Compiler`, and is called when the first kernel needs one.
 cpu::Jit& make_jit(py::object load_compiler);
 
-void bind_metrics(py::module_& module);
+void bind_regions(py::module_& module);
+void bind_debugging(py::module_& module);
 
 // Runs `work` without the GIL, and raises what it throws as PyTorch would.
 template <class Work>

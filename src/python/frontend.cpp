@@ -1,9 +1,9 @@
-// Finds the line of the user's program that an op came from.
+// Finds the lines of the user's program that an op came from, and raises and warns there.
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <unordered_map>
 
-#include "ir/text.h"
 #include "python/bindings.h"
 
 namespace tarry::python {
@@ -16,16 +16,43 @@ class PythonFrontend final : public trace::Frontend {
       : library_folders_(std::move(library_folders)) {}
 
   trace::Site current_site() override {
-    if (PyGILState_GetThisThreadState() == nullptr) return trace::kNoSite;
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    const trace::Site site = find_site();
-    PyGILState_Release(gil);
-    return site;
+    trace::Site innermost = trace::kNoSite;
+    walk([&](trace::Site site) {
+      innermost = site;
+      return false;
+    });
+    return innermost;
   }
 
-  std::string describe(trace::Site site) override {
+  std::vector<trace::Site> current_stack() override {
+    std::vector<trace::Site> stack;
+    walk([&](trace::Site site) {
+      stack.push_back(site);
+      return true;
+    });
+    return stack;
+  }
+
+  trace::Place place(trace::Site site) override {
     const py::gil_scoped_acquire gil;
-    return site == trace::kNoSite ? "an unknown line" : lines_[site];
+    return site == trace::kNoSite ? trace::Place() : places_[site];
+  }
+
+  [[noreturn]] void raise(trace::Refusal refusal, const std::string& message) override {
+    const py::gil_scoped_acquire gil;
+    const char* type =
+        refusal == trace::Refusal::GraphBreak ? "GraphBreakError" : "GraphLimitError";
+    py::set_error(py::module_::import("tarry._errors").attr(type), message.c_str());
+    throw py::error_already_set();
+  }
+
+  void warn(trace::Site site, const std::string& message) override {
+    const trace::Place where = place(site);
+    const py::gil_scoped_acquire gil;
+    if (PyErr_WarnExplicit(PyExc_UserWarning, message.c_str(), where.file.c_str(), where.line,
+                           "tarry", nullptr) < 0) {
+      throw py::error_already_set();
+    }
   }
 
   void while_others_run(const std::function<void()>& wait) override {
@@ -40,47 +67,55 @@ class PythonFrontend final : public trace::Frontend {
 
   struct Code {
     py::object object;
+    std::string function;
     std::string file;
     bool is_library;
     std::unordered_map<int, trace::Site> sites;  // by instruction
   };
 
+  static std::string utf8(const py::object& text) {
+    return text.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
+  }
+
   Code& code_of(PyFrameObject* frame) {
     auto object =
         py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     if (const auto known = codes_.find(object.ptr()); known != codes_.end()) return known->second;
-    const auto file =
-        object.attr("co_filename").attr("encode")("utf-8", "backslashreplace").cast<std::string>();
-    const bool is_library =
-        std::ranges::any_of(library_folders_, [&](const auto& f) { return file.starts_with(f); });
+    Code code{object, utf8(object.attr("co_name")), utf8(object.attr("co_filename"))};
+    code.is_library = std::ranges::any_of(library_folders_,
+                                          [&](const auto& f) { return code.file.starts_with(f); });
     if (codes_.size() >= kMostCodes) std::exchange(codes_, {});
-    return codes_.try_emplace(object.ptr(), Code{object, file, is_library}).first->second;
+    return codes_.try_emplace(object.ptr(), std::move(code)).first->second;
   }
 
-  trace::Site find_site() {
+  // Visits the user's frames from the innermost, for as long as `visit` returns true.
+  template <class Visit>
+  void walk(const Visit& visit) {
+    if (PyGILState_GetThisThreadState() == nullptr) return;
+    const py::gil_scoped_acquire_simple gil;
     auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (held) {
       auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
       if (Code& code = code_of(frame); !code.is_library) {
         const auto [site, added] = code.sites.try_emplace(PyFrame_GetLasti(frame));
-        if (added) site->second = intern(concat(code.file, ':', PyFrame_GetLineNumber(frame)));
-        return site->second;
+        if (added) site->second = intern({code.function, code.file, PyFrame_GetLineNumber(frame)});
+        if (!visit(site->second)) return;
       }
       held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
     }
-    return trace::kNoSite;
   }
 
-  trace::Site intern(const std::string& line) {
-    const auto [entry, added] = sites_.try_emplace(line, lines_.size());
-    if (added) lines_.push_back(line);
+  trace::Site intern(const trace::Place& place) {
+    const auto [entry, added] =
+        sites_.try_emplace({place.function, place.file, place.line}, places_.size());
+    if (added) places_.push_back(place);
     return entry->second;
   }
 
   std::vector<std::string> library_folders_;
   std::unordered_map<PyObject*, Code> codes_;
-  std::map<std::string, trace::Site> sites_;
-  std::vector<std::string> lines_;
+  std::map<std::tuple<std::string, std::string, int>, trace::Site> sites_;
+  std::vector<trace::Place> places_;
 };
 
 }  // namespace

@@ -9,6 +9,8 @@
 
 namespace tarry::python {
 
+namespace {
+
 void bind_metrics(py::module_& module) {
   module.def("counters", &runtime::counter_values);
   module.def("metrics", [] {
@@ -22,6 +24,12 @@ void bind_metrics(py::module_& module) {
   module.def("clear_metrics", &runtime::clear_metrics);
 }
 
+void with_runner(const std::function<void(trace::Runner&)>& work) {
+  aten::tracer().with_lock([&](const trace::Tape&, trace::Runner& runner) { work(runner); });
+}
+
+}  // namespace
+
 PYBIND11_MODULE(_C, module) {
   using aten::tracer;
   py::enum_<trace::JitMode>(module, "JitMode")
@@ -32,18 +40,28 @@ PYBIND11_MODULE(_C, module) {
   module.def("install", [](std::vector<std::string> library_folders, py::object load_compiler) {
     aten::install(make_frontend(std::move(library_folders)), make_jit(std::move(load_compiler)));
   });
-  module.def("flush", [] { without_gil([] { tracer().flush(); }); });
+  module.def("sync", [] { without_gil([] { tracer().flush(); }); });
+  module.def("end_optimizer_step",
+             [] { without_gil([] { tracer().flush(trace::Cause::OptimizerStep); }); });
   module.def("count", [](const std::string& name) { ++runtime::counter(name); });
-  module.def("jit_mode", [] { return tracer().jit_mode(); });
-  module.def("set_jit_mode", [](trace::JitMode mode) { tracer().set_jit_mode(mode); });
-  module.def("cached_graphs", [] { return tracer().cached_graphs(); });
-  module.def("clear_caches", [] { tracer().clear_caches(); });
+  module.def("set_eager", [](bool eager) { tracer().eager = eager; });
+  module.def("set_jit_mode", [](trace::JitMode mode) {
+    with_runner([&](trace::Runner& runner) { runner.jit_mode = mode; });
+  });
+  module.def("cached_graphs", [] {
+    size_t count = 0;
+    with_runner([&](trace::Runner& runner) { count = runner.cached_graphs(); });
+    return count;
+  });
+  module.def("clear_caches", [] { with_runner(&trace::Runner::clear_caches); });
   module.def("trim_memory", &runtime::pool::trim);
   module.def("reserved_bytes", &runtime::pool::reserved_bytes);
   module.def("default_generator", [] {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator()));
   });
   bind_metrics(module);
+  bind_regions(module);
+  bind_debugging(module);
 }
 
 }  // namespace tarry::python

@@ -28,6 +28,7 @@ class Cell : public std::enable_shared_from_this<Cell> {
   }
 
   const int64_t bytes;
+  const uint64_t serial = next_serial_++;  // unlike its address, never reused
   std::atomic<bool> alive = true;
   // The value before the tape. Null if nothing has written it yet.
   runtime::BufferRef buffer;
@@ -40,6 +41,7 @@ class Cell : public std::enable_shared_from_this<Cell> {
   static inline std::atomic<int64_t> orphaned_bytes = 0;
 
  private:
+  static inline std::atomic<uint64_t> next_serial_ = 0;
   std::shared_ptr<Cell> self_;
 };
 

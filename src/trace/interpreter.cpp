@@ -37,48 +37,70 @@ bool fills_from_nothing(const Tape& tape, const Entry& entry, const std::vector<
   return entry.signature->results.empty();
 }
 
+// By slot: the last needed entry that uses it.
+std::vector<size_t> last_uses(const Tape& tape, const std::vector<bool>& needed) {
+  std::vector<size_t> last(tape.slots().size());
+  for (size_t e = 0; e < needed.size(); ++e) {
+    if (!needed[e]) continue;
+    for (int slot : tape.uses(tape.entries()[e])) last[slot] = e;
+  }
+  return last;
+}
+
 }  // namespace
 
 std::optional<Failure> interpret(const Tape& tape, const std::vector<bool>& wanted,
-                                 const std::function<std::string(const Failure&)>& describe) {
-  const std::vector<Entry>& entries = tape.entries();
+                                 const runtime::Monitor& monitor) {
   const std::vector<bool> needed = tape.needed_entries(wanted);
-  std::vector<size_t> last_use(wanted.size());
-  for (size_t e = 0; e < entries.size(); ++e) {
-    if (!needed[e]) continue;
-    for (int slot : tape.operands(entries[e])) last_use[slot] = e;
-    for (int slot : tape.results(entries[e])) last_use[slot] = e;
-  }
-
+  const std::vector<size_t> last_use = last_uses(tape, needed);
   std::optional<Failure> failure;
   std::vector<bool> skipped(wanted.size());
-  for (size_t e = 0; e < entries.size(); ++e) {
-    const Entry& entry = entries[e];
+  for (size_t e = 0; e < needed.size(); ++e) {
+    const Entry& entry = tape.entries()[e];
     if (!needed[e]) continue;
     if (failure && !fills_from_nothing(tape, entry, skipped)) {
       for (int slot : tape.operands(entry)) skipped[slot] = true;
       continue;
     }
     try {
-      run_entry(tape, entry);
+      const auto run = [&] { run_entry(tape, entry); };
+      monitor ? monitor({entry.signature->name(), {static_cast<int>(e)}}, run) : run();
     } catch (...) {
       if (!failure) failure = {entry.signature, entry.site, std::current_exception()};
     }
-    for (const auto slots : {tape.operands(entry), tape.results(entry)}) {
-      for (int slot : slots) {
-        Cell& cell = *tape.slots()[slot].cell;
-        if (last_use[slot] == e && !cell.alive) cell.buffer.reset();
-      }
-    }
-  }
-
-  if (failure) {
-    const auto why = std::make_shared<const std::string>(describe(*failure));
-    for (const Slot& slot : tape.slots()) {
-      if (slot.written && !slot.cell->buffer) slot.cell->failure = why;
+    for (int slot : tape.uses(entry)) {
+      Cell& cell = *tape.slots()[slot].cell;
+      if (last_use[slot] == e && !cell.alive) cell.buffer.reset();
     }
   }
   return failure;
+}
+
+runtime::MemoryUse interpreter_memory(const Tape& tape, const std::vector<bool>& wanted) {
+  const std::vector<bool> needed = tape.needed_entries(wanted);
+  const std::vector<size_t> last_use = last_uses(tape, needed);
+  runtime::MemoryUse use;
+  std::vector<bool> met(wanted.size());
+  int64_t temporary = 0;
+  for (size_t e = 0; e < needed.size(); ++e) {
+    if (!needed[e]) continue;
+    int64_t dying = 0;
+    for (int slot : tape.uses(tape.entries()[e])) {
+      const bool is_input = tape.slots()[slot].is_input;
+      const int64_t bytes = tape.slots()[slot].cell->bytes;
+      const bool is_temporary = !is_input && !wanted[slot];
+      if (is_temporary && last_use[slot] == e) dying += bytes;
+      if (met[slot]) continue;
+      met[slot] = true;
+      if (is_input) use.inputs += bytes;
+      if (wanted[slot]) use.outputs += bytes;
+      if (is_input && wanted[slot]) use.aliased += bytes;
+      if (is_temporary) temporary += bytes;
+    }
+    use.temporaries = std::max(use.temporaries, temporary);
+    temporary = std::max<int64_t>(temporary - dying, 0);
+  }
+  return use;
 }
 
 }  // namespace tarry::trace

@@ -3,9 +3,7 @@
 #pragma once
 
 #include <exception>
-#include <functional>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "trace/tape.h"
@@ -20,10 +18,13 @@ struct Failure {
 
 // Leaves the values of the `wanted` slots in their cells.
 //
-// After an op fails, storages that already have a value keep it, and those that never got one are
-// marked with `describe(failure)`. Only ops that fill a new storage from nothing still run, so
-// that state which is created on first use, such as an optimizer's, exists for the next step.
+// After an op fails, storages that already have a value keep it, and the rest get none. Only ops
+// that fill a new storage from nothing still run, so that state which is created on first use,
+// such as an optimizer's, exists for the next step.
 std::optional<Failure> interpret(const Tape& tape, const std::vector<bool>& wanted,
-                                 const std::function<std::string(const Failure&)>& describe);
+                                 const runtime::Monitor& monitor = {});
+
+// What that takes, not counting the kernels' own temporaries.
+runtime::MemoryUse interpreter_memory(const Tape& tape, const std::vector<bool>& wanted);
 
 }  // namespace tarry::trace

@@ -16,8 +16,8 @@ class Lowerer {
  public:
   explicit Lowerer(const Tape& tape) : tape_(tape), current_(tape.slots().size(), ir::kNoValue) {}
 
-  ir::Graph run(const std::vector<bool>& wanted) && {
-    const std::vector<bool> needed = tape_.needed_entries(wanted);
+  ir::Graph run(const std::vector<bool>& wanted, bool with_effects) && {
+    const std::vector<bool> needed = tape_.needed_entries(wanted, with_effects);
     for (int e = 0; e < std::ssize(needed); ++e) {
       if (!needed[e]) continue;
       const Entry& entry = tape_.entries()[e];
@@ -140,8 +140,9 @@ class Lowerer {
 
 }  // namespace
 
-ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted) {
-  ir::Graph graph = ir::hoist_failures(ir::remove_dead_code(Lowerer(tape).run(wanted)));
+ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, bool with_effects) {
+  ir::Graph graph =
+      ir::hoist_failures(ir::remove_dead_code(Lowerer(tape).run(wanted, with_effects)));
   ir::verify(graph);
   return graph;
 }

@@ -11,16 +11,19 @@ GraphKey::GraphKey(const Tape& tape) {
   words.push_back(std::ssize(tape.entries()));
   for (const Entry& entry : tape.entries()) {
     words.push_back(static_cast<int64_t>(entry.signature->id));
+    hash = mix(hash, entry.signature->fingerprint);
     structure = mix(structure, entry.signature->op_id);
     // The slots of results follow from what came before.
     for (int slot : tape.operands(entry)) {
       words.push_back(slot);
+      hash = mix(hash, slot);
       structure = mix(structure, slot);
     }
   }
-  for (const Slot& slot : tape.slots())
+  for (const Slot& slot : tape.slots()) {
     words.push_back(2 * slot.cell->bytes + (slot.is_input ? 1 : 0));
-  hash = WordsHash()(words);
+    hash = mix(hash, words.back());
+  }
 }
 
 const Variant* CachedGraph::covering(const std::vector<bool>& wanted) const {
@@ -43,11 +46,9 @@ const Variant& CachedGraph::add(Variant variant) {
   return variants.emplace_back(std::move(variant));
 }
 
-CachedGraph& ProgramCache::insert(const GraphKey& key, const Tape& tape) {
-  CachedGraph graph;
-  for (const Entry& entry : tape.entries()) graph.signatures.push_back(entry.signature);
-  return graphs_.insert(key, std::move(graph),
-                        std::max(tape.entries().size(), kMostOps / kMostGraphs));
+CachedGraph& ProgramCache::insert(const GraphKey& key, std::shared_ptr<const Outline> outline) {
+  const size_t weight = std::max(outline->ops.size(), kMostOps / kMostGraphs);
+  return graphs_.insert(key, {std::move(outline)}, weight);
 }
 
 bool ProgramCache::repeats(uint64_t structure) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/lru.h"
-#include "trace/tape.h"
+#include "trace/recompiles.h"
 
 namespace tarry::trace {
 
@@ -15,7 +15,7 @@ struct GraphKey {
   explicit GraphKey(const Tape& tape);
 
   std::vector<int64_t> words;
-  uint64_t hash = 0;
+  uint64_t hash = 0;       // the same in every process
   uint64_t structure = 0;  // a hash of the ops and their wiring alone, without shapes
 
   bool operator==(const GraphKey& other) const {
@@ -39,7 +39,7 @@ struct CachedGraph {
   const Variant* covering(const std::vector<bool>& wanted) const;
   const Variant& add(Variant variant);
 
-  std::vector<SignatureRef> signatures;  // kept so that their ids stay interned
+  std::shared_ptr<const Outline> outline;  // which also keeps its signatures interned
   std::vector<Variant> variants;
 };
 
@@ -50,7 +50,7 @@ class ProgramCache {
   static constexpr size_t kMostGraphs = 2048;
 
   CachedGraph* find(const GraphKey& key) { return graphs_.find(key); }
-  CachedGraph& insert(const GraphKey& key, const Tape& tape);
+  CachedGraph& insert(const GraphKey& key, std::shared_ptr<const Outline> outline);
   // Whether a graph of this structure was met before. From now on it was.
   bool repeats(uint64_t structure);
 

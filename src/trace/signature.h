@@ -40,9 +40,24 @@ class Signature : public runtime::HostOp {
   [[noreturn]] virtual void rethrow(const std::exception_ptr& error,
                                     const std::string& note) const = 0;
 
+  // Its arguments other than tensors, like `dim=1`. Without `scalars`, a run-time number is shown
+  // by its type.
+  virtual std::vector<std::string> settings(const runtime::Word* scalars) const = 0;
+
+  // The results, and then the written operands.
+  std::vector<const TensorType*> outputs() const {
+    std::vector<const TensorType*> types;
+    for (const TensorType& result : results) types.push_back(&result);
+    for (const Operand& operand : operands) {
+      if (operand.written) types.push_back(&operand.type);
+    }
+    return types;
+  }
+
   std::string op_name;
   uint64_t id = 0;
-  uint64_t op_id = 0;  // shared by the signatures of one op
+  uint64_t fingerprint = 0;  // a hash that is the same in every process
+  uint64_t op_id = 0;        // shared by the signatures of one op
   std::vector<Operand> operands;
   std::vector<TensorType> results;  // dense, each in a new storage
   int scalar_words = 0;

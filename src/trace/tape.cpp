@@ -43,18 +43,41 @@ void Tape::clear() {
   has_effects_ = false;
 }
 
+std::vector<int32_t> Tape::outputs(const Entry& entry) const {
+  std::vector<int32_t> slots(results(entry).begin(), results(entry).end());
+  for (size_t i = 0; i < entry.signature->operands.size(); ++i) {
+    if (entry.signature->operands[i].written) slots.push_back(operands(entry)[i]);
+  }
+  return slots;
+}
+
+void Tape::mark_lost(const std::string& why) const {
+  const auto shared = std::make_shared<const std::string>(why);
+  for (const Slot& slot : slots_) {
+    if (slot.written && !slot.cell->buffer) slot.cell->failure = shared;
+  }
+}
+
+std::vector<bool> Tape::pending_among(const std::vector<const Cell*>& cells) const {
+  std::vector<bool> pending(slots_.size());
+  for (const Cell* cell : cells) {
+    if (is_pending(*cell)) pending[cell->slot] = true;
+  }
+  return pending;
+}
+
 std::vector<bool> Tape::live_results() const {
   std::vector<bool> live(slots_.size());
   for (size_t s = 0; s < live.size(); ++s) live[s] = slots_[s].written && slots_[s].cell->alive;
   return live;
 }
 
-std::vector<bool> Tape::needed_entries(std::vector<bool> wanted) const {
+std::vector<bool> Tape::needed_entries(std::vector<bool> wanted, bool with_effects) const {
   std::vector<bool> needed(entries_.size());
   for (size_t e = entries_.size(); e-- > 0;) {
     const Signature& signature = *entries_[e].signature;
     const auto slots = operands(entries_[e]);
-    bool used = signature.effectful;
+    bool used = with_effects && signature.effectful;
     for (int slot : results(entries_[e])) used |= wanted[slot];
     for (size_t i = 0; i < slots.size(); ++i)
       used |= signature.operands[i].written && wanted[slots[i]];

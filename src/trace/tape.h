@@ -7,13 +7,10 @@
 #include <vector>
 
 #include "trace/cell.h"
+#include "trace/frontend.h"
 #include "trace/signature.h"
 
 namespace tarry::trace {
-
-// Stands for a line of the user's program.
-using Site = int32_t;
-inline constexpr Site kNoSite = -1;
 
 // A storage, numbered by first use.
 struct Slot {
@@ -50,18 +47,30 @@ class Tape {
   bool has_effects() const { return has_effects_; }
   bool is_pending(const Cell& cell) const { return cell.slot >= 0 && slots_[cell.slot].written; }
 
+  // The slots of an entry's operands, and then of its results.
+  std::span<const int32_t> uses(const Entry& entry) const {
+    return {uses_.data() + entry.first_use,
+            entry.signature->operands.size() + entry.signature->results.size()};
+  }
   std::span<const int32_t> operands(const Entry& entry) const {
-    return {uses_.data() + entry.first_use, entry.signature->operands.size()};
+    return uses(entry).first(entry.signature->operands.size());
   }
   std::span<const int32_t> results(const Entry& entry) const {
-    return {uses_.data() + entry.first_use + entry.signature->operands.size(),
-            entry.signature->results.size()};
+    return uses(entry).last(entry.signature->results.size());
   }
 
+  // The slots that an entry gives a new value.
+  std::vector<int32_t> outputs(const Entry& entry) const;
+
+  // By slot: whether it is written and is one of `cells`.
+  std::vector<bool> pending_among(const std::vector<const Cell*>& cells) const;
   // By slot: whether it is written and its storage is still alive.
   std::vector<bool> live_results() const;
-  // By entry: whether an effect or one of the `wanted` slots depends on it.
-  std::vector<bool> needed_entries(std::vector<bool> wanted) const;
+  // By entry: whether one of the `wanted` slots, or an effect, depends on it.
+  std::vector<bool> needed_entries(std::vector<bool> wanted, bool with_effects = true) const;
+
+  // After a failed run, says why to whoever uses a storage that is left without a value.
+  void mark_lost(const std::string& why) const;
 
  private:
   std::vector<Entry> entries_;

@@ -4,9 +4,6 @@
 #include <cstring>
 
 #include "ir/text.h"
-#include "runtime/metrics.h"
-#include "trace/interpreter.h"
-#include "trace/lower.h"
 
 namespace tarry::trace {
 
@@ -29,7 +26,6 @@ class Tracer::Lock {
       tracer.frontend_.while_others_run([&] { tracer.mutex_.lock(); });
     }
     tracer.owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-    tracer.used_.store(true, std::memory_order_relaxed);
   }
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
@@ -45,51 +41,58 @@ class Tracer::Lock {
 
 namespace {
 
+// The outermost first.
+thread_local std::vector<std::shared_ptr<Region>> open_regions;
+
 void require_value(const Cell& cell) {
   if (cell.failure) throw std::runtime_error("This tensor has no value: " + *cell.failure);
 }
-
-// Empties the tape and takes the sample, however a run ends.
-class Execution {
- public:
-  explicit Execution(Tape& tape) : tape_(tape) {}
-  Execution(const Execution&) = delete;
-  Execution& operator=(const Execution&) = delete;
-
-  ~Execution() {
-    static runtime::Metric& execute_time = runtime::metric("ExecuteTime");
-    execute_time.add(stopwatch_.nanoseconds());
-    tape_.clear();
-  }
-
- private:
-  Tape& tape_;
-  runtime::Stopwatch stopwatch_;
-};
 
 }  // namespace
 
 void Tracer::record(const Call& call) {
   const Lock lock(*this);
-  if (tape_.entries().size() >= kMostEntries || Cell::orphaned_bytes > kMostOrphanedBytes)
-    flush_locked();
+  used_ = true;
+  const std::vector<std::shared_ptr<Region>>& regions = open_regions;
+  if (regions.empty() &&
+      (tape_.entries().size() >= kMostEntries || Cell::orphaned_bytes > kMostOrphanedBytes)) {
+    flush_locked(Cause::Bound);
+  }
   const std::vector<Operand>& operands = call.signature->operands;
   for (size_t i = 0; i < operands.size(); ++i) {
     const Cell& cell = *call.cells[i];
     if (cell.failure && !operands[i].overwrites(cell.bytes)) require_value(cell);
   }
+  for (const auto& region : regions) region->admit(call, frontend_);
+  for (const auto& region : regions) region->advance(call, frontend_);
+
   for (Cell* cell : call.cells) cell->failure.reset();
   tape_.append(call);
+  if (runner_.observer && !call.signature->fragment)
+    runner_.observer->met_unlowered(call.signature->name(), call.site);
+  if (eager && regions.empty()) flush_locked(Cause::Eager);
 }
 
-void Tracer::flush() {
+void Tracer::note_unlowered(const std::string& op) {
   const Lock lock(*this);
-  flush_locked();
+  if (runner_.observer) runner_.observer->met_unlowered(op, frontend_.current_site());
 }
 
-BufferRef Tracer::read(Cell& cell, bool to_write) {
+void Tracer::flush(Cause cause) {
   const Lock lock(*this);
-  if (tape_.is_pending(cell) || tape_.has_effects() || (to_write && cell.slot >= 0)) flush_locked();
+  refuse_in_full_graph("a sync");
+  flush_locked(cause);
+}
+
+void Tracer::flush_locked(Cause cause, std::string_view op) {
+  runner_.run(tape_, {cause, std::string(op), open_regions.empty() ? "" : open_regions[0]->name});
+}
+
+BufferRef Tracer::read(Cell& cell, std::string_view op, bool to_write) {
+  const Lock lock(*this);
+  refuse_in_full_graph(op);
+  if (tape_.is_pending(cell) || tape_.has_effects() || (to_write && cell.slot >= 0))
+    flush_locked(Cause::Read, op);
   require_value(cell);
   if (!cell.buffer) {
     tape_.detach(cell);
@@ -102,6 +105,7 @@ BufferRef Tracer::read(Cell& cell, bool to_write) {
 
 void Tracer::assign(Cell& cell, BufferRef buffer) {
   const Lock lock(*this);
+  used_ = true;
   tape_.detach(cell);
   cell.buffer = std::move(buffer);
   cell.failure.reset();
@@ -112,96 +116,44 @@ bool Tracer::has_value(const Cell& cell) {
   return cell.buffer || cell.failure || tape_.is_pending(cell);
 }
 
-size_t Tracer::cached_graphs() {
+void Tracer::enter(const std::shared_ptr<Region>& region) {
   const Lock lock(*this);
-  return cache_.size();
+  if (open_regions.empty())
+    runner_.run(tape_, {Cause::RegionEntry, {}, region->name + "_clear_pending"});
+  open_regions.push_back(region);
 }
 
-void Tracer::clear_caches() {
+void Tracer::leave(Region& region, bool succeeded) {
+  std::erase_if(open_regions, [&](const auto& open) { return open.get() == &region; });
   const Lock lock(*this);
-  cache_.clear();
-  backend_.clear_caches();
+  // As in eager, what ran before an exception has taken effect.
+  if (open_regions.empty()) runner_.run(tape_, {Cause::RegionExit, {}, region.name});
+  if (!succeeded) return;
+  region.admit_end(frontend_);
+  region.commit();
 }
 
-void Tracer::flush_locked() {
-  const std::vector<bool> wanted = tape_.live_results();
-  if (!tape_.has_effects() && std::find(wanted.begin(), wanted.end(), true) == wanted.end()) {
-    tape_.clear();
-    return;
-  }
-  // An interrupted compile leaves the tape as it was. A fault of ours is reported, but must not
-  // cost the user the step or the device.
-  const Variant* variant = nullptr;
-  std::exception_ptr fault;
-  try {
-    variant = find_or_compile(wanted);
-  } catch (const InternalError&) {
-    fault = std::current_exception();
-  }
-  const Execution execution(tape_);
-  if (variant == nullptr || !try_run(*variant)) run_op_by_op(wanted);
-  if (fault) std::rethrow_exception(fault);
+bool Tracer::in_region() { return !open_regions.empty(); }
+
+const Region* Tracer::full_graph_region() {
+  const auto strict =
+      std::ranges::find_if(open_regions, [](const auto& region) { return region->full_graph; });
+  return strict == open_regions.end() ? nullptr : strict->get();
 }
 
-const Variant* Tracer::find_or_compile(const std::vector<bool>& wanted) {
-  static runtime::Counter& hits = runtime::counter("CachedCompile");
-  static runtime::Counter& misses = runtime::counter("UncachedCompile");
-  const runtime::Stopwatch stopwatch;
-  const JitMode mode = jit_mode_;
-  const GraphKey key(tape_);
-  CachedGraph* graph = cache_.find(key);
-  const Variant* variant =
-      graph != nullptr && mode != JitMode::Never ? graph->covering(wanted) : nullptr;
-  // A graph that has only run op by op is a hit too, though it gets its machine code now.
-  const bool hit = variant != nullptr ||
-                   (graph != nullptr && (graph->variants.empty() || mode == JitMode::Never));
-  if (variant == nullptr) {
-    const bool repeats = cache_.repeats(key.structure) || graph != nullptr;
-    if (graph == nullptr) graph = &cache_.insert(key, tape_);
-    if (mode == JitMode::Always || (mode == JitMode::Auto && repeats)) {
-      variant = &graph->add({wanted, backend_.compile(lower(tape_, wanted), wanted)});
-    }
-  }
-  ++(hit ? hits : misses);
-  if (!hit) runtime::metric("CompileTime").add(stopwatch.nanoseconds());
-  return variant;
+void Tracer::refuse_in_full_graph(std::string_view op) {
+  const Region* region = full_graph_region();
+  if (region == nullptr) return;
+  frontend_.raise(
+      Refusal::GraphBreak,
+      concat("Unexpected execution happens inside the compiled function, exiting: ", op, " at ",
+             frontend_.describe(frontend_.current_site()), " needs values, but ", region->name,
+             " was compiled with full_graph=True"));
 }
 
-// Returns false if the program failed and left its inputs as they were.
-bool Tracer::try_run(const Variant& variant) {
-  const std::vector<Slot>& slots = tape_.slots();
-  runtime::Arguments arguments{.words = tape_.words()};
-  arguments.inputs.reserve(slots.size());
-  for (const Slot& slot : slots) arguments.inputs.push_back(&slot.cell->buffer);
-  std::vector<BufferRef> outputs;
-  try {
-    outputs = variant.executable->run(arguments);
-  } catch (const std::exception& error) {
-    if (std::ranges::none_of(slots, [](const Slot& s) { return s.is_input && !s.cell->buffer; }))
-      return false;
-    const auto why = std::make_shared<const std::string>(
-        concat("the step that was to compute it failed part of the way through: ", error.what()));
-    for (const Slot& slot : slots) {
-      if (slot.written && !slot.cell->buffer) slot.cell->failure = why;
-    }
-    throw;
-  }
-  auto output = outputs.begin();
-  for (size_t s = 0; s < slots.size(); ++s) {
-    if (variant.computes[s]) slots[s].cell->buffer = std::move(*output++);
-  }
-  return true;
-}
-
-void Tracer::run_op_by_op(const std::vector<bool>& wanted) {
-  const auto name = [&](const Failure& failure) {
-    return concat(failure.signature->name(), ", called at ", frontend_.describe(failure.site));
-  };
-  const auto failure = interpret(tape_, wanted, [&](const Failure& failure) {
-    return concat("it was to be computed by or after ", name(failure), ", which failed.");
-  });
-  if (failure)
-    failure->signature->rethrow(failure->error, concat("Raised by ", name(*failure), '.'));
+void Tracer::with_lock(const std::function<void(const Tape&, Runner&)>& work) {
+  const Lock lock(*this);
+  work(tape_, runner_);
 }
 
 }  // namespace tarry::trace

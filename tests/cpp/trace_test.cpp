@@ -2,28 +2,12 @@
 
 #include <array>
 
+#include "fake_signature.h"
 #include "trace/interpreter.h"
 #include "trace/program_cache.h"
 
 namespace tarry::trace {
 namespace {
-
-using runtime::Word;
-
-// x += n on one byte, refusing a negative n.
-class Add final : public Signature {
- public:
-  Add() { operands.push_back({{ir::DType::U8, "u8", 1, {}}, true, true}); }
-
-  void call(std::span<std::byte* const> storages, const Word* words,
-            std::span<runtime::BufferRef>) const override {
-    if (words[1] < 0) throw std::invalid_argument("negative");
-    *storages[0] = static_cast<std::byte>(static_cast<Word>(*storages[0]) + words[1]);
-  }
-  [[noreturn]] void rethrow(const std::exception_ptr& error, const std::string&) const override {
-    std::rethrow_exception(error);
-  }
-};
 
 class TraceTest : public testing::Test {
  protected:
@@ -44,7 +28,7 @@ class TraceTest : public testing::Test {
     return key;
   }
 
-  SignatureRef add_ = std::make_shared<Add>();
+  SignatureRef add_ = std::make_shared<AddByte>();
   std::shared_ptr<Cell> x_ = zero();
   std::shared_ptr<Cell> y_ = zero();
   Tape tape_;
@@ -73,7 +57,7 @@ TEST_F(TraceTest, AFailureStopsLaterUpdates) {
   add(x_, 5);
   add(y_, -1);
   add(x_, 5);
-  const auto failure = interpret(tape_, tape_.live_results(), [](const Failure&) { return "why"; });
+  const auto failure = interpret(tape_, tape_.live_results());
   ASSERT_TRUE(failure.has_value());
   EXPECT_EQ(failure->site, -1);
   EXPECT_EQ(*x_->buffer->data(), std::byte{5});

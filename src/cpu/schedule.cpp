@@ -1,0 +1,70 @@
+#include "cpu/schedule.h"
+
+#include <algorithm>
+
+#include "cpu/reductions.h"
+#include "ir/text.h"
+
+namespace tarry::cpu {
+namespace {
+
+constexpr size_t kNamedPrims = 4;
+
+int prominence(ir::Prim prim) {
+  return info(prim).family == ir::Family::Reduction ? 10 : info(prim).cost;
+}
+
+}  // namespace
+
+Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit)
+    : graph(reshape_reductions(std::move(source))),
+      steps(fuse(graph)),
+      plan(plan_memory(graph, steps, donatable)) {
+  for (size_t s = 0; s < steps.size(); ++s) {
+    if (!steps[s].nest) continue;
+    auto [kernel, launch] = make_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target());
+    kernels.push_back(std::move(kernel));
+    launches.push_back(std::move(launch));
+  }
+}
+
+runtime::StepInfo describe(const ir::Graph& graph, const Step& step) {
+  const ir::Node& root = graph.nodes[step.node];
+  runtime::StepInfo described{root.callee ? root.callee->name() : std::string(info(root.prim).name),
+                              {root.origin}};
+  if (step.nest) {
+    std::vector<ir::Prim> prims;
+    for (const Term& term : step.nest->terms) {
+      const ir::Node& node = graph.producer(term.value);
+      if (term.kind == Term::Gather) prims.push_back(ir::Prim::Gather);
+      // Scalars are shared among ops, and cost nothing.
+      if (term.kind != Term::Compute || graph.type(term.value).rank() == 0) continue;
+      prims.push_back(node.prim);
+      described.origins.push_back(node.origin);
+    }
+    std::ranges::sort(prims, {}, [](ir::Prim prim) { return std::pair(-prominence(prim), prim); });
+    prims.erase(std::unique(prims.begin(), prims.end()), prims.end());
+    std::vector<std::string_view> names;
+    for (ir::Prim prim : prims) names.push_back(info(prim).name);
+    names.resize(std::min(names.size(), kNamedPrims));
+    if (names.empty())
+      names.push_back(root.family() == ir::Family::Movement ? "copy" : info(root.prim).name);
+    described.name = concat("fused(", join(names, ", "), ')');
+  }
+  std::ranges::sort(described.origins);
+  described.origins.erase(std::unique(described.origins.begin(), described.origins.end()),
+                          described.origins.end());
+  std::erase(described.origins, -1);
+  return described;
+}
+
+std::vector<ArrayType> operand_types(const ir::Graph& graph, const Step& step) {
+  std::vector<ArrayType> types;
+  for (const Located& operand : step.operands) {
+    types.push_back(
+        {graph.type(operand.value).dtype, operand.region.shape, operand.region.strides});
+  }
+  return types;
+}
+
+}  // namespace tarry::cpu

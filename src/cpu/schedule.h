@@ -1,0 +1,28 @@
+// All that is decided about a graph before any code is generated.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernel.h"
+#include "cpu/memory_plan.h"
+#include "runtime/backend.h"
+
+namespace tarry::cpu {
+
+struct Schedule {
+  Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit);
+
+  ir::Graph graph;
+  std::vector<Step> steps;
+  MemoryPlan plan;
+  // One of each for every step that has a nest.
+  std::vector<Kernel> kernels;
+  std::vector<Launch> launches;
+};
+
+// A nest is named for its costliest primitives, like `fused(exp, reduce_sum, div)`.
+runtime::StepInfo describe(const ir::Graph& graph, const Step& step);
+
+std::vector<ArrayType> operand_types(const ir::Graph& graph, const Step& step);
+
+}  // namespace tarry::cpu

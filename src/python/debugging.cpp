@@ -1,0 +1,187 @@
+// Dumps, and the reports of runs that python/tarry/_observers.py hands out.
+#include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "aten/device.h"
+#include "aten/storage.h"
+#include "ir/text.h"
+#include "python/bindings.h"
+#include "trace/describe.h"
+#include "trace/drawing.h"
+#include "trace/lower.h"
+
+namespace tarry::python {
+namespace {
+
+using aten::tracer;
+using namespace pybind11::literals;
+
+// Ops shown on each side of a departure.
+constexpr size_t kContext = 4;
+
+std::string print(const trace::Drawing& drawing, const std::string& format) {
+  return format == "dot" ? to_dot(drawing) : to_text(drawing);
+}
+
+std::string kernels(const trace::Tape& tape, const std::vector<bool>& wanted, bool with_effects) {
+  return tracer().backend().source(lower(tape, wanted, with_effects), wanted);
+}
+
+std::string dump(const py::list& tensors, const std::string& format) {
+  std::vector<trace::Root> roots;
+  std::vector<const trace::Cell*> cells;
+  std::string text;
+  try {
+    for (const py::handle object : tensors) {
+      const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+      cells.push_back(&aten::cell_of(tensor));
+      roots.push_back({cells.back(), aten::Meta::of(tensor).type(), tensor.storage_offset()});
+    }
+  } catch (const c10::Error& error) {
+    throw std::runtime_error(error.what_without_backtrace());
+  }
+  tracer().with_lock([&](const trace::Tape& tape, trace::Runner&) {
+    text = format == "llvm" ? kernels(tape, tape.pending_among(cells), false)
+                            : print(draw(tape, roots, tracer().frontend()), format);
+  });
+  return text;
+}
+
+py::tuple place_of(trace::Site site) {
+  const trace::Place place = tracer().frontend().place(site);
+  return py::make_tuple(place.file, place.line);
+}
+
+py::list excerpt(const trace::Outline& outline, size_t centre) {
+  py::list rows;
+  for (size_t i = centre - std::min(centre, kContext);
+       i < std::min(centre + kContext + 1, outline.ops.size()); ++i) {
+    const trace::Signature& signature = *outline.ops[i].signature;
+    std::vector<std::string> arguments;
+    for (const trace::Operand& operand : signature.operands)
+      arguments.push_back(describe(operand.type));
+    for (std::string& setting : signature.settings(nullptr))
+      arguments.push_back(std::move(setting));
+    rows.append(py::make_tuple(
+        i,
+        concat(signature.name(), '(', join(arguments, ", "), ") -> ", describe_outputs(signature)),
+        place_of(outline.ops[i].site)));
+  }
+  return rows;
+}
+
+py::object departure_of(const trace::RunReport& report) {
+  if (!report.departure) return py::none();
+  const auto& [known, got, op, site, what] = *report.departure;
+  return py::dict("known_hash"_a = known->hash, "index"_a = op, "place"_a = place_of(site),
+                  "what"_a = what,
+                  "op"_a = op < got->ops.size() ? got->ops[op].signature->name() : "",
+                  "known_ops"_a = excerpt(*known, op), "ops"_a = excerpt(*got, op));
+}
+
+py::list nodes_of(const trace::RunReport& report) {
+  py::list nodes;
+  for (const trace::Drawing::Node& node :
+       draw(report.tape, report.wanted, tracer().frontend()).nodes) {
+    std::vector<int> operands;
+    for (const trace::Drawing::Edge& edge : node.operands) operands.push_back(edge.node);
+    nodes.append(py::make_tuple(node.op, join(node.shapes, ", "), operands,
+                                join(node.attributes, ", "), node.location, node.entry));
+  }
+  return nodes;
+}
+
+// Python may keep this for longer than the report lasts, in a traceback for one.
+struct Run {
+  const trace::RunReport* report;
+
+  const trace::RunReport* operator->() const {
+    if (report == nullptr) throw std::runtime_error("This run is over");
+    return report;
+  }
+  const trace::RunReport& operator*() const { return *operator->(); }
+};
+
+class PythonObserver final : public trace::Observer {
+ public:
+  explicit PythonObserver(py::object listener) : listener_(std::move(listener)) {}
+
+  void ran(const trace::RunReport& report) override {
+    const py::gil_scoped_acquire gil;
+    const py::object handle = py::cast(Run{&report});
+    const std::unique_ptr<Run, decltype([](Run* run) { run->report = nullptr; })> expiry(
+        handle.cast<Run*>());
+    listener_.attr("ran")(handle);
+  }
+
+  void met_unlowered(const std::string& op, trace::Site site) override {
+    const py::gil_scoped_acquire gil;
+    listener_.attr("met_unlowered")(op, place_of(site));
+  }
+
+ private:
+  py::object listener_;
+};
+
+}  // namespace
+
+void bind_debugging(py::module_& module) {
+  py::enum_<trace::Cause>(module, "Cause")
+      .value("sync", trace::Cause::Sync)
+      .value("optimizer_step", trace::Cause::OptimizerStep)
+      .value("read", trace::Cause::Read)
+      .value("bound", trace::Cause::Bound)
+      .value("region_entry", trace::Cause::RegionEntry)
+      .value("region_exit", trace::Cause::RegionExit);
+
+  py::class_<Run>(module, "Run")
+      .def_property_readonly("cause", [](const Run& r) { return r->trigger.cause; })
+      .def_property_readonly("reader", [](const Run& r) { return r->trigger.op; })
+      .def_property_readonly("name", [](const Run& r) { return r->trigger.name; })
+      .def_property_readonly("place", [](const Run& r) { return place_of(r->site); })
+      .def_property_readonly("hash", [](const Run& r) { return r->hash; })
+      .def_property_readonly("missed", [](const Run& r) { return r->missed; })
+      .def_property_readonly("compiled", [](const Run& r) { return r->compiled; })
+      .def_property_readonly("compile_ns", [](const Run& r) { return r->compile_nanoseconds; })
+      .def_property_readonly("run_ns", [](const Run& r) { return r->run_nanoseconds; })
+      .def_property_readonly("ops", [](const Run& r) { return r->tape.entries().size(); })
+      .def_property_readonly("inputs",
+                             [](const Run& r) {
+                               return std::ranges::count(r->tape.slots(), true,
+                                                         &trace::Slot::is_input);
+                             })
+      .def_property_readonly(
+          "outputs",
+          [](const Run& r) { return std::count(r->wanted.begin(), r->wanted.end(), true); })
+      .def("memory",
+           [](const Run& r) {
+             return py::make_tuple(r->memory.inputs, r->memory.outputs, r->memory.aliased,
+                                   r->memory.temporaries);
+           })
+      .def("steps",
+           [](const Run& r) {
+             py::list steps;
+             for (const trace::StepTime& step : r->steps)
+               steps.append(
+                   py::make_tuple(step.name, py::tuple(py::cast(step.sites)), step.nanoseconds));
+             return steps;
+           })
+      .def("departure", [](const Run& r) { return departure_of(*r); })
+      .def("nodes", [](const Run& r) { return nodes_of(*r); })
+      .def("dump", [](const Run& r, const std::string& format) {
+        return format == "llvm" ? kernels(r->tape, r->wanted, true)
+                                : print(draw(r->tape, r->wanted, tracer().frontend()), format);
+      });
+
+  module.def("dump", &dump);
+  module.def("place_of", &place_of);
+  module.def("set_observer", [](const py::object& listener) {
+    tracer().with_lock([&](const trace::Tape&, trace::Runner& runner) {
+      runner.observer = listener.is_none() ? nullptr : std::make_shared<PythonObserver>(listener);
+    });
+  });
+}
+
+}  // namespace tarry::python

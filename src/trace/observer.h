@@ -1,0 +1,67 @@
+// What the device tells the tools that watch it.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trace/recompiles.h"
+
+namespace tarry::trace {
+
+enum class Cause : uint8_t {
+  Sync,
+  OptimizerStep,
+  Read,
+  Bound,
+  RegionEntry,
+  RegionExit,
+  Eager,
+};
+
+struct Trigger {
+  Cause cause = Cause::Sync;
+  std::string op;    // that reads
+  std::string name;  // of the graph, in a region
+};
+
+struct StepTime {
+  std::string name;
+  std::vector<Site> sites;
+  double nanoseconds = 0;
+};
+
+// One run of a tape. The references last only as long as the call that reports it.
+struct RunReport {
+  const Tape& tape;
+  const std::vector<bool>& wanted;
+  const Trigger& trigger;
+  Site site = kNoSite;
+  uint64_t hash = 0;
+  bool missed = false;
+  bool compiled = false;  // it ran as machine code
+  double compile_nanoseconds = 0;
+  double run_nanoseconds = 0;
+  runtime::MemoryUse memory;
+  std::vector<StepTime> steps;
+  std::optional<Departure> departure;
+};
+
+// Is called with the device locked, and must not use it.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual void ran(const RunReport& report) = 0;
+  virtual void met_unlowered(const std::string& op, Site site) = 0;
+};
+
+// The host's own profiler.
+class Profiler {
+ public:
+  virtual ~Profiler() = default;
+  virtual bool is_active() const = 0;
+  virtual void scope(const std::string& name, const std::function<void()>& body) const = 0;
+};
+
+}  // namespace tarry::trace

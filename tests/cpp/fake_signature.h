@@ -1,0 +1,27 @@
+#pragma once
+
+#include <stdexcept>
+
+#include "trace/signature.h"
+
+namespace tarry::trace {
+
+using runtime::Word;
+
+// x += n on one byte, refusing a negative n.
+class AddByte final : public Signature {
+ public:
+  AddByte() { operands.push_back({{ir::DType::U8, "u8", 1, {}}, true, true}); }
+
+  void call(std::span<std::byte* const> storages, const Word* words,
+            std::span<runtime::BufferRef>) const override {
+    if (words[1] < 0) throw std::invalid_argument("negative");
+    *storages[0] = static_cast<std::byte>(static_cast<Word>(*storages[0]) + words[1]);
+  }
+  std::vector<std::string> settings(const Word*) const override { return {}; }
+  [[noreturn]] void rethrow(const std::exception_ptr& error, const std::string&) const override {
+    std::rethrow_exception(error);
+  }
+};
+
+}  // namespace tarry::trace
