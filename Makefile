@@ -48,6 +48,7 @@ sweep: build
 
 bench: build
 	$(BIN)/python bench/race.py $(ARGS)
+	$(BIN)/python bench/detector.py
 
 lint: build build/tests/build.ninja
 	$(BIN)/ruff check .

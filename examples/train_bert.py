@@ -13,10 +13,11 @@ from collections import Counter
 from pydoc_data.topics import topics
 from typing import Any
 
-import tarry
 import torch
 from tqdm import tqdm
 from transformers import AutoModelForMaskedLM, AutoTokenizer, BertConfig, BertForMaskedLM
+
+import tarry
 
 UNKNOWN, MASK = 0, 1
 NOT_PREDICTED = -100

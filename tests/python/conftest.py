@@ -1,6 +1,7 @@
 import pytest
-import tarry
 import torch
+
+import tarry
 from tarry._native import C
 
 

@@ -8,8 +8,9 @@ import math
 import random
 import sys
 
-import tarry
 import torch
+
+import tarry
 
 DTYPES = [torch.float32] * 4 + [torch.float64, torch.int64, torch.int32, torch.bfloat16]
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 17, 33, 64, 130]

@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import torch
-from tarry import metrics
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tarry import metrics
 
 
 def count(name):
@@ -16,6 +17,10 @@ def count(name):
 
 def executions():
     return (metrics.metric_data("ExecuteTime") or (0,))[0]
+
+
+def line_of(function):
+    return function.__code__.co_firstlineno
 
 
 def unlowered():

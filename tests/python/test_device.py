@@ -3,9 +3,10 @@
 import io
 
 import pytest
-import tarry
 import torch
 from support import assert_same, check, executions, unlowered
+
+import tarry
 from tarry._native import C
 
 DRAWS = {

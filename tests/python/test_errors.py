@@ -2,11 +2,12 @@ import inspect
 import multiprocessing
 
 import pytest
-import tarry
 import torch
 import torch.nn.functional as F
 from support import assert_same, executions
 from torch import nn
+
+import tarry
 
 MISTAKES = {
     "broadcast": lambda x: x + x.t(),

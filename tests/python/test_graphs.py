@@ -1,9 +1,10 @@
 """What runs, when, and what is compiled for it."""
 
 import pytest
-import tarry
 import torch
 from support import assert_same, count, executions, unlowered
+
+import tarry
 from tarry._native import C
 
 pytestmark = pytest.mark.usefixtures("empty_caches")

@@ -1,8 +1,9 @@
 import re
 import time
 
-import tarry
 import torch
+
+import tarry
 from tarry import metrics
 
 

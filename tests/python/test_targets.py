@@ -6,6 +6,7 @@ import llvmlite.binding as llvm
 import pytest
 import torch
 from support import run_python
+
 from tarry._jit import Compiler
 
 

@@ -1,13 +1,14 @@
 import copy
 
 import pytest
-import tarry
 import torch
 import workloads
 from support import assert_same, count, executions, run_python, unlowered
-from tarry._native import C
 from torch import nn
 from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
+
+import tarry
+from tarry._native import C
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, nesterov=True, weight_decay=0.01),

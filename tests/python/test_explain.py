@@ -1,0 +1,189 @@
+import re
+import warnings
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from support import executions, line_of, run_python
+
+import tarry
+
+pytestmark = pytest.mark.usefixtures("empty_caches")
+
+
+def ones(*shape, dtype=None):
+    return torch.ones(shape, dtype=dtype).to("xla")
+
+
+def section(report, title):
+    (text,) = (part for part in str(report).split("\n\n") if part.startswith(title))
+    return [re.split(r"\s{2,}", line.strip()) for line in text.splitlines()[2:]]
+
+
+def test_graphs_syncs_and_unlowered_ops_are_counted_by_line(jit):
+    def step(x):
+        y = x.sort().values
+        return (y * 2).sum().item()
+
+    with tarry.explain() as report:
+        for _ in range(3):
+            step(ones(1000))
+        pending = ones(2) + 1
+    assert executions() == 3
+    pending.cpu()
+
+    first, second = (f"test_explain.py:{line_of(step) + n}" for n in (1, 2))
+    assert str(report).startswith(
+        "1 graph, 3 runs, 0 recompiles, 3 forced syncs, 3 unlowered calls"
+    )
+    ((_, _, ops, runs, _, _, memory, _, place),) = section(report, "Graphs")
+    assert (ops, runs, place) == ("3", "3", second)
+    assert 15 < float(memory.removesuffix(" KB")) < 24
+    assert section(report, "Forced syncs")[0][:2] == ["3", second]
+    assert section(report, "Ops without") == [["3", first, "aten::sort"]]
+    assert ["aten::sort", first] in [row[-2:] for row in section(report, "Slowest")]
+
+
+@pytest.mark.parametrize(
+    "change,what",
+    [
+        ({"x": lambda: ones(5, 3)}, "operand 0 has shape [5, 3], not [4, 3]"),
+        ({"x": lambda: ones(4, 3, dtype=torch.float64)}, "operand 0 has dtype f64, not f32"),
+        ({"x": lambda: ones(3, 4).t()}, "operand 0 has strides [1, 4], not [3, 1]"),
+        ({"x": lambda: ones(5, 3)[1:]}, "operand 0 is a view of a storage of 60 bytes, not 48"),
+        ({"op": torch.cos}, "the op is aten::cos, not aten::sin"),
+        ({"op": lambda x: x.sum(1)}, "the op is aten::sum, not aten::sin"),
+    ],
+)
+def test_a_recompile_names_the_op_the_difference_and_the_line(change, what):
+    def step(x=lambda: ones(4, 3), op=torch.sin):
+        same = ones(2) + 1
+        return same.sum() + op(x()).sum()
+
+    with tarry.explain() as report:
+        for options in ({}, change):
+            step(**options).item()
+    ((graph, nearest, line, op, difference),) = section(report, "Recompiles")
+    assert (graph, nearest, op.split()[0], difference) == ("#2", "#1", "2", what)
+    assert line == f"test_explain.py:{line_of(step) + 2}" or "sum" in what
+
+
+def test_settings_and_stray_references_are_explained():
+    x = ones(4)
+    with tarry.explain() as report:
+        for exponent, keep in ((2, False), (3, False), (3, True)):
+            kept = [x**exponent]
+            result = kept[0] + 1
+            kept *= keep
+            result.cpu()
+    assert [row[-1] for row in section(report, "Recompiles")] == [
+        "it has exponent=3, not exponent=2",
+        "its result is still referenced, and was not before",
+    ]
+
+
+def test_the_nearest_graph_is_chosen_and_unrelated_ones_are_no_recompiles():
+    def a(n):
+        return ones(n).sin().cos().cpu()
+
+    def b(n):
+        return ones(n).exp().sum().neg().item()
+
+    with tarry.explain() as report:
+        a(3), b(3), a(4), b(4)
+    assert [row[:2] for row in section(report, "Recompiles")] == [["#3", "#1"], ["#4", "#2"]]
+
+
+def test_a_loop_that_keeps_recompiling_gets_one_warning():
+    def step(size):
+        first = ones(size).sum().item()
+        return (ones(size) * first).cpu()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for size in [2, 3, 4] * 20:
+            step(size)
+        assert not caught
+        for size in range(5, 60):
+            step(size)
+    (warning,) = caught
+    assert (warning.filename, warning.lineno) == (__file__, line_of(step) + 1)
+    assert f"test_explain.py:{warning.lineno} (aten::sum: operand 0 has shape" in str(
+        warning.message
+    )
+
+
+class Tags(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_is_self_contained_and_keeps_names_as_text():
+    name = '<script src="x">alert(1)<'
+    f = tarry.compile(
+        eval(compile("lambda x: x.sort().values + 1", "<img src=x>.py", "eval")), name=name
+    )
+    with tarry.explain() as report:
+        f(ones(2)), f(ones(3))
+    page = Tags(report.html())
+    assert {"svg", "table", "details"} <= page.tags
+    assert not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href"}
+    assert name in page.text and "<img src=x>.py:1" in page.text
+    assert "shape [3], not [2]" in page.text
+
+
+def test_an_empty_report():
+    with tarry.explain() as report:
+        pass
+    assert "Graphs: none" in str(report)
+    assert "0 graphs" in report.html()
+
+
+def test_the_command_passes_arguments_and_reports_even_on_failure(tmp_path):
+    (tmp_path / "helper.py").write_text("SIZES = (2, 3)")
+    (tmp_path / "job.py").write_text(
+        "import sys, torch, helper\n"
+        "for size in helper.SIZES:\n"
+        "    torch.ones(size, device='xla').sum().item()\n"
+        "print(sys.argv[1:])\n"
+        "sys.exit(3)\n"
+    )
+    page = tmp_path / "report.html"
+    run = run_python("-m", "tarry", "explain", "--html", page, tmp_path / "job.py", "--fast", "1")
+    assert run.returncode == 3
+    assert "['--fast', '1']" in run.stdout
+    assert re.search(r"#2 +#1 +job.py:3 ", run.stdout)
+    assert "job.py:3" in page.read_text()
+    assert (
+        "there is no file nothing.py" in run_python("-m", "tarry", "explain", "nothing.py").stderr
+    )
+
+
+def test_programs_and_kernels_appear_in_the_profiler():
+    f = tarry.compile(lambda x: (x @ x).exp(), name="f")
+    x = ones(4, 4)
+    with torch.profiler.profile() as profile:
+        f(x)
+    parents = {e.name: e.cpu_parent and e.cpu_parent.name for e in profile.events()}
+    assert (
+        parents["tarry::kernel matmul"] == parents["tarry::kernel fused(exp)"] == "tarry::program f"
+    )
+    assert "tarry::compile" in parents
+
+
+def test_the_walkthrough_of_the_manual():
+    script = "../../examples/recompile.py"
+    slow, refused = run_python(script), run_python(script, "--limit")
+    fixed = run_python("-m", "tarry", "explain", script, "--pad", "--limit")
+    assert slow.stderr.count("keeps recompiling") == 1
+    assert "This call differs: operand 1 has shape [144], not [512]." in refused.stderr
+    assert fixed.stdout.startswith(f"{slow.stdout}\n1 graph, 12 runs, 0 recompiles")
