@@ -12,14 +12,15 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd)
 
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/ir/*.cpp src/runtime/*.cpp src/cpu/*.cpp src/trace/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS src/ir/*.cpp src/runtime/*.cpp src/cpu/*.cpp
+     src/hlo/*.cpp src/pjrt/*.cpp src/trace/*.cpp)
 add_library(tarry_core STATIC ${core_sources})
 target_include_directories(tarry_core PUBLIC src)
-target_link_libraries(tarry_core PUBLIC Threads::Threads)
+target_link_libraries(tarry_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TARRY_EXTENSION)
   include(cmake/extension.cmake)

@@ -5,11 +5,12 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CXX_FILES = $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -name __pycache__) \
                CMakeLists.txt
 
-.PHONY: build demo test test-cpp test-python sweep bench lint format clean
+.PHONY: build demo test test-cpp test-python test-backends sweep conformance sanitize bench lint \
+        format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -29,7 +30,7 @@ build: .venv/built
 demo: build
 	$(BIN)/python examples/train_bert.py $(ARGS)
 
-test: test-cpp test-python
+test: test-cpp test-python test-backends
 
 build/tests/build.ninja: .venv/ready
 	cmake -S . -B build/tests -G Ninja -DTARRY_EXTENSION=OFF -DTARRY_TESTS=ON \
@@ -39,12 +40,32 @@ test-cpp: build/tests/build.ninja
 	cmake --build build/tests
 	build/tests/tests/cpp/tarry_tests --gtest_brief=1
 
-test-python: build
-	$(BIN)/pytest -q $(ARGS)
+# Threads that spin would take the cores from the other workers.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+EVERY_BACKEND = $(addprefix tests/python/test_,$(addsuffix .py, \
+    async core_aten dynamo errors export recovery stress_cases))
 
-# The long forms of the seeded tests, and the installation tests.
+test-python: build
+	$(PYTEST) $(ARGS)
+	$(BIN)/python tests/conformance/run.py --sample 300 --jobs $(JOBS)
+
+test-backends: build
+	TARRY_ASYNC=1 $(PYTEST) $(EVERY_BACKEND)
+	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_ops.py
+	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 60 --jit always
+
+# The long forms of the seeded tests, the load tests and the installation tests.
 sweep: build
-	$(BIN)/pytest -q --sweep $(ARGS)
+	$(PYTEST) --sweep $(ARGS)
+	$(BIN)/python tests/python/random_programs.py 0 20000
+	TARRY_ASYNC=1 $(BIN)/python tests/python/random_programs.py 0 2000
+	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 2000 --jit always
+
+conformance: build
+	$(BIN)/python tests/conformance/run.py --jobs $(JOBS) $(ARGS)
+
+sanitize: build
+	tools/sanitize.sh
 
 bench: build
 	$(BIN)/python bench/race.py $(ARGS)

@@ -8,7 +8,10 @@ from typing import Any
 
 
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:
-    source = Path("python/tarry/__init__.py").read_text()
-    (version,) = re.findall(r'^__version__ = "(.+)"$', source, re.MULTILINE)
+    source = Path("python/tarry/_version.py").read_text()
+    (version,) = re.findall(r'^VERSION = "(.+)"$', source, re.MULTILINE)
     torch = metadata.version("torch").split("+")[0]
-    return {"version": version, "dependencies": [f"torch=={torch}", "llvmlite>=0.50,<0.51"]}
+    return {
+        "version": version,
+        "dependencies": [f"torch=={torch}", "llvmlite>=0.50,<0.51", "numpy"],
+    }

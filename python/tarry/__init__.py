@@ -1,13 +1,14 @@
 """A lazy-tensor compiler for PyTorch. Importing it makes the device ``"xla"`` available."""
 
-from tarry import _install, metrics
+from tarry import _install, _version, metrics
 from tarry._dumps import dump
 from tarry._errors import GraphBreakError, GraphLimitError
 from tarry._explain import explain
+from tarry._export import export, load
 from tarry._regions import compile
 from tarry._steps import device, eager_mode, sync
 
-__version__ = "0.1.0"
+__version__ = _version.VERSION
 __all__ = [
     "GraphBreakError",
     "GraphLimitError",
@@ -16,6 +17,8 @@ __all__ = [
     "dump",
     "eager_mode",
     "explain",
+    "export",
+    "load",
     "metrics",
     "sync",
 ]

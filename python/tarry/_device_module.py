@@ -25,55 +25,79 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    return C.device_count()
 
 
 def current_device() -> int:
-    return 0
+    return torch.accelerator.current_device_index()
+
+
+def index_of(device: Device) -> int:
+    index = torch.device(device).index if isinstance(device, str | torch.device) else device
+    if index is None or index == -1:
+        return current_device()
+    if not 0 <= index < (count := device_count()):
+        which = "only" if count == 1 else "last"
+        raise RuntimeError(f"There is no device xla:{index}: the {which} one is xla:{count - 1}")
+    return index
 
 
 def set_device(device: Device) -> None:
-    index = torch.device(device).index if isinstance(device, str | torch.device) else device
-    if index is not None and index > 0:
-        raise RuntimeError(f"There is no device xla:{index}: the only one is xla:0")
+    torch.accelerator.set_device_index(index_of(device))
 
 
 def device(device: Device) -> contextlib.AbstractContextManager[None]:
-    set_device(device)
-    return contextlib.nullcontext()
+    return torch.accelerator.device_index(index_of(device))
 
 
 def synchronize(device: Device = None) -> None:
     C.sync()
+    C.wait()
 
 
 def empty_cache() -> None:
     C.trim_memory()
 
 
+memory_allocated = torch.accelerator.memory_allocated
+max_memory_allocated = torch.accelerator.max_memory_allocated
+memory_reserved = torch.accelerator.memory_reserved
+memory_stats = torch.accelerator.memory_stats
+reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]
 
 
+def _generator(device: Device = None) -> torch.Generator:
+    return C.default_generator(index_of(device))
+
+
 def manual_seed(seed: int) -> None:
-    C.default_generator().manual_seed(int(seed))
+    _generator().manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    for index in range(device_count()):
+        _generator(index).manual_seed(int(seed))
 
 
 def seed() -> None:
-    C.default_generator().seed()
+    _generator().seed()
 
 
-manual_seed_all = manual_seed
-seed_all = seed
+def seed_all() -> None:
+    manual_seed_all(_generator().seed())
 
 
 def initial_seed() -> int:
-    return C.default_generator().initial_seed()
+    return _generator().initial_seed()
 
 
 def get_rng_state(device: Device = None) -> torch.Tensor:
-    return C.default_generator().get_state()
+    return _generator(device).get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
-    C.default_generator().set_state(new_state)
+    _generator(device).set_state(new_state)

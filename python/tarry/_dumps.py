@@ -5,17 +5,19 @@ from collections.abc import Iterable
 
 import torch
 
+from tarry._dynamo_free import hidden_from_dynamo
 from tarry._log import Log, python_frames
 from tarry._native import C
 from tarry._observers import Observer, hash_text
 
-FORMATS = ("text", "dot", "llvm")
+FORMATS = ("text", "dot", "hlo", "stablehlo", "llvm")
 
 
+@hidden_from_dynamo
 def dump(tensors: torch.Tensor | Iterable[torch.Tensor], format: str = "text") -> str:
-    """Return the pending graph of `tensors` as ``text`` or ``dot``, or its kernels as ``llvm``.
+    """Return the pending graph of `tensors` as ``text``, ``dot``, ``hlo`` or ``stablehlo``.
 
-    Nothing is run, compiled or changed.
+    ``llvm`` gives the CPU engine's kernels for it. Nothing is run, waited for or changed.
     """
     if format not in FORMATS:
         raise ValueError(f"The format is {format!r}, but must be one of: {', '.join(FORMATS)}")
@@ -25,6 +27,10 @@ def dump(tensors: torch.Tensor | Iterable[torch.Tensor], format: str = "text") -
             raise TypeError(f"Item {i} to dump is of type {type(root).__name__}, not a tensor")
         if root.device.type != "xla":
             raise ValueError(f"Tensor {i} to dump is on {root.device}, not on the xla device")
+        if root.device != roots[0].device:
+            raise ValueError(
+                f"Tensor {i} to dump is on {root.device}, and not on {roots[0].device}"
+            )
     return C.dump(roots, format)
 
 

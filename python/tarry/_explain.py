@@ -14,6 +14,8 @@ MOST_DRAWN_NODES = 30_000
 
 
 class _Watcher(Observer):
+    wants_times = True
+
     def __init__(self, report: Report) -> None:
         self._report = report
         self._start = time.perf_counter()

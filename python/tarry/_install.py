@@ -1,11 +1,22 @@
 """Registers the device with PyTorch, and applies the environment's settings."""
 
+import atexit
 from typing import TYPE_CHECKING
 
 import torch
 from torch.utils.backend_registration import rename_privateuse1_backend
 
-from tarry import _device_module, _dumps, _environment, _steps, _xla_debug
+from tarry import (
+    _cache,
+    _device_module,
+    _dumps,
+    _environment,
+    _patches,
+    _plugins,
+    _steps,
+    _xla_debug,
+)
+from tarry._dynamo_free import hidden_from_dynamo
 from tarry._log import LIBRARY_FOLDERS
 from tarry._native import C
 from tarry._observers import everyone
@@ -14,6 +25,7 @@ if TYPE_CHECKING:
     from tarry._jit import Compiler
 
 
+@hidden_from_dynamo
 def _load_compiler() -> "Compiler":
     # Programs that never compile do not pay for loading LLVM.
     from tarry._jit import Compiler
@@ -28,6 +40,8 @@ def install() -> None:
     format = _environment.choice(
         "XLA_SAVE_TENSORS_FMT", _dumps.FORMATS, "text", "Invalid save graph format"
     )
+    asynchronous = _environment.flag("TARRY_ASYNC")
+    _cache.use_the_environments()
     observers = _xla_debug.observers_in_the_environment()
     if path := _environment.text("XLA_SAVE_TENSORS_FILE"):
         observers.append(_dumps.GraphLog(path, format))
@@ -37,12 +51,17 @@ def install() -> None:
             f"PyTorch has room for one outside device, and {owner!r} has taken it in this process"
         )
 
+    plugin = _plugins.load()
+    count = _plugins.device_count(plugin)
     rename_privateuse1_backend("xla")
     torch._register_device_module("xla", _device_module)
     # The frames of runpy, which `python -m tarry` uses, are no more the user's than ours are.
-    C.install([*LIBRARY_FOLDERS, "<frozen runpy>"], _load_compiler)
+    library = [*LIBRARY_FOLDERS, "<frozen runpy>"]
+    C.install(library, _load_compiler, plugin, count, asynchronous or plugin is not None)
+    atexit.register(_steps.finish_queued_work)
     C.set_jit_mode(C.JitMode.__members__[mode])
     C.set_eager(eager)
+    _patches.apply()
     _steps.end_steps_at_optimizers()
     for observer in observers:
         everyone.add(observer)

@@ -1,22 +1,47 @@
 """Turns LLVM IR into loaded machine code. The IR comes vectorised, so little optimising is left."""
 
+import contextlib
 import ctypes
 import itertools
 import platform
+import re
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 
+from tarry._dynamo_free import hidden_from_dynamo
+
 # For testing narrower vectors than the host's.
 _X86_LEVELS = {"x86-64-v2": 16, "x86-64-v3": 32, "x86-64-v4": 64}
+_SLEEF = re.compile(rb"Sleef_\w+_u10")
 
 
 def _host_vector_bytes(features: dict[str, bool]) -> int:
     if all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
         return 64
     return 32 if features.get("avx2") else 16
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back, since it would be lost if it came in one of llvmlite's many finalizers."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 class Compiler:
@@ -40,6 +65,7 @@ class Compiler:
         self._machine = target.create_target_machine(
             cpu, flags, opt=2, reloc="pic", codemodel="small"
         )
+        self.identity = f"LLVM {llvm.llvm_version_info} {target.triple} {cpu} {flags}"
         self._jit = llvm.create_lljit_compiler(use_jit_link=True)
         self._names = (f"tarry{n}" for n in itertools.count())
         # PyTorch carries SLEEF, which eager's own kernels use.
@@ -60,14 +86,22 @@ class Compiler:
         )
         return module
 
-    def compile(self, text: str, names: list[str]) -> Any:
+    @hidden_from_dynamo
+    def compile(self, text: str) -> bytes:
+        """Return an object file."""
+        with _interrupts_deferred():
+            image: bytes = self._machine.emit_object(self.optimise(text))
+        return image
+
+    @hidden_from_dynamo
+    def load(self, images: list[bytes], names: list[str]) -> Any:
         """Return a mapping from `names` to addresses, which keeps the code loaded."""
-        module = self.optimise(text)
-        library = llvm.JITLibraryBuilder().add_object_img(self._machine.emit_object(module))
-        library.add_current_process()
-        for name in (function.name for function in module.functions):
-            if name.startswith("Sleef_"):
-                library.import_symbol(name, ctypes.cast(self._torch[name], ctypes.c_void_p).value)
+        library = llvm.JITLibraryBuilder().add_current_process()
+        for image in images:
+            library.add_object_img(image)
+        for symbol in {name.decode() for image in images for name in _SLEEF.findall(image)}:
+            library.import_symbol(symbol, ctypes.cast(self._torch[symbol], ctypes.c_void_p).value)
         for name in names:
             library.export_symbol(name)
-        return library.link(self._jit, next(self._names))
+        with _interrupts_deferred():
+            return library.link(self._jit, next(self._names))

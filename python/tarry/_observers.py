@@ -2,6 +2,7 @@
 
 import threading
 
+from tarry._dynamo_free import hidden_from_dynamo
 from tarry._native import C
 
 Place = tuple[str, int]
@@ -9,6 +10,9 @@ Place = tuple[str, int]
 
 class Observer:
     """`ran` and `met_unlowered` are called with the device locked, and must not use it."""
+
+    # If not, `ran` may come as soon as the program is queued.
+    wants_times = False
 
     def ran(self, run: C.Run) -> None:
         """A program has run or failed. `run` is valid only during this call."""
@@ -27,18 +31,23 @@ class _Everyone(Observer):
 
     def add(self, observer: Observer) -> None:
         with self._changing:
-            self.observers += (observer,)
-            C.set_observer(self)
+            self._become((*self.observers, observer))
 
     def remove(self, observer: Observer) -> None:
         with self._changing:
-            self.observers = tuple(each for each in self.observers if each is not observer)
-            C.set_observer(self if self.observers else None)
+            self._become(tuple(each for each in self.observers if each is not observer))
 
+    def _become(self, observers: tuple[Observer, ...]) -> None:
+        self.observers = observers
+        self.wants_times = any(observer.wants_times for observer in observers)
+        C.set_observer(self if observers else None)
+
+    @hidden_from_dynamo
     def ran(self, run: C.Run) -> None:
         for observer in self.observers:
             observer.ran(run)
 
+    @hidden_from_dynamo
     def met_unlowered(self, op: str, place: Place) -> None:
         for observer in self.observers:
             observer.met_unlowered(op, place)

@@ -1,37 +1,61 @@
 """Where one step's graph ends."""
 
+import os
+import sys
 import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils._pytree import tree_leaves
 
+from tarry import _device_module, _environment
+from tarry._dynamo_free import hidden_from_dynamo
 from tarry._native import C
 from tarry._observers import everyone
 
+_process = os.getpid()
+_always_wait = _environment.flag("XLA_SYNC_WAIT")
 _syncs = 0
 # How many syncs there had been when each optimizer last stepped.
 _syncs_at_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
-def device() -> torch.device:
-    """Return the lazy device, ``xla:0``."""
-    return torch.device("xla", 0)
+def device(index: int | None = None) -> torch.device:
+    """Return the lazy device with this index, or the current one."""
+    return torch.device("xla", _device_module.index_of(index))
 
 
+@hidden_from_dynamo
 def sync(wait: bool = False) -> None:
-    """Run everything that is pending, as one program.
+    """Run everything that is pending, as one program for each device.
 
-    Calling this is optional: reading a value or stepping an optimizer does it too. With `wait`,
-    the work is finished on return. The CPU engine finishes it either way.
+    Calling this is optional: reading a value or stepping an optimizer does it too. Where execution
+    is asynchronous it returns once the program is queued, or with `wait` once it has finished.
     """
     global _syncs
     _syncs += 1
     C.count("MarkStep")
     C.sync()
+    if wait or _always_wait:
+        C.wait()
     everyone.ended_step()
 
 
+def finish_queued_work() -> None:
+    """Leave no program running while Python shuts down, and no failure unreported."""
+    if os.getpid() != _process:
+        return
+    try:
+        C.wait()
+    except Exception as error:
+        print(f"Tarry: a program failed, and nothing read it: {error}", file=sys.stderr)
+
+
+@hidden_from_dynamo
 def eager_mode(enable: bool) -> None:
     """Run each op as it is called, or stop doing so. Compiled regions stay whole."""
     if enable:
@@ -39,6 +63,7 @@ def eager_mode(enable: bool) -> None:
     C.set_eager(bool(enable))
 
 
+@hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # A program that has synced since this optimizer last stepped marks its own steps.
     marks_its_own = _syncs_at_step.get(optimizer, 0) != _syncs
@@ -49,5 +74,16 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         everyone.ended_step()
 
 
+@hidden_from_dynamo
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # State that a failed step was to create does not exist in eager, and is created anew.
+    if not C.failures():
+        return
+    for parameter, state in list(optimizer.state.items()):
+        if any(isinstance(x, torch.Tensor) and C.is_lost(x) for x in tree_leaves(state)):
+            del optimizer.state[parameter]
+
+
 def end_steps_at_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -17,6 +17,8 @@ _CAUSES = {
         "torch_xla.compile clear the pending graph prior calling the target function"
     ),
     C.Cause.region_exit: "torch_xla.compile",
+    C.Cause.compiled_inputs: "torch_xla.sync when dynamo processing input graphs",
+    C.Cause.compiled_call: "dynamo is executing a compiled program",
 }
 _MOST_FRAMES = 8
 _WARM_UP_STEPS = 10

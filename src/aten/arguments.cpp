@@ -55,13 +55,14 @@ Arguments::Arguments(const Op& op, std::span<IValue> values) : op(op), values(va
   key.reserve(64);
   key.push_back(static_cast<int64_t>(op.id));
   key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
+  if (op.name.starts_with("tarry::")) draw_word = 0;
   // `x * 2` and `x * 2.5` are then one signature.
   integers_are_floats_ = op.rule != nullptr && op.rule->elementwise && starts_with_floats(values);
   for (size_t i = 0; i < values.size(); ++i) {
     const bool is_statistic = op.updates_statistics && (i == kRunningMean || i == kRunningVar);
     first_item.push_back(static_cast<int>(items.size()));
     add_argument(op.parameters[i], values[i],
-                 op.parameters[i].written || (is_statistic && values[kTraining].toBool()));
+                 is_statistic ? values[kTraining].toBool() : op.parameters[i].written);
   }
 }
 
@@ -78,6 +79,7 @@ void Arguments::add_argument(const Parameter& parameter, IValue& value, bool is_
     return add_list(parameter, value, is_written);
   if (parameter.kind == Parameter::Generator) {
     const Draws draws = reserve(value.toOptional<at::Generator>(), 1);
+    draw_word = static_cast<int>(scalars.size());
     add_item({Item::Generator, static_cast<int>(scalars.size())});
     scalars.append({draws.key, draws.counter});
   } else if (parameter.kind == Parameter::Number &&
@@ -103,10 +105,9 @@ void Arguments::add_scalar(Item::Kind kind, const at::Scalar& value, at::ScalarT
 void Arguments::add_tensor(const Parameter& parameter, IValue& value, bool is_written) {
   if (!on_device(value.toTensor())) {
     const at::Tensor& host = value.toTensor();
-    TORCH_CHECK(
-        host.is_cpu() && !is_written && (host.dim() == 0 || parameter.is_index),
-        "Expected all tensors to be on the same device, but found at least two devices, xla:0 and ",
-        host.device(), ", in ", op.name);
+    TORCH_CHECK(host.is_cpu() && !is_written && (host.dim() == 0 || parameter.is_index),
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                current_device(), " and ", host.device(), ", in ", op.name);
     if (host.dim() > 0 || parameter.is_index) {
       value = upload(host);
     } else {
@@ -122,6 +123,9 @@ void Arguments::add_tensor(const Parameter& parameter, IValue& value, bool is_wr
     }
   }
   const at::Tensor& tensor = value.toTensor();
+  TORCH_CHECK(tensor.get_device() == index_of(),
+              "Expected all tensors to be on the same device, but found at least two devices, ",
+              current_device(), " and ", tensor.device(), ", in ", op.name);
   const int flags = int{tensor.is_conj()} | int{tensor.is_neg()} << 1;
   add_item({Item::Tensor, static_cast<int>(operands.size()), tensor.scalar_type()});
   key.push_back(tensor.dim() << 2 | flags);

@@ -32,7 +32,8 @@ struct Item {
 
 class Arguments {
  public:
-  // Uploads index tensors that are on the host, in place, and reserves random draws.
+  // The call is on the current device. Uploads index tensors that are on the host, in place, and
+  // reserves random draws.
   Arguments(const Op& op, std::span<c10::IValue> values);
 
   const Op& op;
@@ -43,6 +44,7 @@ class Arguments {
   c10::SmallVector<bool, 8> written;  // by operand
   c10::SmallVector<runtime::Word, 8> scalars;
   std::vector<int64_t> key;  // equal for calls of the same signature
+  int draw_word = -1;        // see trace::Signature
   bool recordable = true;    // false if some argument or the result's shape cannot be captured
 
  private:

@@ -4,6 +4,7 @@
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <torch/library.h>
 
+#include <ATen/ops/tensor_split_native.h>
 #include "aten/device.h"
 
 namespace tarry::aten {
@@ -34,9 +35,9 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hid
   return {(hidden - candidate) * (x[1] + h[1]).sigmoid() + candidate, hidden.new_empty({0})};
 }
 
-void refuse_autocast(const c10::OperatorHandle&, torch::jit::Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      false, "Autocast is not supported on the xla device: cast the model instead");
+// PyTorch wants these positions on the CPU, where a program written for the CPU has them too.
+std::vector<Tensor> split_at(const Tensor& self, const Tensor& positions, int64_t dim) {
+  return at::native::tensor_split(self, positions.cpu(), dim);
 }
 
 }  // namespace
@@ -45,12 +46,11 @@ void register_composites() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
       &at::native::_fused_sdp_choice_cpp);
   static auto* const libraries = new std::vector<torch::Library>;
-  libraries->emplace_back(torch::Library::IMPL, "_", kAutocastKey, __FILE__, __LINE__)
-      .fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_autocast>());
   for (c10::DispatchKey key : {kKey, kAutogradKey}) {
     torch::Library& library =
         libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
     library.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
+    library.impl("tensor_split.tensor_indices_or_sections", TORCH_FN(split_at));
     library.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
     if (key == kKey) library.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
   }

@@ -4,7 +4,6 @@
 #include <pthread.h>
 
 #include "aten/library.h"
-#include "cpu/engine.h"
 
 namespace tarry::aten {
 namespace {
@@ -22,16 +21,16 @@ class TorchProfiler final : public trace::Profiler {
 
 // Never destroyed: tensors and threads may use it while the process exits.
 trace::Tracer* the_tracer = nullptr;
+cpu::Engine* the_engine = nullptr;
 
 }  // namespace
 
-void check_index(c10::Device device) {
-  TORCH_CHECK(device.index() <= 0, "There is no device ", device, ": the only one is xla:0");
-}
-
-void install(trace::Frontend& frontend, cpu::Jit& jit) {
+void install(const Setup& setup) {
   TORCH_CHECK(the_tracer == nullptr, "Tarry is already installed in this process");
-  the_tracer = new trace::Tracer(frontend, *new cpu::Engine({jit, threads(), library()}),
+  the_engine = new cpu::Engine({setup.jit, threads(), library()}, setup.disk);
+  runtime::Backend& backend = setup.backend != nullptr ? *setup.backend : *the_engine;
+  the_tracer = new trace::Tracer(setup.frontend,
+                                 {backend, *the_engine, setup.device_count, setup.asynchronous},
                                  *new TorchProfiler);
   pthread_atfork(nullptr, nullptr, [] { the_tracer->disown(); });
   register_hooks();
@@ -39,9 +38,12 @@ void install(trace::Frontend& frontend, cpu::Jit& jit) {
   register_transfers();
   register_random();
   register_composites();
+  register_autocast();
   register_foreach();
   register_recorder();
 }
+
+cpu::Engine& engine() { return *the_engine; }
 
 trace::Tracer& tracer() { return *the_tracer; }
 

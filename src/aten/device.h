@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "cpu/host.h"
+#include "cpu/engine.h"
 #include "trace/tracer.h"
 
 namespace tarry::aten {
@@ -14,13 +14,39 @@ inline constexpr c10::DispatchKey kAutogradKey = c10::DispatchKey::AutogradPriva
 inline constexpr c10::DispatchKey kAutocastKey = c10::DispatchKey::AutocastPrivateUse1;
 inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 
-inline c10::Device the_device() { return {kDeviceType, 0}; }
+inline c10::Device device_at(int index) {
+  return {kDeviceType, static_cast<c10::DeviceIndex>(index)};
+}
 inline bool on_device(const at::Tensor& tensor) { return tensor.key_set().has(kKey); }
-// Throws unless `device` is the one that exists.
-void check_index(c10::Device device);
+// The index of `device`, or of this thread's current one if it has none. Throws if there is no
+// such.
+int index_of(std::optional<c10::Device> device = std::nullopt);
+inline c10::Device current_device() { return device_at(index_of()); }
 
-// Registers everything, once. The arguments must outlive the process's last tensor.
-void install(trace::Frontend& frontend, cpu::Jit& jit);
+// Makes a device the current one while it lives.
+class OnDevice {
+ public:
+  explicit OnDevice(int64_t index);
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+  ~OnDevice();
+
+ private:
+  int before_;
+};
+
+struct Setup {
+  trace::Frontend& frontend;
+  cpu::Jit& jit;
+  runtime::DiskCache& disk;
+  runtime::Backend* backend;  // null for the CPU engine
+  int device_count;
+  bool asynchronous;
+};
+
+// Registers everything, once. What it refers to must outlive the process's last tensor.
+void install(const Setup& setup);
+cpu::Engine& engine();
 trace::Tracer& tracer();
 
 // The parts of `install`, in its order.
@@ -29,6 +55,7 @@ void register_storage();
 void register_transfers();
 void register_random();
 void register_composites();
+void register_autocast();
 void register_foreach();
 void register_recorder();
 

@@ -9,13 +9,14 @@
 #include "aten/device.h"
 #include "ir/hash.h"
 #include "runtime/philox.h"
+#include "trace/capture.h"
 
 namespace tarry::aten {
 namespace {
 
 class Generator final : public c10::GeneratorImpl {
  public:
-  Generator() : c10::GeneratorImpl(the_device(), c10::DispatchKeySet(kKey)) {}
+  explicit Generator(c10::Device device) : c10::GeneratorImpl(device, c10::DispatchKeySet(kKey)) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_[0]; }
@@ -42,7 +43,7 @@ class Generator final : public c10::GeneratorImpl {
 
  private:
   Generator* clone_impl() const override {
-    auto* copy = new Generator;
+    auto* copy = new Generator(device());
     copy->state_ = state_;
     return copy;
   }
@@ -52,19 +53,24 @@ class Generator final : public c10::GeneratorImpl {
 
 }  // namespace
 
-const at::Generator& default_generator() {
-  static const auto* const generator = [] {
-    auto* fresh = new at::Generator(new_generator());
-    fresh->seed();
-    return fresh;
+const at::Generator& default_generator(int device) {
+  static const auto* const generators = [] {
+    auto* all = new std::vector<at::Generator>;
+    for (int i = 0; i < tracer().device_count(); ++i) all->emplace_back(new_generator(i)).seed();
+    return all;
   }();
-  return *generator;
+  return generators->at(device);
 }
 
-at::Generator new_generator() { return at::make_generator<Generator>(); }
+at::Generator new_generator(int device) { return at::make_generator<Generator>(device_at(device)); }
 
 Draws reserve(const std::optional<at::Generator>& generator, int64_t count) {
-  at::Generator source = generator && generator->defined() ? *generator : default_generator();
+  const bool is_given = generator && generator->defined();
+  if (trace::Capture* capture = trace::Capture::current()) {
+    if (is_given) throw trace::CaptureRefused("an op draws from a generator of its own");
+    return {0, std::exchange(capture->draws, capture->draws + count)};
+  }
+  at::Generator source = is_given ? *generator : default_generator(index_of());
   TORCH_CHECK(source.device().type() == kDeviceType,
               "Expected a 'xla' device type for generator but found '", source.device().type(),
               "'");

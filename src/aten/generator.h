@@ -7,8 +7,8 @@
 
 namespace tarry::aten {
 
-const at::Generator& default_generator();
-at::Generator new_generator();
+const at::Generator& default_generator(int device);
+at::Generator new_generator(int device);
 
 // Philox's key, and the first of a run of counters.
 struct Draws {
@@ -16,6 +16,7 @@ struct Draws {
   int64_t counter;
 };
 
+// Without a generator, from that of the current device.
 Draws reserve(const std::optional<at::Generator>& generator, int64_t count);
 
 // A CPU generator for a host call that reserved `draws`.

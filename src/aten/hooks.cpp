@@ -13,32 +13,47 @@
 namespace tarry::aten {
 namespace {
 
-// One device with one stream, whose order is the tape's. So there is nothing for events to order.
+thread_local int current_index = 0;
+
+void synchronize() {
+  tracer().flush();
+  tracer().wait();
+}
+
+// Each device has one stream, whose order is its tape's. So there is nothing for events to order.
 class Guard final : public c10::impl::NoOpDeviceGuardImpl<kDeviceType> {
  public:
-  c10::Device getDevice() const override { return the_device(); }
-  void setDevice(c10::Device device) const override { check_index(device); }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(tracer().device_count());
+  }
+  c10::Device getDevice() const override { return current_device(); }
+  void setDevice(c10::Device device) const override { current_index = index_of(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_index = std::max<int>(device.index(), 0);
+  }
   c10::Device exchangeDevice(c10::Device device) const override {
-    check_index(device);
-    return the_device();
+    return device_at(std::exchange(current_index, index_of(device)));
   }
 
-  c10::Stream getStream(c10::Device) const noexcept override { return stream(); }
-  c10::Stream getDefaultStream(c10::Device) const override { return stream(); }
-  c10::Stream getNewStream(c10::Device, int) const override { return stream(); }
-  c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(); }
-  c10::Stream exchangeStream(c10::Stream) const noexcept override { return stream(); }
+  c10::Stream getStream(c10::Device d) const noexcept override { return stream(d); }
+  c10::Stream getDefaultStream(c10::Device d) const override { return stream(d); }
+  c10::Stream getNewStream(c10::Device d, int) const override { return stream(d); }
+  c10::Stream getStreamFromGlobalPool(c10::Device d, bool) const override { return stream(d); }
+  c10::Stream exchangeStream(c10::Stream s) const noexcept override { return stream(s.device()); }
 
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
 
-  void synchronizeStream(const c10::Stream&) const override { tracer().flush(); }
-  void synchronizeEvent(void*) const override { tracer().flush(); }
-  void synchronizeDevice(c10::DeviceIndex) const override { tracer().flush(); }
+  void synchronizeStream(const c10::Stream&) const override { synchronize(); }
+  void synchronizeEvent(void*) const override { synchronize(); }
+  void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
 
  private:
-  static c10::Stream stream() noexcept { return c10::Stream(c10::Stream::DEFAULT, the_device()); }
+  static c10::Stream stream(c10::Device device) noexcept {
+    return c10::Stream(c10::Stream::DEFAULT,
+                       device.has_index() ? device : device_at(current_index));
+  }
 };
 
 // Ordinary host memory that remembers having been asked for as pinned.
@@ -82,14 +97,18 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
-  at::Device getDeviceFromPtr(void*) const override { return the_device(); }
-
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
-    return default_generator();
+  c10::DeviceIndex deviceCount() const override {
+    return static_cast<c10::DeviceIndex>(tracer().device_count());
   }
-  at::Generator getNewGenerator(c10::DeviceIndex) const override { return new_generator(); }
+  c10::DeviceIndex getCurrentDevice() const override { return current_device().index(); }
+  at::Device getDeviceFromPtr(void*) const override { return current_device(); }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return default_generator(index_of(device_at(index)));
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return new_generator(index_of(device_at(index)));
+  }
 
   bool isPinnedPtr(const void* data) const override {
     return PinnedAllocator::instance().owns(data);
@@ -102,6 +121,19 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 };
 
 }  // namespace
+
+int index_of(std::optional<c10::Device> device) {
+  if (!device || !device->has_index()) return current_index;
+  const int count = tracer().device_count();
+  TORCH_CHECK(device->index() < count, "There is no device ", *device,
+              count == 1 ? ": the only one is xla:" : ": the last one is xla:", count - 1);
+  return device->index();
+}
+
+OnDevice::OnDevice(int64_t index)
+    : before_(std::exchange(current_index, static_cast<int>(index))) {}
+
+OnDevice::~OnDevice() { current_index = before_; }
 
 void register_hooks() {
   c10::impl::registerDeviceGuard(kDeviceType, new Guard);

@@ -7,6 +7,7 @@
 #include "aten/host.h"
 #include "aten/transfer.h"
 #include "runtime/metrics.h"
+#include "trace/capture.h"
 
 namespace tarry::aten {
 namespace {
@@ -84,6 +85,8 @@ class Mirror {
 
 void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
+  if (trace::Capture::current() != nullptr)
+    throw trace::CaptureRefused(schema.name() + " cannot wait");
   const size_t count = schema.arguments().size();
   torch::jit::Stack call(stack.end() - static_cast<ptrdiff_t>(count), stack.end());
   Mirror mirror(schema.name());

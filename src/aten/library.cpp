@@ -13,6 +13,14 @@
 #include <ATen/ops/max_pool2d_with_indices_backward.h>
 #include <ATen/ops/mm_cpu_dispatch.h>
 
+#include <ATen/ops/_fft_c2r.h>
+#include <ATen/ops/_fft_r2c.h>
+#include <ATen/ops/max_pool3d_with_indices.h>
+#include <ATen/ops/max_pool3d_with_indices_backward.h>
+#include <ATen/ops/sort.h>
+#include <ATen/ops/topk.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
 #include "aten/host.h"
 #include "ir/library.h"
 
@@ -137,7 +145,7 @@ Tensors windowed(Prim prim, const ir::WindowAttrs& w, Tensors& in) {
           std::tuple(at::convolution(image(in[0], w), in[1], optional(in, 2), w.stride, w.padding,
                                      w.dilation, w.transposed, w.output_padding, w.groups)));
     case Prim::ConvolutionBackward: {
-      const std::array wanted{(w.wanted & 1) != 0, (w.wanted & 2) != 0, (w.wanted & 4) != 0};
+      const std::array wanted{(w.wanted & 1) != 0, (w.wanted & 2) != 0, false};
       Tensors gradients = unpack(at::convolution_backward(
           in[0], image(in[1], w), in[2], in[0].size(1), w.stride, w.padding, w.dilation,
           w.transposed, w.output_padding, w.groups, wanted));
@@ -146,13 +154,31 @@ Tensors windowed(Prim prim, const ir::WindowAttrs& w, Tensors& in) {
       }
       return gradients;
     }
-    case Prim::MaxPool:
-      return unpack(at::max_pool2d_with_indices(image(in[0], w), w.size, w.stride, w.padding,
-                                                w.dilation, w.ceil_mode));
-    default:
-      return unpack(std::tuple(at::max_pool2d_with_indices_backward(
-          in[0], image(in[1], w), w.size, w.stride, w.padding, w.dilation, w.ceil_mode, in[2])));
+    case Prim::MaxPool: {
+      const auto pool =
+          w.size.size() == 2 ? at::max_pool2d_with_indices : at::max_pool3d_with_indices;
+      return unpack(pool(image(in[0], w), w.size, w.stride, w.padding, w.dilation, w.ceil_mode));
+    }
+    default: {
+      const auto unpool = w.size.size() == 2 ? at::max_pool2d_with_indices_backward
+                                             : at::max_pool3d_with_indices_backward;
+      return unpack(std::tuple(unpool(in[0], image(in[1], w), w.size, w.stride, w.padding,
+                                      w.dilation, w.ceil_mode, in[2])));
+    }
   }
+}
+
+Tensors sort(const ir::SortAttrs& s, const ir::Dims& shape, const at::Tensor& x) {
+  return unpack(s.partial ? at::topk(x, shape[s.dim], s.dim, s.descending, s.ordered)
+                          : at::sort(x, s.ordered, s.dim, s.descending));
+}
+
+Tensors fft(const ir::FftAttrs& f, const ir::Dims& shape, const at::Tensor& x) {
+  ir::Dims dims = ir::all_dims(static_cast<int>(f.inverse ? shape.size() : shape.size() - 1));
+  dims.erase(dims.begin(), dims.end() - f.rank);
+  if (!f.inverse) return {at::view_as_real(at::_fft_r2c(x, dims, 0, true))};
+  return {at::_fft_c2r(at::view_as_complex(x.clone(at::MemoryFormat::Contiguous)), dims, 0,
+                       shape.back())};
 }
 
 Tensors attention(Prim prim, const ir::AttentionAttrs& a, Tensors& in) {
@@ -170,6 +196,7 @@ class AtenLibrary final : public cpu::Library {
  public:
   cpu::Routine prepare(const ir::Node& node, std::vector<cpu::ArrayType> operands,
                        std::vector<ir::Type> results) const override {
+    const ir::Dims shape = results[0].shape;
     Binding binding(operands, std::move(results));
     const Prim prim = node.prim;
     if (prim == Prim::Matmul) return std::move(binding).into(matmul);
@@ -177,6 +204,13 @@ class AtenLibrary final : public cpu::Library {
       return std::move(binding).into([dim = node.attrs[0]](Tensors& in, at::Tensor& out) {
         at::cpu::cumsum_out(out, in[0], dim);
       });
+    }
+    if (prim == Prim::Sort || prim == Prim::Fft) {
+      return std::move(binding).returning(
+          ir::all_dims, [prim, shape, attrs = node.attrs](Tensors& in) {
+            return prim == Prim::Sort ? sort(ir::SortAttrs::unpack(attrs), shape, in[0])
+                                      : fft(ir::FftAttrs::unpack(attrs), shape, in[0]);
+          });
     }
     if (prim == Prim::Attention || prim == Prim::AttentionBackward) {
       const auto a = ir::AttentionAttrs::unpack(node.attrs);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "aten/decomposer.h"
 #include "ir/passes.h"
 #include "ir/text.h"
 
@@ -65,6 +66,14 @@ Expr Call::operand(int index) {
   return {builder_, builder_.add(Prim::Input, {}, {known(meta.dtype), meta.sizes}, {index})};
 }
 
+Expr Call::pairs(int i) {
+  require(item(i).kind == Item::Tensor && meta(i).is_complex() && meta(i).numel() > 0);
+  const trace::TensorType type = signature_.operands[item(i).index].type.as_reals();
+  require(type.dtype.has_value());
+  return {builder_,
+          builder_.add(Prim::Input, {}, {*type.dtype, type.layout.shape}, {item(i).index})};
+}
+
 Expr Call::word(const Item& item) {
   const DType dtype = is_float(known(item.dtype)) ? DType::F64 : DType::I64;
   return {builder_, builder_.add(Prim::Scalar, {}, {dtype, {}}, {item.index})};
@@ -118,7 +127,10 @@ void Call::result_in_order(const Expr& value, const Dims& order) {
 }
 
 void Call::result(const Expr& value, const Dims& strides) {
-  const Meta natural{to_aten(value.dtype()), value.shape(), strides};
+  result(value, Meta{to_aten(value.dtype()), value.shape(), strides});
+}
+
+void Call::result(const Expr& value, const Meta& natural) {
   const size_t position = next_return_++;
   const int target = arguments_.op.returned_argument.at(position);
   if (target < 0) {
@@ -169,6 +181,8 @@ std::shared_ptr<Signature> try_lowering(const Arguments& arguments) {
     Call call(arguments, *signature);
     arguments.op.rule->lower(call);
     std::move(call).finish();
+  } catch (const Interrupted& interrupted) {
+    std::rethrow_exception(interrupted.error);
   } catch (const std::exception&) {
     // Whether the rule, the builder, the verifier or a probe objected, the kernel has the answer.
     return nullptr;

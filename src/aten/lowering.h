@@ -51,6 +51,10 @@ class Call {
   const at::Tensor& meta(int i) const { return arguments_.values[i].toTensor(); }
   // Declines an empty tensor, and gives a null Expr for None.
   Expr tensor(int i);
+  // A complex tensor, as pairs in a last dimension.
+  Expr pairs(int i);
+  // Any operand, by its number among the tensors.
+  Expr operand(int index);
   // With a null Expr for each element that is None or empty.
   std::vector<Expr> tensors(int i);
   // A run-time number. Values that `dtype` cannot hold are left to eager.
@@ -68,16 +72,22 @@ class Call {
   void result(const Expr& value, const Dims& strides);
   // `value` has its dimensions in `order`, which becomes the result's order in memory.
   void result_in_order(const Expr& value, const Dims& order);
+  // In the given layout, which for pairs is that of complex numbers.
+  void result(const Expr& value, const Meta& natural);
   void empty_result(DType dtype);
   void undefined_result() { signature_.returns.at(next_return_++).results = {-1}; }
   // Writes an argument that is not returned.
   void update(int i, const Expr& value) { updates_[item(i).index] = value.id(); }
 
+  // Writes one element of a list.
+  void update(int i, size_t element, const Expr& value) {
+    updates_[(&item(i))[1 + element].index] = value.id();
+  }
+
   void finish() &&;
 
  private:
   const Item& item(int i) const { return arguments_.items[arguments_.first_item[i]]; }
-  Expr operand(int index);
   Expr word(const Item& item);
 
   const Arguments& arguments_;
@@ -90,7 +100,7 @@ class Call {
 
 struct Rule {
   std::function<void(Call&)> lower;
-  std::vector<std::string> specialised;  // the numbers that are part of the signature
+  std::vector<std::string> specialised;  // the numbers that are part of the signature, or "*"
   bool elementwise = false;
   std::optional<c10::OperatorHandle> base;  // the op that it was added for
 };
@@ -117,12 +127,18 @@ void add_arithmetic(Rules& rules);
 void add_attention(Rules& rules);
 void add_comparisons(Rules& rules);
 void add_convolutions(Rules& rules);
+void add_decompositions(Rules& rules);
 void add_factories(Rules& rules);
 void add_indexing(Rules& rules);
 void add_losses(Rules& rules);
 void add_matmuls(Rules& rules);
 void add_norms(Rules& rules);
+void add_optimizers(Rules& rules);
+void add_pooling(Rules& rules);
 void add_reductions(Rules& rules);
+void add_scatters(Rules& rules);
+void add_sorting(Rules& rules);
+void add_transforms(Rules& rules);
 
 const Rule* find_rule(const c10::OperatorName& name);
 // Null if the op has no rule or its rule declines.

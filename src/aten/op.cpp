@@ -38,7 +38,9 @@ Parameter describe(const Op& op, const c10::Argument& argument) {
   Parameter parameter{.written = is_written(argument), .is_out = argument.is_out()};
   const c10::TypeKind kind = without_optional(argument.type())->kind();
   const bool specialised =
-      op.rule != nullptr && std::ranges::count(op.rule->specialised, argument.name()) > 0;
+      op.rule != nullptr && std::ranges::any_of(op.rule->specialised, [&](const auto& name) {
+        return name == argument.name() || name == "*";
+      });
   if (kind == c10::TypeKind::GeneratorType) parameter.kind = Parameter::Generator;
   if ((kind == c10::TypeKind::NumberType || kind == c10::TypeKind::FloatType) && !specialised &&
       !sets_shape(op, argument)) {
@@ -81,7 +83,10 @@ Op describe(const c10::OperatorHandle& handle) {
   }
   op.elementwise =
       handle.hasTag(at::Tag::pointwise) || (op.rule != nullptr && op.rule->elementwise);
-  op.updates_statistics = op.name == "aten::native_batch_norm";
+  op.may_accumulate = op.name == "aten::add_";
+  op.updates_statistics =
+      op.name.ends_with("native_batch_norm") || (op.name.ends_with("native_batch_norm_legit") &&
+                                                 schema.argumentIndexWithName("running_mean"));
   op.immediate |= op.name == "aten::batch_norm_update_stats";
   const std::string bare = op.name.substr(op.name.find("::") + 2);
   op.traced = &runtime::counter("xla::" + bare);

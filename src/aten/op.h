@@ -38,8 +38,10 @@ struct Op {
   // It cannot wait: it returns something other than tensors of predictable shape.
   bool immediate = false;
   bool checks_values = false;
-  bool elementwise = false;         // an operand may be the very tensor that it writes
-  bool updates_statistics = false;  // a batch norm whose schema hides that it writes them
+  bool may_accumulate = false;  // it is what autograd adds to a gradient with
+  bool elementwise = false;     // an operand may be the very tensor that it writes
+  bool updates_statistics =
+      false;  // a batch norm, which writes them in training whatever its schema says
 
   runtime::Counter* traced = nullptr;
   runtime::Counter* unlowered = nullptr;

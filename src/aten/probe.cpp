@@ -75,6 +75,23 @@ at::ScalarType probe_dtype(const c10::OperatorHandle& op, const Arguments& argum
   return stack[0].toTensor().scalar_type();
 }
 
+std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
+                                               const Arguments& arguments) {
+  const HostScope scope;
+  std::vector<at::Tensor> operands;
+  for (const at::Tensor* operand : arguments.operands)
+    operands.push_back(stand_in(Meta::of(*operand), false));
+  torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
+  stack.resize(op.schema().arguments().size());
+  op.callBoxed(stack);
+  std::vector<std::optional<Meta>> metas;
+  for (const c10::IValue& result : stack) {
+    const at::Tensor& tensor = result.toTensor();
+    metas.push_back(tensor.defined() ? std::optional(dense_meta(tensor)) : std::nullopt);
+  }
+  return metas;
+}
+
 std::vector<at::Tensor> tensors_in(c10::IValue value) {
   if (value.isTensorList()) return std::move(value).toTensorVector();
   std::vector<at::Tensor> tensors(1);

@@ -18,6 +18,11 @@ std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_
 // call. Throws what the kernel throws.
 at::ScalarType probe_dtype(const c10::OperatorHandle& op, const Arguments& arguments);
 
+// The layouts of the tensors that `op`, which takes the leading arguments of the call and writes
+// none, returns. Nothing stands for an undefined one. Throws what the kernel throws.
+std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
+                                               const Arguments& arguments);
+
 // The tensors of one return value, with None as an undefined tensor.
 std::vector<at::Tensor> tensors_in(c10::IValue value);
 

@@ -76,6 +76,13 @@ at::Tensor bernoulli_values(const at::Tensor& self, std::span<const c10::IValue>
   return uniform(self, at::kFloat, generator).lt(p);
 }
 
+// From doubles, so that none is zero, which `multinomial` divides by.
+at::Tensor exponential_values(const at::Tensor& self, std::span<const c10::IValue> rest,
+                              const Generator& generator) {
+  if (!is_real_float(self) || !(rest[0].toDouble() > 0)) return {};
+  return uniform(self, at::kDouble, generator).add(0x1p-54).log().div(-rest[0].toDouble());
+}
+
 at::Tensor integer_values(const at::Tensor& self, std::span<const c10::IValue> rest,
                           const Generator& generator) {
   const auto dtype = to_ir(self.scalar_type());
@@ -93,6 +100,7 @@ template <Values values_of>
 void fill(const c10::OperatorHandle& op, Stack* stack) {
   const std::span<c10::IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
   const at::Tensor& self = arguments[0].toTensor();
+  const OnDevice guard(self.get_device());
   const c10::IValue& generator = arguments.back();
   const at::Tensor values =
       values_of(self, arguments.subspan(1), generator.toOptional<at::Generator>());
@@ -101,11 +109,27 @@ void fill(const c10::OperatorHandle& op, Stack* stack) {
   torch::jit::drop(*stack, arguments.size() - 1);
 }
 
+// Two of a million doubles are equal once in 18,000 times, and then keep their order.
+void permutation(const c10::OperatorHandle& op, Stack* stack) {
+  const std::span<c10::IValue> arguments = std::span(*stack).last(3);
+  const int64_t count = arguments[0].toInt();
+  const at::Tensor out = arguments[2].toTensor();
+  if (count < 1 || out.scalar_type() != at::kLong ||
+      (out.numel() != 0 && out.sizes() != at::IntArrayRef(count)))
+    return record(op, stack);
+  const OnDevice guard(out.get_device());
+  const at::Tensor keys =
+      draw("tarry::uniform", count, at::kDouble, arguments[1].toOptional<at::Generator>());
+  out.resize_(count).copy_(keys.argsort());
+  stack->erase(stack->end() - 3, stack->end() - 1);
+}
+
 std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p,
                                            std::optional<bool> train) {
   TORCH_CHECK(p >= 0 && p <= 1, "dropout probability has to be between 0 and 1, but got ", p);
   if (!train.value_or(true))
     return {input.clone(), input.new_ones(input.sizes(), input.options().dtype(at::kBool))};
+  const OnDevice guard(input.get_device());
   at::Tensor mask = uniform(input, at::kFloat, {}).lt(1 - p);
   return {input.mul(mask).mul_(p == 1 ? 0 : 1 / (1 - p)), std::move(mask)};
 }
@@ -126,7 +150,9 @@ void register_random() {
   library->impl("uniform_", CppFunction::makeFromBoxedFunction<&fill<uniform_values>>());
   library->impl("normal_", CppFunction::makeFromBoxedFunction<&fill<normal_values>>());
   library->impl("bernoulli_.float", CppFunction::makeFromBoxedFunction<&fill<bernoulli_values>>());
+  library->impl("exponential_", CppFunction::makeFromBoxedFunction<&fill<exponential_values>>());
   library->impl("random_.from", CppFunction::makeFromBoxedFunction<&fill<integer_values>>());
+  library->impl("randperm.generator_out", CppFunction::makeFromBoxedFunction<&permutation>());
   library->impl("native_dropout", TORCH_FN(dropout));
 }
 

@@ -6,10 +6,12 @@
 
 #include <algorithm>
 
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include "aten/device.h"
 #include "aten/immediate.h"
 #include "aten/lowering.h"
 #include "aten/signature.h"
+#include "trace/capture.h"
 
 namespace tarry::aten {
 namespace {
@@ -20,6 +22,9 @@ using torch::jit::Stack;
 thread_local int site_scopes = 0;
 
 trace::Site current_site() {
+  const trace::Capture* capture = trace::Capture::current();
+  if (capture != nullptr && (capture->site != trace::kNoSite || capture->is_quiet))
+    return capture->site;
   // On another thread, backward would only record while this one waits, and outside its regions.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 
@@ -42,10 +47,21 @@ ir::Strided bytes_of(const at::Tensor& tensor) {
   return region;
 }
 
+constexpr size_t kFewOperands = 16;
+
+bool are_apart(c10::ArrayRef<const at::Tensor*> tensors) {
+  std::vector<const void*> storages;
+  for (const at::Tensor* tensor : tensors)
+    storages.push_back(tensor->storage().unsafeGetStorageImpl());
+  std::ranges::sort(storages);
+  return std::ranges::adjacent_find(storages) == storages.end();
+}
+
 // Whether the op writes memory that another of its operands covers. Eager then refuses, or its
 // result depends on the order in which its kernel works.
 bool has_hazard(const Arguments& arguments, const Signature& signature) {
   const auto& operands = arguments.operands;
+  if (operands.size() > kFewOperands && are_apart(operands)) return false;
   for (size_t w = 0; w < operands.size(); ++w) {
     if (!arguments.written[w]) continue;
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -97,7 +113,9 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
     }
   }
   if (does_something) {
-    ++*(signature->fragment ? op.traced : op.unlowered);
+    const trace::Capture* capture = trace::Capture::current();
+    if (capture == nullptr || !capture->is_quiet)
+      ++*(signature->fragment ? op.traced : op.unlowered);
     tracer().record({std::move(signature), cells, words, current_site()});
   }
   torch::jit::drop(stack, op.parameters.size());
@@ -112,6 +130,8 @@ void record_or_run(const Op& op, Stack& stack, bool may_resize) {
       predictable ? signature_of(arguments, refusal) : nullptr;
   // Where the real operands cannot be tried, the kernel's objection says more than a graph break.
   if (refusal && trace::Tracer::full_graph_region() != nullptr) std::rethrow_exception(refusal);
+  // An op that resizes any other argument may also use what it held.
+  may_resize &= !op.parameters.empty() && op.parameters.back().is_out;
   if (signature && !signature->resizes.empty() && may_resize) {
     for (const auto& [operand, meta] : signature->resizes)
       restride(*arguments.operands[operand], meta.sizes, meta.strides);
@@ -128,8 +148,33 @@ void record_or_run(const Op& op, Stack& stack, bool may_resize) {
   stack.insert(stack.end(), call.begin(), call.end());
 }
 
+// That of the first tensor on a device, or else the one that the call names, or the current one.
+int device_of(const c10::OperatorHandle& op, const Stack& stack) {
+  if (tracer().device_count() == 1) return 0;
+  std::optional<c10::Device> named;
+  for (const c10::IValue& argument : std::span(stack).last(op.schema().arguments().size())) {
+    for (const c10::IValue& value :
+         argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
+      if (value.isTensor() && value.toTensor().defined() && on_device(value.toTensor()))
+        return index_of(value.toTensor().device());
+      if (value.isDevice() && value.toDevice().type() == kDeviceType) named = value.toDevice();
+    }
+  }
+  return index_of(named);
+}
+
+// In eager, the backward pass that was to make such a gradient never ran, and there is none.
+void forget_a_lost_gradient(const at::Tensor& tensor) {
+  if (torch::autograd::get_current_graph_task_id() < 0 || !on_device(tensor)) return;
+  const auto node = torch::autograd::get_current_node();
+  if (dynamic_cast<torch::autograd::AccumulateGrad*>(node.get()) != nullptr &&
+      tracer().is_lost(cell_of(tensor)))
+    tensor.zero_();
+}
+
 void fallback(const c10::OperatorHandle& handle, Stack* stack) {
   if (handle.operator_name().name.starts_with("aten::")) return record(handle, stack);
+  const OnDevice guard(device_of(handle, *stack));
   run_immediately(handle, *stack);
 }
 
@@ -139,7 +184,7 @@ bool needs_own_registration(const c10::OperatorHandle& op) {
   if (op.hasKernelForDispatchKey(kKey)) return false;
   const std::string& name = op.operator_name().name;
   if (find_rule(op.operator_name()) != nullptr || name == "aten::_convolution" ||
-      name == "aten::convolution_backward" ||
+      name == "aten::convolution_backward" || name == "aten::mode" ||
       name.starts_with("aten::_grid_sampler_2d_cpu_fallback")) {
     return true;
   }
@@ -159,7 +204,11 @@ SiteScope::SiteScope() {
 SiteScope::~SiteScope() { --site_scopes; }
 
 void record(const c10::OperatorHandle& handle, Stack* stack) {
-  record_or_run(Op::of(handle), *stack, true);
+  const OnDevice guard(device_of(handle, *stack));
+  const Op& op = Op::of(handle);
+  if (op.may_accumulate)
+    forget_a_lost_gradient(torch::jit::peek(*stack, 0, op.parameters.size()).toTensor());
+  record_or_run(op, *stack, true);
 }
 
 void register_recorder() {

@@ -36,7 +36,7 @@ class Table {
       std::erase_if(signatures_, [](const auto& entry) { return entry.second.use_count() == 1; });
       next_sweep_ = signatures_.size() + kFirstSweep;
     }
-    signature->id = next_id_++;
+
     return signatures_.try_emplace(key, signature).first->second;
   }
 
@@ -44,7 +44,6 @@ class Table {
   std::mutex mutex_;
   std::unordered_map<std::vector<int64_t>, std::shared_ptr<const Signature>, WordsHash> signatures_;
   size_t next_sweep_ = kFirstSweep;
-  uint64_t next_id_ = 0;
 };
 
 }  // namespace
@@ -60,6 +59,7 @@ Signature::Signature(const Arguments& arguments)
     : op(arguments.op), arguments(arguments), returns(op.returned_argument.size()) {
   op_name = op.name;
   op_id = op.id;
+  draw_word = arguments.draw_word;
   fingerprint = WordsHash()(arguments.key);
   scalar_words = static_cast<int>(arguments.scalars.size());
   for (size_t i = 0; i < arguments.operands.size(); ++i) {

@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <array>
 
+#include "aten/allocator.h"
 #include "aten/device.h"
 
 namespace tarry::aten {
@@ -23,41 +24,11 @@ namespace {
 constexpr std::array kDTypes{at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
                              at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
 
-void release_cell(void* cell) { static_cast<trace::Cell*>(cell)->release(); }
-
-class Allocator final : public c10::Allocator {
- public:
-  // Programs compare data pointers to find aliases, so each storage gets a range of its own. The
-  // ranges lie above any address that could be mapped.
-  c10::DataPtr allocate(size_t bytes) override {
-    constexpr uintptr_t kFirst = uintptr_t{1} << 62;
-    const uintptr_t address = kFirst + next_.fetch_add((bytes / 64 + 1) * 64) % (kFirst / 2);
-    void* data = bytes == 0
-                     ? nullptr
-                     : reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-    return {data, trace::Cell::create(static_cast<int64_t>(bytes)), &release_cell, the_device()};
-  }
-
-  void copy_data(void*, const void*, size_t) const override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "Memory on the xla device cannot be copied by address");
-  }
-
- private:
-  std::atomic<uintptr_t> next_ = 0;
-};
-
-c10::Allocator* allocator() {
-  static auto* const instance = new Allocator;
-  return instance;
-}
-
 c10::Storage new_storage(size_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(bytes), allocator(), true};
 }
 
-at::ScalarType checked_dtype(std::optional<at::ScalarType> dtype, std::optional<at::Device> device,
-                             std::optional<bool> pin_memory) {
-  if (device) check_index(*device);
+at::ScalarType checked_dtype(std::optional<at::ScalarType> dtype, std::optional<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   return c10::dtype_or_default(dtype);
 }
@@ -65,8 +36,9 @@ at::ScalarType checked_dtype(std::optional<at::ScalarType> dtype, std::optional<
 at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout>, std::optional<at::Device> device,
                  std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
+  const OnDevice guard(index_of(device));
   return at::detail::empty_generic(sizes, allocator(), c10::DispatchKeySet(kKey),
-                                   checked_dtype(dtype, device, pin_memory), format);
+                                   checked_dtype(dtype, pin_memory), format);
 }
 
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
@@ -74,8 +46,9 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
   TORCH_CHECK(std::ranges::none_of(strides, [](int64_t s) { return s < 0; }),
               "Negative strides are not supported, got strides: ", strides);
+  const OnDevice guard(index_of(device));
   return at::detail::empty_strided_generic(sizes, strides, allocator(), c10::DispatchKeySet(kKey),
-                                           checked_dtype(dtype, device, pin_memory));
+                                           checked_dtype(dtype, pin_memory));
 }
 
 void grow_to_fit(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides) {
@@ -104,7 +77,10 @@ at::Tensor& set_storage(at::Tensor& self, at::Storage storage, int64_t offset,
   return self;
 }
 
-at::Tensor& set_empty(at::Tensor& self) { return set_storage(self, new_storage(0), 0, {0}, {1}); }
+at::Tensor& set_empty(at::Tensor& self) {
+  const OnDevice guard(self.get_device());
+  return set_storage(self, new_storage(0), 0, {0}, {1});
+}
 
 // `module.to()` keeps a parameter's identity, and so its ties, only between compatible types.
 bool shallow_copy_is_compatible(const at::Tensor& self, const at::Tensor& from) {
@@ -138,7 +114,8 @@ trace::TensorType Meta::type() const {
   std::string_view name = known ? name_of(*known) : c10::getDtypeNames(dtype).first;
   if (dtype == at::kComplexFloat) name = "c64";
   if (dtype == at::kComplexDouble) name = "c128";
-  return {known, name, static_cast<int>(c10::elementSize(dtype)), {sizes, strides}};
+  const auto part = c10::isComplexType(dtype) ? to_ir(c10::toRealValueType(dtype)) : std::nullopt;
+  return {known, name, static_cast<int>(c10::elementSize(dtype)), {sizes, strides}, part};
 }
 
 trace::Cell& cell_of(const at::Tensor& tensor) {
@@ -170,6 +147,7 @@ at::Tensor tensor_on(c10::Storage storage, const Meta& meta, int64_t offset) {
 
 void resize_storage(const c10::Storage& storage, size_t bytes, at::ScalarType dtype) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const OnDevice guard(storage.device().index());
   const c10::Storage resized = new_storage(bytes);
   const size_t kept = std::min(bytes, storage.nbytes());
   if (kept % c10::elementSize(dtype) != 0) dtype = at::kByte;
@@ -204,6 +182,7 @@ void register_storage() {
   library->impl("unfold", TORCH_FN(at::native::unfold));
   library->impl("view_as_real", TORCH_FN(at::native::view_as_real));
   library->impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
+  library->impl("_lazy_clone", +[](const at::Tensor& self) { return self.clone(); });
   library->impl("record_stream", +[](at::Tensor&, at::Stream) {});
   library->impl("_has_compatible_shallow_copy_type", TORCH_FN(shallow_copy_is_compatible));
 }

@@ -28,6 +28,7 @@ struct Meta {
 // Throws if the tensor reaches past the end of its storage.
 trace::Cell& cell_of(const at::Tensor& tensor);
 
+// On the current device.
 at::Tensor empty_on_device(const Meta& meta);
 // A tensor on `storage`, which may be the host's or the device's.
 at::Tensor tensor_on(c10::Storage storage, const Meta& meta, int64_t offset);

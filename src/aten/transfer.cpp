@@ -21,6 +21,7 @@ at::Tensor download(const at::Tensor& tensor, std::string_view op) {
 void copy_to_device(const at::Tensor& to, const at::Tensor& from) {
   static runtime::Metric& time = runtime::metric("TransferToDeviceTime");
   const runtime::Stopwatch stopwatch;
+  const OnDevice guard(to.get_device());
   trace::Cell& cell = cell_of(to);
   if (!to.is_non_overlapping_and_dense() || std::cmp_not_equal(to.nbytes(), cell.bytes)) {
     to.copy_(upload(from));
@@ -45,11 +46,26 @@ void copy_to_host(const at::Tensor& to, const at::Tensor& from) {
   time.add(stopwatch.nanoseconds());
 }
 
+// The two share the buffer, until a program on either device needs it for itself.
+void copy_between_devices(const at::Tensor& to, const at::Tensor& from) {
+  const OnDevice guard(to.get_device());
+  trace::Cell& source = cell_of(from);
+  const at::Tensor bytes = empty_on_device({at::kByte, {source.bytes}, {1}});
+  const bool replaces = Meta::of(to) == Meta::of(from) && to.is_non_overlapping_and_dense() &&
+                        std::cmp_equal(to.nbytes(), source.bytes) &&
+                        cell_of(to).bytes == source.bytes;
+  tracer().assign(cell_of(replaces ? to : bytes),
+                  tracer().value(source, "aten::copy_ to another device"));
+  if (!replaces) to.copy_(tensor_on(bytes.storage(), Meta::of(from), from.storage_offset()));
+}
+
 void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor& to = torch::jit::peek(*stack, 0, 3).toTensor();
   const at::Tensor& from = torch::jit::peek(*stack, 1, 3).toTensor();
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
-  if (on_device(to) && on_device(from)) {
+  if (on_device(to) && on_device(from) && to.get_device() != from.get_device()) {
+    copy_between_devices(to, from);
+  } else if (on_device(to) && on_device(from)) {
     if (!to.is_same(from)) return record(op, stack);
   } else if (on_device(to)) {
     copy_to_device(to, from);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cpu/convolution.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
 #include "cpu/routines.h"
@@ -129,7 +130,11 @@ class Binder {
     std::vector<ArrayType> operands = operand_types(graph_, step);
     if (node.prim == Prim::Scatter) return prepare_scatter(node, operands);
     if (node.prim == Prim::Matmul && has_own_matmul(operands)) {
-      return prepare_matmul(operands, kernels_.matmul(operands[0].dtype, host_.jit), *threads_);
+      return prepare_matmul(operands, kernels_.matmul(operands[0].dtype), *threads_);
+    }
+    if (has_own_convolution(node, operands)) {
+      return prepare_convolution(node, operands, graph_.result_types(node),
+                                 kernels_.matmul(operands[0].dtype, true), *threads_);
     }
     if (node.prim != Prim::Normal)
       return host_.library.prepare(node, std::move(operands), graph_.result_types(node));
@@ -146,8 +151,8 @@ class Binder {
     std::function<void(Run&)> body;
     if (node.prim == Prim::HostCall) {
       body = [op = std::static_pointer_cast<const runtime::HostOp>(node.callee),
-              word = node.attrs[0]](Run& run) {
-        op->call(run.pointers, run.words.data() + word, run.results);
+              origin = node.origin, word = node.attrs[0]](Run& run) {
+        run.given.call(*op, origin, run.pointers, word, run.results);
       };
     } else {
       if (adopted.empty()) addresses.push_back({block(node.result)});
@@ -176,7 +181,7 @@ class Binder {
 }  // namespace
 
 std::vector<Program::Step> bind(Schedule& schedule, const Host& host, KernelCache& kernels) {
-  std::vector<Code> codes = kernels.load(schedule.kernels, host.jit);
+  std::vector<Code> codes = kernels.load(schedule.kernels);
   const Binder binder(schedule.graph, schedule.plan, host, kernels);
   std::vector<Program::Step> bound;
   for (size_t s = 0, k = 0; s < schedule.steps.size(); ++s) {

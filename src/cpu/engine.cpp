@@ -37,7 +37,7 @@ std::string Engine::source(ir::Graph graph, const std::vector<bool>& donatable) 
     } else if (node.prim == ir::Prim::Matmul &&
                has_own_matmul(operand_types(schedule.graph, step))) {
       const ir::DType dtype = schedule.graph.type(node.result).dtype;
-      if (multiplied.insert(dtype).second) emit_matmul_kernels(writer, dtype, target);
+      if (multiplied.insert(dtype).second) emit_matmul_kernels(writer, dtype, false, target);
     }
     steps += '\n';
   }

@@ -9,11 +9,12 @@ namespace tarry::cpu {
 
 class Engine final : public runtime::Backend {
  public:
-  explicit Engine(Host host) : host_(host) {}
+  Engine(Host host, runtime::DiskCache& disk) : host_(host), kernels_(host.jit, disk) {}
 
   std::shared_ptr<const runtime::Executable> compile(ir::Graph graph,
                                                      const std::vector<bool>& donatable) override;
-  std::string source(ir::Graph graph, const std::vector<bool>& donatable) override;
+  // The code that `compile` would generate, as text. Compiles nothing.
+  std::string source(ir::Graph graph, const std::vector<bool>& donatable);
   void clear_caches() override { kernels_.clear(); }
 
  private:

@@ -27,7 +27,12 @@ class Jit {
  public:
   virtual ~Jit() = default;
   virtual Target target() = 0;
-  virtual Module compile(const std::string& llvm_ir, const std::vector<std::string>& names) = 0;
+  // All that the machine code depends on besides its source.
+  virtual std::string identity() = 0;
+  // Gives an object file.
+  virtual std::string compile(const std::string& llvm_ir) = 0;
+  virtual Module load(const std::vector<std::string>& objects,
+                      const std::vector<std::string>& names) = 0;
 };
 
 class Threads {
@@ -56,7 +61,7 @@ struct Routine {
 
 // These bring their own memory, because the libraries behind them do.
 inline bool allocates_results(ir::Prim prim) {
-  return prim >= ir::Prim::Convolution && prim <= ir::Prim::MaxPoolBackward;
+  return prim >= ir::Prim::Convolution && prim <= ir::Prim::Fft;
 }
 
 class Library {

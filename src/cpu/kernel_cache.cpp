@@ -7,19 +7,25 @@
 
 namespace tarry::cpu {
 
-Module compile_counted(Jit& jit, const std::string& llvm_ir,
-                       const std::vector<std::string>& names) {
+std::string KernelCache::object_of(const std::string& llvm_ir, int64_t functions) {
+  const std::string key = concat(jit_.identity(), '\n', llvm_ir);
+  if (std::optional<std::string> object = disk_.load(key)) return std::move(*object);
   const runtime::Stopwatch stopwatch;
-  Module module = jit.compile(llvm_ir, names);
-  runtime::counter("KernelCompile") += std::ssize(names);
+  std::string object = jit_.compile(llvm_ir);
+  runtime::counter("KernelCompile") += functions;
   runtime::metric("KernelCompileTime").add(stopwatch.nanoseconds());
-  return module;
+  disk_.store(key, object);
+  return object;
 }
 
-std::shared_ptr<const MatmulKernels> KernelCache::matmul(ir::DType dtype, Jit& jit) {
-  std::shared_ptr<const MatmulKernels>& kernels = matmuls_[dtype];
-  if (!kernels) kernels = std::make_shared<MatmulKernels>(compile_matmul_kernels(dtype, jit));
-  return kernels;
+std::shared_ptr<const MatmulKernels> KernelCache::matmul(ir::DType dtype, bool indexed) {
+  std::shared_ptr<const MatmulKernels>& kernels = matmuls_[{dtype, indexed}];
+  if (kernels) return kernels;
+  Writer writer;
+  const std::vector<std::string> names = emit_matmul_kernels(writer, dtype, indexed, jit_.target());
+  const Module module = jit_.load({object_of(writer.module(), std::ssize(names))}, names);
+  return kernels =
+             std::make_shared<MatmulKernels>(bind_matmul_kernels(module, dtype, jit_.target()));
 }
 
 void KernelCache::clear() {
@@ -27,12 +33,12 @@ void KernelCache::clear() {
   matmuls_.clear();
 }
 
-std::vector<Code> KernelCache::load(const std::vector<Kernel>& kernels, Jit& jit) {
+std::vector<Code> KernelCache::load(const std::vector<Kernel>& kernels) {
   std::vector<Code> codes(kernels.size());
   std::unordered_map<std::vector<int64_t>, size_t, WordsHash> missing;
   std::vector<size_t> function_of(kernels.size());
   std::vector<std::string> names;
-  Writer writer;
+  std::vector<std::string> objects;
   for (size_t k = 0; k < kernels.size(); ++k) {
     std::vector<int64_t> key = kernels[k].key();
     if (const Code* known = codes_.find(key)) {
@@ -42,12 +48,14 @@ std::vector<Code> KernelCache::load(const std::vector<Kernel>& kernels, Jit& jit
     const auto [entry, added] = missing.try_emplace(std::move(key), names.size());
     function_of[k] = entry->second;
     if (!added) continue;
-    names.push_back(concat("kernel", names.size()));
-    emit_kernel(writer, kernels[k], names.back(), jit.target());
+    names.push_back("kernel_" + hexadecimal(WordsHash()(entry->first)));
+    Writer writer;
+    emit_kernel(writer, kernels[k], names.back(), jit_.target());
+    objects.push_back(object_of(writer.module(), 1));
   }
   if (names.empty()) return codes;
 
-  const Module module = compile_counted(jit, writer.module(), names);
+  const Module module = jit_.load(objects, names);
   const auto code_of = [&](size_t index) {
     return Code{reinterpret_cast<KernelFunction>(module.functions[index]), module.code};
   };

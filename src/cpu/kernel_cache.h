@@ -1,13 +1,13 @@
-// Machine code by kernel, so that each distinct kernel meets LLVM once.
+// Machine code by kernel, in memory and on disk, so that each distinct kernel meets LLVM once.
 #pragma once
 
 #include <map>
-#include <memory>
-#include <vector>
 
+#include "cpu/host.h"
 #include "cpu/kernel.h"
 #include "cpu/matmul_kernels.h"
 #include "ir/hash.h"
+#include "runtime/disk_cache.h"
 #include "runtime/lru.h"
 
 namespace tarry::cpu {
@@ -17,21 +17,24 @@ struct Code {
   std::shared_ptr<void> module;
 };
 
-// Compiles a module, and accounts for it in the metrics.
-Module compile_counted(Jit& jit, const std::string& llvm_ir, const std::vector<std::string>& names);
-
 class KernelCache {
  public:
   static constexpr size_t kCapacity = 4096;
 
-  // Compiles those that are missing, as one module.
-  std::vector<Code> load(const std::vector<Kernel>& kernels, Jit& jit);
-  std::shared_ptr<const MatmulKernels> matmul(ir::DType dtype, Jit& jit);
+  KernelCache(Jit& jit, runtime::DiskCache& disk) : jit_(jit), disk_(disk) {}
+
+  std::vector<Code> load(const std::vector<Kernel>& kernels);
+  std::shared_ptr<const MatmulKernels> matmul(ir::DType dtype, bool indexed = false);
   void clear();
 
  private:
+  // The object file of a module that defines this many functions.
+  std::string object_of(const std::string& llvm_ir, int64_t functions);
+
+  Jit& jit_;
+  runtime::DiskCache& disk_;
   runtime::Lru<std::vector<int64_t>, Code, WordsHash> codes_{kCapacity};
-  std::map<ir::DType, std::shared_ptr<const MatmulKernels>> matmuls_;
+  std::map<std::pair<ir::DType, bool>, std::shared_ptr<const MatmulKernels>> matmuls_;
 };
 
 }  // namespace tarry::cpu

@@ -9,18 +9,16 @@
 //   `b` has rows, and `a` fits one tile:          `b` is read where it lies, a few rows at a time.
 #include "cpu/matmul.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cstring>
 
+#include "cpu/blocks.h"
 #include "cpu/parallel.h"
 
 namespace tarry::cpu {
 namespace {
 
-constexpr int64_t kTileRows = MatmulKernels::kTileRows;
 constexpr int64_t kMostDotRows = 2;
 constexpr int64_t kFewRows = 256;
 // Rows of a `b` that is read in place, each a stream for the hardware prefetcher.
@@ -28,32 +26,6 @@ constexpr int64_t kStreams = 16;
 // Rows of a transposed `a` that are copied together, which makes whole cache lines.
 constexpr int64_t kSlabRows = 8 * kTileRows;
 constexpr int64_t kMostDepth = 1024;
-
-alignas(64) constexpr std::array<std::byte, 256> kZeros{};
-
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// The size of each of the fewest equal parts, in whole units, that are no larger than `most`.
-int64_t even_part(int64_t total, int64_t most, int64_t unit) {
-  const int64_t units = ceil_div(total, unit);
-  return ceil_div(units, ceil_div(units, std::max<int64_t>(most / unit, 1))) * unit;
-}
-
-int64_t block_bytes() {
-  static const int64_t cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  return std::clamp<int64_t>(cache / 2, 128 << 10, 1 << 20);
-}
-
-template <class T>
-struct Matrix {
-  T* data = nullptr;
-  int64_t row = 0;
-  int64_t column = 0;
-
-  T* at(int64_t i, int64_t j) const { return data + i * row + j * column; }
-  Matrix from(int64_t i, int64_t j) const { return {at(i, j), row, column}; }
-  Matrix transposed() const { return {data, column, row}; }
-};
 
 template <class T>
 struct Product {
@@ -107,7 +79,7 @@ class Worker {
     const runtime::BufferRef buffer = runtime::allocate(p.n * stride * sizeof(T));
     T* const sums = reinterpret_cast<T*>(buffer->data());
     packed({p.b.transposed(), p.a.transposed(), {}, {sums, stride, 1}, p.n, p.m, p.k});
-    transpose({sums, stride, 1}, p.n, p.m, p.bias, p.c);
+    transpose<T>(kernels_, {sums, stride, 1}, p.n, p.m, p.bias, p.c);
   }
 
   void packed(const Product<T>& p) const {
@@ -176,24 +148,7 @@ class Worker {
         const Matrix<T> panel{panels + j * k + i * padded(columns), padded(columns), 1};
         if (columns < panel.row) std::fill_n(panel.data, rows * panel.row, T(0));
         b.column == 1 ? copy_rows(b.from(i, j), rows, columns, panel)
-                      : transpose(b.from(i, j).transposed(), columns, rows, {}, panel);
-      }
-    }
-  }
-
-  void transpose(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<const T> addend,
-                 Matrix<T> to) const {
-    const int64_t whole_rows = from.column == 1 ? rows & -lanes_ : 0;
-    const int64_t whole_columns = columns & -lanes_;
-    for (int64_t i = 0; i < whole_rows; i += lanes_) {
-      const void* add = addend.data ? static_cast<const void*>(addend.at(0, i)) : kZeros.data();
-      const Transposition call{from.at(i, 0), from.row, add,    addend.row,
-                               to.at(0, i),   to.row,   lanes_, whole_columns};
-      kernels_.transpose(&call);
-    }
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = i < whole_rows ? whole_columns : 0; j < columns; ++j) {
-        *to.at(j, i) = *from.at(i, j) + (addend.data ? *addend.at(j, i) : T(0));
+                      : transpose<T>(kernels_, b.from(i, j).transposed(), columns, rows, {}, panel);
       }
     }
   }
@@ -231,15 +186,12 @@ void multiply(const Product<T>& whole, int64_t batches, const std::array<int64_t
   const int64_t down = std::min(wanted / across, ceil_div(whole.m, kTileRows));
   const auto run = [&](int64_t task) {
     const int64_t batch = task / (across * down);
-    const auto edge = [](int64_t total, int64_t unit, int64_t i, int64_t parts) {
-      return std::min(total, ceil_div(total, unit) * i / parts * unit);
-    };
     const int64_t x = task % across;
     const int64_t y = task / across % down;
-    const int64_t i = edge(whole.m, kTileRows, y, down);
-    const int64_t j = edge(whole.n, column_unit, x, across);
-    Product<T> part = whole.part(i, edge(whole.m, kTileRows, y + 1, down) - i, j,
-                                 edge(whole.n, column_unit, x + 1, across) - j);
+    const int64_t i = edge_of(whole.m, kTileRows, y, down);
+    const int64_t j = edge_of(whole.n, column_unit, x, across);
+    Product<T> part = whole.part(i, edge_of(whole.m, kTileRows, y + 1, down) - i, j,
+                                 edge_of(whole.n, column_unit, x + 1, across) - j);
     part.a.data += batch * batch_strides[0];
     part.b.data += batch * batch_strides[1];
     if (part.bias.data) part.bias.data += batch * batch_strides[2];

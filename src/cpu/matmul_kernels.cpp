@@ -3,7 +3,6 @@
 #include <cstddef>
 
 #include "cpu/emit.h"
-#include "cpu/kernel_cache.h"
 
 namespace tarry::cpu {
 namespace {
@@ -21,15 +20,22 @@ class MatmulEmitter {
   const std::vector<std::string>& names() const { return names_; }
 
   // Rows past the last repeat it, so a short tile needs no code of its own.
-  void tile(int rows, int vectors) {
-    begin(concat("tile", rows, 'x', vectors));
+  void tile(int rows, int vectors, bool indexed) {
+    begin(concat(indexed ? "indexed" : "tile", rows, 'x', vectors));
     const Reg a = pointer(offsetof(Tile, a));
     const Reg a_row = number(offsetof(Tile, a_row));
     const Reg a_step = number(offsetof(Tile, a_step));
     const Reg b = pointer(offsetof(Tile, b));
     const Reg b_row = number(offsetof(Tile, b_row));
     const std::vector<Reg> row = clamped_rows(rows, offsetof(Tile, rows));
-    const std::vector<Reg> a_rows = starts(a, a_row, row);
+    const Reg row_offsets = pointer(offsetof(Tile, row_offsets));
+    const Reg step_offsets = pointer(offsetof(Tile, step_offsets));
+    const auto entry = [&](const Reg& table, const Reg& i) {
+      return w_.load(w_.advance(table, "i64", i), "i64", 1);
+    };
+    std::vector<Reg> a_rows;
+    for (const Reg& r : row)
+      a_rows.push_back(at(a, indexed ? entry(row_offsets, r) : w_.op("mul", r, a_row)));
     const std::vector<Reg> addends =
         starts(pointer(offsetof(Tile, addend)), number(offsetof(Tile, addend_row)), row);
     const std::vector<Reg> outputs =
@@ -41,9 +47,11 @@ class MatmulEmitter {
     const Reg next_rows = at(a, w_.op("mul", a_row, integer(rows)));
 
     w_.loop(integer(0), number(offsetof(Tile, depth)), 1, [&](const Reg& k) {
-      const Reg along = w_.op("mul", k, a_step);
-      // The next tile's rows of `a`, a different one each time.
-      prefetch(at(at(next_rows, along), w_.op("mul", w_.op("and", k, integer(7)), a_row)));
+      const Reg along = indexed ? entry(step_offsets, k) : w_.op("mul", k, a_step);
+      // The next tile's rows of `a`, a different one each time, or the line after the last row's.
+      prefetch(indexed
+                   ? at(at(a_rows.back(), along), integer(64 / size_of(dtype_)))
+                   : at(at(next_rows, along), w_.op("mul", w_.op("and", k, integer(7)), a_row)));
       std::vector<Reg> right;
       const Reg b_start = at(b, w_.op("mul", k, b_row));
       for (int v = 0; v < vectors; ++v) right.push_back(load(at(b_start, integer(v * lanes_))));
@@ -188,29 +196,28 @@ class MatmulEmitter {
 
 }  // namespace
 
-std::vector<std::string> emit_matmul_kernels(Writer& w, ir::DType dtype, const Target& target) {
+std::vector<std::string> emit_matmul_kernels(Writer& w, ir::DType dtype, bool indexed,
+                                             const Target& target) {
   MatmulEmitter emitter(w, dtype, target.vector_bytes / size_of(dtype));
-  for (int vectors = 1; vectors <= widest_tile(target); ++vectors) emitter.tile(kTileRows, vectors);
-  emitter.tile(1, widest_tile(target));
+  for (int vectors = 1; vectors <= widest_tile(target); ++vectors)
+    emitter.tile(kTileRows, vectors, indexed);
   emitter.transpose();
+  if (indexed) return emitter.names();
+  emitter.tile(1, widest_tile(target), false);
   emitter.dots();
   return emitter.names();
 }
 
-MatmulKernels compile_matmul_kernels(ir::DType dtype, Jit& jit) {
-  const Target target = jit.target();
+MatmulKernels bind_matmul_kernels(const Module& module, ir::DType dtype, const Target& target) {
   MatmulKernels kernels{.lanes = target.vector_bytes / size_of(dtype)};
-  Writer writer;
-  const std::vector<std::string> names = emit_matmul_kernels(writer, dtype, target);
-  const Module module = compile_counted(jit, writer.module(), names);
   auto function = module.functions.begin();
   const auto next = [&]<class Function>(Function& slot) {
-    slot = reinterpret_cast<Function>(*function++);
+    if (function != module.functions.end()) slot = reinterpret_cast<Function>(*function++);
   };
   kernels.tiles.resize(widest_tile(target));
   for (auto& tile : kernels.tiles) next(tile);
-  next(kernels.one_row);
   next(kernels.transpose);
+  next(kernels.one_row);
   next(kernels.dots);
   kernels.code = module.code;
   return kernels;

@@ -25,6 +25,9 @@ struct Tile {
   int64_t rows;
   int64_t columns;
   int64_t depth;
+  // An indexed tile finds a[i, k] at row_offsets[i] + step_offsets[k] instead.
+  const int64_t* row_offsets;
+  const int64_t* step_offsets;
 };
 
 // to[j, i] = from[i, j] + addend[j, i], for i and j in whole vectors.
@@ -55,14 +58,16 @@ struct MatmulKernels {
 
   int lanes = 0;
   std::vector<void (*)(const Tile*)> tiles;  // by the number of vectors in a row, less one
-  void (*one_row)(const Tile*) = nullptr;    // as wide as the widest tile
   void (*transpose)(const Transposition*) = nullptr;
+  void (*one_row)(const Tile*) = nullptr;  // as wide as the widest tile
   void (*dots)(const Dots*) = nullptr;
   std::shared_ptr<void> code;
 };
 
-// For F32 or F64. Returns the names of the functions, in the order of the members above.
-std::vector<std::string> emit_matmul_kernels(Writer& w, ir::DType dtype, const Target& target);
-MatmulKernels compile_matmul_kernels(ir::DType dtype, Jit& jit);
+// For F32 or F64. If `indexed`, the tiles are, and the last two members are left out.
+// Returns the names of the functions, in the order of the members above.
+std::vector<std::string> emit_matmul_kernels(Writer& w, ir::DType dtype, bool indexed,
+                                             const Target& target);
+MatmulKernels bind_matmul_kernels(const Module& module, ir::DType dtype, const Target& target);
 
 }  // namespace tarry::cpu

@@ -41,7 +41,7 @@ runtime::MemoryUse Program::memory() const {
 
 std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   // All that can be allocated up front is, so that running out of memory finds the inputs whole.
-  Run run{arguments.words, std::vector<std::byte*>(blocks_.size()),
+  Run run{arguments, arguments.words, std::vector<std::byte*>(blocks_.size()),
           std::vector<BufferRef>(blocks_.size())};
   const BufferRef arena = runtime::allocate(arena_bytes_);
   for (BlockId id = 0; id < std::ssize(blocks_); ++id) {
@@ -49,7 +49,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
     if (block.kind == Block::Arena) run.addresses[id] = arena->data() + block.offset;
     if (block.kind == Block::Output) run.adopt(id, runtime::allocate(block.bytes));
     if (block.kind == Block::Input) {
-      BufferRef& input = *arguments.inputs[block.input];
+      BufferRef& input = arguments.inputs[block.input];
       if (block.donated_at >= 0) runtime::make_exclusive(input);
       run.addresses[id] = input->data();
     }
@@ -57,7 +57,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
 
   for (const Step& step : steps_) {
     for (BlockId id : step.donated)
-      run.buffers[id] = std::move(*arguments.inputs[blocks_[id].input]);
+      run.buffers[id] = std::move(arguments.inputs[blocks_[id].input]);
     const auto act = [&] {
       for (const Action& action : step.actions) action(run);
     };
@@ -68,7 +68,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   std::vector<BufferRef> outputs;
   outputs.reserve(outputs_.size());
   for (BlockId id : outputs_) {
-    outputs.push_back(run.buffers[id] ? run.buffers[id] : *arguments.inputs[blocks_[id].input]);
+    outputs.push_back(run.buffers[id] ? run.buffers[id] : arguments.inputs[blocks_[id].input]);
   }
   return outputs;
 }

@@ -11,6 +11,7 @@ namespace tarry::cpu {
 
 // The state of one run.
 struct Run {
+  const runtime::Arguments& given;
   std::span<const runtime::Word> words;
   std::vector<std::byte*> addresses;        // by block
   std::vector<runtime::BufferRef> buffers;  // by block, for those that the run owns

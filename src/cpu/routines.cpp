@@ -12,6 +12,7 @@
 namespace tarry::cpu {
 namespace {
 
+using ir::Combine;
 using ir::Dims;
 using ir::DType;
 
@@ -54,8 +55,19 @@ class Runs {
   int64_t length_ = 1;
 };
 
+template <Combine kCombine, class T>
+T combined(T old, T update) {
+  if constexpr (kCombine == Combine::Add) return old + update;
+  if constexpr (kCombine == Combine::Mul) return old * (update * 1U);  // small types must wrap
+  if constexpr (kCombine == Combine::Max)
+    return std::isnan(update) ? update : std::max(old, update);
+  if constexpr (kCombine == Combine::Min)
+    return std::isnan(update) ? update : std::min(old, update);
+  return update;
+}
+
 // In the order of the updates, so that repeated indices give eager's sums and its last writer.
-template <class T, bool kAdd>
+template <class T, Combine kCombine>
 Routine scatter(int64_t dim, const std::vector<ArrayType>& operands) {
   Dims target_strides = operands[0].strides;
   const int64_t step = std::exchange(target_strides[dim], 0);
@@ -66,7 +78,7 @@ Routine scatter(int64_t dim, const std::vector<ArrayType>& operands) {
       T* target = reinterpret_cast<T*>(frame.results[0]) + at[0];
       const int64_t* index = reinterpret_cast<const int64_t*>(frame.operands[1]) + at[1];
       const T* update = reinterpret_cast<const T*>(frame.operands[2]) + at[2];
-      const auto put = [](T& to, T value) { to = kAdd ? to + value : value; };
+      const auto put = [](T& to, T value) { to = combined<kCombine>(to, value); };
       const int64_t count = shape.back();
       if (index_strides.back() == 0 && target_strides.back() == 1 && update_strides.back() == 1) {
         if (*index < 0 || *index >= limit) return;
@@ -85,12 +97,23 @@ Routine scatter(int64_t dim, const std::vector<ArrayType>& operands) {
   }};
 }
 
-template <bool kAdd>
-Routine scatter_bits(int size, int64_t dim, const std::vector<ArrayType>& operands) {
-  if (size == 1) return scatter<uint8_t, kAdd>(dim, operands);
-  if (size == 2) return scatter<uint16_t, kAdd>(dim, operands);
-  return size == 4 ? scatter<uint32_t, kAdd>(dim, operands)
-                   : scatter<uint64_t, kAdd>(dim, operands);
+// Only an order needs signs, and only arithmetic needs floats.
+template <Combine kCombine>
+Routine scatter_any(int64_t dim, const std::vector<ArrayType>& operands) {
+  const DType dtype = operands[0].dtype;
+  if constexpr (kCombine != Combine::Replace) {
+    if (dtype == DType::F32) return scatter<float, kCombine>(dim, operands);
+    if (dtype == DType::F64) return scatter<double, kCombine>(dim, operands);
+  }
+  const auto as = [&]<class T>(T) {
+    constexpr bool kOrdered = kCombine == Combine::Max || kCombine == Combine::Min;
+    return scatter<std::conditional_t<kOrdered, T, std::make_unsigned_t<T>>, kCombine>(dim,
+                                                                                       operands);
+  };
+  if (dtype <= DType::U8) return as(uint8_t{});
+  if (size_of(dtype) == 1) return as(int8_t{});
+  if (size_of(dtype) == 2) return as(int16_t{});
+  return size_of(dtype) == 4 ? as(int32_t{}) : as(int64_t{});
 }
 
 template <class Draw>
@@ -139,11 +162,13 @@ void paste(const std::byte* from, std::byte* to, const ir::Strided& region, int 
 
 Routine prepare_scatter(const ir::Node& node, const std::vector<ArrayType>& operands) {
   const int64_t dim = node.attrs[0];
-  const DType dtype = operands[0].dtype;
-  if (node.attrs[1] == 0) return scatter_bits<false>(size_of(dtype), dim, operands);
-  if (dtype == DType::F32) return scatter<float, true>(dim, operands);
-  if (dtype == DType::F64) return scatter<double, true>(dim, operands);
-  return scatter_bits<true>(size_of(dtype), dim, operands);
+  switch (static_cast<Combine>(node.attrs[1])) {
+    case Combine::Add: return scatter_any<Combine::Add>(dim, operands);
+    case Combine::Mul: return scatter_any<Combine::Mul>(dim, operands);
+    case Combine::Max: return scatter_any<Combine::Max>(dim, operands);
+    case Combine::Min: return scatter_any<Combine::Min>(dim, operands);
+    default: return scatter_any<Combine::Replace>(dim, operands);
+  }
 }
 
 void fill_uniform(const Threads& threads, DType dtype, void* out, int64_t count, int64_t key,

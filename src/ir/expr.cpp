@@ -28,6 +28,17 @@ Expr Expr::expand(const Dims& shape) const {
   return {*builder_, builder_->view(id_, {shape, strides})};
 }
 
+Expr Expr::unexpanded() const {
+  const Graph& graph = builder_->graph();
+  const Node& node = graph.producer(id_);
+  if (node.prim != Prim::View) return *this;
+  Strided region = graph.region(node);
+  for (int d = 0; d < rank(); ++d) {
+    if (region.strides[d] == 0) region.shape[d] = 1;
+  }
+  return {*builder_, builder_->view(node.operands[0], region, Graph::shift(node))};
+}
+
 Expr Expr::permute(const Dims& order) const {
   if (std::ranges::is_sorted(order)) return *this;
   const Strided region{permuted(shape(), order), permuted(row_major_strides(shape()), order)};
@@ -117,8 +128,9 @@ Expr gather(const Expr& x, int64_t dim, const Expr& index) {
                {dim})[0];
 }
 
-Expr scatter(const Expr& x, int64_t dim, const Expr& index, const Expr& update, bool add) {
-  return apply(Prim::Scatter, {x, index.expand(update.shape()), update}, {x.type()}, {dim, add})[0];
+Expr scatter(const Expr& x, int64_t dim, const Expr& index, const Expr& update, Combine combine) {
+  return apply(Prim::Scatter, {x, index.expand(update.shape()), update}, {x.type()},
+               {dim, static_cast<int64_t>(combine)})[0];
 }
 
 Expr paste(const Expr& x, int64_t dim, int64_t start, const Expr& update) {

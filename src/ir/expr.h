@@ -30,6 +30,8 @@ class Expr {
   Expr widen() const { return to(math_type(dtype())); }
   Expr reshape(const Dims& shape) const;
   Expr expand(const Dims& shape) const;
+  // With extent 1 in the dimensions along which it is known only to repeat.
+  Expr unexpanded() const;
   Expr permute(const Dims& order) const;
   Expr narrow(int64_t dim, int64_t start, int64_t length) const;
   // This one-dimensional value, laid along `dim` of an array of rank `rank`.
@@ -108,7 +110,7 @@ Expr iota(Builder& builder, int64_t count);
 // `index` has the rank of `x`; the two broadcast except along `dim`.
 Expr gather(const Expr& x, int64_t dim, const Expr& index);
 // `index` broadcasts to `update`, which has the shape of `x` except along `dim`.
-Expr scatter(const Expr& x, int64_t dim, const Expr& index, const Expr& update, bool add);
+Expr scatter(const Expr& x, int64_t dim, const Expr& index, const Expr& update, Combine combine);
 // `x` with `update` written along `dim` from `start`.
 Expr paste(const Expr& x, int64_t dim, int64_t start, const Expr& update);
 // Fails the program unless every element is true.

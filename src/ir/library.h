@@ -42,4 +42,26 @@ struct AttentionAttrs {
   Dims order(int rank) const;
 };
 
+// The results are as long as the operand along `dim`, or else are its first few in that order.
+struct SortAttrs {
+  int64_t dim = 0;
+  bool descending = false;
+  bool partial = false;  // then equal elements come in any order
+  bool ordered = true;   // otherwise all of them may, or in a whole sort the equal ones
+
+  Dims pack() const { return {dim, descending, partial, ordered}; }
+  static SortAttrs unpack(const Dims& attrs) {
+    return {attrs[0], attrs[1] != 0, attrs[2] != 0, attrs[3] != 0};
+  }
+};
+
+// Over the last `rank` dimensions of the reals, and unscaled in both directions.
+struct FftAttrs {
+  int64_t rank = 1;
+  bool inverse = false;
+
+  Dims pack() const { return {rank, inverse}; }
+  static FftAttrs unpack(const Dims& attrs) { return {attrs[0], attrs[1] != 0}; }
+};
+
 }  // namespace tarry::ir

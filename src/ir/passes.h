@@ -14,6 +14,11 @@ Graph remove_dead_code(Graph graph);
 // overwrites no input before the last of them leaves the inputs whole when the program fails.
 Graph hoist_failures(Graph graph);
 
+// Replaces the checks by one more output, a pred that says whether they all held. If not, each
+// output i for which `replaces[i]` is an Input has that input's value, so that a backend can give
+// the input's memory to it and still lose nothing. The graph must have no host call.
+Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces);
+
 // Throws InternalError, naming the node, if the graph breaks a rule of prim.h.
 void verify(const Graph& graph);
 

@@ -75,6 +75,8 @@ constexpr auto kPrims = std::to_array<PrimInfo>({
     {"attention_backward", Library, 6, 7},
     {"max_pool", Library, 1, 1},
     {"max_pool_backward", Library, 3, 3},
+    {"sort", Library, 1, 1},
+    {"fft", Library, 1, 1},
     {"cumsum", Library, 1, 1},
     {"scatter", Library, 3, 3},
     {"normal", Library, 2, 2},

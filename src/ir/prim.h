@@ -75,19 +75,24 @@ enum class Prim : uint8_t {
   // Kept whole. Their attributes are described in library.h.
   Matmul,               // (a, b, bias?): two matrices, or two batches of them
   Convolution,          // (x, weight, bias?)
-  ConvolutionBackward,  // (grad, x, weight) -> the wanted ones of (x, weight, bias) gradients
+  ConvolutionBackward,  // (grad, x, weight) -> the wanted ones of (x, weight) gradients
   Attention,            // (q, k, v, mask?) -> (out, logsumexp)
   AttentionBackward,    // (grad, q, k, v, out, logsumexp, mask?) -> (q, k, v) gradients
   MaxPool,              // (x) -> (out, indices)
   MaxPoolBackward,      // (grad, x, indices)
-  Cumsum,               // (x) [dim]
-  Scatter,              // (x, index, update) [dim, add]: skips indices that are out of range
-  Normal,               // (key, counter): standard normal, from Philox at counter + position
+  Sort,                 // (x) -> (values, indices): with NaN greatest
+  Fft,      // (x): between reals and the first half of their spectrum, as pairs in a last dimension
+  Cumsum,   // (x) [dim]
+  Scatter,  // (x, index, update) [dim, Combine]: skips indices that are out of range
+  Normal,   // (key, counter): standard normal, from Philox at counter + position
 
   Check,  // (token, ok) -> token: fails the program unless `ok`
   // (storages..., token?) [first word, mutated operands...] -> (mutated..., fresh..., token?)
   HostCall,
 };
+
+// What a Scatter does with an element and its update.
+enum class Combine : uint8_t { Replace, Add, Mul, Max, Min };
 
 enum class Family : uint8_t { Source, Movement, Indexed, Pointwise, Reduction, Library, Effect };
 

@@ -94,6 +94,9 @@ ValueId Builder::simplify_pointwise(const Node& node, const Type& result) {
   switch (node.prim) {
     case Prim::Convert:
       if (graph_.type(a).dtype == result.dtype) return a;
+      if (source.prim == Prim::Constant && graph_.type(a).dtype == DType::F64 &&
+          result.dtype == DType::F32)
+        return constant(DType::F32, std::bit_cast<double>(source.attrs[0]));
       if (source.prim == Prim::Convert && graph_.type(source.operands[0]) == result &&
           widens(result.dtype, graph_.type(a).dtype)) {
         return source.operands[0];

@@ -40,6 +40,12 @@ std::string join(const std::vector<T>& items, std::string_view separator) {
   return out;
 }
 
+inline std::string hexadecimal(uint64_t value) {
+  std::string digits(16, '0');
+  for (size_t i = digits.size(); i-- > 0; value /= 16) digits[i] = "0123456789abcdef"[value % 16];
+  return digits;
+}
+
 // A broken invariant of ours, as opposed to a caller's mistake.
 struct InternalError : std::logic_error {
   explicit InternalError(const std::string& what)

@@ -15,6 +15,9 @@ trace::Frontend& make_frontend(std::vector<std::string> library_folders);
 // `load_compiler()` gives a `tarry._jit.Compiler`, and is called when the first kernel needs one.
 cpu::Jit& make_jit(py::object load_compiler);
 
+void bind_setup(py::module_& module);
+void bind_host_functions(py::module_& module);
+void bind_replayer(py::module_& module);
 void bind_regions(py::module_& module);
 void bind_debugging(py::module_& module);
 

@@ -10,6 +10,7 @@
 #include "python/bindings.h"
 #include "trace/describe.h"
 #include "trace/drawing.h"
+#include "trace/listing.h"
 #include "trace/lower.h"
 
 namespace tarry::python {
@@ -26,10 +27,23 @@ std::string print(const trace::Drawing& drawing, const std::string& format) {
 }
 
 std::string kernels(const trace::Tape& tape, const std::vector<bool>& wanted, bool with_effects) {
-  return tracer().backend().source(lower(tape, wanted, with_effects), wanted);
+  return aten::engine().source(lower(tape, wanted, with_effects), wanted);
 }
 
-std::string dump(const py::list& tensors, const std::string& format) {
+bool is_for_xla(const std::string& format) { return format == "hlo" || format == "stablehlo"; }
+
+std::string for_xla(const trace::Tape& tape, const std::vector<trace::Root>& roots,
+                    bool with_effects, const std::string& format) {
+  return list_for_xla(tape, {}, roots, with_effects, format == "hlo", tracer().frontend()).text;
+}
+
+std::string dump(const trace::RunReport& run, const std::string& format) {
+  if (is_for_xla(format)) return for_xla(run.tape, roots_of(run.tape, run.wanted), true, format);
+  return format == "llvm" ? kernels(run.tape, run.wanted, true)
+                          : print(draw(run.tape, run.wanted, tracer().frontend()), format);
+}
+
+std::string dump_pending(const py::list& tensors, const std::string& format) {
   std::vector<trace::Root> roots;
   std::vector<const trace::Cell*> cells;
   std::string text;
@@ -42,10 +56,12 @@ std::string dump(const py::list& tensors, const std::string& format) {
   } catch (const c10::Error& error) {
     throw std::runtime_error(error.what_without_backtrace());
   }
-  tracer().with_lock([&](const trace::Tape& tape, trace::Runner&) {
-    text = format == "llvm" ? kernels(tape, tape.pending_among(cells), false)
-                            : print(draw(tape, roots, tracer().frontend()), format);
-  });
+  const auto print_tape = [&](const trace::Tape& tape, trace::Runner&) {
+    text = is_for_xla(format) ? for_xla(tape, roots, false, format)
+           : format == "llvm" ? kernels(tape, tape.pending_among(cells), false)
+                              : print(draw(tape, roots, tracer().frontend()), format);
+  };
+  tracer().with_lock(print_tape, cells.empty() ? 0 : cells[0]->device);
   return text;
 }
 
@@ -106,7 +122,10 @@ struct Run {
 
 class PythonObserver final : public trace::Observer {
  public:
-  explicit PythonObserver(py::object listener) : listener_(std::move(listener)) {}
+  explicit PythonObserver(py::object listener)
+      : listener_(std::move(listener)), wants_times_(listener_.attr("wants_times").cast<bool>()) {}
+
+  bool wants_times() const override { return wants_times_; }
 
   void ran(const trace::RunReport& report) override {
     const py::gil_scoped_acquire gil;
@@ -123,6 +142,7 @@ class PythonObserver final : public trace::Observer {
 
  private:
   py::object listener_;
+  bool wants_times_;
 };
 
 }  // namespace
@@ -134,7 +154,9 @@ void bind_debugging(py::module_& module) {
       .value("read", trace::Cause::Read)
       .value("bound", trace::Cause::Bound)
       .value("region_entry", trace::Cause::RegionEntry)
-      .value("region_exit", trace::Cause::RegionExit);
+      .value("region_exit", trace::Cause::RegionExit)
+      .value("compiled_inputs", trace::Cause::CompiledInputs)
+      .value("compiled_call", trace::Cause::CompiledCall);
 
   py::class_<Run>(module, "Run")
       .def_property_readonly("cause", [](const Run& r) { return r->trigger.cause; })
@@ -170,12 +192,9 @@ void bind_debugging(py::module_& module) {
            })
       .def("departure", [](const Run& r) { return departure_of(*r); })
       .def("nodes", [](const Run& r) { return nodes_of(*r); })
-      .def("dump", [](const Run& r, const std::string& format) {
-        return format == "llvm" ? kernels(r->tape, r->wanted, true)
-                                : print(draw(r->tape, r->wanted, tracer().frontend()), format);
-      });
+      .def("dump", [](const Run& r, const std::string& format) { return dump(*r, format); });
 
-  module.def("dump", &dump);
+  module.def("dump", &dump_pending);
   module.def("place_of", &place_of);
   module.def("set_observer", [](const py::object& listener) {
     tracer().with_lock([&](const trace::Tape&, trace::Runner& runner) {

@@ -4,6 +4,7 @@
 #include <tuple>
 #include <unordered_map>
 
+#include <ATen/Parallel.h>
 #include "python/bindings.h"
 
 namespace tarry::python {
@@ -38,6 +39,13 @@ class PythonFrontend final : public trace::Frontend {
     return site == trace::kNoSite ? trace::Place() : places_[site];
   }
 
+  trace::Site site_of(const trace::Place& place) override {
+    const auto [entry, added] =
+        sites_.try_emplace({place.function, place.file, place.line}, places_.size());
+    if (added) places_.push_back(place);
+    return entry->second;
+  }
+
   [[noreturn]] void raise(trace::Refusal refusal, const std::string& message) override {
     const py::gil_scoped_acquire gil;
     const char* type =
@@ -59,6 +67,17 @@ class PythonFrontend final : public trace::Frontend {
     if (PyGILState_Check() == 0) return wait();
     const py::gil_scoped_release released;
     wait();
+  }
+
+  void raise_if_interrupted() override {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() < 0) throw py::error_already_set();
+  }
+
+  std::function<void()> thread_settings() override {
+    return [threads = at::get_num_threads()] {
+      if (at::get_num_threads() != threads) at::set_num_threads(threads);
+    };
   }
 
  private:
@@ -98,18 +117,11 @@ class PythonFrontend final : public trace::Frontend {
       auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
       if (Code& code = code_of(frame); !code.is_library) {
         const auto [site, added] = code.sites.try_emplace(PyFrame_GetLasti(frame));
-        if (added) site->second = intern({code.function, code.file, PyFrame_GetLineNumber(frame)});
+        if (added) site->second = site_of({code.function, code.file, PyFrame_GetLineNumber(frame)});
         if (!visit(site->second)) return;
       }
       held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
     }
-  }
-
-  trace::Site intern(const trace::Place& place) {
-    const auto [entry, added] =
-        sites_.try_emplace({place.function, place.file, place.line}, places_.size());
-    if (added) places_.push_back(place);
-    return entry->second;
   }
 
   std::vector<std::string> library_folders_;

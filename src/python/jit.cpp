@@ -15,21 +15,28 @@ class PythonJit final : public cpu::Jit {
     if (target_) return *target_;
     const py::gil_scoped_acquire gil;
     compiler_ = load_compiler_();
+    identity_ = compiler_.attr("identity").cast<std::string>();
     return target_.emplace(compiler_.attr("vector_bytes").cast<int>(),
                            compiler_.attr("vector_registers").cast<int>(),
                            compiler_.attr("has_sleef").cast<bool>());
   }
 
-  cpu::Module compile(const std::string& llvm_ir, const std::vector<std::string>& names) override {
+  std::string identity() override {
     target();
+    return identity_;
+  }
+
+  std::string compile(const std::string& llvm_ir) override {
     const py::gil_scoped_acquire gil;
-    py::object library;
-    try {
-      library = compiler_.attr("compile")(llvm_ir, names);
-    } catch (const py::error_already_set& error) {
-      if (error.matches(PyExc_RuntimeError)) throw InternalError(error.what());
-      throw;
-    }
+    return call("compile", llvm_ir).cast<std::string>();
+  }
+
+  cpu::Module load(const std::vector<std::string>& objects,
+                   const std::vector<std::string>& names) override {
+    const py::gil_scoped_acquire gil;
+    py::list images;
+    for (const std::string& object : objects) images.append(py::bytes(object));
+    py::object library = call("load", images, names);
     cpu::Module module;
     for (const std::string& name : names)
       module.functions.push_back(PyLong_AsVoidPtr(library[name.c_str()].ptr()));
@@ -41,6 +48,17 @@ class PythonJit final : public cpu::Jit {
   }
 
  private:
+  template <class... Arguments>
+  py::object call(const char* method, const Arguments&... arguments) {
+    try {
+      return compiler_.attr(method)(arguments...);
+    } catch (const py::error_already_set& error) {
+      if (error.matches(PyExc_RuntimeError)) throw InternalError(error.what());
+      throw;
+    }
+  }
+
+  std::string identity_;
   py::object load_compiler_;
   py::object compiler_;
   std::optional<cpu::Target> target_;

@@ -1,8 +1,10 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
 
+#include <torch/csrc/utils/pybind.h>
 #include "aten/device.h"
 #include "aten/generator.h"
+#include "aten/storage.h"
 #include "python/bindings.h"
 #include "runtime/metrics.h"
 #include "runtime/pool.h"
@@ -37,10 +39,14 @@ PYBIND11_MODULE(_C, module) {
       .value("always", trace::JitMode::Always)
       .value("never", trace::JitMode::Never);
 
-  module.def("install", [](std::vector<std::string> library_folders, py::object load_compiler) {
-    aten::install(make_frontend(std::move(library_folders)), make_jit(std::move(load_compiler)));
-  });
+  bind_setup(module);
   module.def("sync", [] { without_gil([] { tracer().flush(); }); });
+  module.def("wait", [] { without_gil([] { tracer().wait(); }); });
+  module.def("failures", [] { return trace::Job::failures.load(); });
+  module.def("is_lost", [](const at::Tensor& x) {
+    return aten::on_device(x) && tracer().is_lost(aten::cell_of(x));
+  });
+  module.def("device_count", [] { return tracer().device_count(); });
   module.def("end_optimizer_step",
              [] { without_gil([] { tracer().flush(trace::Cause::OptimizerStep); }); });
   module.def("count", [](const std::string& name) { ++runtime::counter(name); });
@@ -56,10 +62,13 @@ PYBIND11_MODULE(_C, module) {
   module.def("clear_caches", [] { with_runner(&trace::Runner::clear_caches); });
   module.def("trim_memory", &runtime::pool::trim);
   module.def("reserved_bytes", &runtime::pool::reserved_bytes);
-  module.def("default_generator", [] {
-    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator()));
+  module.def("default_generator", [](int device) {
+    const int index = aten::index_of(aten::device_at(device));
+    return py::reinterpret_steal<py::object>(THPGenerator_Wrap(aten::default_generator(index)));
   });
   bind_metrics(module);
+  bind_host_functions(module);
+  bind_replayer(module);
   bind_regions(module);
   bind_debugging(module);
 }

@@ -30,6 +30,11 @@ struct CheckFailed : std::runtime_error {
   CheckFailed() : std::runtime_error("a run-time check failed") {}
 };
 
+// The device or its compiler failed, as opposed to the user's program.
+struct DeviceError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // A kernel or a call within a program.
 struct StepInfo {
   std::string name;
@@ -47,17 +52,35 @@ struct MemoryUse {
   int64_t temporaries = 0;
 };
 
+// Sees each host call of a run, so that a second attempt at it need not repeat them.
+class Journal {
+ public:
+  virtual ~Journal() = default;
+  virtual void call(const HostOp& op, int origin, std::span<std::byte* const> storages,
+                    const Word* words, std::span<BufferRef> results) = 0;
+};
+
 struct Arguments {
-  std::vector<BufferRef*> inputs;  // a donated input is left null
+  // A donated input is left null, and one that had to move to the device is left there.
+  std::span<BufferRef> inputs;
   std::span<const Word> words;
   Monitor monitor;  // optional
+  Journal* journal = nullptr;
+  int device = 0;
+
+  void call(const HostOp& op, int origin, std::span<std::byte* const> storages, int64_t first_word,
+            std::span<BufferRef> results) const {
+    const Word* own = words.data() + first_word;
+    journal != nullptr ? journal->call(op, origin, storages, own, results)
+                       : op.call(storages, own, results);
+  }
 };
 
 class Executable {
  public:
   virtual ~Executable() = default;
 
-  // If a check or a host call fails, it throws before any input is donated.
+  // If a check or a host call fails, it throws and leaves every input its value.
   virtual std::vector<BufferRef> run(const Arguments& arguments) const = 0;
   virtual MemoryUse memory() const = 0;
 };
@@ -66,11 +89,10 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // The graph has its failures hoisted. The program may overwrite input i if `donatable[i]`.
+  // The graph has its failures hoisted. The program may overwrite input i if `donatable[i]`, and
+  // has an output for each such i, in order.
   virtual std::shared_ptr<const Executable> compile(ir::Graph graph,
                                                     const std::vector<bool>& donatable) = 0;
-  // The code that `compile` would generate, as text. Compiles nothing.
-  virtual std::string source(ir::Graph graph, const std::vector<bool>& donatable) = 0;
   virtual void clear_caches() = 0;
 };
 

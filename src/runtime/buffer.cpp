@@ -28,11 +28,15 @@ class OwnedBuffer final : public Buffer {
 
 BufferRef allocate(size_t bytes) { return std::make_shared<OwnedBuffer>(bytes); }
 
+BufferRef copy_of(const std::byte* data, size_t bytes) {
+  BufferRef copy = allocate(bytes);
+  if (bytes > 0) std::memcpy(copy->data(), data, bytes);
+  return copy;
+}
+
 void make_exclusive(BufferRef& buffer) {
-  if (buffer.use_count() == 1) return;
-  BufferRef copy = allocate(buffer->size());
-  std::memcpy(copy->data(), buffer->data(), buffer->size());
-  buffer = std::move(copy);
+  if (!buffer->is_on_host()) buffer = buffer->download();
+  if (buffer.use_count() > 1) buffer = copy_of(buffer->data(), buffer->size());
 }
 
 }  // namespace tarry::runtime

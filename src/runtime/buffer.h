@@ -6,12 +6,19 @@
 
 namespace tarry::runtime {
 
+class Buffer;
+using BufferRef = std::shared_ptr<Buffer>;
+
 // A subclass owns the memory.
 class Buffer {
  public:
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
   virtual ~Buffer() = default;
+
+  // One that is on a device has no `data`, and gives the host a copy instead.
+  virtual bool is_on_host() const { return true; }
+  virtual BufferRef download() const { return nullptr; }
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
@@ -24,12 +31,16 @@ class Buffer {
   size_t size_;
 };
 
-using BufferRef = std::shared_ptr<Buffer>;
-
 // Uninitialised. Throws OutOfMemory.
 BufferRef allocate(size_t bytes);
 
-// Replaces `buffer` by a copy if it has other owners.
+BufferRef copy_of(const std::byte* data, size_t bytes);
+
+inline BufferRef on_host(const BufferRef& buffer) {
+  return buffer->is_on_host() ? buffer : buffer->download();
+}
+
+// Replaces `buffer` by a copy on the host, unless it is there and has no other owner.
 void make_exclusive(BufferRef& buffer);
 
 }  // namespace tarry::runtime

@@ -5,21 +5,35 @@
 #include <memory>
 #include <string>
 
+#include <mutex>
 #include "runtime/buffer.h"
 
 namespace tarry::trace {
+
+// A storage's value, or the placeholder for one that a queued program will compute.
+struct Datum {
+  explicit Datum(runtime::BufferRef buffer = nullptr) : buffer(std::move(buffer)) {}
+
+  // These two belong to the execution thread until it has finished the task `ticket`. After that a
+  // program that only reads may still move the buffer to its device, under `moving`.
+  runtime::BufferRef buffer;
+  std::shared_ptr<const std::string> failure;  // why there is no buffer
+  uint64_t ticket = 0;
+
+  static inline std::mutex moving;
+};
 
 // Belongs to the tracer's lock, except that a storage may die on any thread at any time.
 class Cell : public std::enable_shared_from_this<Cell> {
  public:
   // The storage's own reference, which `release` gives up.
-  static Cell* create(int64_t bytes) {
-    auto cell = std::make_shared<Cell>(bytes);
+  static Cell* create(int64_t bytes, int device) {
+    auto cell = std::make_shared<Cell>(bytes, device);
     cell->self_ = cell;
     return cell.get();
   }
 
-  explicit Cell(int64_t bytes) : bytes(bytes) {}
+  explicit Cell(int64_t bytes, int device = 0) : bytes(bytes), device(device) {}
 
   void release() {
     alive = false;
@@ -28,14 +42,13 @@ class Cell : public std::enable_shared_from_this<Cell> {
   }
 
   const int64_t bytes;
+  const int device;
   const uint64_t serial = next_serial_++;  // unlike its address, never reused
   std::atomic<bool> alive = true;
   // The value before the tape. Null if nothing has written it yet.
-  runtime::BufferRef buffer;
+  std::shared_ptr<Datum> datum;
   int slot = -1;  // on the tape
   std::atomic<bool> held_by_tape = false;
-  // Why it has no value, if the op that was to make it never ran.
-  std::shared_ptr<const std::string> failure;
 
   // Memory that only the tape still holds.
   static inline std::atomic<int64_t> orphaned_bytes = 0;

@@ -18,7 +18,9 @@ std::vector<std::string> view_attributes(const TensorType& type, int64_t offset)
 
 class Drawer {
  public:
-  Drawer(const Tape& tape, Frontend& frontend) : tape_(tape), frontend_(frontend) {}
+  Drawer(const Tape& tape, Frontend& frontend) : tape_(tape), frontend_(frontend) {
+    for (const Slot& slot : tape.slots()) has_data_[slot.cell.get()] = slot.is_input;
+  }
 
   void add_entries(const std::vector<bool>& needed) {
     for (int e = 0; e < std::ssize(needed); ++e) {
@@ -44,19 +46,16 @@ class Drawer {
     return {static_cast<int>(drawing_.nodes.size()) - 1, 0};
   }
 
-  static bool is_whole(const Cell& cell, const TensorType& type) {
-    return type.span_bytes() == cell.bytes && type.layout.is_dense();
-  }
-
   // Data is shown in the layout of its first use, or flat if that is only a part of it.
   Value& value_of(const Cell& cell, const TensorType& use) {
     if (const auto known = values_.find(&cell); known != values_.end()) return known->second;
     TensorType type = use;
-    if (!is_whole(cell, use)) type.layout = {{cell.bytes / use.element_bytes}, {1}};
-    const bool has_data =
-        cell.slot < 0 ? cell.buffer != nullptr : tape_.slots()[cell.slot].is_input;
-    const Edge edge = add(
-        {has_data ? "xla::device_data" : "aten::empty", {describe(type)}, {}, {"device=xla:0"}});
+    if (!use.fills(cell.bytes)) type.layout = {{cell.bytes / use.element_bytes}, {1}};
+    const bool has_data = has_data_.contains(&cell) ? has_data_[&cell] : cell.datum != nullptr;
+    const Edge edge = add({has_data ? "xla::device_data" : "aten::empty",
+                           {describe(type)},
+                           {},
+                           {concat("device=xla:", cell.device)}});
     return values_[&cell] = {edge, type};
   }
 
@@ -68,7 +67,7 @@ class Drawer {
   }
 
   void write(const Cell& cell, const TensorType& type, int64_t offset, Edge update) {
-    if (is_whole(cell, type)) {
+    if (type.fills(cell.bytes)) {
       values_[&cell] = {update, type};
       return;
     }
@@ -109,6 +108,7 @@ class Drawer {
 
   const Tape& tape_;
   Frontend& frontend_;
+  std::map<const Cell*, bool> has_data_;
   std::map<const Cell*, Value> values_;
   Drawing drawing_;
 };

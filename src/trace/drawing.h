@@ -26,12 +26,6 @@ struct Drawing {
   std::vector<Edge> roots;
 };
 
-struct Root {
-  const Cell* cell;
-  TensorType type;
-  int64_t offset;
-};
-
 // What these tensors depend on.
 Drawing draw(const Tape& tape, const std::vector<Root>& roots, Frontend& frontend);
 // What a program for the `wanted` slots runs.

@@ -29,6 +29,7 @@ class Frontend {
   // All of the user's frames, innermost first.
   virtual std::vector<Site> current_stack() = 0;
   virtual Place place(Site site) = 0;
+  virtual Site site_of(const Place& place) = 0;
   // Like `/home/me/train.py:12`.
   std::string describe(Site site) {
     const Place where = place(site);
@@ -40,6 +41,9 @@ class Frontend {
   virtual void warn(Site site, const std::string& message) = 0;
   // Runs `wait` without the language's global lock, which the holder of ours may need.
   virtual void while_others_run(const std::function<void()>& wait) = 0;
+  virtual void raise_if_interrupted() = 0;
+  // A function that makes another thread compute as this one does.
+  virtual std::function<void()> thread_settings() = 0;
 };
 
 }  // namespace tarry::trace

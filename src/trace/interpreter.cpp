@@ -1,40 +1,52 @@
 #include "trace/interpreter.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace tarry::trace {
 namespace {
 
 using runtime::BufferRef;
 
-void run_entry(const Tape& tape, const Entry& entry) {
-  const Signature& signature = *entry.signature;
-  const auto slots = tape.operands(entry);
-  const auto buffer_of = [&](size_t i) -> BufferRef& {
-    return tape.slots()[slots[i]].cell->buffer;
-  };
+void recall(const Interpretation& run, const Entry& entry, const Journal::Outcome& outcome) {
+  if (outcome.error) std::rethrow_exception(outcome.error);
+  auto value = outcome.values.begin();
+  const auto slots = run.tape.operands(entry);
   for (size_t i = 0; i < slots.size(); ++i) {
-    if (!buffer_of(i)) buffer_of(i) = runtime::allocate(tape.slots()[slots[i]].cell->bytes);
-    if (signature.operands[i].written) runtime::make_exclusive(buffer_of(i));
+    if (entry.signature->operands[i].written) run.values[slots[i]] = *value++;
   }
-  std::vector<std::byte*> storages(slots.size());
-  for (size_t i = 0; i < slots.size(); ++i) storages[i] = buffer_of(i)->data();
-  std::vector<BufferRef> results(signature.results.size());
-  signature.call(storages, tape.words().data() + entry.first_word, results);
-  for (size_t i = 0; i < results.size(); ++i) {
-    tape.slots()[tape.results(entry)[i]].cell->buffer = std::move(results[i]);
-  }
+  for (int slot : run.tape.results(entry)) run.values[slot] = *value++;
 }
 
-bool fills_from_nothing(const Tape& tape, const Entry& entry, const std::vector<bool>& skipped) {
-  const auto slots = tape.operands(entry);
+void run_entry(const Interpretation& run, int e) {
+  const Entry& entry = run.tape.entries()[e];
+  const Journal::Outcome* outcome = run.journal != nullptr ? run.journal->find(e) : nullptr;
+  if (outcome != nullptr) return recall(run, entry, *outcome);
+  const Signature& signature = *entry.signature;
+  const auto slots = run.tape.operands(entry);
   for (size_t i = 0; i < slots.size(); ++i) {
-    if (entry.signature->operands[i].read || tape.slots()[slots[i]].cell->buffer ||
-        skipped[slots[i]]) {
-      return false;
-    }
+    BufferRef& value = run.values[slots[i]];
+    if (!value) value = runtime::allocate(run.tape.slots()[slots[i]].bytes);
+    if (!value->is_on_host()) value = value->download();
+    if (signature.operands[i].written) runtime::make_exclusive(value);
   }
-  return entry.signature->results.empty();
+  std::vector<std::byte*> storages(slots.size());
+  for (size_t i = 0; i < slots.size(); ++i) storages[i] = run.values[slots[i]]->data();
+  std::vector<BufferRef> results(signature.results.size());
+  signature.call(storages, run.words.data() + entry.first_word, results);
+  for (size_t i = 0; i < results.size(); ++i)
+    run.values[run.tape.results(entry)[i]] = std::move(results[i]);
+}
+
+bool fills_from_nothing(const Interpretation& run, const Entry& entry,
+                        const std::vector<bool>& skipped) {
+  const auto slots = run.tape.operands(entry);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const bool is_new =
+        !run.values[slots[i]] && !run.tape.slots()[slots[i]].is_input && !skipped[slots[i]];
+    if (entry.signature->operands[i].read || !is_new) return false;
+  }
+  return entry.signature->results.empty() && !entry.signature->external;
 }
 
 // By slot: the last needed entry that uses it.
@@ -49,28 +61,27 @@ std::vector<size_t> last_uses(const Tape& tape, const std::vector<bool>& needed)
 
 }  // namespace
 
-std::optional<Failure> interpret(const Tape& tape, const std::vector<bool>& wanted,
-                                 const runtime::Monitor& monitor) {
-  const std::vector<bool> needed = tape.needed_entries(wanted);
+std::optional<Failure> interpret(const Interpretation& run, bool doomed) {
+  const Tape& tape = run.tape;
+  const std::vector<bool> needed = tape.needed_entries(run.wanted);
   const std::vector<size_t> last_use = last_uses(tape, needed);
   std::optional<Failure> failure;
-  std::vector<bool> skipped(wanted.size());
-  for (size_t e = 0; e < needed.size(); ++e) {
+  std::vector<bool> skipped(run.wanted.size());
+  for (int e = 0; e < std::ssize(needed); ++e) {
     const Entry& entry = tape.entries()[e];
     if (!needed[e]) continue;
-    if (failure && !fills_from_nothing(tape, entry, skipped)) {
-      for (int slot : tape.operands(entry)) skipped[slot] = true;
+    if ((doomed || failure) && !fills_from_nothing(run, entry, skipped)) {
+      for (int slot : tape.outputs(entry)) skipped[slot] = true;
       continue;
     }
     try {
-      const auto run = [&] { run_entry(tape, entry); };
-      monitor ? monitor({entry.signature->name(), {static_cast<int>(e)}}, run) : run();
+      const auto act = [&] { run_entry(run, e); };
+      run.monitor ? run.monitor({entry.signature->name(), {e}}, act) : act();
     } catch (...) {
       if (!failure) failure = {entry.signature, entry.site, std::current_exception()};
     }
     for (int slot : tape.uses(entry)) {
-      Cell& cell = *tape.slots()[slot].cell;
-      if (last_use[slot] == e && !cell.alive) cell.buffer.reset();
+      if (std::cmp_equal(last_use[slot], e) && !run.wanted[slot]) run.values[slot].reset();
     }
   }
   return failure;
@@ -87,7 +98,7 @@ runtime::MemoryUse interpreter_memory(const Tape& tape, const std::vector<bool>&
     int64_t dying = 0;
     for (int slot : tape.uses(tape.entries()[e])) {
       const bool is_input = tape.slots()[slot].is_input;
-      const int64_t bytes = tape.slots()[slot].cell->bytes;
+      const int64_t bytes = tape.slots()[slot].bytes;
       const bool is_temporary = !is_input && !wanted[slot];
       if (is_temporary && last_use[slot] == e) dying += bytes;
       if (met[slot]) continue;

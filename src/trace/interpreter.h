@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "trace/journal.h"
 #include "trace/tape.h"
 
 namespace tarry::trace {
@@ -16,13 +17,20 @@ struct Failure {
   std::exception_ptr error;
 };
 
-// Leaves the values of the `wanted` slots in their cells.
-//
+struct Interpretation {
+  const Tape& tape;
+  std::span<const runtime::Word> words;
+  const std::vector<bool>& wanted;
+  // By slot. Starts with the inputs, and ends with the values of the `wanted` slots.
+  std::vector<runtime::BufferRef>& values;
+  runtime::Monitor monitor;
+  const Journal* journal = nullptr;
+};
+
 // After an op fails, storages that already have a value keep it, and the rest get none. Only ops
 // that fill a new storage from nothing still run, so that state which is created on first use,
-// such as an optimizer's, exists for the next step.
-std::optional<Failure> interpret(const Tape& tape, const std::vector<bool>& wanted,
-                                 const runtime::Monitor& monitor = {});
+// such as an optimizer's, exists for the next step. If `doomed`, it is so from the start.
+std::optional<Failure> interpret(const Interpretation& run, bool doomed = false);
 
 // What that takes, not counting the kernels' own temporaries.
 runtime::MemoryUse interpreter_memory(const Tape& tape, const std::vector<bool>& wanted);

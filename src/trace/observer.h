@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "trace/program_cache.h"
 #include "trace/recompiles.h"
 
 namespace tarry::trace {
@@ -18,6 +19,8 @@ enum class Cause : uint8_t {
   RegionEntry,
   RegionExit,
   Eager,
+  CompiledInputs,  // a compiled function needs them
+  CompiledCall,
 };
 
 struct Trigger {
@@ -32,11 +35,14 @@ struct StepTime {
   double nanoseconds = 0;
 };
 
-// One run of a tape. The references last only as long as the call that reports it.
+// One run of a tape. The tape lasts only as long as the call that reports it.
 struct RunReport {
   const Tape& tape;
-  const std::vector<bool>& wanted;
-  const Trigger& trigger;
+  std::vector<bool> wanted;
+  Trigger trigger;
+  bool on_host = false;  // its tensors are the CPU's
+  VariantRef variant;
+  std::exception_ptr fault;  // of the compiler
   Site site = kNoSite;
   uint64_t hash = 0;
   bool missed = false;
@@ -52,6 +58,8 @@ struct RunReport {
 class Observer {
  public:
   virtual ~Observer() = default;
+  // If not, it hears of a program as it is queued, and nothing waits for its sake.
+  virtual bool wants_times() const = 0;
   virtual void ran(const RunReport& report) = 0;
   virtual void met_unlowered(const std::string& op, Site site) = 0;
 };

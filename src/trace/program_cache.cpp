@@ -6,9 +6,9 @@
 
 namespace tarry::trace {
 
-GraphKey::GraphKey(const Tape& tape) {
+GraphKey::GraphKey(const Tape& tape, int backend) {
   words.reserve(5 * tape.entries().size() + tape.slots().size());
-  words.push_back(std::ssize(tape.entries()));
+  words.insert(words.end(), {backend, std::ssize(tape.entries())});
   for (const Entry& entry : tape.entries()) {
     words.push_back(static_cast<int64_t>(entry.signature->id));
     hash = mix(hash, entry.signature->fingerprint);
@@ -21,29 +21,29 @@ GraphKey::GraphKey(const Tape& tape) {
     }
   }
   for (const Slot& slot : tape.slots()) {
-    words.push_back(2 * slot.cell->bytes + (slot.is_input ? 1 : 0));
+    words.push_back(2 * slot.bytes + (slot.is_input ? 1 : 0));
     hash = mix(hash, words.back());
   }
 }
 
-const Variant* CachedGraph::covering(const std::vector<bool>& wanted) const {
-  const Variant* best = nullptr;
+VariantRef CachedGraph::covering(const std::vector<bool>& wanted) const {
+  VariantRef best;
   size_t least = wanted.size() + 1;
-  for (const Variant& variant : variants) {
+  for (const VariantRef& variant : variants) {
     size_t extra = 0;
     for (size_t s = 0; s < wanted.size() && extra < least; ++s) {
-      if (variant.computes[s] != wanted[s]) extra = wanted[s] ? least : extra + 1;
+      if (variant->computes[s] != wanted[s]) extra = wanted[s] ? least : extra + 1;
     }
     if (extra >= least) continue;
-    best = &variant;
+    best = variant;
     least = extra;
   }
   return best;
 }
 
-const Variant& CachedGraph::add(Variant variant) {
+VariantRef CachedGraph::add(Variant variant) {
   if (variants.size() == kMostVariants) variants.erase(variants.begin());
-  return variants.emplace_back(std::move(variant));
+  return variants.emplace_back(std::make_shared<Variant>(std::move(variant)));
 }
 
 CachedGraph& ProgramCache::insert(const GraphKey& key, std::shared_ptr<const Outline> outline) {

@@ -12,7 +12,7 @@ namespace tarry::trace {
 
 // All of a tape that a program depends on. Offsets and scalars are not in it; aliasing is.
 struct GraphKey {
-  explicit GraphKey(const Tape& tape);
+  explicit GraphKey(const Tape& tape, int backend = 0);
 
   std::vector<int64_t> words;
   uint64_t hash = 0;       // the same in every process
@@ -32,15 +32,17 @@ struct Variant {
   std::shared_ptr<const runtime::Executable> executable;
 };
 
+using VariantRef = std::shared_ptr<const Variant>;
+
 struct CachedGraph {
   static constexpr size_t kMostVariants = 8;
 
   // The variant that computes at least the `wanted` slots and least besides, or null.
-  const Variant* covering(const std::vector<bool>& wanted) const;
-  const Variant& add(Variant variant);
+  VariantRef covering(const std::vector<bool>& wanted) const;
+  VariantRef add(Variant variant);
 
   std::shared_ptr<const Outline> outline;  // which also keeps its signatures interned
-  std::vector<Variant> variants;
+  std::vector<VariantRef> variants;
 };
 
 class ProgramCache {

@@ -67,7 +67,7 @@ Outline::Outline(const Tape& tape, uint64_t hash, Site flushed_at)
     ops.push_back({entry.signature, entry.site, static_cast<uint32_t>(operands.size())});
     operands.insert(operands.end(), tape.operands(entry).begin(), tape.operands(entry).end());
   }
-  for (const Slot& slot : tape.slots()) storage_bytes.push_back(slot.cell->bytes);
+  for (const Slot& slot : tape.slots()) storage_bytes.push_back(slot.bytes);
 }
 
 Departure explain_new_results(const std::shared_ptr<const Outline>& outline, const Tape& tape,

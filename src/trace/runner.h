@@ -1,23 +1,36 @@
-// Runs tapes: finds or compiles their programs, recovers from failures, and reports on both.
+// Finds or compiles the programs of tapes, runs them, and reports on both.
 #pragma once
 
 #include <memory>
 
+#include "trace/job.h"
 #include "trace/observer.h"
-#include "trace/program_cache.h"
 
 namespace tarry::trace {
 
 enum class JitMode : uint8_t { Auto, Always, Never };
 
-// Belongs to the tracer's lock.
+struct Backends {
+  runtime::Backend& device;
+  runtime::Backend& host;  // may be the same
+  int device_count = 1;
+  bool asynchronous = false;
+};
+
+// Belongs to the tracer's lock, except for `execute`.
 class Runner {
  public:
-  Runner(Frontend& frontend, runtime::Backend& backend, const Profiler& profiler)
-      : frontend_(frontend), backend_(backend), profiler_(profiler) {}
+  Runner(Frontend& frontend, const Backends& backends, const Profiler& profiler)
+      : frontend_(frontend), backends_(backends), profiler_(profiler) {}
 
-  // Computes all that is pending and alive, and empties the tape.
-  void run(Tape& tape, const Trigger& trigger);
+  // Gives the report its program, unless it has one or is to run op by op. Changes no cell.
+  void prepare(RunReport& report);
+  // Whether somebody wants to know how long each step of a program takes.
+  bool is_timed() const { return profiler_.is_active() || (observer && observer->wants_times()); }
+  // Runs the job on this thread, and returns what it threw.
+  std::exception_ptr execute(Job& job, RunReport& report, bool timed) const;
+  // Tells the observer, and then raises `error`, a fault of the compiler, or a warning.
+  void finish(RunReport& report, const std::exception_ptr& error);
 
   size_t cached_graphs() const { return cache_.size(); }
   void clear_caches();
@@ -26,14 +39,12 @@ class Runner {
   std::shared_ptr<Observer> observer;
 
  private:
-  const Variant* find_or_compile(RunReport& report);
-  void execute(const Variant* variant, RunReport& report);
-  void run_op_by_op(const RunReport& report, const runtime::Monitor& monitor);
+  void find_or_compile(RunReport& report);
   runtime::Monitor make_monitor(RunReport& report) const;
   void warn_of_recompiles(const Departure& departure);
 
   Frontend& frontend_;
-  runtime::Backend& backend_;
+  Backends backends_;
   const Profiler& profiler_;
   ProgramCache cache_;
   Recompiles recompiles_;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <atomic>
 #include "runtime/backend.h"
 
 namespace tarry::trace {
@@ -16,9 +17,23 @@ struct TensorType {
   std::optional<ir::DType> dtype;  // empty if the IR has no such type: then it is only bytes
   std::string_view dtype_name;
   int element_bytes = 0;
-  ir::Strided layout;  // its offset is a run-time word, and 0 here
+  ir::Strided layout;             // its offset is a run-time word, and 0 here
+  std::optional<ir::DType> part;  // of a complex number
 
   int64_t span_bytes() const { return layout.span() * element_bytes; }
+  bool fills(int64_t storage_bytes) const {
+    return span_bytes() == storage_bytes && layout.is_dense();
+  }
+
+  // Complex numbers as pairs in a last dimension. Other types stay as they are.
+  TensorType as_reals() const {
+    if (!part) return *this;
+    TensorType reals{part, dtype_name, element_bytes / 2, layout};
+    for (int64_t& stride : reals.layout.strides) stride *= 2;
+    reals.layout.shape.push_back(2);
+    reals.layout.strides.push_back(1);
+    return reals;
+  }
 };
 
 struct Operand {
@@ -28,7 +43,7 @@ struct Operand {
 
   // Whether the op replaces all of a storage of this size without looking at it.
   bool overwrites(int64_t storage_bytes) const {
-    return written && !read && type.span_bytes() == storage_bytes && type.layout.is_dense();
+    return written && !read && type.fills(storage_bytes);
   }
 };
 
@@ -55,7 +70,7 @@ class Signature : public runtime::HostOp {
   }
 
   std::string op_name;
-  uint64_t id = 0;
+  uint64_t id = next_id_++;
   uint64_t fingerprint = 0;  // a hash that is the same in every process
   uint64_t op_id = 0;        // shared by the signatures of one op
   std::vector<Operand> operands;
@@ -63,9 +78,15 @@ class Signature : public runtime::HostOp {
   int scalar_words = 0;
   bool effectful = false;  // it runs even if nothing uses what it computes
 
+  // It is code of the user's, or reaches outside the process, so a failed run must not repeat it.
+  bool external = false;
+  int draw_word = -1;  // the scalar word with a key for random numbers; a counter follows it
   // The lowering, if there is one. Input i is operand i and Scalar i is scalar word i. The outputs
   // are the new values of the written operands, and then the results.
   std::optional<ir::Graph> fragment;
+
+ private:
+  static inline std::atomic<uint64_t> next_id_ = 0;
 };
 
 using SignatureRef = std::shared_ptr<const Signature>;

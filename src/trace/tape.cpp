@@ -9,38 +9,42 @@ void Tape::append(const Call& call) {
   words_.insert(words_.end(), call.words.begin(), call.words.end());
   has_effects_ |= call.signature->effectful;
   for (size_t i = 0; i < call.cells.size(); ++i) {
-    Cell& cell = *call.cells[i];
-    if (cell.slot < 0) {
-      cell.slot = static_cast<int>(slots_.size());
-      slots_.push_back({cell.shared_from_this(), cell.buffer != nullptr});
-      if (cell.buffer) cell.held_by_tape = true;
-    }
-    slots_[cell.slot].written |= i >= operands.size() || operands[i].written;
-    uses_.push_back(cell.slot);
+    const int slot = slot_of(*call.cells[i]);
+    slots_[slot].written |= i >= operands.size() || operands[i].written;
+    uses_.push_back(slot);
   }
+}
+
+int Tape::slot_of(Cell& cell) {
+  if (cell.slot >= 0) return cell.slot;
+  slots_.push_back({cell.shared_from_this(), cell.bytes, cell.datum != nullptr});
+  if (cell.datum) cell.held_by_tape = true;
+  return cell.slot = static_cast<int>(slots_.size()) - 1;
 }
 
 void Tape::detach(Cell& cell) {
   if (cell.slot < 0) return;
   auto stand_in = std::make_shared<Cell>(cell.bytes);
   stand_in->alive = false;
-  stand_in->buffer = std::move(cell.buffer);
+  stand_in->datum = std::move(cell.datum);
   if (cell.held_by_tape.exchange(false)) Cell::orphaned_bytes += cell.bytes;
   slots_[cell.slot].cell = std::move(stand_in);
   cell.slot = -1;
 }
 
-void Tape::clear() {
+void Tape::release_cells() {
   for (const Slot& slot : slots_) {
     slot.cell->slot = -1;
     slot.cell->held_by_tape = false;
   }
   Cell::orphaned_bytes = 0;
-  entries_.clear();
-  slots_.clear();
-  uses_.clear();
-  words_.clear();
-  has_effects_ = false;
+}
+
+void Tape::reserve_like(const Tape& other) {
+  entries_.reserve(other.entries_.size());
+  slots_.reserve(other.slots_.size());
+  uses_.reserve(other.uses_.size());
+  words_.reserve(other.words_.size());
 }
 
 std::vector<int32_t> Tape::outputs(const Entry& entry) const {
@@ -49,13 +53,6 @@ std::vector<int32_t> Tape::outputs(const Entry& entry) const {
     if (entry.signature->operands[i].written) slots.push_back(operands(entry)[i]);
   }
   return slots;
-}
-
-void Tape::mark_lost(const std::string& why) const {
-  const auto shared = std::make_shared<const std::string>(why);
-  for (const Slot& slot : slots_) {
-    if (slot.written && !slot.cell->buffer) slot.cell->failure = shared;
-  }
 }
 
 std::vector<bool> Tape::pending_among(const std::vector<const Cell*>& cells) const {
@@ -84,7 +81,7 @@ std::vector<bool> Tape::needed_entries(std::vector<bool> wanted, bool with_effec
     if (!used) continue;
     needed[e] = true;
     for (size_t i = 0; i < slots.size(); ++i) {
-      if (signature.operands[i].overwrites(slots_[slots[i]].cell->bytes)) wanted[slots[i]] = false;
+      if (signature.operands[i].overwrites(slots_[slots[i]].bytes)) wanted[slots[i]] = false;
     }
     for (size_t i = 0; i < slots.size(); ++i) {
       if (signature.operands[i].read) wanted[slots[i]] = true;

@@ -15,6 +15,7 @@ namespace tarry::trace {
 // A storage, numbered by first use.
 struct Slot {
   std::shared_ptr<Cell> cell;
+  int64_t bytes = 0;
   bool is_input = false;  // it had data when the tape first met it
   bool written = false;
 };
@@ -34,12 +35,24 @@ struct Call {
   Site site = kNoSite;
 };
 
+// A tensor, for whoever asks about one.
+struct Root {
+  const Cell* cell;
+  TensorType type;
+  int64_t offset;
+};
+
 class Tape {
  public:
   void append(const Call& call);
   // Makes the tape forget `cell`, which is about to get a new value from outside.
   void detach(Cell& cell);
-  void clear();
+  // The cell's slot, which it gets now if it has none.
+  int slot_of(Cell& cell);
+  // Ends the recording: the cells may join another tape.
+  void release_cells();
+  // Makes room for as much as `other` has.
+  void reserve_like(const Tape& other);
 
   const std::vector<Entry>& entries() const { return entries_; }
   const std::vector<Slot>& slots() const { return slots_; }
@@ -68,9 +81,6 @@ class Tape {
   std::vector<bool> live_results() const;
   // By entry: whether one of the `wanted` slots, or an effect, depends on it.
   std::vector<bool> needed_entries(std::vector<bool> wanted, bool with_effects = true) const;
-
-  // After a failed run, says why to whoever uses a storage that is left without a value.
-  void mark_lost(const std::string& why) const;
 
  private:
   std::vector<Entry> entries_;

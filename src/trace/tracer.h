@@ -1,4 +1,5 @@
-// The lazy device: one tape shared by all threads, and the decisions of when to run it.
+// The lazy device: a tape for each device, shared by all threads, and the decisions of when to run
+// it.
 #pragma once
 
 #include <atomic>
@@ -7,6 +8,8 @@
 #include <string_view>
 #include <thread>
 
+#include <deque>
+#include "trace/lane.h"
 #include "trace/region.h"
 #include "trace/runner.h"
 
@@ -18,25 +21,37 @@ class Tracer {
   static constexpr size_t kMostEntries = size_t{1} << 15;
   static constexpr int64_t kMostOrphanedBytes = int64_t{512} << 20;
 
-  Tracer(Frontend& frontend, runtime::Backend& backend, const Profiler& profiler)
-      : frontend_(frontend), backend_(backend), runner_(frontend, backend, profiler) {}
+  Tracer(Frontend& frontend, const Backends& backends, const Profiler& profiler);
 
   Frontend& frontend() const { return frontend_; }
-  runtime::Backend& backend() const { return backend_; }
+  int device_count() const { return static_cast<int>(lanes_.size()); }
 
   void record(const Call& call);
   // Tells the observer of an op that runs at once.
   void note_unlowered(const std::string& op);
   // Computes all that is pending and alive.
   void flush(Cause cause = Cause::Sync);
+  // Waits for the programs that are queued, and raises any failure of theirs.
+  void wait();
 
-  // The cell's value, for `op`. If `to_write`, nobody else has the buffer, and no pending op needs
-  // it.
-  runtime::BufferRef read(Cell& cell, std::string_view op, bool to_write = false);
+  // The cell's value, for `op`, wherever it is.
+  runtime::BufferRef value(Cell& cell, std::string_view op, bool to_write = false);
+  // Likewise, on the host. If `to_write`, nobody else has the buffer, and no pending op needs it.
+  runtime::BufferRef read(Cell& cell, std::string_view op, bool to_write = false) {
+    return runtime::on_host(value(cell, op, to_write));
+  }
   // Gives the cell a value, and records nothing.
   void assign(Cell& cell, runtime::BufferRef buffer);
   // False for a cell that nothing has written or is going to.
   bool has_value(const Cell& cell);
+  // Whether it was to be computed by or after an op that failed.
+  bool is_lost(const Cell& cell);
+
+  // Runs a captured tape, whose `data` is still to be taken from the `cells`, by slot. Pending work
+  // runs first only if it has to. The report keeps the program for next time.
+  void replay(const std::shared_ptr<Job>& job, std::span<Cell* const> cells, RunReport& report);
+  // The same for a job whose data is the host's. Threads can do this at once.
+  void replay_on_host(Job& job, RunReport& report);
 
   // A region holds the ops of the thread that entered it. Only the outermost flushes.
   void enter(const std::shared_ptr<Region>& region);
@@ -46,7 +61,7 @@ class Tracer {
   static const Region* full_graph_region();
 
   // For whatever must see the tape or a trie, or change the runner.
-  void with_lock(const std::function<void(const Tape&, Runner&)>& work);
+  void with_lock(const std::function<void(const Tape&, Runner&)>& work, int device = 0);
 
   // In a forked child, whose copies of the locks and threads cannot be trusted.
   void disown() { disowned_ = used_; }
@@ -58,15 +73,19 @@ class Tracer {
   class Lock;
 
   void refuse_in_full_graph(std::string_view op);
-  void flush_locked(Cause cause, std::string_view op = {});
+  void flush_lanes(const Trigger& trigger);
+  void flush_lane(Lane& lane, Trigger trigger);
+  // `make_job` is called once nothing can interrupt.
+  void launch(Lane& lane, RunReport& report, const std::function<std::shared_ptr<Job>()>& make_job);
+  static Trigger trigger(Cause cause, std::string_view op = {});
 
   Frontend& frontend_;
-  runtime::Backend& backend_;
+  bool asynchronous_;
   std::mutex mutex_;
   std::atomic<std::thread::id> owner_;
-  bool used_ = false;
+  bool used_;
   bool disowned_ = false;
-  Tape tape_;
+  std::deque<Lane> lanes_;
   Runner runner_;
 };
 

@@ -13,8 +13,8 @@ class TraceTest : public testing::Test {
  protected:
   static std::shared_ptr<Cell> zero() {
     auto cell = std::make_shared<Cell>(1);
-    cell->buffer = runtime::allocate(1);
-    *cell->buffer->data() = std::byte{0};
+    cell->datum = std::make_shared<Datum>(runtime::allocate(1));
+    *cell->datum->buffer->data() = std::byte{0};
     return cell;
   }
 
@@ -24,7 +24,8 @@ class TraceTest : public testing::Test {
 
   GraphKey take_key() {
     GraphKey key(tape_);
-    tape_.clear();
+    tape_.release_cells();
+    tape_ = {};
     return key;
   }
 
@@ -57,18 +58,19 @@ TEST_F(TraceTest, AFailureStopsLaterUpdates) {
   add(x_, 5);
   add(y_, -1);
   add(x_, 5);
-  const auto failure = interpret(tape_, tape_.live_results());
+  std::vector values{x_->datum->buffer, y_->datum->buffer};
+  const auto failure = interpret({tape_, tape_.words(), tape_.live_results(), values});
   ASSERT_TRUE(failure.has_value());
   EXPECT_EQ(failure->site, -1);
-  EXPECT_EQ(*x_->buffer->data(), std::byte{5});
+  EXPECT_EQ(*values[0]->data(), std::byte{5});
 }
 
 TEST(CachedGraph, PicksTheSmallestCoveringVariant) {
   CachedGraph graph;
   graph.add({{true, true, false}});
   graph.add({{true, false, false}});
-  EXPECT_EQ(graph.covering({true, false, false}), &graph.variants[1]);
-  EXPECT_EQ(graph.covering({false, true, false}), &graph.variants[0]);
+  EXPECT_EQ(graph.covering({true, false, false}), graph.variants[1]);
+  EXPECT_EQ(graph.covering({false, true, false}), graph.variants[0]);
   EXPECT_EQ(graph.covering({false, false, true}), nullptr);
 }
 

@@ -1,8 +1,19 @@
+import os
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 
-import tarry
-from tarry._native import C
+# Neither this process nor its children may find, or leave, code in the user's cache.
+_CACHE = tempfile.TemporaryDirectory(prefix="tarry-tests-")
+os.environ["TARRY_CACHE_DIR"] = _CACHE.name
+
+import tarry  # noqa: E402
+from tarry import _cache  # noqa: E402
+from tarry._native import C  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -23,7 +34,7 @@ def clean_device():
     C.set_jit_mode(C.JitMode.always)
     tarry.metrics.clear()
     yield
-    tarry.sync()
+    tarry.sync(wait=True)
 
 
 @pytest.fixture(params=["always", "auto", "never"])
@@ -33,5 +44,50 @@ def jit(request):
 
 
 @pytest.fixture
-def empty_caches():
+def empty_caches(tmp_path_factory):
     C.clear_caches()
+    _cache.use(tmp_path_factory.mktemp("cache"))
+    yield
+    _cache.use(_CACHE.name)
+
+
+@pytest.fixture(scope="session")
+def stack_class(tmp_path_factory):
+    library, root = tmp_path_factory.mktemp("class") / "stack.so", Path(torch.__path__[0])
+    source = Path(__file__).with_name("stack_class.cpp")
+    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{root / 'include'}", f"-L{root / 'lib'}"]
+    subprocess.run(["g++", *flags, source, "-lc10", "-ltorch_cpu", "-o", library], check=True)
+    torch.classes.load_library(str(library))
+
+    @torch._library.register_fake_class("tests::Stack")
+    class FakeStack:
+        def __init__(self, items):
+            self.items = list(items)
+
+        @classmethod
+        def __obj_unflatten__(cls, fields):
+            return cls(**dict(fields))
+
+        def push(self, x):
+            self.items.append(x)
+
+        def pop(self):
+            return self.items.pop()
+
+        def size(self):
+            return len(self.items)
+
+    return torch.classes.tests.Stack
+
+
+@pytest.fixture
+def stack(stack_class):
+    return stack_class()
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

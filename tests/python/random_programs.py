@@ -1,35 +1,66 @@
 """Seeded random programs of views, updates in place, broadcasts, reductions and reads.
 
 Values are small integers in every dtype, so that results are exact in any order of summation.
-Run this file with a range of seeds to check more of them.
+Run this file to check more of them, on the backend that the environment selects.
 """
 
+import argparse
+import contextlib
 import math
 import random
 import sys
+import warnings
 
 import torch
 
 import tarry
+from tarry._native import C
 
 DTYPES = [torch.float32] * 4 + [torch.float64, torch.int64, torch.int32, torch.bfloat16]
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 17, 33, 64, 130]
 MOST_ELEMENTS = 300_000
 
 
+def data(shape, dtype, low, high, seed, device):
+    noise = torch.Generator().manual_seed(seed)
+    return torch.randint(low, high, shape, generator=noise).to(dtype).to(device)
+
+
+def attempt(update):
+    """Eager refuses some overlaps, and the device must refuse the same ones."""
+    try:
+        update()
+    except RuntimeError:
+        return torch.tensor(False)
+    return torch.tensor(True)
+
+
+def new_scope(device, reads):
+    def read(tensor):
+        reads.append(tensor.to("cpu", copy=True))
+
+    sync = tarry.sync if device == "xla" else lambda: None
+    return {
+        "torch": torch,
+        "device": device,
+        "data": data,
+        "attempt": attempt,
+        "read": read,
+        "sync": sync,
+    }
+
+
 class Program:
-    """Runs on two lists of tensors at once, and keeps its own source for the failure message."""
+    """Writes its lines while it runs them in eager, which tells it every shape."""
 
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.noise = torch.Generator().manual_seed(seed)
-        self.scopes = [{"torch": torch, "device": device} for device in ("cpu", "xla")]
-        self.names, self.lines = [], []
+        self.reads, self.names, self.lines = [], [], []
+        self.scope = new_scope("cpu", self.reads)
 
     def execute(self, line):
         self.lines.append(line)
-        for scope in self.scopes:
-            exec(line, scope)
+        exec(line, self.scope)
 
     def define(self, expression):
         self.names.append(f"t{len(self.lines)}")
@@ -37,16 +68,14 @@ class Program:
         return self.names[-1]
 
     def __getitem__(self, name):
-        return self.scopes[0][name]
+        return self.scope[name]
 
     def pick(self):
         return self.random.choice(self.names[-3:] if self.random.random() < 0.6 else self.names)
 
     def data(self, shape, dtype, low=-3, high=4):
-        host = torch.randint(low, high, shape, generator=self.noise).to(dtype)
-        for scope in self.scopes:
-            scope["host"] = host
-        return self.define(f"host.to(device, copy=True)  # {list(shape)} {dtype}")
+        seed = self.random.randrange(1000)
+        return self.define(f"data({list(shape)}, {dtype}, {low}, {high}, {seed}, device)")
 
     def fresh(self):
         shape = self.random.choices(SIZES, k=self.random.randint(0, 4))
@@ -140,7 +169,12 @@ class Program:
         if size > 1 and not overlaps_itself(self[x]):
             n = self.random.randint(1, size - 1)
             a, b = self.random.randint(0, size - n), self.random.randint(0, size - n)
-            self.execute(f"{x}.narrow({dim}, {a}, {n}).copy_(-{x}.narrow({dim}, {b}, {n}))")
+            target, source = (f"{x}.narrow({dim}, {start}, {n})" for start in (a, b))
+            # With more elements, eager's own threads would race.
+            if self[x].numel() < 2000 and self.random.random() < 0.3:
+                self.execute(f"read(attempt(lambda: {target}.sub_({source}).clamp_(-9, 9)))")
+            else:
+                self.execute(f"{target}.copy_(-{source})")
 
     def index(self, x, dim, size):
         if self[x].numel() * 2 > MOST_ELEMENTS:
@@ -153,6 +187,9 @@ class Program:
             f"{x}.index_add({dim}, {i}, {x}.index_select({dim}, {i})).clamp(-9, 9)",
             f"torch.cat([{x}, -{x}.narrow({dim}, 0, 1)], {dim})",
             f"{x}.sort({dim}).values",
+            f"{x}.contiguous().median({dim}).values",
+            f"{x}.roll({self.random.randint(-3, 3)}, {dim})",
+            f"{x}.index_fill({dim}, {i}, 2)",
         ]
         self.define(self.random.choice(options))
 
@@ -163,13 +200,6 @@ class Program:
             w = self.data([columns, size] if transposed else [size, columns], torch.float32)
             self.define(f"({x}.float().movedim({dim}, -1) @ {w}{'.T' * transposed}) % 7")
 
-    def compare(self, name):
-        want, got = (scope[name] for scope in self.scopes)
-        source = "\n".join(self.lines)
-        torch.testing.assert_close(
-            got.cpu(), want, rtol=0, atol=0, msg=lambda why: f"{name}: {why}\n{source}"
-        )
-
     def run(self, length):
         self.fresh()
         anywhere = [self.pointwise] * 4 + [self.update] * 2
@@ -179,9 +209,9 @@ class Program:
             if luck < 0.04:
                 self.fresh()
             elif luck < 0.06:
-                self.compare(x)
+                self.execute(f"read({x})")
             elif luck < 0.08:
-                tarry.sync()
+                self.execute("sync()")
             elif self[x].dim() == 0:
                 self.random.choice(anywhere)(x)
             else:
@@ -191,7 +221,7 @@ class Program:
             if len(self.names) > 2 and self.random.random() < 0.6:
                 self.execute(f"del {self.names.pop(self.random.randrange(len(self.names) - 1))}")
         for name in self.names:
-            self.compare(name)
+            self.execute(f"read({name})")
 
 
 def overlaps_itself(tensor):
@@ -200,11 +230,69 @@ def overlaps_itself(tensor):
     return positions.unique().numel() < tensor.numel()
 
 
+def reads_of(lines, device):
+    reads = []
+    scope = new_scope(device, reads)
+    for line in lines:
+        exec(line, scope)
+    return reads
+
+
+def fault_in(lines, want=None):
+    """Return how the device differs from eager, or None. Lines that eager refuses have no fault."""
+    try:
+        want = want or reads_of(lines, "cpu")
+    except Exception:
+        return None
+    try:
+        torch.testing.assert_close(reads_of(lines, "xla"), want, rtol=0, atol=0)
+    except Exception as error:
+        with contextlib.suppress(Exception):
+            tarry.sync(wait=True)
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def shrink(lines, fails):
+    """Drop runs of lines, and then single ones, for as long as the rest still fails."""
+    size = max(len(lines) // 2, 1)
+    while True:
+        before = len(lines)
+        for start in reversed(range(0, len(lines), size)):
+            if fails(rest := lines[:start] + lines[start + size :]):
+                lines = rest
+        if size == 1 and len(lines) == before:
+            return lines
+        size = max(size // 2, 1)
+
+
 def check_program(seed):
-    Program(seed).run(length=5 + seed % 40)
+    program = Program(seed)
+    program.run(length=5 + seed % 40)
+    if fault := fault_in(program.lines, program.reads):
+        lines = shrink(program.lines, fault_in)
+        raise AssertionError("\n".join([f"Seed {seed}: {fault_in(lines) or fault}", *lines]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("end", type=int)
+    parser.add_argument("--jit", nargs="+", default=list(C.JitMode.__members__))
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", "Tarry keeps recompiling")
+    failures = 0
+    for seed in range(args.first, args.end):
+        for mode in args.jit:
+            C.set_jit_mode(C.JitMode.__members__[mode])
+            try:
+                check_program(seed)
+            except AssertionError as error:
+                failures += 1
+                print(f"TARRY_JIT={mode}", error, flush=True)
+    print(f"{args.end - args.first} programs, {failures} failures")
+    return int(failures > 0)
 
 
 if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-        print(seed, end=" ", flush=True)
-        check_program(seed)
+    sys.exit(main())

@@ -9,6 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tarry import metrics
+from tarry._native import C
+
+ON_XLA = os.environ.get("TARRY_BACKEND") == "pjrt"
+ASYNCHRONOUS = ON_XLA or os.environ.get("TARRY_ASYNC") == "1"
 
 
 def count(name):
@@ -16,6 +20,7 @@ def count(name):
 
 
 def executions():
+    C.wait()
     return (metrics.metric_data("ExecuteTime") or (0,))[0]
 
 
@@ -60,12 +65,14 @@ def run(function, arguments, device, grad):
     return outputs, inputs, gradients
 
 
-def check(function, *arguments, grad=True, lowered=True, **tolerances):
+def check(function, *arguments, grad=True, lowered=True, strides=True, **tolerances):
     """Compare results, their strides, the arguments afterwards, and gradients."""
     want = run(function, arguments, "cpu", grad)
     got = run(function, arguments, "xla", grad)
     assert_same(got, want, **tolerances)
-    assert [*map(significant_strides, got[0])] == [*map(significant_strides, want[0])]
+    assert not strides or [*map(significant_strides, got[0])] == [
+        *map(significant_strides, want[0])
+    ]
     assert not lowered or not unlowered()
 
 

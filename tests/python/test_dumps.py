@@ -12,7 +12,7 @@ import torch, tarry
 x = torch.ones(3).to("xla")
 @tarry.compile(name="double")
 def f(x):
-    return x.sort().values * 2
+    return x.cummax(0).values * 2
 for _ in range(2):
     y = f(x + 1)
 print((y - 1).tolist())
@@ -75,7 +75,9 @@ def test_a_dump_runs_and_changes_nothing(format):
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match="'json', but must be one of: text, dot, llvm"):
+    with pytest.raises(
+        ValueError, match="'json', but must be one of: text, dot, hlo, stablehlo, llvm"
+    ):
         tarry.dump([], "json")
     with pytest.raises(ValueError, match="on cpu"):
         tarry.dump(torch.ones(1))
@@ -111,7 +113,7 @@ def test_an_unwritable_path_warns_once_and_stops_nothing(tmp_path):
 @pytest.mark.parametrize(
     "name,allowed",
     [
-        ("XLA_SAVE_TENSORS_FMT", "text, dot, llvm"),
+        ("XLA_SAVE_TENSORS_FMT", "text, dot, hlo, stablehlo, llvm"),
         ("PT_XLA_DEBUG", "1, true, 0, false"),
         ("PT_XLA_DEBUG_LEVEL", "0, 1, 2"),
     ],
@@ -144,7 +146,7 @@ def test_full_debugging_adds_executions_and_advice():
     assert "keeps recompiling" not in run.stderr
     for advice in (
         "CompileTime too frequent: 16 counts during 15 steps",
-        "Op(s) not lowered: aten::sort",
+        "Op(s) not lowered: aten::_cummax_helper",
         "Unlowered Op usage summary",
     ):
         assert f"pt-xla-profiler: {advice}" in run.stdout

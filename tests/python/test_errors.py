@@ -74,12 +74,6 @@ def test_a_number_is_checked_on_every_call():
         x.remainder(0)
 
 
-def test_autocast_is_refused():
-    x = torch.ones(2, 2).to("xla")
-    with pytest.raises(NotImplementedError, match="Autocast"), torch.autocast("xla"):
-        x @ x
-
-
 def test_devices_do_not_mix():
     x = torch.ones(3).to("xla")
     for mix in (lambda: x + torch.ones(3), lambda: torch.ones(3).add_(x)):

@@ -22,7 +22,7 @@ def section(report, title):
 
 def test_graphs_syncs_and_unlowered_ops_are_counted_by_line(jit):
     def step(x):
-        y = x.sort().values
+        y = x.cummax(0).values
         return (y * 2).sum().item()
 
     with tarry.explain() as report:
@@ -40,8 +40,8 @@ def test_graphs_syncs_and_unlowered_ops_are_counted_by_line(jit):
     assert (ops, runs, place) == ("3", "3", second)
     assert 15 < float(memory.removesuffix(" KB")) < 24
     assert section(report, "Forced syncs")[0][:2] == ["3", second]
-    assert section(report, "Ops without") == [["3", first, "aten::sort"]]
-    assert ["aten::sort", first] in [row[-2:] for row in section(report, "Slowest")]
+    assert section(report, "Ops without") == [["3", first, "aten::_cummax_helper"]]
+    assert ["aten::_cummax_helper", first] in [row[-2:] for row in section(report, "Slowest")]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ class Tags(HTMLParser):
 def test_the_page_is_self_contained_and_keeps_names_as_text():
     name = '<script src="x">alert(1)<'
     f = tarry.compile(
-        eval(compile("lambda x: x.sort().values + 1", "<img src=x>.py", "eval")), name=name
+        eval(compile("lambda x: x.cummax(0).values + 1", "<img src=x>.py", "eval")), name=name
     )
     with tarry.explain() as report:
         f(ones(2)), f(ones(3))

@@ -20,13 +20,13 @@ def compiles():
 
 def test_ops_wait_for_a_sync_and_then_form_one_program(jit):
     x = data(4, 4)
-    results = [(x @ x).relu(), x.sort().values + 1]
+    results = [(x @ x).relu(), x.cumprod(0) + 1]
     assert executions() == 0
     tarry.sync()
     assert executions() == 1
     assert all(result.cpu().shape == (4, 4) for result in results)
     assert executions() == 1
-    assert unlowered() == {"aten::sort"}
+    assert unlowered() == {"aten::cumprod"}
 
 
 def test_nothing_pending_runs_nothing(jit):
@@ -40,7 +40,7 @@ def test_nothing_pending_runs_nothing(jit):
 
 def test_dropped_work_is_not_run(jit):
     x = data(8, 8)
-    (x @ x).sort()
+    (x @ x).cumprod(0)
     tarry.sync()
     assert executions() == 0
 

@@ -30,13 +30,14 @@ def test_each_run_is_one_sample(empty_caches):
         "UncachedCompile": 1,
         "KernelCompile": 1,
         "MarkStep": 3,
+        "PersistentCacheMiss": 1,
         "xla::add_": 3,
     }
 
 
 def test_the_report_has_pytorch_xlas_format():
     for _ in range(2):
-        torch.ones(3).to("xla").sort().values[0].item()
+        torch.ones(3).to("xla").cumprod(0)[0].item()
     duration = r"(\d+[a-z]+)*\d{3}\.\d{3}us"
     assert re.search(
         rf"Metric: ExecuteTime\n  TotalSamples: 2\n  Accumulator: {duration}\n"
@@ -44,6 +45,6 @@ def test_the_report_has_pytorch_xlas_format():
         rf"  Percentiles: 1%={duration}; 5%=",
         metrics.report(),
     )
-    assert "Counter: aten::sort\n  Value: 2\n" in metrics.report()
+    assert "Counter: aten::cumprod\n  Value: 2\n" in metrics.report()
     assert "Counter: aten::_local_scalar_dense\n  Value: 2\n" in metrics.report()
     assert metrics._duration(1_405_211_447) == "01s405ms211.447us"

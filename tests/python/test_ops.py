@@ -1,11 +1,12 @@
 """Each lowering against eager: values, strides and gradients, with no host call."""
 
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, unlowered
+from support import ON_XLA, check, unlowered
 
 torch.manual_seed(0)
 R = torch.randn
@@ -23,6 +24,9 @@ HEADS = R(2, 9, 4, 8).transpose(1, 2)
 SPECIAL = torch.tensor(
     [0.0, -0.0, 1, -1, 1e-42, -1e-42, 3e38, 88.8, -104, math.inf, -math.inf, math.nan]
 )
+
+# XLA's CPU plugin flushes subnormal numbers to zero.
+SPECIAL = SPECIAL[(SPECIAL == 0) | ~(SPECIAL.abs() < 1e-38)] if ON_XLA else SPECIAL
 
 UNARY = "neg abs exp expm1 tanh erf sin cos atan sinh cosh sigmoid relu floor ceil round trunc frac"
 UNARY += " sign reciprocal square isnan isinf isposinf isneginf isfinite logical_not"
@@ -45,6 +49,18 @@ def attention(q, k, v, **options):
 
 
 CASES = {
+    "hardshrink": (F.hardshrink, X),
+    "sort": (lambda x: (x.sort(0, descending=True), x.topk(3, largest=False)), X),
+    "average_pools": (lambda x: (F.avg_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, (4, 5))), LAST),
+    "max_pool3d": (lambda x: F.max_pool3d(x, 2, padding=1), IMAGES),
+    "pads": (lambda x: [F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate")], IMAGES),
+    "group_norm": (lambda x, w: F.group_norm(x, 2, w, -w), IMAGES, R(6)),
+    "scatter_amax": (
+        lambda x, i: x.detach().scatter_reduce(0, i % 5, x.detach() * 2, "amax"),
+        X,
+        INTS,
+    ),
+    "spectrum": (lambda x: torch.fft.irfft(torch.fft.rfft(x.detach()), norm="ortho"), X[:, :36]),
     **{name: (getattr(torch, name), X) for name in UNARY.split()},
     **{
         name: (getattr(torch, name), POSITIVE)
@@ -190,6 +206,7 @@ def test_halves(name, dtype):
     check(function, *[t.to(dtype) for t in arguments], grad=False)
 
 
+@pytest.mark.skipif(ON_XLA, reason="of the CPU engine's own functions")
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin", "cos", "sigmoid"])
 def test_vector_math_is_within_a_few_ulp_over_every_magnitude(name):
     bits = torch.randint(-(2**31), 2**31, (200_000,)).int()
@@ -240,16 +257,58 @@ def test_matmul_paths(m, k, n, layout, dtype):
     check(products, a, b, draw(n), draw(m, n), grad=False, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("seed", range(12 if ON_XLA else 80))
+def test_random_convolutions(seed):
+    r = random.Random(seed)
+    rank, groups, transposed = (
+        r.choice([1, 2, 2, 2, 3]),
+        r.choice([1, 1, 1, 2, 5]),
+        r.random() < 0.25,
+    )
+    inputs, outputs = (
+        r.choice([1, 1, 3, 8, 17, 70, 140][: 8 - rank - (groups > 1)]) for _ in range(2)
+    )
+    size, stride, padding, dilation = (
+        [r.randint(*b) for _ in range(rank)] for b in [(1, 4), (1, 3), (0, 2), (1, 2)]
+    )
+    space = [
+        d * (k - 1) + 1 + 2 * p + r.randrange(40 // rank**2 + 1)
+        for k, p, d in zip(size, padding, dilation, strict=True)
+    ]
+    extra = [r.randrange(s) * transposed for s in stride]
+
+    def draw(*shape):
+        x = torch.randint(-2, 3, shape).to(torch.float64 if seed % 5 == 0 else torch.float32)
+        return (
+            x.movedim(1, -1).contiguous().movedim(-1, 1)
+            if len(shape) == 4 and r.random() < 0.4
+            else x
+        )
+
+    def convolve(x, weight, bias):
+        return torch.convolution(
+            x, weight, bias, stride, padding, dilation, transposed, extra, groups
+        )
+
+    weight = (
+        draw(inputs * groups, outputs, *size)
+        if transposed
+        else draw(outputs * groups, inputs, *size)
+    )
+    x = draw(r.randint(1, 3), inputs * groups, *space)
+    check(convolve, x, weight, draw(outputs * groups), strides=False, rtol=1e-4, atol=2e-3)
+
+
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.sort(1),
-        lambda x: x.topk(3),
+        lambda x: x.median(1),
+        lambda x: x.cumprod(1),
         lambda x: torch.linalg.qr(x.t()).R,
         lambda x: torch.fft.rfft(x).abs(),
         lambda x: x[x > 0],
         lambda x: x.detach().round().unique(return_counts=True),
-        lambda x: F.interpolate(x[None], scale_factor=2.0),
+        lambda x: F.interpolate(x[None, None], 9, mode="bilinear", antialias=True),
         lambda x: x.detach().clone().lgamma_(),
         lambda x: torch.cummax(x, 0),
     ],

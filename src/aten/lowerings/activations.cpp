@@ -1,6 +1,7 @@
 // Activations and their gradients. A backward op takes the incoming gradient first.
 #include <numbers>
 
+#include <cmath>
 #include "aten/lowerings/elementwise.h"
 
 namespace tarry::aten {
@@ -90,6 +91,29 @@ void add_activations(Rules& rules) {
   rules.add("sigmoid_backward", elementwise([](X x) { return x[0] * (1 - x[1]) * x[1]; }));
   rules.add("tanh_backward",
             elementwise([](X x) { return x[0] * fma(-x[1], x[1], x[1].constant(1)); }));
+  for (const char* name : {"hardshrink_backward", "softshrink_backward"}) {
+    rules.add(name, elementwise([](X x) { return where(abs(x[1]) <= x[2], 0, x[0]); }));
+  }
+  rules.add("hardshrink", elementwise([](X x) { return where(abs(x[0]) <= x[1], 0, x[0]); }));
+  rules.add("softshrink", elementwise([](X x) {
+              x.call().require_not_negative(1);
+              return where(x[0] > x[1], x[0] - x[1], where(x[0] < -x[1], x[0] + x[1], x[0] * 0));
+            }));
+  rules.add("logit", elementwise([](X x) {
+              require(!is_half(x.dtype()));
+              Expr p = x[0];
+              if (x.call().has(1)) {
+                x.call().require_not_negative(1);
+                p = where(p < x[1], x[1], minimum(p, 1 - x[1]));
+              }
+              return log(p / (1 - p));
+            }));
+  rules.add("logit_backward", elementwise([](X x) {
+              const Expr slope = x[0] / (x[1] * (1 - x[1]));
+              if (!x.call().has(2)) return where((x[1] < 0) | (x[1] > 1), std::nan(""), slope);
+              x.call().require_not_negative(2);
+              return where((x[1] < x[2]) | (x[1] > 1 - x[2]), 0, slope);
+            }));
   rules.add("gelu", elementwise(gelu));
   rules.add("gelu_backward", elementwise(gelu_backward));
   rules.add("silu", elementwise([](X x) { return x[0] / (1 + exp(-x[0])); }));

@@ -1,6 +1,8 @@
 // Arithmetic and the elementary functions.
 #include <cmath>
 
+#include <limits>
+#include <numbers>
 #include "aten/lowerings/elementwise.h"
 
 namespace tarry::aten {
@@ -8,6 +10,7 @@ namespace {
 
 using X = const Operands&;
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int kLargestIntegerPower = 64;
 
 // For halves, ATen keeps a one-element factor or divisor at float precision.
@@ -85,9 +88,74 @@ Expr lerp(X x) {
 
 Expr sign(X x) { return (x[0] > 0).to(x[0].dtype()) - (x[0] < 0).to(x[0].dtype()); }
 
+// Past this, 1 is lost beside a square, and the square may overflow.
+constexpr double kHuge = 0x1p28;
+
+Expr asinh(X x) {
+  const Expr a = abs(x[0]);
+  const Expr y =
+      where(a > kHuge, log(a) + std::numbers::ln2, log1p(a + a * a / (1 + sqrt(1 + a * a))));
+  return where(eq(a, 0), x[0], where(x[0] < 0, -y, y));
+}
+
+Expr acosh(X x) {
+  const Expr t = x[0] - 1;
+  return where(x[0] > kHuge, log(x[0]) + std::numbers::ln2, log1p(t + sqrt(t) * sqrt(t + 2)));
+}
+
+Expr hypot(X x) {
+  const Expr large = maximum(abs(x[0]), abs(x[1]));
+  const Expr ratio = minimum(abs(x[0]), abs(x[1])) / large;
+  const Expr infinite = eq(abs(x[0]), kInfinity) | eq(abs(x[1]), kInfinity);
+  return where(infinite, kInfinity, where(eq(large, 0), large, large * sqrt(1 + ratio * ratio)));
+}
+
+// By a constant, as a product or a floored quotient.
+Expr shifted(X x, bool left) {
+  const int64_t places = x.call()[1].toInt();
+  require(is_integer(x.dtype()) && places >= 0 && places < 8 * size_of(x.dtype()) - 1);
+  const Expr factor(x.call().builder(),
+                    x.call().builder().integer(x.dtype(), int64_t{1} << places));
+  return left ? x[0] * factor : (x[0] - (x[0] & (factor - 1))) / factor;
+}
+
+Expr sign_bit(const Expr& x) {
+  if (!is_float(x.dtype())) return x.to(DType::I64) < 0;
+  const DType bits = x.dtype() == DType::F32 ? DType::I32 : DType::I64;
+  return apply(Prim::Bitcast, {x}, {{bits, x.shape()}})[0] < 0;
+}
+
+Expr nan_to_num(X x) {
+  require(x.dtype() == DType::F32 || x.dtype() == DType::F64);
+  const double most = x.dtype() == DType::F32 ? std::numeric_limits<float>::max()
+                                              : std::numeric_limits<double>::max();
+  const auto given = [&](int i, double otherwise) {
+    return x.call().has(i) ? x[i] : x[0].constant(otherwise);
+  };
+  return where(isnan(x[0]), given(1, 0),
+               where(eq(x[0], kInfinity), given(2, most),
+                     where(eq(x[0], -kInfinity), given(3, -most), x[0])));
+}
+
 }  // namespace
 
 void add_arithmetic(Rules& rules) {
+  rules.add("asinh", elementwise(asinh));
+  rules.add("acosh", elementwise(acosh));
+  rules.add("atanh", elementwise([](X x) { return 0.5 * (log1p(x[0]) - log1p(-x[0])); }));
+  rules.add("exp2", elementwise([](X x) { return pow(2, x[0]); }));
+  rules.add("__lshift__.Scalar",
+            specialising("other", elementwise([](X x) { return shifted(x, true); })));
+  rules.add("__rshift__.Scalar",
+            specialising("other", elementwise([](X x) { return shifted(x, false); })));
+  rules.add("angle", elementwise([](X x) {
+              return where(isnan(x[0]), x[0], where(x[0] < 0, x[0].constant(std::numbers::pi), 0));
+            }));
+  rules.add("hypot", elementwise(hypot));
+  rules.add("nan_to_num", elementwise(nan_to_num));
+  rules.add("signbit", elementwise([](X x) { return sign_bit(x[0]); }, ComputeIn::First));
+  rules.add("copysign.Tensor",
+            elementwise([](X x) { return where(sign_bit(x[1]), -abs(x[0]), abs(x[0])); }));
   for (Prim prim : {Prim::Neg, Prim::Abs, Prim::Sqrt, Prim::Exp, Prim::Log, Prim::Tanh, Prim::Erf,
                     Prim::Sin, Prim::Cos, Prim::Expm1, Prim::Log1p, Prim::Log2, Prim::Log10,
                     Prim::Tan, Prim::Asin, Prim::Acos, Prim::Atan, Prim::Sinh, Prim::Cosh}) {

@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "aten/lowerings/elementwise.h"
+#include "ir/text.h"
 
 namespace tarry::aten {
 namespace {
@@ -62,6 +63,12 @@ void add_comparisons(Rules& rules) {
   }
   for (const char* name : {"minimum", "clamp_max", "clamp_max.Tensor"}) {
     rules.add(name, elementwise([](X x) { return minimum(x[0], x[1]); }));
+  }
+  for (const Prim prim : {Prim::Max, Prim::Min}) {
+    rules.add(concat('f', info(prim).name), elementwise([prim](X x) {
+                return where(isnan(x[0]), x[1],
+                             where(isnan(x[1]), x[0], apply(prim, {x[0], x[1]})));
+              }));
   }
   rules.add("clamp", elementwise(clamp));
   rules.add("clamp.Tensor", elementwise(clamp));

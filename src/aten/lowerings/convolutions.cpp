@@ -4,6 +4,7 @@
 
 #include "aten/lowering.h"
 #include "ir/library.h"
+#include "ir/text.h"
 
 namespace tarry::aten {
 namespace {
@@ -80,33 +81,54 @@ void convolution_backward(Call& call) {
   ir::Type output;
   WindowAttrs w = convolution_window(call, 1, output);
   require(call.tensor(0).type() == output);
-  const std::array<ir::Type, 3> all{
-      call.tensor(1).type(), call.tensor(2).type(), {output.dtype, {output.shape[1]}}};
+  const Expr grad = call.tensor(0);
   const auto wanted = call[10].toBoolList();
   std::vector<ir::Type> types;
-  for (size_t i = 0; i < all.size(); ++i) {
+  for (const int i : {0, 1}) {
     if (!wanted[i]) continue;
     w.wanted |= 1 << i;
-    types.push_back(in_order(all[i], w));
+    types.push_back(in_order(call.tensor(i + 1).type(), w));
   }
-  require(!types.empty());
-  const std::vector<Expr> gradients = apply(
-      Prim::ConvolutionBackward, {call.tensor(0), call.tensor(1), call.tensor(2)}, types, w.pack());
+  const std::vector<Expr> gradients =
+      types.empty() ? std::vector<Expr>()
+                    : apply(Prim::ConvolutionBackward, {grad, call.tensor(1), call.tensor(2)},
+                            types, w.pack());
   auto next = gradients.begin();
-  for (size_t i = 0; i < all.size(); ++i)
-    wanted[i] ? results(call, {*next++}, w) : call.undefined_result();
+  for (const int i : {0, 1}) wanted[i] ? results(call, {*next++}, w) : call.undefined_result();
+  Dims others = ir::all_dims(grad.rank());
+  others.erase(others.begin() + 1);
+  wanted[2] ? call.result(sum(grad.widen(), others).to(grad.dtype()).reshape({grad.size(1)}))
+            : call.undefined_result();
 }
 
-WindowAttrs pooling_window(Call& call, int at, ir::Type& output) {
-  output = call.tensor(at).type();
-  require(is_float(output.dtype) && output.rank() == 4);
-  WindowAttrs w{.size = settings(call, at + 1, 2, 1),
-                .stride = settings(call, call[at + 2].toListRef().empty() ? at + 1 : at + 2, 2, 1),
-                .padding = settings(call, at + 3, 2, 0),
-                .dilation = settings(call, at + 4, 2, 1),
-                .ceil_mode = call[at + 5].toBool(),
-                .channels_last = is_channels_last(call.meta(at))};
-  for (int d = 0; d < 2; ++d) {
+// With a batch of one, if it has none.
+Expr batched(Call& call, int i, int space) {
+  const Expr x = call.tensor(i);
+  Dims shape = x.shape();
+  if (x.rank() == space + 1) {
+    require(call.meta(i).is_contiguous());
+    shape.insert(shape.begin(), 1);
+  }
+  return x.reshape(shape);
+}
+
+void pooled_results(Call& call, const std::vector<Expr>& values, const WindowAttrs& w) {
+  if (call.meta(0).dim() == values[0].rank()) return results(call, values, w);
+  for (const Expr& value : values)
+    call.result(value.reshape({value.shape().begin() + 1, value.shape().end()}));
+}
+
+WindowAttrs pooling_window(Call& call, int at, int space, ir::Type& output) {
+  output = batched(call, at, space).type();
+  require(is_float(output.dtype) && output.rank() == space + 2);
+  WindowAttrs w{
+      .size = settings(call, at + 1, space, 1),
+      .stride = settings(call, call[at + 2].toListRef().empty() ? at + 1 : at + 2, space, 1),
+      .padding = settings(call, at + 3, space, 0),
+      .dilation = settings(call, at + 4, space, 1),
+      .ceil_mode = call[at + 5].toBool(),
+      .channels_last = call.meta(at).dim() == space + 2 && is_channels_last(call.meta(at))};
+  for (int d = 0; d < space; ++d) {
     int64_t& size = output.shape[d + 2];
     const int64_t room = size + 2 * w.padding[d] - w.dilation[d] * (w.size[d] - 1) - 1;
     require(room >= 0 && 2 * w.padding[d] <= w.size[d]);
@@ -123,7 +145,7 @@ WindowAttrs pooling_window(Call& call, int at, ir::Type& output) {
 // maximum or the last NaN. Where nothing uses the indices, they cost nothing.
 void unrolled_max_pool(Call& call, const WindowAttrs& w, const Dims& shape) {
   ir::Builder& builder = call.builder();
-  const Expr x = call.tensor(0);
+  const Expr x = batched(call, 0, 2);
   const Dims order = w.order(4);
   const Dims back = ir::inverse(order);
   Dims padded = x.shape();
@@ -156,31 +178,32 @@ void unrolled_max_pool(Call& call, const WindowAttrs& w, const Dims& shape) {
                     index);
     }
   }
-  results(call, {best.to(x.dtype()), index}, w);
+  pooled_results(call, {best.to(x.dtype()), index}, w);
 }
 
-void max_pool(Call& call) {
+void max_pool(Call& call, int space) {
   ir::Type output;
-  const WindowAttrs w = pooling_window(call, 0, output);
-  if (ir::product(w.size) <= kMostUnrolledTaps && ir::product(w.dilation) == 1) {
+  const WindowAttrs w = pooling_window(call, 0, space, output);
+  if (space == 2 && ir::product(w.size) <= kMostUnrolledTaps && ir::product(w.dilation) == 1) {
     return unrolled_max_pool(call, w, output.shape);
   }
   output = in_order(output, w);
-  results(call,
-          apply(Prim::MaxPool, {call.tensor(0)}, {output, {DType::I64, output.shape}}, w.pack()),
-          w);
+  pooled_results(call,
+                 apply(Prim::MaxPool, {batched(call, 0, space)},
+                       {output, {DType::I64, output.shape}}, w.pack()),
+                 w);
 }
 
-void max_pool_backward(Call& call) {
+void max_pool_backward(Call& call, int space) {
   ir::Type output;
-  const WindowAttrs w = pooling_window(call, 1, output);
-  const Expr x = call.tensor(1);
-  require(call.tensor(0).type() == output &&
-          call.tensor(7).type() == ir::Type{DType::I64, output.shape});
-  results(call,
-          apply(Prim::MaxPoolBackward, {call.tensor(0), x, call.tensor(7)}, {in_order(x.type(), w)},
-                w.pack()),
-          w);
+  const WindowAttrs w = pooling_window(call, 1, space, output);
+  const Expr grad = batched(call, 0, space);
+  const Expr x = batched(call, 1, space);
+  const Expr indices = batched(call, 7, space);
+  require(call.meta(0).dim() == call.meta(1).dim() && grad.type() == output &&
+          indices.type() == ir::Type{DType::I64, output.shape});
+  pooled_results(
+      call, apply(Prim::MaxPoolBackward, {grad, x, indices}, {in_order(x.type(), w)}, w.pack()), w);
 }
 
 }  // namespace
@@ -188,8 +211,11 @@ void max_pool_backward(Call& call) {
 void add_convolutions(Rules& rules) {
   rules.add("convolution", convolution);
   rules.add("convolution_backward", convolution_backward);
-  rules.add("max_pool2d_with_indices", max_pool);
-  rules.add("max_pool2d_with_indices_backward", max_pool_backward);
+  for (const int space : {2, 3}) {
+    const std::string name = concat("max_pool", space, "d_with_indices");
+    rules.add(name, [space](Call& call) { max_pool(call, space); });
+    rules.add(name + "_backward", [space](Call& call) { max_pool_backward(call, space); });
+  }
 }
 
 }  // namespace tarry::aten

@@ -25,7 +25,7 @@ at::Tensor natural_output(const Call& call) {
   config.set_check_mem_overlap(false)
       .check_all_same_dtype(false)
       .check_all_same_device(false)
-      .declare_static_dtype_and_device(at::kByte, the_device())
+      .declare_static_dtype_and_device(at::kByte, current_device())
       .add_owned_output(at::Tensor());
   for (int i = 0; i < std::ssize(arguments.values); ++i) {
     if (arguments.values[i].isTensor() && call.has(i) && !arguments.op.parameters[i].is_out) {

@@ -79,6 +79,27 @@ void triangle(Call& call, bool upper) {
   call.result(where(upper ? above >= edge : above <= edge, x, 0));
 }
 
+// Each half counts from its own end, as in eager, so that both ends are exact.
+Expr evenly_spaced(Call& call, int out_at) {
+  const DType dtype = known(call.meta(out_at).scalar_type());
+  const int64_t count = call[2].toInt();
+  require(count > 1 && is_float(dtype) && !is_half(dtype));
+  const Expr start = call.number(0, dtype);
+  const Expr end = call.number(1, dtype);
+  const Expr step = (end - start) / static_cast<double>(count - 1);
+  const Expr i = iota(call.builder(), count);
+  const int64_t half = count / 2;
+  return where(i < static_cast<double>(half), start + step * i.to(dtype),
+               end - step * (static_cast<double>(count - 1) - i).to(dtype));
+}
+
+void eye(Call& call) {
+  require(call[0].toInt() > 0 && call[1].toInt() > 0);
+  const Expr rows = iota(call.builder(), call[0].toInt()).along(0, 2);
+  call.result(
+      eq(rows, iota(call.builder(), call[1].toInt())).to(known(call.meta(2).scalar_type())));
+}
+
 void draw(Call& call, Prim prim) {
   const ir::Type type{known(call[3].toScalarType()), call[0].toIntVector()};
   require(type.numel() > 0);
@@ -93,6 +114,8 @@ void add_factories(Rules& rules) {
   rules.add("fill_.Tensor", fill);
   rules.add("zero_", [](Call& call) { fill_with(call, call.tensor(0).constant(0)); });
   rules.add("arange.start_out", arange);
+  rules.add("linspace.out", [](Call& call) { call.result(evenly_spaced(call, 3)); });
+  rules.add("eye.m_out", eye);
   rules.add("cat", cat);
   rules.add("tril", [](Call& call) { triangle(call, false); });
   rules.add("triu", [](Call& call) { triangle(call, true); });

@@ -17,7 +17,7 @@ Expr checked(const Expr& index, int64_t size, bool wraps = false) {
 // Eager's sums of these round at every step, or saturate.
 Expr scatter_add(const Expr& x, int64_t dim, const Expr& index, const Expr& update) {
   require(!is_half(x.dtype()) && x.dtype() != DType::Bool);
-  return scatter(x, dim, index, update, true);
+  return scatter(x, dim, index, update, ir::Combine::Add);
 }
 
 Expr vector_of_indices(Call& call, const Expr& x, int64_t dim) {
@@ -39,7 +39,7 @@ void index_update(Call& call, bool add) {
   require(source.rank() == x.rank() && source.size(dim) == index.numel());
   require(add || call.meta(2).scalar_type() == at::kLong);
   call.result(add ? scatter_add(x, dim, index, source * call.number(4, x.dtype()))
-                  : scatter(x, dim, index, source, false));
+                  : scatter(x, dim, index, source, ir::Combine::Replace));
 }
 
 // The leading part of `x` that has the shape of `index`, but for dimension `except`.
@@ -65,7 +65,8 @@ void scatter_elements(Call& call, bool add) {
                           ? corner(call.tensor(3), index, -1)
                           : call.number(3, x.dtype()).expand(index.shape());
   require(index.rank() == x.rank());
-  call.result(add ? scatter_add(x, dim, index, source) : scatter(x, dim, index, source, false));
+  call.result(add ? scatter_add(x, dim, index, source)
+                  : scatter(x, dim, index, source, ir::Combine::Replace));
 }
 
 // Advanced indexing, as one index into the middle dimension of a three-dimensional table.
@@ -133,8 +134,8 @@ void index_put(Call& call) {
   }
   const Advanced a(call);
   values = values.expand(a.picked).reshape({a.table.size(0), a.index.numel(), a.table.size(2)});
-  const Expr table =
-      add ? scatter_add(a.table, 1, a.index, values) : scatter(a.table, 1, a.index, values, false);
+  const Expr table = add ? scatter_add(a.table, 1, a.index, values)
+                         : scatter(a.table, 1, a.index, values, ir::Combine::Replace);
   call.result(table.reshape(ir::permuted(x.shape(), a.order)).permute(ir::inverse(a.order)));
 }
 

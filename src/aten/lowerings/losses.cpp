@@ -41,6 +41,7 @@ void nll_loss(Call& call) {
     call.result(call.constant(dtype, 0));
     return;
   }
+  require(!is_half(dtype));  // eager rounds their sum at every step
   const Expr total = sum(losses, {0});
   const Expr weight = sum(where(labels.counted, labels.weight, 0), {0});
   call.result((reduction == at::Reduction::Mean ? total / weight : total).to(dtype).reshape({}));
@@ -71,17 +72,37 @@ Expr difference(Call& call, int first) {
   return a - call.tensor(first + 1);
 }
 
-void mse_loss(Call& call) {
-  const Expr error = difference(call, 0);
+void reduced_loss(Call& call, const Expr& losses) {
   const int64_t reduction = call[2].toInt();
-  const Dims all = ir::all_dims(error.rank());
+  const Dims all = ir::all_dims(losses.rank());
   if (reduction == at::Reduction::None) {
     require(call.meta(0).is_contiguous());
-    return call.result(error * error);
+    return call.result(losses);
   }
   call.result(
-      (reduction == at::Reduction::Mean ? mean(error * error, all) : sum(error * error, all))
-          .reshape({}));
+      (reduction == at::Reduction::Mean ? mean(losses, all) : sum(losses, all)).reshape({}));
+}
+
+// Quadratic up to a threshold, and linear past it. Huber's is the other times the threshold.
+void robust_loss(Call& call, bool huber) {
+  const Expr error = abs(difference(call, 0));
+  const Expr edge = call.number(3, error.dtype());
+  call.require_not_negative(3);
+  call.require_nonzero(3, error.dtype());
+  const Expr near = 0.5 * error * error;
+  const Expr far = error - 0.5 * edge;
+  reduced_loss(
+      call, huber ? where(error < edge, near, edge * far) : where(error < edge, near / edge, far));
+}
+
+void smooth_l1_loss_backward(Call& call) {
+  const Expr error = difference(call, 1);
+  const Expr edge = call.number(4, error.dtype());
+  call.require_not_negative(4);
+  call.require_nonzero(4, error.dtype());
+  const double terms =
+      call[3].toInt() == at::Reduction::Mean ? static_cast<double>(error.numel()) : 1;
+  call.result(minimum(maximum(error / edge, -1), 1) / terms * call.tensor(0).expand(error.shape()));
 }
 
 void mse_loss_backward(Call& call) {
@@ -96,7 +117,10 @@ void mse_loss_backward(Call& call) {
 void add_losses(Rules& rules) {
   rules.add("nll_loss_forward", nll_loss);
   rules.add("nll_loss_backward", nll_loss_backward);
-  rules.add("mse_loss", mse_loss);
+  rules.add("mse_loss", [](Call& c) { reduced_loss(c, difference(c, 0) * difference(c, 0)); });
+  rules.add("smooth_l1_loss", [](Call& c) { robust_loss(c, false); });
+  rules.add("smooth_l1_loss_backward.grad_input", smooth_l1_loss_backward);
+  rules.add("huber_loss", [](Call& c) { robust_loss(c, true); });
   rules.add("mse_loss_backward", mse_loss_backward);
 }
 

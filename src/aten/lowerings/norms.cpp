@@ -2,16 +2,11 @@
 #include <algorithm>
 
 #include "aten/lowering.h"
+#include "aten/lowerings/probed.h"
 #include "ir/library.h"
 
 namespace tarry::aten {
 namespace {
-
-Expr floats(Call& call, int i) {
-  Expr x = call.tensor(i);
-  require(x && is_float(x.dtype()));
-  return x;
-}
 
 // A tensor of exactly this type, widened. Null if it is absent.
 Expr matching(Call& call, int i, const ir::Type& type) {
@@ -26,7 +21,12 @@ void softmax(Call& call, bool logarithm) {
   require(!call[2].toBool());
   const Expr shifted = x.widen() - reduce(Prim::ReduceMax, x.widen(), dim);
   const Expr total = sum(exp(shifted), dim);
-  call.result((logarithm ? shifted - log(total) : exp(shifted) * (1 / total)).to(x.dtype()));
+  // Along the last dimension, eager keeps the sum and its logarithm in the operand's dtype.
+  const auto kept = [&](const Expr& y) {
+    return dim[0] == x.rank() - 1 ? y.to(x.dtype()).widen() : y;
+  };
+  call.result(
+      (logarithm ? shifted - kept(log(kept(total))) : exp(shifted) * (1 / total)).to(x.dtype()));
 }
 
 void softmax_backward(Call& call, bool logarithm) {
@@ -54,24 +54,33 @@ Dims normalised_dims(const Call& call, int i, const Expr& x) {
   return dims;
 }
 
+// That of a norm's parameters and statistics: the input's, or float32 for a half input.
+DType parameter_dtype(Call& call, const Expr& input, std::initializer_list<int> places) {
+  for (int i : places) {
+    if (call.has(i) && call.meta(i).scalar_type() == at::kFloat) return math_type(input.dtype());
+  }
+  return input.dtype();
+}
+
 void layer_norm(Call& call) {
   const Expr input = floats(call, 0);
   const Expr x = input.widen();
   const Dims dims = normalised_dims(call, 1, x);
-  const ir::Type parameter{input.dtype(), call[1].toIntVector()};
+  const ir::Type parameter{parameter_dtype(call, input, {2, 3}), call[1].toIntVector()};
   const Expr centre = mean(x, dims);
   const Expr scale = 1 / sqrt(variance(x, centre, dims) + call.number(4, x.dtype()));
   Expr y = (x - centre) * scale;
   if (const Expr weight = matching(call, 2, parameter)) y = y * weight;
   if (const Expr bias = matching(call, 3, parameter)) y = y + bias;
-  for (const Expr& each : {y, centre, scale}) call.result(each.to(input.dtype()));
+  call.result(y.to(input.dtype()));
+  for (const Expr& each : {centre, scale}) call.result(each.to(parameter.dtype));
 }
 
 void layer_norm_backward(Call& call) {
   const Expr input = floats(call, 1);
   const Dims dims = normalised_dims(call, 2, input);
-  const ir::Type parameter{input.dtype(), call[2].toIntVector()};
-  ir::Type statistic = input.type();
+  const ir::Type parameter{parameter_dtype(call, input, {5, 6}), call[2].toIntVector()};
+  ir::Type statistic{parameter.dtype, input.shape()};
   for (int64_t dim : dims) statistic.shape[dim] = 1;
   const Expr grad = matching(call, 0, input.type());
   const Expr scale = matching(call, 4, statistic);
@@ -86,14 +95,18 @@ void layer_norm_backward(Call& call) {
                              sum(grad * unit, leading).reshape(parameter.shape),
                              sum(grad, leading).reshape(parameter.shape)};
   for (size_t i = 0; i < gradients.size(); ++i) {
-    wanted[i] ? call.result(gradients[i].to(input.dtype())) : call.undefined_result();
+    wanted[i] ? call.result(gradients[i].to(i == 0 ? input.dtype() : parameter.dtype))
+              : call.undefined_result();
   }
 }
 
 // The input of a batch norm in memory order, and its per-channel operands laid along it.
 class Channels {
  public:
-  Channels(Call& call, int input_at) : call_(call), input_(floats(call, input_at)) {
+  Channels(Call& call, int input_at)
+      : call_(call),
+        input_(floats(call, input_at)),
+        dtype_(parameter_dtype(call, input_, {input_at + 1, input_at + 2, input_at + 3})) {
     const at::Tensor& meta = call.meta(input_at);
     require(input_.rank() >= 2);
     const bool last =
@@ -107,7 +120,7 @@ class Channels {
 
   Expr image(int i) const { return matching(call_, i, input_.type()).permute(order_); }
   Expr vector(int i) const {
-    const Expr x = matching(call_, i, {input_.dtype(), {input_.size(1)}});
+    const Expr x = matching(call_, i, {dtype_, {input_.size(1)}});
     return x ? x.along(axis_, input_.rank()) : x;
   }
   double count() const {
@@ -115,13 +128,15 @@ class Channels {
   }
 
   void image_result(const Expr& x) const { call_.result_in_order(x.to(input_.dtype()), order_); }
-  Expr as_vector(const Expr& x) const { return x.to(input_.dtype()).reshape({input_.size(1)}); }
+  Expr as_vector(const Expr& x) const { return x.to(dtype_).reshape({input_.size(1)}); }
+  Expr as_saved(const Expr& x) const { return x.to(dtype_).widen(); }
 
   Dims others;
 
  private:
   Call& call_;
   Expr input_;
+  DType dtype_;
   Dims order_;
   int64_t axis_;
 };
@@ -136,8 +151,12 @@ void batch_norm(Call& call) {
   const Expr scale = 1 / sqrt(spread + call.number(7, x.dtype()));
   call.require_nonzero(7, DType::F64);
 
-  const Expr slope = call.has(1) ? scale * c.vector(1) : scale;
-  const Expr intercept = call.has(2) ? c.vector(2) - centre * slope : -(centre * slope);
+  // Eager normalises with the statistics as it saves them.
+  const auto used = [&](const Expr& statistic) {
+    return training ? c.as_saved(statistic) : statistic;
+  };
+  const Expr slope = call.has(1) ? used(scale) * c.vector(1) : used(scale);
+  const Expr intercept = call.has(2) ? c.vector(2) - used(centre) * slope : -(used(centre) * slope);
   c.image_result(fma(x, slope, intercept));
   for (const Expr& saved : {centre, scale}) {
     training ? call.result(c.as_vector(saved)) : call.empty_result(c.as_vector(saved).dtype());
@@ -167,6 +186,45 @@ void batch_norm_backward(Call& call) {
   wanted[2] ? call.result(c.as_vector(total)) : call.undefined_result();
 }
 
+// A group norm's arrays, as (batch, group, channel in the group, place).
+struct Groups {
+  Groups(const Call& call, int batch_at)
+      : shape{call[batch_at].toInt(), call[batch_at + 3].toInt(),
+              call[batch_at + 1].toInt() / call[batch_at + 3].toInt(), call[batch_at + 2].toInt()} {
+  }
+
+  Expr image(const Expr& x) const { return x.widen().reshape(shape); }
+  Expr statistic(const Expr& x) const { return x.widen().reshape({shape[0], shape[1], 1, 1}); }
+  Expr parameter(const Expr& x) const { return x.widen().reshape({1, shape[1], shape[2], 1}); }
+
+  Dims shape;
+};
+
+std::vector<Expr> group_norm(Call& call, const Layouts& layouts) {
+  const Groups groups(call, 3);
+  const Expr x = groups.image(floats(call, 0));
+  const Expr centre = mean(x, {2, 3});
+  const Expr scale = 1 / sqrt(variance(x, centre, {2, 3}) + call.number(7, x.dtype()));
+  Expr y = (x - centre) * scale;
+  if (call.has(1)) y = y * groups.parameter(call.tensor(1));
+  if (call.has(2)) y = y + groups.parameter(call.tensor(2));
+  return {y.reshape(layouts[0]->sizes), centre.reshape(layouts[1]->sizes),
+          scale.reshape(layouts[2]->sizes)};
+}
+
+std::vector<Expr> group_norm_backward(Call& call, const Layouts&) {
+  const Groups groups(call, 5);
+  const Expr grad = groups.image(floats(call, 0));
+  const Expr scale = groups.statistic(call.tensor(3));
+  const Expr unit = (groups.image(call.tensor(1)) - groups.statistic(call.tensor(2))) * scale;
+  const Expr g = call.has(4) ? grad * groups.parameter(call.tensor(4)) : grad;
+  const Dims channels{call[6].toInt()};
+  return {((g - mean(g, {2, 3}) - unit * mean(g * unit, {2, 3})) * scale)
+              .reshape(call.tensor(1).shape()),
+          sum(sum(grad * unit, {3}), {0}).reshape(channels),
+          sum(sum(grad, {3}), {0}).reshape(channels)};
+}
+
 }  // namespace
 
 void add_norms(Rules& rules) {
@@ -179,6 +237,9 @@ void add_norms(Rules& rules) {
   rules.add("native_layer_norm", layer_norm);
   rules.add("native_layer_norm_backward", layer_norm_backward);
   rules.add("native_batch_norm", batch_norm);
+  rules.add("_native_batch_norm_legit", batch_norm);
+  rules.add("native_group_norm", probed(group_norm));
+  rules.add("native_group_norm_backward", probed(group_norm_backward));
   rules.add("native_batch_norm_backward", batch_norm_backward);
 }
 

@@ -1,0 +1,1 @@
+"""Graphs that come from ``torch.compile`` and ``torch.export``, and how they run and are saved."""

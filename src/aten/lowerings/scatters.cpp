@@ -1,0 +1,166 @@
+// Ops that combine or spread elements by indices or masks, and count as they go.
+#include <limits>
+
+#include "aten/lowerings/probed.h"
+
+namespace tarry::aten {
+namespace {
+
+using ir::Combine;
+
+Expr running_count(const Expr& x) { return apply(Prim::Cumsum, {x}, {x.type()}, {0})[0]; }
+
+Expr within(const Expr& index, int64_t size) {
+  Expr wide = index.to(DType::I64);
+  check_all((wide >= 0) & (wide < static_cast<double>(size)));
+  return wide;
+}
+
+Expr identity_of(Combine combine, const Expr& like) {
+  if (combine == Combine::Add || combine == Combine::Mul)
+    return like.constant(combine == Combine::Mul ? 1 : 0);
+  const bool max = combine == Combine::Max;
+  if (is_float(like.dtype()))
+    return like.constant((max ? -1 : 1) * std::numeric_limits<double>::infinity());
+  return {like.builder(),
+          like.builder().integer(like.dtype(), max ? lowest(like.dtype()) : highest(like.dtype()))};
+}
+
+// `index` broadcasts to `source`.
+Expr reduce_into(Expr x, int64_t dim, const Expr& index, const Expr& source, std::string_view how,
+                 bool include_self) {
+  const Combine combine = how == "prod"   ? Combine::Mul
+                          : how == "amax" ? Combine::Max
+                          : how == "amin" ? Combine::Min
+                                          : Combine::Add;
+  require(!is_half(x.dtype()) && x.dtype() != DType::Bool &&
+          (how != "mean" || is_float(x.dtype())));
+  if (!include_self)
+    x = scatter(x, dim, index, identity_of(combine, x).expand(source.shape()), Combine::Replace);
+  Expr total = scatter(x, dim, index, source, combine);
+  if (how != "mean") return total;
+  const Expr counts = scatter(x.constant(include_self ? 1 : 0).expand(x.shape()), dim, index,
+                              x.constant(1).expand(source.shape()), Combine::Add);
+  return total / maximum(counts, 1);
+}
+
+Expr scatter_reduce(Call& call, const Meta&) {
+  const Expr x = call.tensor(0);
+  const int64_t dim = call.dim(1, x.rank());
+  const Expr index = within(call.tensor(2), x.size(dim));
+  Expr source = call.tensor(3);
+  Expr reached = x;
+  require(index.rank() == x.rank() && source.rank() == x.rank());
+  for (int d = 0; d < x.rank(); ++d) {
+    source = source.narrow(d, 0, index.size(d));
+    if (d != dim) reached = reached.narrow(d, 0, index.size(d));
+  }
+  return paste(x, 0, 0,
+               reduce_into(reached, dim, index, source, call[4].toStringView(), call[5].toBool()));
+}
+
+Expr index_reduce(Call& call, const Meta&) {
+  const Expr x = call.tensor(0);
+  const int64_t dim = call.dim(1, x.rank());
+  return reduce_into(x, dim, within(call.tensor(2), x.size(dim)).along(dim, x.rank()),
+                     call.tensor(3), call[4].toStringView(), call[5].toBool());
+}
+
+void index_fill(Call& call) {
+  const Expr x = call.tensor(0);
+  const int64_t dim = call.dim(1, x.rank());
+  const Expr given = call.tensor(2);
+  require(given.rank() <= 1 && given.dtype() == DType::I64);
+  const Expr index =
+      within(where(given < 0, given + static_cast<double>(x.size(dim)), given), x.size(dim));
+  Dims shape = x.shape();
+  shape[dim] = index.numel();
+  call.result(scatter(x, dim, index.along(dim, x.rank()), call.number(3, x.dtype()).expand(shape),
+                      Combine::Replace));
+}
+
+void put(Call& call) {
+  const Expr x = call.tensor(0);
+  const Expr given = call.tensor(1);
+  const Expr source = call.tensor(2);
+  const bool adds = call[3].toBool();
+  require(given.dtype() == DType::I64 && source.dtype() == x.dtype() &&
+          source.numel() == given.numel());
+  require(!adds || (!is_half(x.dtype()) && x.dtype() != DType::Bool));
+  const Expr index =
+      within(where(given < 0, given + static_cast<double>(x.numel()), given), x.numel());
+  call.result(scatter(x.reshape({x.numel()}), 0, index.along(0, 1), source.along(0, 1),
+                      adds ? Combine::Add : Combine::Replace)
+                  .reshape(x.shape()));
+}
+
+void masked_scatter(Call& call) {
+  const Expr x = call.tensor(0);
+  const Expr source = call.tensor(2);
+  require(call.tensor(1).dtype() == DType::Bool && source.dtype() == x.dtype());
+  const Expr mask = call.tensor(1).expand(x.shape());
+  const Expr taken = running_count(mask.reshape({x.numel()}).to(DType::I64));
+  check_all(taken.narrow(0, x.numel() - 1, 1) <= static_cast<double>(source.numel()));
+  const Expr values = gather(source.reshape({source.numel()}), 0, maximum(taken - 1, 0));
+  call.result(where(mask, values.reshape(x.shape()), x));
+}
+
+// The results after the first are for the backward pass: each index's bag, each bag's size, and for
+// a maximum where it came from.
+std::vector<Expr> embedding_bag(Call& call, const Layouts& layouts) {
+  constexpr int64_t kMean = 1;
+  constexpr int64_t kMax = 2;
+  ir::Builder& builder = call.builder();
+  const Expr table = floats(call, 0).widen();
+  require(call.meta(1).dim() == 1);
+  const Expr index = within(call.tensor(1), table.size(0));
+  const Expr offsets = within(call.tensor(2), index.numel() + 1);
+  const int64_t mode = call[4].toInt();
+  const Dims& shape = layouts[0]->sizes;
+  const Expr zero = call.constant(DType::I64, 0);
+  const Expr one = call.constant(DType::I64, 1);
+  const int64_t last = offsets.numel() - 1;
+  check_all(eq(offsets.narrow(0, 0, 1), 0));
+  if (last > 0) check_all(offsets.narrow(0, 0, last) <= offsets.narrow(0, 1, last));
+  const Expr bag = running_count(scatter(zero.expand(index.shape()), 0, offsets,
+                                         one.expand(offsets.shape()), Combine::Add)) -
+                   1;
+  const Expr counted = where(eq(index, static_cast<double>(call[8].toInt())), -1, bag);
+  const Expr sizes =
+      scatter(zero.expand({shape[0]}), 0, counted, one.expand(index.shape()), Combine::Add);
+  Expr rows = gather(table, 0, index.along(0, 2));
+  if (call.has(6)) rows = rows * call.tensor(6).widen().along(0, 2);
+
+  const Expr into = counted.along(0, 2);
+  const Combine combine = mode == kMax ? Combine::Max : Combine::Add;
+  Expr out = scatter(identity_of(combine, rows).expand(shape), 0, into, rows, combine);
+  if (mode == kMean) out = out / maximum(sizes, 1).to(out.dtype()).along(0, 2);
+  const auto padded = [&](const Expr& x, int i) {
+    const int64_t count = ir::product(layouts[i]->sizes);
+    return count <= x.numel() ? x.narrow(0, 0, std::max<int64_t>(count, 1))
+                              : paste(zero.expand({count}), 0, 0, x);
+  };
+  const Expr saved = mode == kMean ? sizes : sizes * 0;
+  if (mode != kMax) return {out, bag, padded(saved, 2), padded(saved, 3)};
+  const auto count = static_cast<double>(index.numel());
+  const Expr winners =
+      where(eq(rows, gather(out, 0, into)), iota(builder, index.numel()).along(0, 2), count);
+  const Expr first = scatter(zero.constant(count).expand(shape), 0, into, winners, Combine::Min);
+  const Expr filled = sizes.along(0, 2) > 0;
+  return {where(filled, out, 0), bag, padded(sizes, 2),
+          where(filled, gather(index.along(0, 2), 0, first), 0)};
+}
+
+}  // namespace
+
+void add_scatters(Rules& rules) {
+  rules.add("scatter_reduce.two", probed(scatter_reduce));
+  rules.add("index_reduce", probed(index_reduce));
+  rules.add("index_fill_.int_Scalar", index_fill);
+  rules.add("put_", put);
+  rules.add("masked_scatter_", masked_scatter);
+  rules.add("_embedding_bag", probed(embedding_bag));
+  rules.add("_embedding_bag_forward_only", probed(embedding_bag));
+}
+
+}  // namespace tarry::aten

@@ -1,0 +1,296 @@
+#include "cpu/contraction.h"
+
+#include <cstring>
+
+#include <limits>
+#include "cpu/blocks.h"
+#include "cpu/parallel.h"
+
+namespace tarry::cpu {
+namespace {
+
+// Rows whose sums are finished together: whole tiles, and whole vectors to transpose.
+constexpr int64_t kSlabRows = 8 * kTileRows;
+constexpr int64_t kMostDepth = 1152;
+
+// A walk in as few dimensions as it takes.
+class Index {
+ public:
+  explicit Index(const Walk& walk) : walk_(ir::coalesce(walk)), size(ir::product(walk.shape)) {
+    if (walk_.shape.empty()) walk_ = {{1}, {1}, walk.offset};
+    step = walk_.strides.back();
+  }
+
+  bool is_regular() const { return walk_.shape.size() == 1; }
+  // How many from `start` on are `step` apart, up to `end`.
+  int64_t run(int64_t start, int64_t end) const {
+    return std::min(end - start, walk_.shape.back() - start % walk_.shape.back());
+  }
+
+  void list(int64_t start, int64_t count, int64_t* positions) const {
+    for (const int64_t end = start + count; start < end;) {
+      int64_t position = walk_.offset;
+      for (int64_t d = std::ssize(walk_.shape), rest = start; d-- > 0; rest /= walk_.shape[d])
+        position += rest % walk_.shape[d] * walk_.strides[d];
+      const int64_t length = run(start, end);
+      for (int64_t i = 0; i < length; ++i) *positions++ = position + i * step;
+      start += length;
+    }
+  }
+
+ private:
+  Walk walk_;
+
+ public:
+  int64_t size;
+  int64_t step;
+};
+
+template <class T>
+struct Operand {
+  Operand(const Contraction::Side& side, const T* data, const T* bias)
+      : own(side.own),
+        depth(side.depth),
+        result(side.result),
+        group(side.group),
+        data(data),
+        bias(bias) {}
+
+  bool transposes(int64_t lanes) const {
+    return own.is_regular() && depth.step == 1 && depth.run(0, depth.size) >= lanes;
+  }
+  bool copies(int64_t lanes) const { return own.step == 1 && own.run(0, own.size) >= lanes; }
+  // In vector instructions, for each element that is packed.
+  double packing_cost(int64_t lanes) const {
+    return copies(lanes)       ? 4.0 / static_cast<double>(lanes)
+           : transposes(lanes) ? 10.0 / static_cast<double>(lanes)
+                               : 2;
+  }
+
+  Index own, depth, result;
+  int64_t group;
+  const T* data;
+  const T* bias;
+};
+
+// One thread's part: `a` is indexed, and `b` is packed.
+template <class T>
+class Worker {
+ public:
+  Worker(const Operand<T>& a, const Operand<T>& b, int64_t group, T* c,
+         const MatmulKernels& kernels)
+      : a_(a),
+        b_(b),
+        group_(group),
+        c_(c),
+        kernels_(kernels),
+        lanes_(kernels.lanes),
+        width_(lanes_ * std::ssize(kernels.tiles)) {}
+
+  void run(int64_t i0, int64_t m, int64_t j0, int64_t n) {
+    const int64_t elements = block_bytes() / sizeof(T);
+    const int64_t total = a_.depth.size;
+    const int64_t depth =
+        even_part(total, std::clamp(elements / n, kMostDepth / 2, kMostDepth), lanes_);
+    const int64_t columns = even_part(n, elements / depth, width_);
+    // Sums that outlast a block of depth are kept for all rows.
+    const int64_t kept = depth < total ? m : kSlabRows;
+    const int64_t stride = columns + lanes_;
+    const runtime::BufferRef buffer =
+        runtime::allocate((depth * columns + kept * stride) * sizeof(T));
+    T* const panels = reinterpret_cast<T*>(buffer->data());
+    T* const sums = panels + depth * columns;
+    steps_.resize(depth);
+    places_.resize(columns);
+    for (int64_t j = j0; j < j0 + n; j += columns) {
+      const int64_t count = std::min(columns, j0 + n - j);
+      for (int64_t k0 = 0; k0 < total; k0 += depth) {
+        const int64_t k = std::min(depth, total - k0);
+        pack(k0, k, j, count, panels);
+        a_.depth.list(k0, k, steps_.data());
+        b_.result.list(j, count, places_.data());
+        for (int64_t i = 0; i < m; i += kSlabRows) {
+          const int64_t rows = std::min(kSlabRows, m - i);
+          const Matrix<T> slab{sums + (depth < total ? i * stride : 0), stride, 1};
+          multiply(i0 + i, rows, panels, k, count, slab, k0 == 0);
+          if (k0 + k == total) store(slab, i0 + i, rows, j, count);
+        }
+      }
+    }
+  }
+
+ private:
+  int64_t padded(int64_t count) const { return (count + lanes_ - 1) & -lanes_; }
+
+  void multiply(int64_t i0, int64_t rows, const T* panels, int64_t k, int64_t n, Matrix<T> sums,
+                bool first) {
+    a_.own.list(i0, rows, rows_.data());
+    for (int64_t i = 0; i < rows; i += kTileRows) {
+      for (int64_t j = 0; j < n; j += width_) {
+        const int64_t columns = padded(std::min(width_, n - j));
+        const void* addend = first ? static_cast<const void*>(kZeros.data()) : sums.at(i, j);
+        const Tile call{a_.data + group_ * a_.group,
+                        0,
+                        0,
+                        panels + j * k,
+                        columns,
+                        addend,
+                        first ? 0 : sums.row,
+                        sums.at(i, j),
+                        sums.row,
+                        std::min(kTileRows, rows - i),
+                        columns,
+                        k,
+                        rows_.data() + i,
+                        steps_.data()};
+        kernels_.tiles[columns / lanes_ - 1](&call);
+      }
+    }
+  }
+
+  // Panels of `width_` columns, the last padded with zeros to whole vectors.
+  void pack(int64_t k0, int64_t k, int64_t j0, int64_t n, T* panels) {
+    const T* const data = b_.data + group_ * b_.group;
+    b_.depth.list(k0, k, steps_.data());
+    b_.own.list(j0, n, places_.data());
+    for (int64_t j = 0; j < n; j += width_) {
+      const int64_t columns = std::min(width_, n - j);
+      const Matrix<T> panel{panels + j * k, padded(columns), 1};
+      const int64_t* const places = places_.data() + j;
+      if (columns < panel.row) std::fill_n(panel.data, k * panel.row, T(0));
+      if (b_.copies(lanes_)) {
+        for (int64_t s = 0, length = 0; s < columns; s += length) {
+          length = b_.own.run(j0 + j + s, j0 + j + columns);
+          for (int64_t i = 0; i < k; ++i)
+            std::memcpy(panel.at(i, s), data + steps_[i] + places[s], length * sizeof(T));
+        }
+      } else if (b_.transposes(lanes_)) {
+        for (int64_t i = 0, length = 0; i < k; i += length) {
+          length = b_.depth.run(k0 + i, k0 + k);
+          transpose<T>(kernels_, {data + steps_[i] + places[0], b_.own.step, 1}, columns, length,
+                       {}, panel.from(i, 0));
+        }
+      } else {
+        for (int64_t i = 0; i < k; ++i) {
+          const T* const from = data + steps_[i];
+          T* const to = panel.at(i, 0);
+#pragma GCC unroll 4
+          for (int64_t s = 0; s < columns; ++s) to[s] = from[places[s]];
+        }
+      }
+    }
+  }
+
+  void add_bias(Matrix<T> sums, int64_t i0, int64_t rows, int64_t j0, int64_t n) const {
+    for (int64_t i = 0; i < rows; ++i) {
+      T* __restrict const row = sums.at(i, 0);
+      if (a_.bias != nullptr) {
+        const T bias = a_.bias[group_ * a_.own.size + i0 + i];
+#pragma omp simd
+        for (int64_t j = 0; j < n; ++j) row[j] += bias;
+      } else {
+        const T* const bias = b_.bias + group_ * b_.own.size + j0;
+#pragma omp simd
+        for (int64_t j = 0; j < n; ++j) row[j] += bias[j];
+      }
+    }
+  }
+
+  void store(Matrix<T> sums, int64_t i0, int64_t rows, int64_t j0, int64_t n) {
+    if (a_.bias != nullptr || b_.bias != nullptr) add_bias(sums, i0, rows, j0, n);
+    a_.result.list(i0, rows, rows_.data());
+    if (b_.result.step == 1 && b_.result.run(0, b_.result.size) > 2) {
+      for (int64_t j = 0, length = 0; j < n; j += length) {
+        length = b_.result.run(j0 + j, j0 + n);
+        for (int64_t i = 0; i < rows; ++i)
+          std::memcpy(c_ + rows_[i] + places_[j], sums.at(i, j), length * sizeof(T));
+      }
+    } else if (a_.result.step == 1 && b_.result.is_regular()) {
+      for (int64_t i = 0, length = 0; i < rows; i += length) {
+        length = a_.result.run(i0 + i, i0 + rows);
+        transpose<T>(kernels_, {sums.at(i, 0), sums.row, 1}, length, n, {},
+                     {c_ + rows_[i] + places_[0], b_.result.step, 1});
+      }
+    } else {
+      for (int64_t j = 0; j < n; ++j) {
+        for (int64_t i = 0; i < rows; ++i) c_[rows_[i] + places_[j]] = *sums.at(i, j);
+      }
+    }
+  }
+
+  const Operand<T>& a_;
+  const Operand<T>& b_;
+  int64_t group_;
+  T* c_;
+  const MatmulKernels& kernels_;
+  int64_t lanes_;
+  int64_t width_;
+  std::array<int64_t, kSlabRows> rows_{};
+  std::vector<int64_t> steps_;
+  std::vector<int64_t> places_;
+};
+
+// How a team shares the result, and what each member then does for each step of depth.
+struct Split {
+  int64_t across = 1;
+  int64_t down = 1;
+  double cost = std::numeric_limits<double>::infinity();
+};
+
+template <class T>
+Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t team,
+                 const MatmulKernels& kernels) {
+  const int64_t lanes = kernels.lanes;
+  Split best;
+  for (int64_t across = 1; across <= team; ++across) {
+    const int64_t down = team / across;
+    const auto rows =
+        static_cast<double>(ceil_div(ceil_div(a.own.size, kTileRows), down) * kTileRows);
+    const auto vectors = static_cast<double>(ceil_div(ceil_div(b.own.size, lanes), across));
+    // A tile one vector wide waits for its loads.
+    const double cost = rows * std::max(vectors, 1.5) +
+                        vectors * static_cast<double>(lanes) * b.packing_cost(lanes);
+    if (cost < best.cost) best = {across, down, cost};
+  }
+  return best;
+}
+
+}  // namespace
+
+template <class T>
+void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
+              const MatmulKernels& kernels, const Threads& threads) {
+  const Operand<T> first(shape.x, x, nullptr);
+  const Operand<T> second(shape.y, y, bias);
+  const int64_t work =
+      shape.groups * first.own.size * ceil_div(second.own.size, kernels.lanes) * first.depth.size;
+  const int64_t team = std::min<int64_t>(task_count(threads, work / 4), threads.count());
+  const int64_t sharing = shape.groups % team == 0 || shape.groups >= 4 * team ? 1 : team;
+  const Split straight = best_split(first, second, sharing, kernels);
+  const Split swapped = best_split(second, first, sharing, kernels);
+  const bool swaps = swapped.cost < straight.cost;
+  const Operand<T>& a = swaps ? second : first;
+  const Operand<T>& b = swaps ? first : second;
+  const Split& split = swaps ? swapped : straight;
+  const auto run = [&](int64_t task) {
+    const int64_t group = task / (split.across * split.down);
+    const int64_t u = task % split.across;
+    const int64_t v = task / split.across % split.down;
+    const int64_t i = edge_of(a.own.size, kTileRows, v, split.down);
+    const int64_t j = edge_of(b.own.size, kernels.lanes, u, split.across);
+    const int64_t m = edge_of(a.own.size, kTileRows, v + 1, split.down) - i;
+    const int64_t n = edge_of(b.own.size, kernels.lanes, u + 1, split.across) - j;
+    if (m > 0 && n > 0)
+      Worker<T>(a, b, group, c + group * shape.result_group, kernels).run(i, m, j, n);
+  };
+  const int64_t tasks = shape.groups * split.across * split.down;
+  if (team > 1) return run_tasks(threads, tasks, std::cref(run));
+  for (int64_t task = 0; task < tasks; ++task) run(task);
+}
+
+template void contract(const Contraction&, const float*, const float*, const float*, float*,
+                       const MatmulKernels&, const Threads&);
+template void contract(const Contraction&, const double*, const double*, const double*, double*,
+                       const MatmulKernels&, const Threads&);
+
+}  // namespace tarry::cpu

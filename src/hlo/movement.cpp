@@ -1,0 +1,252 @@
+// Strided views, which XLA lacks, as its slices and reshapes; and gathers and scatters.
+#include <algorithm>
+#include <optional>
+
+#include "hlo/primitives.h"
+
+namespace tarry::hlo {
+namespace {
+
+// A write that replaces less than one part in this many of what it spans is a scatter.
+constexpr int64_t kSparse = 8;
+
+// A region without its repeats, in the order of memory and in as few dimensions as it takes.
+struct Core {
+  explicit Core(const ir::Strided& region) : unrepeated(region.shape) {
+    for (size_t d = 0; d < unrepeated.size(); ++d) {
+      if (region.strides[d] == 0) unrepeated[d] = 1;
+    }
+    order = ir::memory_order(region.strides);
+    std::erase_if(order, [&](int64_t d) { return unrepeated[d] == 1; });
+    sorted = ir::permuted(unrepeated, order);
+    layout = ir::coalesce({sorted, ir::permuted(region.strides, order), region.offset});
+    // Numbered among the dimensions that are left.
+    order = ir::inverse(ir::memory_order(order));
+    for (int64_t& d : order) d = std::ssize(order) - 1 - d;
+  }
+
+  Array to_region(const Array& x) const {
+    return x.reshape(sorted).permute(ir::inverse(order)).reshape(unrepeated);
+  }
+  Array from_region(const Array& x) const {
+    return x.reshape(ir::permuted(sorted, ir::inverse(order))).permute(order).reshape(layout.shape);
+  }
+
+  Dims unrepeated;
+  Dims order;
+  Dims sorted;
+  ir::Strided layout;
+};
+
+// A region as a box within the whole array, once that is given a fitting shape.
+struct Box {
+  Dims whole;
+  Dims starts;
+  Dims sizes;
+};
+
+std::optional<Box> find_box(const ir::Strided& layout, int64_t total) {
+  ir::Strided steps = layout;
+  if (steps.shape.empty() || steps.strides.back() != 1) {
+    steps.shape.push_back(1);
+    steps.strides.push_back(1);
+  }
+  Box box{{}, {}, steps.shape};
+  for (size_t d = 0; d < steps.shape.size(); total = steps.strides[d++]) {
+    if (total % steps.strides[d] != 0) return std::nullopt;
+    box.whole.push_back(total / steps.strides[d]);
+    box.starts.push_back(layout.offset % total / steps.strides[d]);
+    if (box.starts[d] + box.sizes[d] > box.whole[d]) return std::nullopt;
+  }
+  return box;
+}
+
+int64_t span_from(const ir::Strided& layout, size_t dim) {
+  const auto first = static_cast<ptrdiff_t>(dim);
+  return ir::Strided{{layout.shape.begin() + first, layout.shape.end()},
+                     {layout.strides.begin() + first, layout.strides.end()}}
+      .span();
+}
+
+Array start_of(const Array& x, const ir::Strided& layout, const Array& shift) {
+  const Array offset = x.writer().integer(Element::S64, layout.offset);
+  if (!shift) return offset;
+  return layout.offset == 0 ? shift : shift + offset;
+}
+
+Array window(const Array& flat, const ir::Strided& layout, const Array& shift) {
+  if (!shift) return flat.narrow(0, layout.offset, layout.span());
+  return flat.writer().add(Op::DynamicSlice, {flat.element(), {layout.span()}},
+                           {flat, start_of(flat, layout, shift)});
+}
+
+// Peels one dimension at a time off the window: pad it to whole strides, fold it, and trim it.
+Array pick(Array x, const ir::Strided& layout) {
+  Dims dims;
+  for (size_t d = 0; d < layout.shape.size(); ++d) {
+    x = x.lengthen(x.rank() - 1, layout.shape[d] * layout.strides[d]);
+    dims.push_back(layout.shape[d]);
+    Dims folded = dims;
+    folded.push_back(layout.strides[d]);
+    x = x.reshape(folded).narrow(std::ssize(dims), 0, span_from(layout, d + 1));
+  }
+  return x;
+}
+
+// The inverse, with zeros in the gaps.
+Array spread(Array x, const ir::Strided& layout) {
+  Dims dims = layout.shape;
+  dims.push_back(1);
+  x = x.reshape(dims);
+  for (size_t d = layout.shape.size(); d-- > 0;) {
+    x = x.lengthen(x.rank() - 1, layout.strides[d]);
+    dims.pop_back();
+    dims.back() *= layout.strides[d];
+    x = x.reshape(dims).narrow(std::ssize(dims) - 1, 0, span_from(layout, d));
+  }
+  return x;
+}
+
+// The position of each element of the first `rank` dimensions, as index vectors.
+Array positions(const Array& start, const ir::Strided& layout, size_t rank) {
+  Shape shape{Element::S64, layout.shape};
+  shape.dims.resize(rank);
+  shape.dims.push_back(1);
+  Array total = start.expand(shape.dims);
+  for (size_t d = 0; d < rank; ++d) {
+    total = total + start.writer().iota(shape, static_cast<int64_t>(d)) *
+                        start.writer().integer(Element::S64, layout.strides[d]);
+  }
+  return total;
+}
+
+int replacing(const Array& like) {
+  return like.writer().body("replace", {like.element(), like.element()},
+                            [](const Arrays& x) { return Arrays{x[1]}; });
+}
+
+Array update_slice(const Array& x, const Array& update, const Arrays& starts) {
+  Arrays operands{x, update};
+  operands.insert(operands.end(), starts.begin(), starts.end());
+  return x.writer().add(Op::DynamicUpdate, x.shape(), operands);
+}
+
+Array write_core(const Array& flat, const Array& update, const ir::Strided& layout,
+                 const Array& shift) {
+  Writer& w = flat.writer();
+  const Array start = start_of(flat, layout, shift);
+  if (layout.is_contiguous()) return update_slice(flat, update.reshape({update.numel()}), {start});
+  if (const auto box = shift ? std::nullopt : find_box(layout, flat.numel())) {
+    Arrays starts;
+    for (int64_t each : box->starts) starts.push_back(w.integer(Element::S64, each));
+    return update_slice(flat.reshape(box->whole), update.reshape(box->sizes), starts);
+  }
+  if (update.numel() * kSparse < layout.span()) {
+    const bool has_runs = layout.strides.back() == 1;
+    const int64_t last = update.rank() - 1;
+    const Array index = positions(start, layout, has_runs ? last : last + 1);
+    return w.add(Op::Scatter, flat.shape(), {flat, index, update},
+                 {has_runs ? Dims{last} : Dims{}, has_runs ? Dims{} : Dims{0}, {0}}, {},
+                 replacing(flat));
+  }
+  const Array replaced = spread(w.integer(Element::Pred, 1).expand(layout.shape), layout);
+  return update_slice(flat, where(replaced, spread(update, layout), window(flat, layout, shift)),
+                      {start});
+}
+
+// Indexing along `dim`, in XLA's terms. A dimension along which the index varies is a batch, and is
+// indexed by its own position. The others are taken whole.
+struct Indexing {
+  Indexing(const Dims& table, int64_t dim, const Array& index) {
+    Dims batch;
+    for (int d = 0; d < index.rank(); ++d) {
+      const bool varies = d == dim || index.size(d) > 1;
+      (varies ? collapsed : whole).push_back(d);
+      sizes.push_back(varies ? 1 : table[d]);
+      if (varies) batch.push_back(index.size(d));
+    }
+    batch.push_back(1);
+    Arrays parts;
+    for (int64_t i = 0; i < std::ssize(collapsed); ++i) {
+      if (collapsed[i] != dim && table[collapsed[i]] == 1) continue;
+      mapped.push_back(collapsed[i]);
+      parts.push_back(collapsed[i] == dim ? index.reshape(batch)
+                                          : index.writer().iota({Element::S64, batch}, i));
+    }
+    batch.back() = std::ssize(parts);
+    vectors = parts.size() == 1 ? parts[0]
+                                : index.writer().add(Op::Concatenate, {Element::S64, batch}, parts,
+                                                     {{std::ssize(collapsed)}});
+  }
+
+  Dims whole;
+  Dims collapsed;
+  Dims mapped;
+  Dims sizes;
+  Array vectors;
+};
+
+}  // namespace
+
+Array view(const Array& x, const ir::Strided& region, const Array& shift) {
+  if (ir::product(region.shape) == 0) return x.constant(0).expand(region.shape);
+  const Core core(region);
+  const ir::Strided& layout = core.layout;
+  const Array flat = x.reshape({x.numel()});
+  Array picked;
+  if (const auto box = shift ? std::nullopt : find_box(layout, x.numel())) {
+    picked = x.reshape(box->whole).slice(box->starts, box->sizes);
+  } else if (layout.is_injective()) {
+    picked = pick(window(flat, layout, shift), layout);
+  } else {
+    const Array index = positions(start_of(x, layout, shift), layout, layout.shape.size());
+    picked =
+        x.writer().add(Op::Gather, {x.element(), layout.shape}, {flat, index}, {{}, {0}, {0}, {1}});
+  }
+  return core.to_region(picked).expand(region.shape);
+}
+
+Array write(const Array& x, const Array& update, const ir::Strided& region, const Array& shift) {
+  const Core core(region);
+  return write_core(x.reshape({x.numel()}), core.from_region(update), core.layout, shift)
+      .reshape(x.dims());
+}
+
+Array reinterpret(const Array& x, const Shape& result) {
+  if (x.element() == Element::Pred) return reinterpret(x.to(Element::U8), result);
+  if (result.element == Element::Pred)
+    return reinterpret(x, {Element::U8, result.dims}).to(Element::Pred);
+  const int64_t count = ir::product(result.dims);
+  if (count == 0) return x.writer().integer(Element::U8, 0).to(result.element).expand(result.dims);
+  if (count == x.numel()) return x.reshape(result.dims).bitcast(result);
+  const Array cast =
+      count > x.numel()
+          ? x.reshape({x.numel()}).bitcast({result.element, {x.numel(), count / x.numel()}})
+          : x.reshape({count, x.numel() / count}).bitcast({result.element, {count}});
+  return cast.reshape(result.dims);
+}
+
+Array gather(const Array& x, int64_t dim, const Array& index, const Dims& result) {
+  const Indexing by(x.dims(), dim, index);
+  Dims picked = index.dims();
+  for (int64_t d : by.whole) picked[d] = x.size(d);
+  return x.writer()
+      .add(Op::Gather, {x.element(), picked}, {x, by.vectors},
+           {by.whole, by.collapsed, by.mapped, by.sizes})
+      .expand(result);
+}
+
+Array scatter(const Array& x, int64_t dim, const Array& index, const Array& update,
+              ir::Combine combine) {
+  constexpr std::array kNames{"", "add", "multiply", "maximum", "minimum"};
+  Dims dims = index.dims();
+  dims[dim] = update.size(dim);
+  const Indexing by(x.dims(), dim, index.expand(dims));
+  const int body = combine == ir::Combine::Replace
+                       ? replacing(x)
+                       : combining(kNames.at(static_cast<size_t>(combine)), x);
+  return x.writer().add(Op::Scatter, x.shape(), {x, by.vectors, update},
+                        {by.whole, by.collapsed, by.mapped}, {}, body);
+}
+
+}  // namespace tarry::hlo

@@ -1,0 +1,35 @@
+// Each family of the IR's primitives, in XLA's operations.
+#pragma once
+
+#include "hlo/array.h"
+#include "ir/graph.h"
+
+namespace tarry::hlo {
+
+// arithmetic.cpp
+Array pointwise(ir::Prim prim, const Shape& result, const Arrays& operands);
+Array reduction(ir::Prim prim, const Array& x, const Dims& dims);
+// Uniform or Normal.
+Array random(ir::Prim prim, const Shape& result, const Array& key, const Array& counter);
+
+// movement.cpp. A `shift` may be null.
+Array view(const Array& x, const ir::Strided& region, const Array& shift);
+Array write(const Array& x, const Array& update, const ir::Strided& region, const Array& shift);
+Array reinterpret(const Array& x, const Shape& result);
+// `x` and `index` may have extent 1 where they only repeat.
+Array gather(const Array& x, int64_t dim, const Array& index, const Dims& result);
+Array scatter(const Array& x, int64_t dim, const Array& index, const Array& update,
+              ir::Combine combine);
+
+// library.cpp and windows.cpp
+Arrays library(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
+Arrays windowed(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
+
+// Halves are only stored: arithmetic is in float32.
+inline Array widen(const Array& x) {
+  return x && is_float(x.element()) && x.element() < Element::F32
+             ? pointwise(ir::Prim::Convert, {Element::F32, x.dims()}, {x})
+             : x;
+}
+
+}  // namespace tarry::hlo

@@ -1,0 +1,243 @@
+// StableHLO as MLIR text. Operations with regions or many attributes use MLIR's generic form.
+#include <cmath>
+
+#include "hlo/literals.h"
+#include "ir/text.h"
+
+namespace tarry::hlo {
+namespace {
+
+constexpr std::array kElements{"i1",   "ui8", "i8",  "i16",  "i32",          "i64",         "f16",
+                               "bf16", "f32", "f64", "ui64", "complex<f32>", "complex<f64>"};
+// Accelerators otherwise round the operands of a float32 product.
+constexpr std::string_view kHighest = "#stablehlo<precision HIGHEST>";
+
+std::string type(const Shape& shape) {
+  std::string text = "tensor<";
+  for (int64_t dim : shape.dims) append(text, dim, 'x');
+  return concat(text, kElements.at(static_cast<size_t>(shape.element)), '>');
+}
+
+std::string list(const Dims& dims) { return concat('[', join(dims, ", "), ']'); }
+
+std::string array(const Dims& dims) {
+  return concat("array<i64", dims.empty() ? "" : ": ", join(dims, ", "), '>');
+}
+
+std::string padding(const Dims& low, const Dims& high) {
+  std::vector<std::string> pairs;
+  for (size_t d = 0; d < low.size(); ++d) pairs.push_back(list({low[d], high[d]}));
+  return concat("padding = dense<[", join(pairs, ", "), "]> : tensor<", low.size(), "x2xi64>");
+}
+
+std::string literal(const Instruction& constant) {
+  const Element element = constant.results[0].element;
+  const int64_t bits = constant.lists[0][0];
+  if (element == Element::Pred) return bits != 0 ? "true" : "false";
+  if (!is_float(element)) return std::to_string(bits);
+  const double value = std::bit_cast<double>(bits);
+  if (std::isfinite(value)) {
+    std::string digits = digits_of(constant);
+    if (digits.find('.') == std::string::npos) digits.insert(digits.find('e'), ".0");
+    return digits;
+  }
+  std::array<char, 20> text{};
+  const uint64_t pattern =
+      element == Element::F32 ? std::bit_cast<uint32_t>(static_cast<float>(value)) : bits;
+  return concat("0x",
+                std::string(text.data(), std::to_chars(text.begin(), text.end(), pattern, 16).ptr));
+}
+
+// From bf01_oi01->bf01 to [b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1].
+std::string convolution_labels(std::string_view labels) {
+  std::string text = "[";
+  for (const char c : labels) {
+    if (c == '_' || c == '-') {
+      text += c == '_' ? "]x[" : "]->[";
+    } else if (c != '>') {
+      append(text, text.back() == '[' ? "" : ", ", c);
+    }
+  }
+  return text + ']';
+}
+
+class Printer {
+ public:
+  Printer(const Module& module, const Computation& computation,
+          const std::vector<Location>& locations, bool is_main)
+      : module_(module), computation_(computation), locations_(locations), is_main_(is_main) {}
+
+  std::string parameters() const {
+    std::vector<std::string> all;
+    for (const Instruction& i : computation_.instructions) {
+      if (i.op != Op::Parameter) break;
+      all.push_back(concat(name({static_cast<int>(all.size())}), ": ", type(i.results[0])));
+      const int result = is_main_ ? module_.aliased_result[all.size() - 1] : -1;
+      if (result >= 0) append(all.back(), " {tf.aliasing_output = ", result, " : i32}");
+    }
+    return join(all, ", ");
+  }
+
+  std::string body() const {
+    const std::string_view indent = is_main_ ? "    " : "      ";
+    std::string text;
+    for (int n = 0; n < std::ssize(computation_.instructions); ++n) {
+      const Instruction& i = computation_.instructions[n];
+      if (i.op == Op::Parameter) continue;
+      text += indent;
+      if (i.results.size() == 1) append(text, name({n}), " = ");
+      if (i.results.size() > 1) append(text, prefix(), n, ':', i.results.size(), " = ");
+      append(text, operation(i), location(i), '\n');
+    }
+    append(text, indent, is_main_ ? "return" : "stablehlo.return");
+    const std::vector<Ref>& results = computation_.results;
+    if (!results.empty()) append(text, ' ', names(results), " : ", types(results));
+    return text + '\n';
+  }
+
+  std::string types(const std::vector<Ref>& refs) const {
+    std::vector<std::string> all;
+    for (Ref ref : refs) all.push_back(type(computation_.shape(ref)));
+    return join(all, ", ");
+  }
+
+ private:
+  std::string_view prefix() const { return is_main_ ? "%" : "%s"; }
+
+  std::string name(Ref ref) const {
+    const Instruction& i = computation_.instructions[ref.instruction];
+    if (is_main_ && i.op == Op::Parameter) return concat("%arg", ref.instruction);
+    if (i.results.size() == 1) return concat(prefix(), ref.instruction);
+    return concat(prefix(), ref.instruction, '#', ref.result);
+  }
+
+  std::string names(const std::vector<Ref>& refs) const {
+    std::vector<std::string> all;
+    for (Ref ref : refs) all.push_back(name(ref));
+    return join(all, ", ");
+  }
+
+  std::string location(const Instruction& i) const {
+    if (i.origin < 0 || i.origin >= std::ssize(locations_)) return {};
+    const Location& where = locations_[i.origin];
+    return concat(" loc(", quoted(where.op, 16), '(', quoted(where.file, 16), ':',
+                  std::max(where.line, 0), ":0))");
+  }
+
+  std::string signature(const Instruction& i) const {
+    std::vector<std::string> results;
+    for (const Shape& result : i.results) results.push_back(type(result));
+    return concat(" : (", types(i.operands), ") -> ",
+                  results.size() == 1 ? results[0] : concat('(', join(results, ", "), ')'));
+  }
+
+  std::string pretty(std::string_view op, const Instruction& i, std::string_view rest = {}) const {
+    return concat("stablehlo.", op, ' ', names(i.operands), rest, signature(i));
+  }
+
+  std::string generic(std::string_view op, const Instruction& i,
+                      std::string_view attributes) const {
+    std::string text = concat("\"stablehlo.", op, "\"(", names(i.operands), ')');
+    if (i.body >= 0) {
+      const Printer inner(module_, module_.bodies[i.body], locations_, false);
+      append(text, " ({\n    ^bb0(", inner.parameters(), "):\n", inner.body(), "    })");
+    }
+    return concat(text, " {", attributes, '}', signature(i));
+  }
+
+  std::string slice(const Instruction& i) const {
+    std::vector<std::string> ranges;
+    for (size_t d = 0; d < i.lists[0].size(); ++d)
+      ranges.push_back(concat(i.lists[0][d], ':', i.lists[1][d]));
+    return pretty("slice", i, concat(" [", join(ranges, ", "), ']'));
+  }
+
+  std::string operation(const Instruction& i) const {
+    const std::vector<Dims>& l = i.lists;
+    const auto index_vector_dim = [&] { return computation_.shape(i.operands[1]).dims.size() - 1; };
+    const auto plain = [&] { return concat(" : ", type(i.results[0])); };
+    switch (i.op) {
+      case Op::Constant: return concat("stablehlo.constant dense<", literal(i), '>', plain());
+      case Op::Elementwise:
+        if (computation_.shape(i.operands[0]) != i.results[0]) return pretty(i.word, i);
+        if (i.word == "select") return pretty(i.word, i);
+        return concat("stablehlo.", i.word, ' ', names(i.operands), plain());
+      case Op::Compare: return pretty(concat("compare ", i.word, ','), i);
+      case Op::Barrier:
+        return concat("stablehlo.optimization_barrier ", names(i.operands), plain());
+      case Op::RoundToBfloat:
+        return concat("stablehlo.reduce_precision ", names(i.operands), ", format = e8m7", plain());
+      case Op::Iota: return concat("stablehlo.iota dim = ", l[0][0], plain());
+      case Op::Reshape: return pretty("reshape", i);
+      case Op::Broadcast: return pretty("broadcast_in_dim", i, ", dims = " + list(l[0]));
+      case Op::Transpose: return pretty("transpose", i, ", dims = " + list(l[0]));
+      case Op::Reverse: return generic("reverse", i, "dimensions = " + array(l[0]));
+      case Op::Slice: return slice(i);
+      case Op::Pad:
+        return pretty("pad", i,
+                      concat(", low = ", list(l[0]), ", high = ", list(l[1]),
+                             ", interior = ", list(Dims(l[0].size()))));
+      case Op::Concatenate: return pretty("concatenate", i, concat(", dim = ", l[0][0]));
+      case Op::DynamicSlice:
+        return pretty("dynamic_slice", i, ", sizes = " + list(i.results[0].dims));
+      case Op::DynamicUpdate: return pretty("dynamic_update_slice", i);
+      case Op::Gather:
+        return generic(
+            "gather", i,
+            concat("dimension_numbers = #stablehlo.gather<offset_dims = ", list(l[0]),
+                   ", collapsed_slice_dims = ", list(l[1]), ", start_index_map = ", list(l[2]),
+                   ", index_vector_dim = ", index_vector_dim(), ">, slice_sizes = ", array(l[3])));
+      case Op::Scatter:
+        return generic(
+            "scatter", i,
+            concat("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
+                   list(l[0]), ", inserted_window_dims = ", list(l[1]),
+                   ", scatter_dims_to_operand_dims = ", list(l[2]),
+                   ", index_vector_dim = ", index_vector_dim(), '>'));
+      case Op::Reduce:
+        return concat("stablehlo.reduce(", name(i.operands[0]), " init: ", name(i.operands[1]),
+                      ") applies stablehlo.", module_.bodies[i.body].instructions.back().word,
+                      " across dimensions = ", list(l[0]), signature(i));
+      case Op::ReduceWindow:
+        return generic(
+            "reduce_window", i,
+            concat("window_dimensions = ", array(l[0]), ", window_strides = ", array(l[1]),
+                   ", window_dilations = ", array(l[2]), ", ", padding(l[3], l[4])));
+      case Op::Sort:
+        return generic("sort", i, concat("dimension = ", l[0][0], " : i64, is_stable = true"));
+      case Op::Dot:
+        return pretty(
+            "dot_general", i,
+            concat(l[0].empty() ? "" : concat(", batching_dims = ", list(l[0]), " x ", list(l[0])),
+                   ", contracting_dims = ", list(l[1]), " x ", list(l[2]),
+                   ", precision = [HIGHEST, HIGHEST]"));
+      case Op::Convolution:
+        return generic(
+            "convolution", i,
+            concat("dimension_numbers = #stablehlo.conv<", convolution_labels(i.word),
+                   ">, window_strides = ", array(l[0]), ", ", padding(l[1], l[2]),
+                   ", lhs_dilation = ", array(l[3]), ", rhs_dilation = ", array(l[4]),
+                   ", feature_group_count = ", l[5][0], " : i64, batch_group_count = ", l[5][1],
+                   " : i64, precision_config = [", kHighest, ", ", kHighest, ']'));
+      case Op::Fft: return pretty("fft", i, concat(", type = ", i.word, ", length = ", list(l[0])));
+      default:
+        return concat("stablehlo.custom_call @", quoted(i.word, 16), '(', names(i.operands), ')',
+                      l[0][0] != 0 ? " {has_side_effect = true}" : "", signature(i));
+    }
+  }
+
+  const Module& module_;
+  const Computation& computation_;
+  const std::vector<Location>& locations_;
+  bool is_main_;
+};
+
+}  // namespace
+
+std::string to_stablehlo(const Module& module, const std::vector<Location>& locations) {
+  const Printer printer(module, module.main, locations, true);
+  return concat("module @tarry {\n  func.func public @main(", printer.parameters(), ") -> (",
+                printer.types(module.main.results), ") {\n", printer.body(), "  }\n}\n");
+}
+
+}  // namespace tarry::hlo

@@ -1,0 +1,57 @@
+"""The tables of docs/conformance.md."""
+
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import checks
+
+PAGE = Path(__file__).parents[2] / "docs/conformance.md"
+MARKER = "<!-- `make conformance` writes the rest of this page. -->"
+SIX_DTYPES = [name for name in checks.DTYPES if name != "complex64"]
+
+
+def _cell(counts, backend, names):
+    passed, failed = (
+        sum(counts[backend, name, status] for name in names) for status in ("passed", "failed")
+    )
+    return (
+        f"{passed:,} of {passed + failed:,} ({passed / (passed + failed):.1%})"
+        if passed + failed
+        else ""
+    )
+
+
+def _ops(outcomes):
+    """An op and its in-place form count as one."""
+    counters = {name for outcome in outcomes.values() for name in outcome["counters"]}
+    lowered, on_host = (
+        {
+            name.removeprefix(prefix).removesuffix("_")
+            for name in counters
+            if name.startswith(prefix)
+        }
+        for prefix in ("xla::", "aten::")
+    )
+    return lowered, on_host - lowered
+
+
+def tables(outcomes):
+    counts = Counter(
+        (backend, check, outcome["status"]) for (backend, check, _), outcome in outcomes.items()
+    )
+    rows = {"**Forward, the six dtypes**": SIX_DTYPES, **{name: [name] for name in checks.CHECKS}}
+    lines = ["| Check | CPU engine | PJRT, on XLA's CPU plugin |", "|---|---|---|"]
+    for title, names in rows.items():
+        on_xla = _cell(counts, "pjrt", names) if len(names) == 1 else ""
+        lines.append(f"| {title} | {_cell(counts, 'native', names)} | {on_xla} |")
+    lowered, on_host = _ops(outcomes)
+    lines += ["", "| ATen ops that reached the recorder | Count |", "|---|---|"]
+    lines += [f"| Lowered | {len(lowered)} |", f"| Always host calls | {len(on_host)} |"]
+    return "\n".join(lines)
+
+
+def write(outcomes):
+    names = textwrap.fill(", ".join(f"`{name}`" for name in sorted(_ops(outcomes)[1])), 100)
+    head = PAGE.read_text().partition(MARKER)[0]
+    PAGE.write_text(f"{head}{MARKER}\n\n{tables(outcomes)}\n\nThe host calls are:\n\n{names}.\n")
