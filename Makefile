@@ -70,6 +70,7 @@ sanitize: build
 bench: build
 	$(BIN)/python bench/race.py $(ARGS)
 	$(BIN)/python bench/detector.py
+	$(BIN)/python bench/overheads.py
 
 lint: build build/tests/build.ninja
 	$(BIN)/ruff check .

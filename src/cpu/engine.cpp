@@ -11,14 +11,14 @@ namespace tarry::cpu {
 
 std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
                                                            const std::vector<bool>& donatable) {
-  Schedule schedule(std::move(graph), donatable, host_.jit);
+  Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
   return std::make_shared<Program>(schedule.plan, schedule.graph.outputs,
                                    bind(schedule, host_, kernels_));
 }
 
 // One module, under a comment that lists the steps.
 std::string Engine::source(ir::Graph graph, const std::vector<bool>& donatable) {
-  const Schedule schedule(std::move(graph), donatable, host_.jit);
+  const Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
   const Target target = host_.jit.target();
   Writer writer;
   std::string steps;

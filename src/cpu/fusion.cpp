@@ -146,7 +146,7 @@ class Fuser {
   }
 
   int open_nest(int n, const ir::Dims& shape, const ir::Dims& order) {
-    steps_.push_back({n, Nest{Space(shape, order)}});
+    steps_.push_back({n, Nest{Space(shape, order, !graph_.tiny_extents_vary)}});
     return static_cast<int>(steps_.size()) - 1;
   }
 

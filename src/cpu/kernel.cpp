@@ -21,7 +21,8 @@ constexpr size_t kShortKernel = 24;
 
 class KernelMaker {
  public:
-  KernelMaker(const ir::Graph& graph, const Nest& nest, bool staged, const Target& target)
+  KernelMaker(const ir::Graph& graph, const Nest& nest, bool staged, const Target& target,
+              std::optional<Variation> variation)
       : graph_(graph), nest_(nest), term_access_(nest.terms.size(), -1) {
     for (size_t t = 0; t < nest.terms.size(); ++t) {
       if (nest.terms[t].kind != Term::Compute)
@@ -32,8 +33,9 @@ class KernelMaker {
       store_access_.push_back(use(staged && store_access_.empty() ? densely(access) : access));
     }
     const int lanes = target.vector_bytes / 4;
-    order_ = order_loops(nest.space.axes(), accesses_, lanes, static_cast<int>(nest.terms.size()));
-    shape_loops(lanes);
+    order_ = order_loops(nest.space.axes(), accesses_, lanes, static_cast<int>(nest.terms.size()),
+                         variation.value_or(Variation()).vectorised);
+    shape_loops(lanes, variation);
 
     made_.assign(nest.terms.size() * order_.unrolled.axis.extent, -1);
     for (size_t s = 0; s < nest.stores.size(); ++s) add_store(s, staged && s == 0);
@@ -62,7 +64,7 @@ class KernelMaker {
     return dense;
   }
 
-  void shape_loops(int lanes) {
+  void shape_loops(int lanes, std::optional<Variation> variation) {
     for (const Loop& loop : order_.loops) launch_.extents.push_back(loop.axis.extent);
     kernel_.row_axes = order_.rows;
     kernel_.axes = static_cast<int>(order_.loops.size());
@@ -71,7 +73,8 @@ class KernelMaker {
     const bool across_rows = order_.vector_loop < order_.rows;
     kernel_.lanes = extent == 1 ? 1 : lanes;
     if (across_rows && kernel_.axes > order_.rows && order_.all_contiguous &&
-        nest_.terms.size() <= kShortKernel && extent >= int64_t{2} * kWideVectors * lanes) {
+        nest_.terms.size() <= kShortKernel &&
+        (variation ? variation->wide && extent > 1 : extent >= int64_t{2} * kWideVectors * lanes)) {
       kernel_.lanes *= kWideVectors;
     }
     if (!across_rows) {
@@ -216,8 +219,8 @@ std::vector<int64_t> Kernel::key() const {
 }
 
 std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
-                                      const Target& target) {
-  return KernelMaker(graph, nest, staged, target).result();
+                                      const Target& target, std::optional<Variation> variation) {
+  return KernelMaker(graph, nest, staged, target, variation).result();
 }
 
 }  // namespace tarry::cpu

@@ -80,8 +80,15 @@ struct Launch {
   int64_t work = 0;  // roughly, in vector instructions
 };
 
+// Settles what the extents otherwise would.
+struct Variation {
+  int vectorised = -1;  // which loop
+  bool wide = false;
+};
+
 // If `staged`, the root is stored densely in the staging block, in the order of its axes.
 std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
-                                      const Target& target);
+                                      const Target& target,
+                                      std::optional<Variation> variation = {});
 
 }  // namespace tarry::cpu

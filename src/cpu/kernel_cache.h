@@ -25,6 +25,7 @@ class KernelCache {
 
   std::vector<Code> load(const std::vector<Kernel>& kernels);
   std::shared_ptr<const MatmulKernels> matmul(ir::DType dtype, bool indexed = false);
+  bool has(const Kernel& kernel) { return codes_.find(kernel.key()) != nullptr; }
   void clear();
 
  private:

@@ -56,7 +56,7 @@ double cost_of(const Loop& candidate, const std::vector<Loop>& loops, int lanes,
 }  // namespace
 
 LoopOrder order_loops(const std::vector<Axis>& axes, const std::vector<Access>& accesses, int lanes,
-                      int instructions) {
+                      int instructions, int vectorised) {
   const Loop single{{}, ir::Dims(accesses.size())};
   LoopOrder order{merged_loops(axes, accesses), single};
   std::vector<Loop>& loops = order.loops;
@@ -77,6 +77,7 @@ LoopOrder order_loops(const std::vector<Axis>& axes, const std::vector<Access>& 
     best = i;
     least = cost;
   }
+  if (vectorised >= 0 && loops.at(vectorised).axis.extent > 1) best = vectorised;
   order.vector_loop = (best < order.rows ? order.rows : static_cast<int>(loops.size())) - 1;
   std::rotate(loops.begin() + best, loops.begin() + best + 1,
               loops.begin() + order.vector_loop + 1);

@@ -17,7 +17,8 @@ constexpr int64_t kParts = 32;
 
 bool is_tiny(const ir::Graph& graph, const ir::Node& node) {
   const int64_t results = graph.type(node.result).numel();
-  return results > 1 && graph.type(node.operands[0]).numel() <= kTinyExtent * results;
+  return !graph.tiny_extents_vary && results > 1 &&
+         graph.type(node.operands[0]).numel() <= kTinyExtent * results;
 }
 
 // The outermost reduced dimension that is long enough to share out, or -1.
@@ -74,7 +75,9 @@ ir::Graph reshape_reductions(ir::Graph graph) {
     const Dims& shape = graph.type(node.result).shape;
     return share(node.prim, x, node.attrs, dim_to_share(graph, node), shape).id();
   });
-  return ir::remove_dead_code(std::move(builder).finish(std::move(outputs)));
+  ir::Graph reshaped = ir::remove_dead_code(std::move(builder).finish(std::move(outputs)));
+  reshaped.tiny_extents_vary = graph.tiny_extents_vary;
+  return reshaped;
 }
 
 }  // namespace tarry::cpu

@@ -10,19 +10,38 @@ namespace {
 
 constexpr size_t kNamedPrims = 4;
 
+// In vector instructions: some microseconds, of which a kernel from LLVM costs a thousand.
+constexpr int64_t kSmallNest = 20'000;
+
+// A small nest makes do with a kernel that other extents have already paid for.
+std::pair<Kernel, Launch> choose_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
+                                        const Target& target, KernelCache& known) {
+  auto best = make_kernel(graph, nest, staged, target);
+  if (best.second.work > kSmallNest || known.has(best.first)) return best;
+  for (int loop = 0; loop < best.first.axes; ++loop) {
+    for (const bool wide : {false, true}) {
+      auto other = make_kernel(graph, nest, staged, target, Variation{loop, wide});
+      if (known.has(other.first)) return other;
+    }
+  }
+  return best;
+}
+
 int prominence(ir::Prim prim) {
   return info(prim).family == ir::Family::Reduction ? 10 : info(prim).cost;
 }
 
 }  // namespace
 
-Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit)
+Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
+                   KernelCache& known)
     : graph(reshape_reductions(std::move(source))),
       steps(fuse(graph)),
       plan(plan_memory(graph, steps, donatable)) {
   for (size_t s = 0; s < steps.size(); ++s) {
     if (!steps[s].nest) continue;
-    auto [kernel, launch] = make_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target());
+    auto [kernel, launch] =
+        choose_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target(), known);
     kernels.push_back(std::move(kernel));
     launches.push_back(std::move(launch));
   }

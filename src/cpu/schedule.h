@@ -4,13 +4,14 @@
 #include <vector>
 
 #include "cpu/kernel.h"
+#include "cpu/kernel_cache.h"
 #include "cpu/memory_plan.h"
 #include "runtime/backend.h"
 
 namespace tarry::cpu {
 
 struct Schedule {
-  Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit);
+  Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit, KernelCache& known);
 
   ir::Graph graph;
   std::vector<Step> steps;

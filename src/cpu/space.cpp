@@ -13,13 +13,13 @@ constexpr int64_t kSmallSpace = int64_t{1} << 15;
 
 }  // namespace
 
-Space::Space(const ir::Dims& shape, const ir::Dims& order) {
+Space::Space(const ir::Dims& shape, const ir::Dims& order, bool may_unroll) {
   for (int64_t dim : order) {
     if (shape[dim] == 1) continue;
     source_dims_.push_back(dim);
     axes_.push_back({shape[dim]});
   }
-  if (axes_.size() > 1) axes_.back().unrolled = axes_.back().extent <= kTinyExtent;
+  if (may_unroll && axes_.size() > 1) axes_.back().unrolled = axes_.back().extent <= kTinyExtent;
   accesses_.push_back({ir::Dims(axes_.size())});
 }
 

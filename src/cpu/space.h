@@ -36,7 +36,7 @@ class Space {
   static constexpr AccessId kFixed = 0;
 
   // One axis for each dimension of `order` whose extent is not 1.
-  Space(const ir::Dims& shape, const ir::Dims& order);
+  Space(const ir::Dims& shape, const ir::Dims& order, bool may_unroll);
 
   const std::vector<Axis>& axes() const { return axes_; }
   const Access& operator[](AccessId id) const { return accesses_[id]; }

@@ -46,6 +46,9 @@ struct Graph {
   std::vector<ValueId> outputs;
   ValueId token = kNoValue;  // the last effect; a root, like the outputs
 
+  // Some of its tiny extents are accidents of one call, so code is not to be specialised on any.
+  bool tiny_extents_vary = false;
+
   const Type& type(ValueId value) const { return values[value].type; }
   const Node& producer(ValueId value) const { return nodes[values[value].node]; }
   std::vector<Type> result_types(const Node& node) const;

@@ -15,7 +15,8 @@ constexpr int kUnused = INT_MAX;
 
 class Partitioner {
  public:
-  explicit Partitioner(const Graph& graph) : graph_(graph), phase_(graph.nodes.size()) {}
+  explicit Partitioner(const Graph& graph)
+      : graph_(graph), phase_(graph.nodes.size()), cuts_(phase_.size()) {}
 
   std::vector<Part> run() && {
     place_early();
@@ -53,12 +54,22 @@ class Partitioner {
   }
 
   void place_early() {
+    std::vector<int> chain(phase_.size());
     for (size_t n = 0; n < phase_.size(); ++n) {
       const Node& node = graph_.nodes[n];
       if (node.prim == Prim::Input || node.prim == Prim::Token) continue;
       for (ValueId operand : node.operands)
         phase_[n] = std::max(phase_[n], phase_[node_of(seen_by(node, operand))]);
       phase_[n] += (phase_[n] + (on_host(node) ? 0 : 1)) % 2;
+      for (ValueId operand : node.operands) {
+        if (phase_[node_of(operand)] == phase_[n] && node.family() < Family::Library)
+          chain[n] = std::max(chain[n], chain[node_of(operand)] + (is_repeated(node) ? 0 : 1));
+      }
+      if (chain[n] > kLongestChain) {
+        cuts_[n] = true;
+        chain[n] = 0;
+        phase_[n] += 2;
+      }
       if (!graph_.is_alias(node)) last_phase_ = std::max(last_phase_, phase_[n]);
     }
   }
@@ -77,7 +88,7 @@ class Partitioner {
     for (size_t n = phase_.size(); n-- > 0;) {
       const Node& node = graph_.nodes[n];
       if (node.prim == Prim::Input) continue;
-      if (!on_host(node)) {
+      if (!on_host(node) && !cuts_[n]) {
         const bool inside_users = is_repeated(node) && !stored_[node.result];
         phase_[n] = inside_users ? kUnused : latest[n];
         if (phase_[n] == kUnused) continue;
@@ -90,7 +101,7 @@ class Partitioner {
         }
         while (is_repeated(graph_.producer(operand)) && !graph_.producer(operand).operands.empty())
           operand = graph_.producer(operand).operands[0];
-        need(operand, phase_[n], false);
+        need(operand, phase_[n] - (cuts_[n] ? 2 : 0), false);
         device_uses_.emplace_back(operand, phase_[n]);
       }
     }
@@ -139,6 +150,7 @@ class Partitioner {
 
   const Graph& graph_;
   std::vector<int> phase_;    // by node
+  std::vector<bool> cuts_;    // by node: whether it starts a phase to end a chain
   std::vector<bool> stored_;  // by value: whether it leaves its part
   std::vector<std::pair<ValueId, int>> device_uses_;
   int last_phase_ = 0;

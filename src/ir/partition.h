@@ -15,6 +15,10 @@ struct Part {
   std::vector<ValueId> outputs;
 };
 
+// XLA's time to compile grows faster than the length of a chain of fusible nodes, so a longer one
+// is cut.
+inline constexpr int kLongestChain = 800;
+
 // Parts in an order that keeps dependencies and effects, with as few for the device as any such
 // order has. Device work waits for the last part that it can, where it fuses with its users.
 std::vector<Part> partition(const Graph& graph);

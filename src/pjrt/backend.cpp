@@ -100,6 +100,7 @@ std::shared_ptr<const runtime::Executable> Backend::compile(ir::Graph graph,
 
   std::vector<ir::Part> parts = ir::partition(graph);
   std::vector<Program::Step> steps;
+  std::map<std::string, std::shared_ptr<const LoadedExecutable>> executables;
   for (ir::Part& part : parts) {
     if (part.host_node >= 0) {
       steps.push_back(host_step(graph, graph.nodes[part.host_node], places));
@@ -129,7 +130,9 @@ std::shared_ptr<const runtime::Executable> Backend::compile(ir::Graph graph,
     for (ValueId output : part.outputs) step.outputs.push_back(places.of(output));
     for (ValueId output : part.graph.outputs) step.results.push_back(part.graph.type(output));
     step.vectors = std::move(translation.vectors);
-    step.executable = load_or_compile(to_stablehlo(translation.module));
+    const auto [known, added] = executables.try_emplace(to_stablehlo(translation.module));
+    if (added) known->second = load_or_compile(known->first);
+    step.executable = known->second;
   }
   return std::make_shared<Program>(client_, std::move(steps), input_count, places.count(),
                                    std::move(outputs), memory);

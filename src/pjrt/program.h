@@ -16,7 +16,7 @@ class Program final : public runtime::Executable {
     std::vector<int> outputs;
     std::vector<int> released;
 
-    std::unique_ptr<LoadedExecutable> executable;
+    std::shared_ptr<const LoadedExecutable> executable;
     std::vector<ir::DType> dtypes;  // of the inputs
     std::vector<hlo::WordVector> vectors;
     std::vector<ir::Type> results;    // the outputs, and then the flag of any checks

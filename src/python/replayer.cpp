@@ -6,6 +6,7 @@
 #include "aten/decomposer.h"
 #include "aten/device.h"
 #include "aten/replay.h"
+#include "cpu/reductions.h"
 #include "ir/hash.h"
 #include "python/bindings.h"
 #include "runtime/lru.h"
@@ -107,6 +108,11 @@ class Replayer {
 
     auto captured = std::make_shared<Captured>(Captured{nullptr, {}, std::move(named)});
     const auto trace = [&](const std::vector<at::Tensor>& stand_ins) {
+      // Dynamo passes each symbolic size as an integer.
+      trace::Capture::current()->tape->tiny_extents_vary =
+          std::any_of(arguments.begin(), arguments.end(), [](py::handle x) {
+            return PyLong_CheckExact(x.ptr()) && x > py::int_(1) && x <= py::int_(cpu::kTinyExtent);
+          });
       py::list given;
       auto next = stand_ins.begin();
       for (const py::handle argument : arguments)

@@ -72,6 +72,7 @@ class Lowerer {
   ir::Graph finish(std::vector<ValueId> outputs) && {
     ir::Graph graph =
         ir::hoist_failures(ir::remove_dead_code(std::move(builder_).finish(std::move(outputs))));
+    graph.tiny_extents_vary = tape_.tiny_extents_vary;
     ir::verify(graph);
     return graph;
   }

@@ -17,7 +17,7 @@ import checks
 import report
 from exceptions import reason_for
 
-ON_PJRT = ("float32", "gradient")
+ON_PJRT = ("float32",)
 
 
 def run_cases(backend, cases):

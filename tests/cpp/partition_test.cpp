@@ -66,6 +66,13 @@ TEST_F(PartitionTest, AViewOfAnInputForTheHostIsCopiedOnce) {
   EXPECT_EQ(outline({on_host(part) + part}), "DhD");
 }
 
+TEST_F(PartitionTest, AVeryLongChainIsCut) {
+  const Expr start = input({4});
+  Expr x = start;
+  for (int i = 0; i < kLongestChain + 10; ++i) x = tanh(x) * start;
+  EXPECT_EQ(outline({x}), "DDD");
+}
+
 TEST_F(PartitionTest, ChecksMakeASmallWriteConditionalAndNotTheWhole) {
   const Expr x = input({1000});
   const Expr update = input({2});

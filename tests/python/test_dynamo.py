@@ -112,7 +112,7 @@ def test_a_cached_call_traces_nothing(device):
 def test_a_new_size_costs_a_plan_and_no_kernel(device):
     function = lambda x, w: F.layer_norm(x @ w, (24,)).softmax(-1).sum(0) * x.shape[0]  # noqa: E731
     ours, w = compiled(function, dynamic=True), torch.randn(16, 24)
-    for i, rows in enumerate([40, 57, 33, 90, 200]):
+    for i, rows in enumerate([40, 57, 3, 9, 4, 90, 200]):
         x = torch.randn(rows, 16)
         assert_same(ours(x.to(device), w.to(device)), function(x, w), rtol=1e-4, atol=1e-4)
         assert i == 0 or (count("KernelCompile"), count("DynamoExtractCompiledGraph")) == (0, 0)

@@ -89,10 +89,10 @@ def test_a_bad_index_raises_by_the_next_sync_even_if_its_result_is_dropped(name,
     x, good, wrong = torch.randn(3, 4), torch.tensor([0, 1]), torch.tensor([0, bad])
     for _ in range(2):
         BAD_INDICES[name](x.to("xla"), good.to("xla"))
-        tarry.sync()
+        tarry.sync(wait=True)
     BAD_INDICES[name](x.to("xla"), wrong.to("xla"))
     with pytest.raises(Exception) as caught:
-        tarry.sync()
+        tarry.sync(wait=True)
     assert caught.type is eagers_error(BAD_INDICES[name], x.clone(), wrong)
     assert_same(x.to("xla") * 2, x * 2)
 
