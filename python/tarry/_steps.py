@@ -24,6 +24,9 @@ _syncs = 0
 _syncs_at_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
+_failures_at_step = _syncs_at_step.copy()
+
+
 def device(index: int | None = None) -> torch.device:
     """Return the lazy device with this index, or the current one."""
     return torch.device("xla", _device_module.index_of(index))
@@ -77,8 +80,9 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 @hidden_from_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # State that a failed step was to create does not exist in eager, and is created anew.
-    if not C.failures():
+    if _failures_at_step.get(optimizer, 0) == (failures := C.failures()):
         return
+    _failures_at_step[optimizer] = failures
     for parameter, state in list(optimizer.state.items()):
         if any(isinstance(x, torch.Tensor) and C.is_lost(x) for x in tree_leaves(state)):
             del optimizer.state[parameter]

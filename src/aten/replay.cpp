@@ -210,8 +210,9 @@ class Replay::Call {
       return tensor_on(storage.first->storage(), result.meta, result.offset + storage.start / size);
     }
     if (result.on_host && (!storages_[s] || storages_[s].device_type() != c10::kCPU)) {
-      BufferRef buffer =
-          on_host() ? (job->data[s] ? std::move(job->data[s]->buffer) : nullptr) : download(s);
+      BufferRef buffer = !on_host()       ? download(s)
+                         : job->wanted[s] ? std::move(job->data[s]->buffer)
+                                          : constant(s);
       if (!buffer) buffer = runtime::allocate(slots_[s].bytes);
       runtime::make_exclusive(buffer);
       storages_[s] = share(std::move(buffer));
@@ -232,11 +233,16 @@ class Replay::Call {
     return static_cast<std::byte*>(data) + arguments_.all[s].start;
   }
 
-  // With the value that the slot has on the tape, if that is a constant.
+  // What was copied to the slot while it was captured, if anything was.
+  BufferRef constant(size_t s) const {
+    return slots_[s].is_input ? slots_[s].cell->datum->buffer : nullptr;
+  }
+
+  // With `value`, or else with the slot's constant.
   trace::Cell& give_storage(size_t s, BufferRef value = nullptr) {
     const at::Tensor bytes = empty_on_device({at::kByte, {slots_[s].bytes}, {1}});
     storages_[s] = bytes.storage();
-    if (!value && job->data[s]) value = job->data[s]->buffer;
+    if (!value) value = constant(s);
     if (value) cell_of(bytes).datum = std::make_shared<trace::Datum>(std::move(value));
     return cell_of(bytes);
   }
@@ -266,8 +272,7 @@ class Replay::Call {
   }
 
   void bind_other(size_t s) {
-    if (slots_[s].is_input)
-      job->data[s] = std::make_shared<trace::Datum>(slots_[s].cell->datum->buffer);
+    if (slots_[s].is_input) job->data[s] = std::make_shared<trace::Datum>(constant(s));
     if (!job->wanted[s]) return;
     if (!on_host()) cells[s] = &give_storage(s);
     if (on_host() && !job->data[s]) job->data[s] = std::make_shared<trace::Datum>();

@@ -197,9 +197,10 @@ Array random(Prim prim, const Shape& result, const Array& key, const Array& coun
   const Array position = key.writer().iota({Element::U64, {ir::product(result.dims)}}, 0);
   Array left = position.reshape(result.dims) + counter.to(Element::U64);
   Array right = left >> 32;
-  for (double round = 0; round < philox::kRounds; ++round) {
+  for (int round = 0; round < philox::kRounds; ++round) {
     const Array product = low(left) * philox::kMultiplier;
-    left = (product >> 32) ^ right ^ (key.to(Element::U64) + round * philox::kKeyStep);
+    left = (product >> 32) ^ right ^
+           (key.to(Element::U64) + static_cast<double>(round) * philox::kKeyStep);
     right = product;
   }
   const auto real = [&](const Array& x) { return x.to(Element::S64).to(result.element); };

@@ -69,7 +69,7 @@ int64_t span_from(const ir::Strided& layout, size_t dim) {
 }
 
 Array start_of(const Array& x, const ir::Strided& layout, const Array& shift) {
-  const Array offset = x.writer().integer(Element::S64, layout.offset);
+  Array offset = x.writer().integer(Element::S64, layout.offset);
   if (!shift) return offset;
   return layout.offset == 0 ? shift : shift + offset;
 }

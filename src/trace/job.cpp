@@ -95,6 +95,7 @@ void perform(Job& job, Frontend& frontend, const runtime::Monitor& monitor) {
 }
 
 void abandon(Job& job, std::shared_ptr<const std::string> failure) {
+  ++Job::failures;
   job.failure = std::move(failure);
   Values values(job);
   interpret({*job.tape, job.words, job.wanted, values.buffers}, true);

@@ -12,7 +12,8 @@ namespace {
 using Op = Outline::Op;
 
 template <class Iterator, class Same>
-size_t common_run(Iterator a, Iterator a_end, Iterator b, Iterator b_end, const Same& same) {
+size_t common_run(const Iterator& a, const Iterator& a_end, const Iterator& b,
+                  const Iterator& b_end, const Same& same) {
   return std::mismatch(a, a_end, b, b_end, same).first - a;
 }
 

@@ -8,6 +8,7 @@ import checks
 
 PAGE = Path(__file__).parents[2] / "docs/conformance.md"
 MARKER = "<!-- `make conformance` writes the rest of this page. -->"
+READS = {"aten::_local_scalar_dense"}
 SIX_DTYPES = [name for name in checks.DTYPES if name != "complex64"]
 
 
@@ -24,7 +25,7 @@ def _cell(counts, backend, names):
 
 def _ops(outcomes):
     """An op and its in-place form count as one."""
-    counters = {name for outcome in outcomes.values() for name in outcome["counters"]}
+    counters = {name for outcome in outcomes.values() for name in outcome["counters"]} - READS
     lowered, on_host = (
         {
             name.removeprefix(prefix).removesuffix("_")
@@ -46,8 +47,14 @@ def tables(outcomes):
         on_xla = _cell(counts, "pjrt", names) if len(names) == 1 else ""
         lines.append(f"| {title} | {_cell(counts, 'native', names)} | {on_xla} |")
     lowered, on_host = _ops(outcomes)
-    lines += ["", "| ATen ops that reached the recorder | Count |", "|---|---|"]
-    lines += [f"| Lowered | {len(lowered)} |", f"| Always host calls | {len(on_host)} |"]
+    entries = [
+        any(name.startswith("aten::") and name not in READS for name in outcome["counters"])
+        for case, outcome in outcomes.items()
+        if case[:2] == ("native", "float32") and outcome["status"] == "passed"
+    ]
+    lines += ["", "| | Lowered | Host calls |", "|---|---|---|"]
+    lines.append(f"| Op entries, in float32 | {entries.count(False)} | {entries.count(True)} |")
+    lines.append(f"| ATen ops that reach the recorder | {len(lowered)} | {len(on_host)} |")
     return "\n".join(lines)
 
 

@@ -204,6 +204,17 @@ def test_values_that_decide_shapes_or_branches(tmp_path):
         assert_same(module(x), function(x.cpu()))
 
 
+def test_a_size_that_would_take_another_branch_is_refused(tmp_path):
+    def function(x):
+        return x + 1 if x.shape[0] % 3 == 0 else x - 1
+
+    export(function, X, dynamic_shapes=[{0: Dim.DYNAMIC}]).save(tmp_path / "bundle")
+    module = tarry.load(tmp_path / "bundle").module()
+    assert_same(module(X.repeat(2, 1)), X.repeat(2, 1) + 1)
+    with pytest.raises(ValueError, match="is 2 by dimension 0 of the argument 'x'"):
+        module(X[:2])
+
+
 def test_stablehlo_is_for_the_given_shapes(saved):
     exported = tarry.load(saved)
     assert "tensor<5x4xf32>" in exported.stablehlo()

@@ -18,7 +18,7 @@ from tarry._export.program import Listing
 
 VERSION = 1
 MANIFEST = "tarry.json"
-_FIELDS = ("graph", "inputs", "ranges", "names", "in_spec", "out_spec")
+_FIELDS = ("graph", "inputs", "ranges", "conditions", "names", "in_spec", "out_spec")
 _OWN = {MANIFEST, "functions", "data", "constants"}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from tarry._export import conditions
 from tarry._export.model import Model, Size, State, TensorInput, ValueInput
 from tarry._export.program import Exported
 from tarry._graph import from_fx
@@ -115,4 +116,9 @@ def convert(program: torch.export.ExportedProgram) -> Exported:
     count = call.in_spec.child(0).num_children
     names = [*(call.forward_arg_names or []), *(f"arg{i}" for i in range(count))][:count]
     graph = _with_inputs(graph, order)
-    return Exported(Model(graph, state, inputs, ranges, names, call.in_spec, call.out_spec))
+    examples = [placeholders[i].meta.get("val") for i, _ in given]
+    sizes = [size for each in examples for size in getattr(each, "shape", [each])]
+    assumed = list(conditions.assumed(sizes))
+    return Exported(
+        Model(graph, state, inputs, ranges, assumed, names, call.in_spec, call.out_spec)
+    )

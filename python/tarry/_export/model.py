@@ -1,11 +1,13 @@
 """All that an exported program is, and the checking of its arguments."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from tarry._export import conditions
 from tarry._graph.nodes import Graph
 
 
@@ -49,6 +51,7 @@ class Model:
     state: list[State]
     inputs: list[TensorInput | ValueInput]
     ranges: dict[str, tuple[int, int | None]]
+    conditions: list[tuple[str, Any]]
     names: list[str]  # of the positional arguments
     in_spec: pytree.TreeSpec
     out_spec: pytree.TreeSpec
@@ -82,7 +85,16 @@ class Model:
         symbols: dict[str, tuple[int, str]] = {}
         for expected, value in zip(self.inputs, values, strict=True):
             self._check(expected, value, symbols)
+        self._check_conditions(symbols)
         return values
+
+    def _check_conditions(self, symbols: dict[str, tuple[int, str]]) -> None:
+        traced = {name: value for name, (value, _) in symbols.items() if value >= 2}
+        for text, tree in self.conditions:
+            with contextlib.suppress(KeyError, ZeroDivisionError):
+                if not conditions.evaluate(tree, traced):
+                    facts = (f"{s} is {n} by {by}" for s, (n, by) in symbols.items() if s in text)
+                    raise ValueError(f"The program expected {text}, but {' and '.join(facts)}")
 
     def _check(self, expected: TensorInput | ValueInput, value: Any, symbols: Any) -> None:
         subject = f"The argument {expected.name!r}"
