@@ -34,7 +34,7 @@ test: test-cpp test-python test-backends
 
 build/tests/build.ninja: .venv/ready
 	cmake -S . -B build/tests -G Ninja -DTARRY_EXTENSION=OFF -DTARRY_TESTS=ON \
-	    -DCMAKE_CXX_FLAGS="-O1 -D_GLIBCXX_ASSERTIONS"
+	    -DCMAKE_CXX_FLAGS="-O0 -D_GLIBCXX_ASSERTIONS"
 
 test-cpp: build/tests/build.ninja
 	cmake --build build/tests

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 build() {
   cmake -S . -B "build/$1" -G Ninja -DTARRY_TESTS=ON "-DTARRY_EXTENSION=$3" \
     "-DPython_EXECUTABLE=$(command -v python)" \
-    "-DCMAKE_CXX_FLAGS=-O1 -g1 -fsanitize=$2 -fno-sanitize=vptr -fno-sanitize-recover=all"
+    "-DCMAKE_CXX_FLAGS=-O0 -g1 -fsanitize=$2 -fno-sanitize=vptr -fno-sanitize-recover=all"
   cmake --build "build/$1"
 }
 

@@ -8,8 +8,9 @@ EXCEPTIONS = {
         r"\w+ \w+ (sparse\.mm\.reduce|sparse\.sampled_addmm|to_sparse)",
     ],
     "Eager rounds a half's statistics, or a sum with alpha, midway; Tarry rounds once.": [
-        r"native b?float16 (_native_batch_norm_legit|native_batch_norm|native_layer_norm)",
-        r"native b?float16 nn\.functional\.(batch_norm|instance_norm)",
+        r"native b?float16 native_layer_norm",
+        r"native bfloat16 (_native_batch_norm_legit|native_batch_norm)",
+        r"native bfloat16 nn\.functional\.(batch_norm|instance_norm)",
         r"native b?float16 nn\.functional\.linear_cross_entropy\.chunked(_none)?",
         r"native float16 add",
     ],
@@ -18,7 +19,8 @@ EXCEPTIONS = {
         r"native gradient linalg\.(householder_product|multi_dot)",
         r"native gradient nn\.functional\.layer_norm",
         r"native module nn\.Transformer",
-        r"pjrt float32 nn\.functional\.(conv2d|conv_transpose3d)",
+        r"\w+ (float32|complex64|gradient|noncontiguous) nn\.functional\.conv_transpose3d",
+        r"pjrt float32 nn\.functional\.conv2d",
     ],
 }
 

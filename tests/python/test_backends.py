@@ -119,7 +119,7 @@ def test_parameters_stay_on_the_device_and_are_donated():
         assert count("PjrtUpload") == 1
         assert count("PjrtDonate") == 3 * len(list(model.parameters()))
     """
-    passes(script, TARRY_BACKEND="pjrt")
+    passes(script, TARRY_BACKEND="pjrt", PYTHONPATH=str(Path(__file__).parents[2] / "bench"))
 
 
 def test_host_calls_split_a_graph_as_little_as_they_can():
