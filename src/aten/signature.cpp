@@ -14,7 +14,7 @@ namespace tarry::aten {
 namespace {
 
 // Signatures that no tape or cached graph uses are dropped when there are this many.
-constexpr size_t kFirstSweep = 8192;
+constexpr size_t kFirstSweep = 1024;
 
 class Table {
  public:

@@ -47,7 +47,11 @@ VariantRef CachedGraph::add(Variant variant) {
 }
 
 CachedGraph& ProgramCache::insert(const GraphKey& key, std::shared_ptr<const Outline> outline) {
-  const size_t weight = std::max(outline->ops.size(), kMostOps / kMostGraphs);
+  // A stream of shapes that never come again must not fill memory, so a graph takes its small share
+  // only once it has been missed twice.
+  constexpr size_t kMostNewGraphs = 256;
+  const size_t least = kMostOps / (repeats(key.hash) ? kMostGraphs : kMostNewGraphs);
+  const size_t weight = std::max(outline->ops.size(), least);
   return graphs_.insert(key, {std::move(outline)}, weight);
 }
 

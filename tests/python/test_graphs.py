@@ -160,7 +160,7 @@ def test_the_program_cache_is_bounded():
     C.set_jit_mode(C.JitMode.never)
     for size in range(1, 2200):
         torch.ones(size, device="xla").cpu()
-    assert C.cached_graphs() == 2048
+    assert C.cached_graphs() == 256
 
 
 def test_a_long_tape_flushes_itself():
