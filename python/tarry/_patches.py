@@ -8,6 +8,8 @@ import torch
 import torch.utils.dlpack
 from torch.utils.dlpack import DLDeviceType
 
+from tarry import _hub_kernels
+
 
 def _without_xla(value: Any) -> Any:
     if isinstance(value, tuple):
@@ -38,6 +40,8 @@ def _instead(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
 
 def apply() -> None:
+    _hub_kernels.allow_the_device()
+
     # Both would copy each tensor apart from those that share its storage.
     _treat_like_any_device(torch.Tensor.__deepcopy__)
     _treat_like_any_device(torch.Tensor._reduce_ex_internal)

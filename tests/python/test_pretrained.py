@@ -100,6 +100,15 @@ def test_padded_sentences():
     check_outputs(download(hf.AutoModel, name), inputs)
 
 
+@pytest.mark.parametrize("imports", ["tarry, transformers", "transformers.modeling_utils, tarry"])
+def test_a_pretrained_model_changes_mode_on_the_device(imports):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    download(hf.AutoModel, name)
+    model = f"transformers.AutoModel.from_pretrained({name!r}).to('xla')"
+    result = run_python("-c", f"import {imports}; {model}.train().eval()")
+    assert result.returncode == 0, result.stderr
+
+
 LOAD = """
 import sys, torch, tarry
 module = tarry.load(sys.argv[1] + "/bundle").module()
