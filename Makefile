@@ -51,7 +51,8 @@ test-python: build
 
 test-backends: build
 	TARRY_ASYNC=1 $(PYTEST) $(EVERY_BACKEND)
-	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_ops.py
+	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_ops.py \
+	    tests/python/test_products.py
 	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 60 --jit always
 
 # The long forms of the seeded tests, the load tests and the installation tests.

@@ -55,6 +55,7 @@ class Compiler:
             if platform.machine() != "x86_64" or _X86_LEVELS.get(level, 128) > self.vector_bytes:
                 raise ValueError(f"This processor cannot run code for {level!r}")
             cpu, flags, self.vector_bytes = level, "", _X86_LEVELS[level]
+        self.multiplies_bfloat16 = "+avx512bf16" in flags or "+bf16" in flags
         few_registers = platform.machine() == "x86_64" and self.vector_bytes < 64
         self.vector_registers = 16 if few_registers else 32
         if self.vector_bytes == 16:

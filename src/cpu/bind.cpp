@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cpu/attention.h"
 #include "cpu/convolution.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
@@ -130,12 +131,13 @@ class Binder {
     std::vector<ArrayType> operands = operand_types(graph_, step);
     if (node.prim == Prim::Scatter) return prepare_scatter(node, operands);
     if (node.prim == Prim::Matmul && has_own_matmul(operands)) {
-      return prepare_matmul(operands, kernels_.matmul(operands[0].dtype), *threads_);
+      return prepare_matmul(operands, kernels_, *threads_);
     }
     if (has_own_convolution(node, operands)) {
-      return prepare_convolution(node, operands, graph_.result_types(node),
-                                 kernels_.matmul(operands[0].dtype, true), *threads_);
+      return prepare_convolution(node, operands, graph_.result_types(node), kernels_, *threads_);
     }
+    if (has_own_attention(node, operands))
+      return prepare_attention(node, operands, graph_.result_types(node), kernels_, *threads_);
     if (node.prim != Prim::Normal)
       return host_.library.prepare(node, std::move(operands), graph_.result_types(node));
     return {[threads = threads_, type = graph_.type(node.result)](const Routine::Frame& frame) {

@@ -1,19 +1,20 @@
-// What the blocked products share: sizes of blocks, strided matrices, and transposition.
+// What the blocked products share: sizes of blocks, strided matrices, and memory to work in.
 #pragma once
 
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
-#include "cpu/matmul_kernels.h"
+#include "runtime/buffer.h"
 
 namespace tarry::cpu {
 
-inline constexpr int64_t kTileRows = MatmulKernels::kTileRows;
 alignas(64) inline constexpr std::array<std::byte, 256> kZeros{};
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t round_up(int64_t a, int64_t unit) { return ceil_div(a, unit) * unit; }
 
 // The size of each of the fewest equal parts, in whole units, that are no larger than `most`.
 inline int64_t even_part(int64_t total, int64_t most, int64_t unit) {
@@ -32,6 +33,14 @@ inline int64_t block_bytes() {
   return std::clamp<int64_t>(cache / 2, 128 << 10, 1 << 20);
 }
 
+// A stride of at least `count` elements that is an odd number of cache lines, so that the rows that
+// it parts fall in different sets of the cache.
+template <class T>
+int64_t spread(int64_t count) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  return (ceil_div(count, kLine) | 1) * kLine;
+}
+
 template <class T>
 struct Matrix {
   T* data = nullptr;
@@ -39,33 +48,43 @@ struct Matrix {
   int64_t column = 0;
 
   T* at(int64_t i, int64_t j) const { return data + i * row + j * column; }
-  Matrix from(int64_t i, int64_t j) const { return {at(i, j), row, column}; }
+  Matrix from(int64_t i, int64_t j) const { return {data ? at(i, j) : data, row, column}; }
   Matrix transposed() const { return {data, column, row}; }
+  Matrix<const T> read() const { return {data, row, column}; }
 };
 
-// to[j, i] = from[i, j] + addend[j, i]. The addend may have no data, and the other two have rows.
-template <class T>
-void transpose(const MatmulKernels& kernels, Matrix<const T> from, int64_t rows, int64_t columns,
-               Matrix<const T> addend, Matrix<T> to) {
-  const int64_t lanes = kernels.lanes;
-  const auto squares = [&](int64_t i, int64_t j, int64_t length) {
-    const void* add = addend.data ? static_cast<const void*>(addend.at(j, i)) : kZeros.data();
-    const Transposition call{from.at(i, j), from.row, add,   addend.row,
-                             to.at(j, i),   to.row,   lanes, length};
-    kernels.transpose(&call);
+// Memory for the length of a scope. A thread keeps getting the same, which is then in its cache.
+class Workspace {
+ public:
+  Workspace() : start_(own().used) {}
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+  ~Workspace() { own().used = start_; }
+
+  template <class T>
+  T* take(int64_t count) {
+    Stack& stack = own();
+    const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), 64);
+    if (stack.used + bytes > 4 * block_bytes())
+      return reinterpret_cast<T*>(large_.emplace_back(runtime::allocate(bytes))->data());
+    if (!stack.memory) stack.memory = runtime::allocate(4 * block_bytes());
+    stack.used += bytes;
+    return reinterpret_cast<T*>(stack.memory->data() + stack.used - bytes);
+  }
+
+ private:
+  struct Stack {
+    runtime::BufferRef memory;
+    int64_t used = 0;
   };
-  if (from.column != 1 || rows < lanes || columns < lanes) {
-    for (int64_t j = 0; j < columns; ++j) {
-      for (int64_t i = 0; i < rows; ++i)
-        *to.at(j, i) = *from.at(i, j) + (addend.data ? *addend.at(j, i) : T(0));
-    }
-    return;
+
+  static Stack& own() {
+    thread_local Stack stack;
+    return stack;
   }
-  // The last squares overlap those before them.
-  for (int64_t i = 0; i < rows; i += lanes) {
-    squares(std::min(i, rows - lanes), 0, columns & -lanes);
-    if (columns % lanes != 0) squares(std::min(i, rows - lanes), columns - lanes, lanes);
-  }
-}
+
+  int64_t start_;
+  std::vector<runtime::BufferRef> large_;
+};
 
 }  // namespace tarry::cpu

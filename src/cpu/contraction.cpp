@@ -13,39 +13,6 @@ namespace {
 constexpr int64_t kSlabRows = 8 * kTileRows;
 constexpr int64_t kMostDepth = 1152;
 
-// A walk in as few dimensions as it takes.
-class Index {
- public:
-  explicit Index(const Walk& walk) : walk_(ir::coalesce(walk)), size(ir::product(walk.shape)) {
-    if (walk_.shape.empty()) walk_ = {{1}, {1}, walk.offset};
-    step = walk_.strides.back();
-  }
-
-  bool is_regular() const { return walk_.shape.size() == 1; }
-  // How many from `start` on are `step` apart, up to `end`.
-  int64_t run(int64_t start, int64_t end) const {
-    return std::min(end - start, walk_.shape.back() - start % walk_.shape.back());
-  }
-
-  void list(int64_t start, int64_t count, int64_t* positions) const {
-    for (const int64_t end = start + count; start < end;) {
-      int64_t position = walk_.offset;
-      for (int64_t d = std::ssize(walk_.shape), rest = start; d-- > 0; rest /= walk_.shape[d])
-        position += rest % walk_.shape[d] * walk_.strides[d];
-      const int64_t length = run(start, end);
-      for (int64_t i = 0; i < length; ++i) *positions++ = position + i * step;
-      start += length;
-    }
-  }
-
- private:
-  Walk walk_;
-
- public:
-  int64_t size;
-  int64_t step;
-};
-
 template <class T>
 struct Operand {
   Operand(const Contraction::Side& side, const T* data, const T* bias)
@@ -78,14 +45,14 @@ template <class T>
 class Worker {
  public:
   Worker(const Operand<T>& a, const Operand<T>& b, int64_t group, T* c,
-         const MatmulKernels& kernels)
+         const BlockKernels<IndexedTiles>& kernels)
       : a_(a),
         b_(b),
         group_(group),
         c_(c),
         kernels_(kernels),
-        lanes_(kernels.lanes),
-        width_(lanes_ * std::ssize(kernels.tiles)) {}
+        lanes_(kernels.tiles->lanes),
+        width_(kernels.tiles->width) {}
 
   void run(int64_t i0, int64_t m, int64_t j0, int64_t n) {
     const int64_t elements = block_bytes() / sizeof(T);
@@ -96,10 +63,9 @@ class Worker {
     // Sums that outlast a block of depth are kept for all rows.
     const int64_t kept = depth < total ? m : kSlabRows;
     const int64_t stride = columns + lanes_;
-    const runtime::BufferRef buffer =
-        runtime::allocate((depth * columns + kept * stride) * sizeof(T));
-    T* const panels = reinterpret_cast<T*>(buffer->data());
-    T* const sums = panels + depth * columns;
+    Workspace workspace;
+    T* const panels = workspace.take<T>(depth * columns);
+    T* const sums = workspace.take<T>(kept * stride);
     steps_.resize(depth);
     places_.resize(columns);
     for (int64_t j = j0; j < j0 + n; j += columns) {
@@ -143,7 +109,7 @@ class Worker {
                         k,
                         rows_.data() + i,
                         steps_.data()};
-        kernels_.tiles[columns / lanes_ - 1](&call);
+        kernels_.tiles->run(call);
       }
     }
   }
@@ -167,8 +133,8 @@ class Worker {
       } else if (b_.transposes(lanes_)) {
         for (int64_t i = 0, length = 0; i < k; i += length) {
           length = b_.depth.run(k0 + i, k0 + k);
-          transpose<T>(kernels_, {data + steps_[i] + places[0], b_.own.step, 1}, columns, length,
-                       {}, panel.from(i, 0));
+          kernels_.transposer->transpose<T>({data + steps_[i] + places[0], b_.own.step, 1}, columns,
+                                            length, panel.from(i, 0));
         }
       } else {
         for (int64_t i = 0; i < k; ++i) {
@@ -208,8 +174,8 @@ class Worker {
     } else if (a_.result.step == 1 && b_.result.is_regular()) {
       for (int64_t i = 0, length = 0; i < rows; i += length) {
         length = a_.result.run(i0 + i, i0 + rows);
-        transpose<T>(kernels_, {sums.at(i, 0), sums.row, 1}, length, n, {},
-                     {c_ + rows_[i] + places_[0], b_.result.step, 1});
+        kernels_.transposer->transpose<T>({sums.at(i, 0), sums.row, 1}, length, n,
+                                          {c_ + rows_[i] + places_[0], b_.result.step, 1});
       }
     } else {
       for (int64_t j = 0; j < n; ++j) {
@@ -222,7 +188,7 @@ class Worker {
   const Operand<T>& b_;
   int64_t group_;
   T* c_;
-  const MatmulKernels& kernels_;
+  const BlockKernels<IndexedTiles>& kernels_;
   int64_t lanes_;
   int64_t width_;
   std::array<int64_t, kSlabRows> rows_{};
@@ -239,8 +205,8 @@ struct Split {
 
 template <class T>
 Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t team,
-                 const MatmulKernels& kernels) {
-  const int64_t lanes = kernels.lanes;
+                 const BlockKernels<IndexedTiles>& kernels) {
+  const int64_t lanes = kernels.tiles->lanes;
   Split best;
   for (int64_t across = 1; across <= team; ++across) {
     const int64_t down = team / across;
@@ -259,13 +225,13 @@ Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t team,
 
 template <class T>
 void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
-              const MatmulKernels& kernels, const Threads& threads) {
+              const BlockKernels<IndexedTiles>& kernels, const Threads& threads) {
   const Operand<T> first(shape.x, x, nullptr);
   const Operand<T> second(shape.y, y, bias);
-  const int64_t work =
-      shape.groups * first.own.size * ceil_div(second.own.size, kernels.lanes) * first.depth.size;
-  const int64_t team = std::min<int64_t>(task_count(threads, work / 4), threads.count());
-  const int64_t sharing = shape.groups % team == 0 || shape.groups >= 4 * team ? 1 : team;
+  const int64_t work = shape.groups * first.own.size *
+                       ceil_div(second.own.size, kernels.tiles->lanes) * first.depth.size;
+  const int64_t team = team_for(threads, work / 4);
+  const int64_t sharing = shares(shape.groups, team);
   const Split straight = best_split(first, second, sharing, kernels);
   const Split swapped = best_split(second, first, sharing, kernels);
   const bool swaps = swapped.cost < straight.cost;
@@ -277,20 +243,18 @@ void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T
     const int64_t u = task % split.across;
     const int64_t v = task / split.across % split.down;
     const int64_t i = edge_of(a.own.size, kTileRows, v, split.down);
-    const int64_t j = edge_of(b.own.size, kernels.lanes, u, split.across);
+    const int64_t j = edge_of(b.own.size, kernels.tiles->lanes, u, split.across);
     const int64_t m = edge_of(a.own.size, kTileRows, v + 1, split.down) - i;
-    const int64_t n = edge_of(b.own.size, kernels.lanes, u + 1, split.across) - j;
+    const int64_t n = edge_of(b.own.size, kernels.tiles->lanes, u + 1, split.across) - j;
     if (m > 0 && n > 0)
       Worker<T>(a, b, group, c + group * shape.result_group, kernels).run(i, m, j, n);
   };
-  const int64_t tasks = shape.groups * split.across * split.down;
-  if (team > 1) return run_tasks(threads, tasks, std::cref(run));
-  for (int64_t task = 0; task < tasks; ++task) run(task);
+  run_tasks(threads, team, shape.groups * split.across * split.down, run);
 }
 
 template void contract(const Contraction&, const float*, const float*, const float*, float*,
-                       const MatmulKernels&, const Threads&);
+                       const BlockKernels<IndexedTiles>&, const Threads&);
 template void contract(const Contraction&, const double*, const double*, const double*, double*,
-                       const MatmulKernels&, const Threads&);
+                       const BlockKernels<IndexedTiles>&, const Threads&);
 
 }  // namespace tarry::cpu

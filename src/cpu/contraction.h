@@ -3,13 +3,46 @@
 // blocks.
 #pragma once
 
-#include "cpu/matmul_kernels.h"
+#include "cpu/panels.h"
 #include "ir/strided.h"
 
 namespace tarry::cpu {
 
 // The positions of some dimensions, in order. Here a stride may be negative.
 using Walk = ir::Strided;
+
+// A walk in as few dimensions as it takes.
+class Index {
+ public:
+  explicit Index(const Walk& walk) : walk_(ir::coalesce(walk)), size(ir::product(walk.shape)) {
+    if (walk_.shape.empty()) walk_ = {{1}, {1}, walk.offset};
+    step = walk_.strides.back();
+  }
+
+  bool is_regular() const { return walk_.shape.size() == 1; }
+  // How many from `start` on are `step` apart, up to `end`.
+  int64_t run(int64_t start, int64_t end) const {
+    return std::min(end - start, walk_.shape.back() - start % walk_.shape.back());
+  }
+
+  void list(int64_t start, int64_t count, int64_t* positions) const {
+    for (const int64_t end = start + count; start < end;) {
+      int64_t position = walk_.offset;
+      for (int64_t d = std::ssize(walk_.shape), rest = start; d-- > 0; rest /= walk_.shape[d])
+        position += rest % walk_.shape[d] * walk_.strides[d];
+      const int64_t length = run(start, end);
+      for (int64_t i = 0; i < length; ++i) *positions++ = position + i * step;
+      start += length;
+    }
+  }
+
+ private:
+  Walk walk_;
+
+ public:
+  int64_t size;
+  int64_t step;
+};
 
 // c[i, j] = the sum over k of x[i, k] * y[j, k], for each group.
 struct Contraction {
@@ -29,6 +62,6 @@ struct Contraction {
 // `bias`, if any, has an element for each j of each group.
 template <class T>
 void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
-              const MatmulKernels& kernels, const Threads& threads);
+              const BlockKernels<IndexedTiles>& kernels, const Threads& threads);
 
 }  // namespace tarry::cpu

@@ -1,14 +1,16 @@
 // A convolution relates an image, a kernel and features, and any one of them is a contraction of
-// the other two. Arrays are (batch, channel, space...), with any strides, so no layout is
-// converted.
+// the other two. Arrays are (batch, channel, space...), with any strides.
 #include "cpu/convolution.h"
 
 #include <cstring>
 #include <numeric>
 
+#include <optional>
 #include "cpu/blocks.h"
 #include "cpu/contraction.h"
+#include "cpu/lanewise.h"
 #include "cpu/parallel.h"
+#include "cpu/winograd.h"
 #include "ir/library.h"
 
 namespace tarry::cpu {
@@ -44,12 +46,19 @@ Walk places_of(const Strided& array, const Dims& counts, const Dims& steps) {
 
 Dims space_of(const Strided& array) { return {array.shape.begin() + 2, array.shape.end()}; }
 
-template <class T>
-struct Array {
-  T* data;
-  Strided layout;
-  runtime::BufferRef owner;
+// Those that the convolution has no use for are null.
+struct Kernels {
+  BlockKernels<IndexedTiles> blocks;
+  std::shared_ptr<const Lanewise> lanewise;
+  std::optional<Winograd> winograd;
 };
+
+template <class T>
+Array<T> with_first_two_swapped(Array<T> x) {
+  std::swap(x.layout.shape[0], x.layout.shape[1]);
+  std::swap(x.layout.strides[0], x.layout.strides[1]);
+  return x;
+}
 
 template <class T>
 class Convolver {
@@ -57,11 +66,20 @@ class Convolver {
   using In = Array<const T>;
   using Out = Array<T>;
 
-  Convolver(const ir::WindowAttrs& w, const MatmulKernels& kernels, const Threads& threads)
-      : w_(w), rank_(w.stride.size()), ones_(rank_, 1), kernels_(kernels), threads_(threads) {}
+  Convolver(const ir::WindowAttrs& w, const Kernels& kernels, const Threads& threads)
+      : w_(w),
+        rank_(w.stride.size()),
+        ones_(rank_, 1),
+        zeros_(rank_),
+        kernels_(kernels),
+        threads_(threads),
+        canvases_{*kernels.blocks.transposer, threads} {}
 
-  void features(const In& given, const In& kernel, const T* bias, const Out& out) const {
+  void features(const In& given, const In& weights, const T* bias, const Out& result) const {
+    if (by_winograd(&Winograd::features, given, weights, bias, result)) return;
     const In image = padded(given, w_.padding, w_.padding);
+    const In kernel = laid_out(weights);
+    const Out out = staged(result);
     const int64_t outputs = kernel.layout.shape[0] / w_.groups;
     Contraction c = patches(image.layout, kernel.layout, space_of(out.layout));
     c.x.result = places_of(out.layout, space_of(out.layout), ones_);
@@ -69,11 +87,16 @@ class Convolver {
     c.y.result = {{outputs}, {out.layout.strides[1]}};
     c.y.group = outputs * kernel.layout.strides[0];
     c.result_group = outputs * out.layout.strides[1];
-    contract(c, image.data, kernel.data, bias, out.data, kernels_, threads_);
+    run(c, image.data, kernel.data, bias, out.data);
+    deliver(out, result);
   }
 
-  void kernel(const In& given, const In& features, const Out& out) const {
+  void kernel(const In& given, const In& gradient, const Out& result) const {
+    if (by_winograd(&Winograd::kernel, given, gradient, result)) return;
     const In image = padded(given, w_.padding, w_.padding);
+    const In features = kernels_.lanewise ? padded(gradient, zeros_, zeros_) : gradient;
+    const Out stage = staged(with_first_two_swapped(result));
+    const Out out = with_first_two_swapped(stage);
     const int64_t outputs = out.layout.shape[0] / w_.groups;
     const Strided& f = features.layout;
     Contraction c = patches(image.layout, out.layout, space_of(f));
@@ -84,11 +107,15 @@ class Convolver {
            {{outputs}, {out.layout.strides[0]}},
            outputs * f.strides[1]};
     c.result_group = outputs * out.layout.strides[0];
-    contract<T>(c, image.data, features.data, nullptr, out.data, kernels_, threads_);
+    run(c, image.data, features.data, nullptr, out.data);
+    deliver(stage, with_first_two_swapped(result));
   }
 
   // The places of one phase, which are a stride apart, are all reached by the same taps.
-  void image(const In& given, const In& kernel, const T* bias, const Out& out) const {
+  void image(const In& given, const In& weights, const T* bias, const Out& result) const {
+    if (by_winograd(&Winograd::image, given, weights, bias, result)) return;
+    const In kernel = laid_out(weights);
+    const Out out = staged(result);
     Dims low(rank_);
     Dims high(rank_);
     for (size_t d = 0; d < rank_; ++d) {
@@ -108,11 +135,43 @@ class Convolver {
     if (has_gaps) fill(out, bias);
     for (const Contraction& c : phases) {
       if (ir::product(c.x.depth.shape) > 0 && ir::product(c.x.own.shape) > 0)
-        contract(c, features.data, kernel.data, bias, out.data, kernels_, threads_);
+        run(c, features.data, kernel.data, bias, out.data);
     }
+    deliver(out, result);
   }
 
  private:
+  template <class Method, class... Arguments>
+  bool by_winograd(Method method, const Arguments&... arguments) const {
+    if constexpr (std::is_same_v<T, float>) {
+      return kernels_.winograd && (*kernels_.winograd.*method)(arguments...);
+    }
+    return false;
+  }
+
+  void run(const Contraction& c, const T* x, const T* y, const T* bias, T* out) const {
+    if (kernels_.lanewise) return kernels_.lanewise->contract(c, x, y, bias, out, threads_);
+    contract(c, x, y, bias, out, kernels_.blocks, threads_);
+  }
+
+  In padded(const In& x, const Dims& low, const Dims& high) const {
+    const Strided& layout = x.layout;
+    const bool channels_last = layout.strides[1] == 1 && layout.shape[1] * sizeof(T) >= 64;
+    return canvases_.padded(x, low, high, channels_last || kernels_.lanewise);
+  }
+
+  // A depthwise convolution needs the channels last in the kernel and in the result too.
+  In laid_out(const In& kernel) const {
+    if (!kernels_.lanewise) return kernel;
+    return with_first_two_swapped(padded(with_first_two_swapped(kernel), zeros_, zeros_));
+  }
+  Out staged(const Out& result) const {
+    return kernels_.lanewise ? canvases_.blank(result.layout.shape, true) : result;
+  }
+  void deliver(const Out& stage, const Out& result) const {
+    if (stage.data != result.data) canvases_.copy(stage.read(), result);
+  }
+
   // Of `x`, all but its result; of `y`, its depth.
   Contraction patches(const Strided& image, const Strided& kernel, const Dims& counts) const {
     const int64_t inputs = kernel.shape[1];
@@ -169,6 +228,8 @@ class Convolver {
 
   // Every element of a dense array becomes its channel's bias, or zero.
   void fill(const Out& out, const T* bias) const {
+    if (kernels_.lanewise)
+      return void(std::fill_n(out.data, out.layout.shape[0] * out.layout.strides[0], T(0)));
     const int64_t run =
         out.layout.shape[1] == 1 ? ir::product(out.layout.shape) : out.layout.strides[1];
     run_ranges(
@@ -181,71 +242,38 @@ class Convolver {
         });
   }
 
-  // A copy with zeros around it, whose channels do not fall in the same sets of the cache.
-  In padded(const In& x, const Dims& low, const Dims& high) const {
-    constexpr int64_t kLine = 64 / sizeof(T);
-    constexpr int64_t kAliasing = 1024 / sizeof(T);
-    const Strided& from = x.layout;
-    Strided to{from.shape, from.strides};
-    for (size_t d = 0; d < rank_; ++d) to.shape[d + 2] += low[d] + high[d];
-    const bool channels_last = from.strides[1] == 1 && from.shape[1] >= kLine;
-    if (to.shape == from.shape && (channels_last || from.strides[1] % kAliasing != 0)) return x;
-
-    const Dims order =
-        ir::WindowAttrs{.channels_last = channels_last}.order(static_cast<int>(rank_) + 2);
-    int64_t size = 1;
-    for (size_t i = order.size(); i-- > 0;) {
-      if (size % kAliasing == 0) size += kLine;
-      to.strides[order[i]] = size;
-      size *= to.shape[order[i]];
-    }
-    runtime::BufferRef buffer = runtime::allocate(size * sizeof(T));
-    T* const canvas = reinterpret_cast<T*>(buffer->data());
-    Dims before{0, 0};
-    before.insert(before.end(), low.begin(), low.end());
-    const Copy copy{ir::permuted(from.shape, order), ir::permuted(from.strides, order),
-                    ir::permuted(to.strides, order), ir::permuted(before, order)};
-    const int64_t slices = to.shape[order[1]];
-    run_ranges(threads_, to.shape[0] * slices, 0.4 * static_cast<double>(copy.to[1]),
-               [&](int64_t start, int64_t end) {
-                 for (int64_t s = start; s < end; ++s) {
-                   T* const slice = canvas + s / slices * copy.to[0] + s % slices * copy.to[1];
-                   std::memset(slice, 0, copy.to[1] * sizeof(T));
-                   const int64_t i = s % slices - copy.before[1];
-                   if (i >= 0 && i < copy.shape[1])
-                     copy.run(2, x.data + s / slices * copy.from[0] + i * copy.from[1], slice);
-                 }
-               });
-    return {canvas, std::move(to), std::move(buffer)};
-  }
-
-  struct Copy {
-    Dims shape, from, to, before;
-
-    void run(size_t dim, const T* source, T* target) const {
-      target += before[dim] * to[dim];
-      if (dim + 1 < shape.size()) {
-        for (int64_t i = 0; i < shape[dim]; ++i)
-          run(dim + 1, source + i * from[dim], target + i * to[dim]);
-      } else if (from[dim] == 1) {
-        std::memcpy(target, source, shape[dim] * sizeof(T));
-      } else {
-        for (int64_t i = 0; i < shape[dim]; ++i) target[i] = source[i * from[dim]];
-      }
-    }
-  };
-
   const ir::WindowAttrs& w_;
   size_t rank_;
   Dims ones_;
-  const MatmulKernels& kernels_;
+  Dims zeros_;
+  const Kernels& kernels_;
   const Threads& threads_;
+  Canvases<T> canvases_;
 };
+
+bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& kernel) {
+  return w.groups >= kFewestChannels && kernel.shape[0] == w.groups && kernel.shape[1] == 1 &&
+         !w.transposed;
+}
+
+Kernels kernels_for(const ir::WindowAttrs& w, const ArrayType& kernel, const Dims& image,
+                    KernelCache& cache, const Threads& threads) {
+  const auto transposer = cache.routines<Transposer>(kernel.dtype);
+  if (is_depthwise(w, kernel))
+    return {{nullptr, transposer}, cache.routines<Lanewise>(kernel.dtype)};
+  Kernels kernels{{cache.routines<IndexedTiles>(kernel.dtype), transposer}};
+  if (Winograd::suits(w, kernel, image)) {
+    kernels.winograd = {w.padding,
+                        {cache.routines<Tiles>(kernel.dtype), transposer},
+                        cache.routines<WinogradTransforms>(kernel.dtype),
+                        &threads};
+  }
+  return kernels;
+}
 
 template <class T>
 Routine prepare(const ir::Node& node, const std::vector<ArrayType>& operands,
-                const std::vector<ir::Type>& results, std::shared_ptr<const MatmulKernels> kernels,
-                const Threads& threads) {
+                const std::vector<ir::Type>& results, KernelCache& cache, const Threads& threads) {
   const auto w = ir::WindowAttrs::unpack(node.attrs);
   std::vector<Strided> outputs;
   for (const ir::Type& type : results) {
@@ -253,7 +281,9 @@ Routine prepare(const ir::Node& node, const std::vector<ArrayType>& operands,
     outputs.push_back(
         {ir::permuted(type.shape, back), ir::permuted(ir::row_major_strides(type.shape), back)});
   }
-  return {[=, forward = node.prim == ir::Prim::Convolution, kernels = std::move(kernels),
+  const bool forward = node.prim == ir::Prim::Convolution;
+  return {[=,
+           kernels = kernels_for(w, operands[forward ? 1 : 2], operands[0].shape, cache, threads),
            threads = &threads](const Routine::Frame& frame) {
     const auto in = [&](size_t i) {
       return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
@@ -265,7 +295,7 @@ Routine prepare(const ir::Node& node, const std::vector<ArrayType>& operands,
           runtime::allocate(ir::product(outputs[made].shape) * sizeof(T));
       return Array<T>{reinterpret_cast<T*>(buffer->data()), outputs[made++]};
     };
-    const Convolver<T> c(w, *kernels, *threads);
+    const Convolver<T> c(w, kernels, *threads);
     if (forward) {
       const T* bias = operands.size() == 3 ? in(2).data : nullptr;
       return w.transposed ? c.image(in(0), in(1), bias, out())
@@ -291,15 +321,15 @@ bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& ope
   const bool is_thin =
       w.groups > 1 && std::min(kernel.shape[0] / w.groups, kernel.shape[1]) < kFewestChannels;
   return (kernel.dtype == ir::DType::F32 || kernel.dtype == ir::DType::F64) && has_plain_bias &&
-         !is_thin;
+         (!is_thin || is_depthwise(w, kernel));
 }
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
-                            const std::vector<ir::Type>& results,
-                            std::shared_ptr<const MatmulKernels> kernels, const Threads& threads) {
-  return (operands[0].dtype == ir::DType::F32
-              ? prepare<float>
-              : prepare<double>)(node, operands, results, std::move(kernels), threads);
+                            const std::vector<ir::Type>& results, KernelCache& kernels,
+                            const Threads& threads) {
+  return (operands[0].dtype == ir::DType::F32 ? prepare<float> : prepare<double>)(node, operands,
+                                                                                  results, kernels,
+                                                                                  threads);
 }
 
 }  // namespace tarry::cpu

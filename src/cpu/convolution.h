@@ -1,8 +1,8 @@
 #pragma once
 
-#include <memory>
+#include <vector>
 
-#include "cpu/matmul_kernels.h"
+#include "cpu/kernel_cache.h"
 #include "ir/graph.h"
 
 namespace tarry::cpu {
@@ -10,9 +10,8 @@ namespace tarry::cpu {
 // Whether `prepare_convolution` takes this Convolution or ConvolutionBackward.
 bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& operands);
 
-// The kernels are the indexed ones.
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
-                            const std::vector<ir::Type>& results,
-                            std::shared_ptr<const MatmulKernels> kernels, const Threads& threads);
+                            const std::vector<ir::Type>& results, KernelCache& kernels,
+                            const Threads& threads);
 
 }  // namespace tarry::cpu

@@ -1,11 +1,9 @@
 #include "cpu/engine.h"
 
 #include <map>
-#include <set>
 
 #include "cpu/bind.h"
 #include "cpu/emit.h"
-#include "cpu/matmul.h"
 
 namespace tarry::cpu {
 
@@ -23,7 +21,7 @@ std::string Engine::source(ir::Graph graph, const std::vector<bool>& donatable) 
   Writer writer;
   std::string steps;
   std::map<std::vector<int64_t>, std::string> names;
-  std::set<ir::DType> multiplied;
+
   auto kernel = schedule.kernels.begin();
   for (const Step& step : schedule.steps) {
     const ir::Node& node = schedule.graph.nodes[step.node];
@@ -34,10 +32,6 @@ std::string Engine::source(ir::Graph graph, const std::vector<bool>& donatable) 
       if (added) emit_kernel(writer, *kernel, entry->second, target);
       append(steps, ": @", entry->second);
       ++kernel;
-    } else if (node.prim == ir::Prim::Matmul &&
-               has_own_matmul(operand_types(schedule.graph, step))) {
-      const ir::DType dtype = schedule.graph.type(node.result).dtype;
-      if (multiplied.insert(dtype).second) emit_matmul_kernels(writer, dtype, false, target);
     }
     steps += '\n';
   }

@@ -15,7 +15,8 @@ namespace tarry::cpu {
 struct Target {
   int vector_bytes = 16;
   int vector_registers = 16;
-  bool has_sleef = false;  // whether modules may call SLEEF's functions of that width
+  bool has_sleef = false;            // whether modules may call SLEEF's functions of that width
+  bool multiplies_bfloat16 = false;  // with instructions that the library uses
 };
 
 struct Module {

@@ -18,19 +18,16 @@ std::string KernelCache::object_of(const std::string& llvm_ir, int64_t functions
   return object;
 }
 
-std::shared_ptr<const MatmulKernels> KernelCache::matmul(ir::DType dtype, bool indexed) {
-  std::shared_ptr<const MatmulKernels>& kernels = matmuls_[{dtype, indexed}];
-  if (kernels) return kernels;
-  Writer writer;
-  const std::vector<std::string> names = emit_matmul_kernels(writer, dtype, indexed, jit_.target());
-  const Module module = jit_.load({object_of(writer.module(), std::ssize(names))}, names);
-  return kernels =
-             std::make_shared<MatmulKernels>(bind_matmul_kernels(module, dtype, jit_.target()));
+void KernelCache::link(const RoutineEmitter& emitter, RoutineKernels& kernels) {
+  const Module module =
+      jit_.load({object_of(emitter.module(), std::ssize(emitter.names()))}, emitter.names());
+  emitter.bind(module);
+  kernels = {emitter.lanes, module.code};
 }
 
 void KernelCache::clear() {
   codes_.clear();
-  matmuls_.clear();
+  routines_.clear();
 }
 
 std::vector<Code> KernelCache::load(const std::vector<Kernel>& kernels) {

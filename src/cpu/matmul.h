@@ -1,16 +1,18 @@
 #pragma once
 
-#include <memory>
 #include <vector>
 
-#include "cpu/matmul_kernels.h"
+#include "cpu/kernel_cache.h"
 
 namespace tarry::cpu {
 
 // Whether `prepare_matmul` takes these operands of a Matmul. The library gets the rest.
 bool has_own_matmul(const std::vector<ArrayType>& operands);
 
-Routine prepare_matmul(const std::vector<ArrayType>& operands,
-                       std::shared_ptr<const MatmulKernels> kernels, const Threads& threads);
+// Whether the product reads `b` once where it lies. It may then be of halves, and the rest floats.
+bool streams_matmul(const ArrayType& a, const ArrayType& b, const Target& target);
+
+Routine prepare_matmul(const std::vector<ArrayType>& operands, KernelCache& kernels,
+                       const Threads& threads);
 
 }  // namespace tarry::cpu

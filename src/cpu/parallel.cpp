@@ -32,6 +32,10 @@ int64_t task_count(const Threads& threads, int64_t work) {
   return tasks < count ? tasks : tasks / count * count;
 }
 
+int64_t team_for(const Threads& threads, int64_t work) {
+  return std::min<int64_t>(task_count(threads, work), threads.count());
+}
+
 void run_tasks(const Threads& threads, int64_t count, const std::function<void(int64_t)>& task) {
   if (count == 1) return task(0);
   struct alignas(64) Share {

@@ -16,6 +16,21 @@ int64_t task_count(const Threads& threads, int64_t work);
 // kernels find their data in its cache, and then helps the others.
 void run_tasks(const Threads& threads, int64_t count, const std::function<void(int64_t)>& task);
 
+// How many threads it pays to wake for this many vector instructions.
+int64_t team_for(const Threads& threads, int64_t work);
+
+// How many tasks should share each of `count` equal jobs, so that a team has even loads.
+inline int64_t shares(int64_t count, int64_t team) {
+  return count % team == 0 || count >= 4 * team ? 1 : team;
+}
+
+// As `run_tasks`, or on the calling thread alone if `team` is 1.
+template <class Task>
+void run_tasks(const Threads& threads, int64_t team, int64_t count, const Task& task) {
+  if (team > 1) return run_tasks(threads, count, std::cref(task));
+  for (int64_t i = 0; i < count; ++i) task(i);
+}
+
 // Runs `part(start, end)` on ranges that cover `count` items, each costing about `work_per_item`
 // vector instructions.
 void run_ranges(const Threads& threads, int64_t count, double work_per_item,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/halves.h"
 #include "cpu/reductions.h"
 #include "ir/text.h"
 
@@ -35,7 +36,7 @@ int prominence(ir::Prim prim) {
 
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)
-    : graph(reshape_reductions(std::move(source))),
+    : graph(reshape_reductions(widen_products(std::move(source), jit.target()))),
       steps(fuse(graph)),
       plan(plan_memory(graph, steps, donatable)) {
   for (size_t s = 0; s < steps.size(); ++s) {

@@ -182,6 +182,12 @@ void Writer::loop(const Reg& start, const Reg& end, int64_t step,
   });
 }
 
+void Writer::at_entry(const std::function<void()>& body) {
+  std::swap(head_, body_);
+  body();
+  std::swap(head_, body_);
+}
+
 void Writer::when(const Reg& condition, const std::function<void()>& body) {
   const std::string name = concat("if", next_++);
   line("br ", condition.typed(), ", label %", name, ", label %", name, ".end");

@@ -18,7 +18,8 @@ class PythonJit final : public cpu::Jit {
     identity_ = compiler_.attr("identity").cast<std::string>();
     return target_.emplace(compiler_.attr("vector_bytes").cast<int>(),
                            compiler_.attr("vector_registers").cast<int>(),
-                           compiler_.attr("has_sleef").cast<bool>());
+                           compiler_.attr("has_sleef").cast<bool>(),
+                           compiler_.attr("multiplies_bfloat16").cast<bool>());
   }
 
   std::string identity() override {

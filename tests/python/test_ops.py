@@ -1,7 +1,6 @@
 """Each lowering against eager: values, strides and gradients, with no host call."""
 
 import math
-import random
 
 import pytest
 import torch
@@ -227,76 +226,6 @@ def test_arithmetic_is_bit_exact():
 @pytest.mark.parametrize("name", BINARY.split())
 def test_special_values(name):
     check(getattr(torch, name), SPECIAL[:, None], SPECIAL, grad=False)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("layout", ["ab", "Ab", "aB", "AB"])
-@pytest.mark.parametrize(
-    "m,k,n",
-    [
-        (1, 1, 1),
-        (1, 70, 201),
-        (2, 300, 9),
-        (5, 33, 130),
-        (7, 1100, 67),
-        (35, 130, 300),
-        (301, 70, 1),
-        (263, 1030, 530),
-    ],
-)
-def test_matmul_paths(m, k, n, layout, dtype):
-    def draw(*shape):
-        return torch.randint(-4, 5, shape).to(dtype)
-
-    a = draw(k, m).t() if "A" in layout else draw(m, k)
-    b = draw(n, k).t() if "B" in layout else draw(k, n)
-
-    def products(a, b, bias, full):
-        return a @ b, torch.addmm(bias, a, b), torch.addmm(full, a, b), a[:, ::2] @ b[::2]
-
-    check(products, a, b, draw(n), draw(m, n), grad=False, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("seed", range(12 if ON_XLA else 80))
-def test_random_convolutions(seed):
-    r = random.Random(seed)
-    rank, groups, transposed = (
-        r.choice([1, 2, 2, 2, 3]),
-        r.choice([1, 1, 1, 2, 5]),
-        r.random() < 0.25,
-    )
-    inputs, outputs = (
-        r.choice([1, 1, 3, 8, 17, 70, 140][: 8 - rank - (groups > 1)]) for _ in range(2)
-    )
-    size, stride, padding, dilation = (
-        [r.randint(*b) for _ in range(rank)] for b in [(1, 4), (1, 3), (0, 2), (1, 2)]
-    )
-    space = [
-        d * (k - 1) + 1 + 2 * p + r.randrange(40 // rank**2 + 1)
-        for k, p, d in zip(size, padding, dilation, strict=True)
-    ]
-    extra = [r.randrange(s) * transposed for s in stride]
-
-    def draw(*shape):
-        x = torch.randint(-2, 3, shape).to(torch.float64 if seed % 5 == 0 else torch.float32)
-        return (
-            x.movedim(1, -1).contiguous().movedim(-1, 1)
-            if len(shape) == 4 and r.random() < 0.4
-            else x
-        )
-
-    def convolve(x, weight, bias):
-        return torch.convolution(
-            x, weight, bias, stride, padding, dilation, transposed, extra, groups
-        )
-
-    weight = (
-        draw(inputs * groups, outputs, *size)
-        if transposed
-        else draw(outputs * groups, inputs, *size)
-    )
-    x = draw(r.randint(1, 3), inputs * groups, *space)
-    check(convolve, x, weight, draw(outputs * groups), strides=False, rtol=1e-4, atol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,33 @@
+// Copies of arrays of (batch, channel, space...), in the layouts that convolutions want.
+#pragma once
+
+#include "cpu/transposer.h"
+#include "ir/strided.h"
+
+namespace tarry::cpu {
+
+template <class T>
+struct Array {
+  T* data;
+  ir::Strided layout;
+  runtime::BufferRef owner;
+
+  Array<const T> read() const { return {data, layout, owner}; }
+};
+
+// A canvas with its channels last has them in whole vectors. No canvas has a stride that would put
+// neighbours in the same sets of the cache.
+template <class T>
+struct Canvases {
+  Array<T> blank(const ir::Dims& shape, bool channels_last) const;
+  // With zeros around it. May be `x` itself.
+  Array<const T> padded(const Array<const T>& x, const ir::Dims& low, const ir::Dims& high,
+                        bool channels_last) const;
+  // As much as `to` holds.
+  void copy(const Array<const T>& from, const Array<T>& to) const;
+
+  const Transposer& transposer;
+  const Threads& threads;
+};
+
+}  // namespace tarry::cpu

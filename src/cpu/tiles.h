@@ -1,0 +1,59 @@
+// The innermost loop of a matrix product. Strides are in elements.
+#pragma once
+
+#include <array>
+
+#include "cpu/routine_emitter.h"
+
+namespace tarry::cpu {
+
+inline constexpr int64_t kTileRows = 6;
+
+// c[rows, columns] = a[rows, depth] @ b[depth, columns] + addend, all in registers. `b` is read in
+// whole vectors.
+struct Tile {
+  const void* a;
+  int64_t a_row;
+  int64_t a_step;
+  const void* b;
+  int64_t b_row;
+  const void* addend;
+  int64_t addend_row;
+  void* c;
+  int64_t c_row;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  // An indexed tile finds a[i, k] at row_offsets[i] + step_offsets[k] instead.
+  const int64_t* row_offsets;
+  const int64_t* step_offsets;
+};
+
+class Tiles : public RoutineKernels {
+ public:
+  void emit(RoutineEmitter& e) { emit(e, false); }
+
+  void run(const Tile& tile) const {
+    const int64_t vectors = (tile.columns + lanes - 1) >> lane_bits_;
+    const bool is_short = vectors * lanes == width && tile.rows <= 2 * std::ssize(short_);
+    (is_short ? short_[(tile.rows - 1) / 2] : by_vectors_[vectors - 1])(&tile);
+  }
+
+  int64_t width = 0;  // the most columns
+
+ protected:
+  void emit(RoutineEmitter& e, bool indexed);
+
+ private:
+  using Function = void (*)(const Tile*);
+
+  int lane_bits_ = 0;
+  std::array<Function, 4> by_vectors_{};
+  std::array<Function, 2> short_{};  // of the full width, with two rows and with four
+};
+
+struct IndexedTiles : Tiles {
+  void emit(RoutineEmitter& e) { Tiles::emit(e, true); }
+};
+
+}  // namespace tarry::cpu
