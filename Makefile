@@ -69,7 +69,9 @@ sanitize: build
 	tools/sanitize.sh
 
 bench: build
-	$(BIN)/python bench/race.py $(ARGS)
+	$(BIN)/python bench/race.py -c eager,inductor,lazy,compiled,one_thread --json build/race.json $(ARGS)
+	$(BIN)/python bench/report.py build/race.json --chart build/speed.svg
+	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/detector.py
 	$(BIN)/python bench/overheads.py
 

@@ -8,7 +8,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 
-from tarry._graph import effects, from_fx
+from tarry._graph import effects, from_fx, scatters
 from tarry._graph.function import CPU, Function
 from tarry._graph.nodes import leaves
 from tarry._native import C
@@ -27,17 +27,14 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
     devices = _devices(module)
     if others := sorted(str(device) for device in devices if device.type not in ("xla", "meta")):
         raise ValueError(f"Tarry compiles for the CPU and xla, but this graph uses {others[0]}")
+    scatters.merge_nested(module.graph)
     graph, constants = from_fx.read(module, functional=True)
     device = next(iter(devices)) if len(devices) == 1 else CPU
     if len(devices) > 1 or device.type == "meta":
         # The device then records each op where it belongs.
         for node in graph.nodes:
             node.is_eager = True
-    function = Function(graph, device, moves=False)
-
-    def run(arguments: list[Any]) -> list[Any]:
-        return function([*arguments, *constants] if constants else arguments)
-
+    run = Function(graph, device, moves=False).with_constants(constants)
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils.backend_registration import rename_privateuse1_backend
 
 from tarry import (
+    _adam,
     _cache,
     _device_module,
     _dumps,
@@ -63,5 +64,6 @@ def install() -> None:
     C.set_eager(eager)
     _patches.apply()
     _steps.end_steps_at_optimizers()
+    _adam.fuse_the_default_step()
     for observer in observers:
         everyone.add(observer)

@@ -49,19 +49,22 @@ ir::Strided bytes_of(const at::Tensor& tensor) {
 
 constexpr size_t kFewOperands = 16;
 
-bool are_apart(c10::ArrayRef<const at::Tensor*> tensors) {
-  std::vector<const void*> storages;
-  for (const at::Tensor* tensor : tensors)
-    storages.push_back(tensor->storage().unsafeGetStorageImpl());
-  std::ranges::sort(storages);
-  return std::ranges::adjacent_find(storages) == storages.end();
+bool writes_are_apart(const Arguments& arguments) {
+  std::vector<std::pair<const void*, bool>> uses;
+  uses.reserve(arguments.operands.size());
+  for (size_t i = 0; i < arguments.operands.size(); ++i)
+    uses.emplace_back(arguments.operands[i]->storage().unsafeGetStorageImpl(),
+                      arguments.written[i]);
+  std::ranges::sort(uses);
+  const auto clash = [](const auto& a, const auto& b) { return a.first == b.first && b.second; };
+  return std::ranges::adjacent_find(uses, clash) == uses.end();
 }
 
 // Whether the op writes memory that another of its operands covers. Eager then refuses, or its
 // result depends on the order in which its kernel works.
 bool has_hazard(const Arguments& arguments, const Signature& signature) {
   const auto& operands = arguments.operands;
-  if (operands.size() > kFewOperands && are_apart(operands)) return false;
+  if (operands.size() > kFewOperands && writes_are_apart(arguments)) return false;
   for (size_t w = 0; w < operands.size(); ++w) {
     if (!arguments.written[w]) continue;
     for (size_t i = 0; i < operands.size(); ++i) {

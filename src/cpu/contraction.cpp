@@ -107,6 +107,7 @@ class Worker {
                         std::min(kTileRows, rows - i),
                         columns,
                         k,
+                        panels + j * k,
                         rows_.data() + i,
                         steps_.data()};
         kernels_.tiles->run(call);

@@ -77,7 +77,9 @@ class KernelEmitter {
 
   const Reg& start_of(int axis) const { return bounds_[size_t{2} * axis]; }
   const Reg& end_of(int axis) const { return bounds_[size_t{2} * axis + 1]; }
-  Reg stride_of(int code) const { return code == kUnitStride ? integer(1) : arguments_[code]; }
+  Reg stride_of(int code) const {
+    return code >= 0 ? arguments_[code] : integer(code == kUnitStride ? 1 : 2);
+  }
 
   void enter(Scope scope, int axis, const Reg& index, const Body& body) {
     scope.bound |= uint64_t{1} << axis;
@@ -267,9 +269,31 @@ class KernelEmitter {
       base = advance(base, instruction.dtype,
                      w_.op("mul", index, arguments_[instruction.argument + 1]));
     }
+    if (base.lanes == 1 && lane_stride(instruction.pattern) == kDoubleStride)
+      return every_other(advance(base, instruction.dtype, scope.positions[instruction.pattern]),
+                         instruction.dtype, scope.mask);
     const Reg from = address(base, instruction.dtype, instruction.pattern, scope);
     const bool uniform = from.lanes == 1 && lane_stride(instruction.pattern) == kZeroStride;
     return read(from, instruction.dtype, uniform ? 1 : kernel_.lanes, scope.mask);
+  }
+
+  // Two loads and a shuffle, for a fraction of a gather's cost. They overlap by one element, so as
+  // to read nothing past the last that is wanted.
+  Reg every_other(const Reg& from, DType dtype, const Reg& mask) {
+    const int lanes = kernel_.lanes;
+    std::vector<int> picks;
+    std::array<std::vector<int>, 2> needed;
+    for (int i = 0; i < lanes; ++i) {
+      picks.push_back(2 * i + (2 * i < lanes ? 0 : 1));
+      needed[0].push_back((i + 1) / 2);
+      needed[1].push_back((i + lanes) / 2);
+    }
+    const auto half = [&](int which) {
+      return read(advance(from, dtype, integer(which == 0 ? 0 : lanes - 1)), dtype, lanes,
+                  mask ? w_.shuffle(mask, mask, needed.at(which)) : mask);
+    };
+    const Reg first = half(0);
+    return w_.shuffle(first, half(1), picks);
   }
 
   void store(const Kernel::Store& store, const Scope& scope) {

@@ -96,10 +96,11 @@ class KernelMaker {
     if (added) {
       Pattern& pattern = kernel_.patterns.emplace_back();
       for (int a = 0; a < kernel_.axes; ++a) {
-        const bool unit = strides[a] == 1 && a == kernel_.vector_axis;
-        pattern.push_back(strides[a] == 0 ? kZeroStride
-                          : unit          ? kUnitStride
-                                          : add_argument(strides[a]));
+        const bool is_short = strides[a] <= 2 && strides[a] > 0 && a == kernel_.vector_axis;
+        pattern.push_back(strides[a] == 0   ? kZeroStride
+                          : !is_short       ? add_argument(strides[a])
+                          : strides[a] == 1 ? kUnitStride
+                                            : kDoubleStride);
       }
     }
     return entry->second;

@@ -20,10 +20,11 @@ inline constexpr int64_t kScratchColumns = int64_t{1} << 15;
 inline constexpr int kScratchSlots = 8;
 inline constexpr int64_t kScratchSlotBytes = 8 * kScratchColumns + 1088;  // slots differ mod 4 KiB
 
-// The stride along each axis: one of these two, or the number of the argument that holds it.
+// The stride along each axis: one of these, or the number of the argument that holds it.
 using Pattern = std::vector<int>;
 inline constexpr int kZeroStride = -1;
 inline constexpr int kUnitStride = -2;
+inline constexpr int kDoubleStride = -3;
 
 struct Instruction {
   Term::Kind kind = Term::Compute;

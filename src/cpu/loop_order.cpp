@@ -8,6 +8,7 @@ namespace {
 
 // Relative to one contiguous load.
 constexpr double kGatherCostPerLane = 1.5;
+constexpr double kEveryOtherCost = 4;
 constexpr double kInstructionCost = 0.3;
 constexpr double kHorizontalCost = 12;
 
@@ -46,7 +47,9 @@ double cost_of(const Loop& candidate, const std::vector<Loop>& loops, int lanes,
   for (size_t i = 0; i < candidate.strides.size(); ++i) {
     const bool per_column = std::ranges::any_of(
         loops, [&](const Loop& loop) { return loop.axis.column && loop.strides[i] != 0; });
-    const double each = candidate.strides[i] > 1 ? kGatherCostPerLane * lanes : 1;
+    const double each = candidate.strides[i] > 2    ? kGatherCostPerLane * lanes
+                        : candidate.strides[i] == 2 ? kEveryOtherCost
+                                                    : 1;
     cost += per_column ? each : each / columns;
   }
   const int64_t vectors = (candidate.axis.extent + lanes - 1) / lanes;

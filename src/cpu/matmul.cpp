@@ -1,12 +1,11 @@
 // Matrix products, blocked after Goto and van de Geijn (TOMS 2008).
 //
 // A tile broadcasts elements of `a`, which can have any strides, against vectors of `b`, which must
-// be rows. So each task packs a block of `b` into panels that stay in its L2 cache, and streams
-// `a` past them. Tasks own disjoint parts of the result, and share nothing. Three cases avoid
-// packing a large `b` that few rows would use:
+// be rows. So a thread packs a block of `b` into panels that stay in its L2 cache, and takes slabs
+// of `a` past them. Three cases avoid packing a large `b` that few rows would use:
 //   `a` is a few vectors:                      `b` is streamed past them;
 //   `b` is transposed, and `a` has few rows:   the transposed product, which packs `a` instead;
-//   `b` has rows, and `a` fills few tiles:     tiles read `b` where it lies, some rows at a time.
+//   `b` has rows, and `a` fills few tiles:     `b` is read in order, some rows at a time.
 #include "cpu/matmul.h"
 
 #include <algorithm>
@@ -20,7 +19,7 @@ namespace tarry::cpu {
 namespace {
 
 constexpr int64_t kFewRows = 256;
-constexpr int64_t kFewTiles = 4;
+
 // Rows of a transposed `a` that are copied together, which makes whole cache lines.
 constexpr int64_t kSlabRows = 8 * kTileRows;
 constexpr int64_t kMostDepth = 1024;
@@ -75,103 +74,166 @@ struct Batch {
   }
 };
 
-// One thread's work on one part of the result.
+// Products with `b` packed. A task is one slab of rows against one block of `b`, and the blocks of
+// depth are taken one after another.
 template <class T>
-class Worker {
+class Packed {
  public:
-  explicit Worker(const BlockKernels<>& kernels)
-      : tiles_(*kernels.tiles), transposer_(*kernels.transposer) {}
-
-  void unpacked(const Product<T>& p) const {
-    const int64_t whole = p.n & -tiles_.lanes;
-    for (int64_t k = 0; k < p.k; k += kStreams) {
-      for (int64_t j = 0; j < whole; j += tiles_.width) {
-        const int64_t columns = std::min(tiles_.width, whole - j);
-        const int64_t depth = std::min(kStreams, p.k - k);
-        for (int64_t d = 0; d < depth; ++d) {
-          for (int64_t x = 0; x < columns; x += 64 / sizeof(T))
-            __builtin_prefetch(p.b.at(k + kStreams + d, j + x), 0, 2);
-        }
-        for (int64_t i = 0; i < p.m; i += kTileRows) {
-          run_tile(tiles_, p.a.from(i, k), p.b.from(k, j),
-                   (k == 0 ? p.bias : p.c.read()).from(i, j), p.c.from(i, j),
-                   std::min(kTileRows, p.m - i), columns, depth);
-        }
-      }
-    }
-    if (whole < p.n) packed(p.part(0, p.m, whole, p.n - whole));
-  }
-
-  void swapped(const Product<T>& p) const {
-    Workspace workspace;
-    const int64_t stride = spread<T>(p.m);
-    const Matrix<T> sums{workspace.take<T>(p.n * stride), stride, 1};
-    packed({p.b.transposed(), p.a.transposed(), {}, sums, p.n, p.m, p.k});
-    transposer_.transpose(sums.read(), p.n, p.m, p.c);
-    p.add(p.bias);
-  }
-
-  void packed(const Product<T>& p) const {
+  // If `swaps`, it computes the transposed products, and then turns them back.
+  Packed(const Batch<T>& batch, const Routine::Frame& frame, const BlockKernels<>& kernels,
+         int64_t team, bool swaps)
+      : batch_(batch), frame_(frame), kernels_(kernels), team_(team), swaps_(swaps) {
+    const Product<T>& p = batch.first;
+    const int64_t m = swaps ? p.n : p.m;
+    const int64_t n = swaps ? p.m : p.n;
+    const int64_t width = kernels.tiles->width;
     const int64_t elements = block_bytes() / sizeof(T);
-    const int64_t depth =
-        even_part(p.k, std::clamp(elements / p.n, kMostDepth / 2, kMostDepth), tiles_.lanes);
-    const int64_t columns = even_part(p.n, elements / depth, tiles_.width);
-    const bool copies_a = p.a.row == 1 && p.a.column > kSlabRows && p.m > kTileRows;
-    Workspace workspace;
-    T* const memory = workspace.take<T>(depth * columns);
-    const Matrix<T> slab{workspace.take<T>(copies_a ? depth * kSlabRows : 0), 1, kSlabRows};
+    depth_ =
+        even_part(p.k, std::clamp(elements / n, kMostDepth / 2, kMostDepth), kernels.tiles->lanes);
+    // Threads that share columns each pack them, and those that share rows each read them.
+    const int64_t parts = shares(batch.count, team);
+    const bool by_columns = n > m && n >= parts * width;
+    const int64_t most = elements / depth_ / (m <= kFewRows ? 2 : 1);
+    blocks_ = ceil_div(n, std::max(most / width, int64_t{1}) * width);
+    if (by_columns) blocks_ = std::min(round_up(blocks_, parts), ceil_div(n, width));
+    columns_ = ceil_div(ceil_div(n, width), blocks_) * width;
+    bands_ = by_columns ? 1 : parts;
+    slabs_ = ceil_div(m, bands_ * kSlabRows);
+    if (swaps) sums_ = workspace_.take<T>(depth_ < p.k ? batch.count * m * spread<T>(n) : 0);
+  }
 
-    for (int64_t j = 0; j < p.n; j += columns) {
-      for (int64_t k0 = 0; k0 < p.k; k0 += depth) {
-        const int64_t k = std::min(depth, p.k - k0);
-        const Panels<T> panels(tiles_, memory, k, std::min(columns, p.n - j));
-        panels.fill(transposer_, p.b.from(k0, j));
-        for (int64_t i = 0; i < p.m; i += kSlabRows) {
-          const int64_t rows = std::min(kSlabRows, p.m - i);
-          if (copies_a) copy_rows(p.a.from(i, k0).transposed(), k, rows, slab.transposed());
-          panels.multiply(copies_a ? slab.read() : p.a.from(i, k0),
-                          (k0 == 0 ? p.bias : p.c.read()).from(i, j), p.c.from(i, j), rows);
-        }
-      }
+  void run(const Threads& threads) const {
+    for (int64_t k = 0; k < batch_.first.k; k += depth_) {
+      run_team(threads, team_, batch_.count * bands_ * blocks_ * slabs_,
+               [this, k](Tasks& tasks) { work(tasks, k); });
     }
   }
 
  private:
-  const Tiles& tiles_;
-  const Transposer& transposer_;
+  // One block of columns, and the depth from `k0` on.
+  Product<T> block_of(int64_t block, int64_t k0) const {
+    const int64_t index = block / (bands_ * blocks_);
+    Product<T> p = batch_.in(frame_, index);
+    if (swaps_) {
+      p = {
+          p.b.transposed(), p.a.transposed(), p.bias.transposed(), p.c.transposed(), p.n, p.m, p.k};
+    }
+    const auto [j, columns] = range(p.n, kernels_.tiles->width, block % blocks_, blocks_);
+    p = p.part(0, p.m, j, columns);
+    return {p.a.from(0, k0), p.b.from(k0, 0), p.bias, p.c, p.m, p.n, std::min(depth_, p.k - k0)};
+  }
+
+  static std::pair<int64_t, int64_t> range(int64_t total, int64_t unit, int64_t i, int64_t parts) {
+    const int64_t start = edge_of(total, unit, i, parts);
+    return {start, edge_of(total, unit, i + 1, parts) - start};
+  }
+
+  void work(Tasks& tasks, int64_t k0) const {
+    const Tiles& tiles = *kernels_.tiles;
+    const bool is_last = k0 + depth_ >= batch_.first.k;
+    Workspace workspace;
+    T* const memory = workspace.take<T>(depth_ * columns_);
+    const Matrix<T> copy{workspace.take<T>(depth_ * kSlabRows), 1, kSlabRows};
+    const int64_t stride = spread<T>(swaps_ ? batch_.first.m : 0);
+    const Matrix<T> own_sums{workspace.take<T>(kSlabRows * stride), stride, 1};
+    int64_t packed = -1;
+    Product<T> p{};
+    Lookahead ahead;
+    for (int64_t task = tasks.next(); task >= 0; task = tasks.next()) {
+      const int64_t block = task / slabs_;
+      if (block != packed) {
+        p = block_of(packed = block, k0);
+        Panels<T>(tiles, memory, p.k, p.n).fill(*kernels_.transposer, p.b);
+        if (p.m <= kFewRows && block % blocks_ + 1 < blocks_) ahead = {p.b.from(0, p.n), p.k, p.n};
+      }
+      const int64_t slab = block / blocks_ % bands_ * slabs_ + task % slabs_;
+      const auto [i, rows] = range(p.m, swaps_ ? kSlabRows : kTileRows, slab, bands_ * slabs_);
+      Matrix<const T> a = p.a.from(i, 0);
+      if (a.row == 1 && a.column > kSlabRows && rows > kTileRows) {
+        copy_rows(a.transposed(), p.k, rows, copy.transposed());
+        a = copy.read();
+      }
+      Matrix<T> sums = p.c.from(i, 0);
+      if (swaps_) {
+        const int64_t j = edge_of(batch_.first.m, tiles.width, block % blocks_, blocks_);
+        const int64_t row = block / (bands_ * blocks_) * p.m + i;
+        sums = k0 == 0 && is_last ? own_sums : Matrix<T>{sums_, stride, 1}.from(row, j);
+      }
+      const Matrix<const T> bias = swaps_ ? Matrix<const T>() : p.bias.from(i, 0);
+      Panels<T>(tiles, memory, p.k, p.n)
+          .multiply(a, k0 == 0 ? bias : sums.read(), sums, rows, p.n, p.k, &ahead);
+      if (!swaps_ || !is_last) continue;
+      kernels_.transposer->transpose(sums.read(), rows, p.n, p.c.from(i, 0).transposed());
+      add_rows(p.bias.from(i, 0).transposed(), p.n, rows, p.c.from(i, 0).transposed());
+    }
+  }
+
+  const Batch<T>& batch_;
+  const Routine::Frame& frame_;
+  const BlockKernels<>& kernels_;
+  int64_t team_;
+  bool swaps_;
+  int64_t depth_, columns_;
+  int64_t bands_, blocks_, slabs_;  // each within the one before
+  Workspace workspace_;
+  T* sums_ = nullptr;
 };
+
+// Takes a few rows of `b` at a time, so that memory is read in order. Tiles read them where they
+// lie if they do so once, or from the cache. The last columns, which fill no vector, are always
+// copied.
+template <class T>
+void multiply_in_bands(const Product<T>& p, const BlockKernels<>& kernels) {
+  const Tiles& tiles = *kernels.tiles;
+  const bool is_cached =
+      std::cmp_less(p.k * p.n * sizeof(T), 2 * block_bytes()) && p.b.row * sizeof(T) % 512 != 0;
+  const int64_t direct = p.m <= kTileRows || is_cached ? p.n & -tiles.lanes : 0;
+  const int64_t band = direct > 0 && !is_cached ? kRowsAhead : 4 * kRowsAhead;
+  Workspace workspace;
+  T* const memory = workspace.take<T>(band * round_up(p.n - direct, tiles.lanes));
+  const int64_t width = direct > 0 ? even_part(direct, tiles.width, tiles.lanes) : 0;
+  for (int64_t k = 0; k < p.k; k += band) {
+    const int64_t depth = std::min(band, p.k - k);
+    const Matrix<const T> addend = k == 0 ? p.bias : p.c.read();
+    for (int64_t j = 0; j < direct; j += width) {
+      const int64_t columns = std::min(width, direct - j);
+      for (int64_t d = 0; d < depth && !is_cached; ++d) {
+        for (int64_t x = 0; x < columns; x += 64 / sizeof(T))
+          __builtin_prefetch(p.b.at(k + band + d, j + x), 0, 2);
+      }
+      for (int64_t i = 0; i < p.m; i += kTileRows) {
+        run_tile(tiles, p.a.from(i, k), p.b.from(k, j), addend.from(i, j), p.c.from(i, j),
+                 std::min(kTileRows, p.m - i), columns, depth);
+      }
+    }
+    if (direct == p.n) continue;
+    const Panels<T> rest(tiles, memory, depth, p.n - direct);
+    Lookahead ahead(p.b.from(k + depth, direct), band, p.n - direct);
+    rest.fill(*kernels.transposer, p.b.from(k, direct));
+    rest.multiply(p.a.from(0, k), addend.from(0, direct), p.c.from(0, direct), p.m, p.n - direct,
+                  depth, &ahead);
+  }
+}
 
 template <class T>
 void multiply(const Batch<T>& batch, const Routine::Frame& frame, const BlockKernels<>& kernels,
               const Threads& threads) {
-  const Product<T>& whole = batch.first;
-  auto method = &Worker<T>::packed;
-  int64_t column_unit = kernels.tiles->width;
-  if (whole.b.row == 1 && whole.b.column != 1 && whole.m <= kFewRows &&
-      2 * whole.m <= std::min(whole.n, whole.k)) {
-    method = &Worker<T>::swapped;
-    column_unit = kTileRows * 2;
-  } else if (whole.b.column == 1 && whole.m <= kFewTiles * kTileRows) {
-    method = &Worker<T>::unpacked;
-  }
-
-  // Columns are shared out first, since tasks that share columns each pack them.
-  const int64_t work =
-      batch.count * std::max(whole.m, kTileRows) * whole.n / kernels.tiles->lanes * whole.k;
+  const Product<T>& p = batch.first;
+  const int64_t width = kernels.tiles->width;
+  const int64_t work = batch.count * std::max(p.m, kTileRows) * p.n * p.k / kernels.tiles->lanes;
   const int64_t team = team_for(threads, work / 4);
-  const int64_t wanted = shares(batch.count, team);
-  const int64_t units = ceil_div(whole.n, column_unit);
-  const bool by_columns = units % wanted == 0 || units >= 4 * wanted || whole.m < 4 * kSlabRows;
-  const int64_t across = by_columns ? std::min(wanted, units) : 1;
-  const int64_t down = std::min(wanted / across, ceil_div(whole.m, kTileRows));
-  run_tasks(threads, team, batch.count * across * down, [&](int64_t task) {
-    const int64_t x = task % across;
-    const int64_t y = task / across % down;
-    const int64_t i = edge_of(whole.m, kTileRows, y, down);
-    const int64_t j = edge_of(whole.n, column_unit, x, across);
-    (Worker<T>(kernels).*method)(batch.in(frame, task / (across * down))
-                                     .part(i, edge_of(whole.m, kTileRows, y + 1, down) - i, j,
-                                           edge_of(whole.n, column_unit, x + 1, across) - j));
+  if (p.b.column != 1 || p.m > kSlabRows) {
+    const bool swaps =
+        p.b.row == 1 && p.b.column != 1 && p.m <= kFewRows && 2 * p.m <= std::min(p.n, p.k);
+    return Packed<T>(batch, frame, kernels, team, swaps).run(threads);
+  }
+  const int64_t parts = std::min(round_up(ceil_div(p.n, kMostDepth), shares(batch.count, team)),
+                                 ceil_div(p.n, width));
+  run_tasks(threads, team, batch.count * parts, [&](int64_t task) {
+    const int64_t unit = p.n < 8 * width ? kernels.tiles->lanes : width;
+    const int64_t j = edge_of(p.n, unit, task % parts, parts);
+    const int64_t columns = edge_of(p.n, unit, task % parts + 1, parts) - j;
+    multiply_in_bands(batch.in(frame, task / parts).part(0, p.m, j, columns), kernels);
   });
 }
 

@@ -21,7 +21,8 @@ class Planner {
         steps_(steps),
         donatable_(donatable),
         holder_(graph.values.size()),
-        last_read_(graph.values.size(), -1) {
+        last_read_(graph.values.size(), -1),
+        vacated_(graph.values.size(), -1) {
     plan_.block_of.assign(graph.values.size(), -1);
     plan_.staging.assign(steps.size(), -1);
     for (ValueId v = 0; v < std::ssize(graph.values); ++v) holder_[v] = graph.strip_aliases(v);
@@ -101,16 +102,30 @@ class Planner {
     });
   }
 
+  // An array that is updated again and again goes back to the input's block that it left, so that
+  // it takes two places in the cache, and may end where it began.
+  void relocate(ValueId value, ValueId old) {
+    const BlockId id = vacated_[old];
+    if (id >= 0 && plan_.blocks[id].last_step < now_ && now_ > last_failure_ &&
+        donatable_[plan_.blocks[id].input]) {
+      if (plan_.blocks[id].donated_at < 0) plan_.blocks[id].donated_at = now_;
+      return assign(value, id);
+    }
+    fresh(value);
+    vacated_[value] = block(old).kind == Block::Input ? plan_.block_of[old] : id;
+  }
+
   void place_write(const Node& node, const Nest& nest) {
     const ValueId old = holder_[node.operands[0]];
     const int64_t update_bytes = graph_.type(node.operands[1]).bytes();
     const bool hazard = !reads_in_step(nest, old, nest.stores[0]);
     if (!may_overwrite(old) || (hazard && 2 * update_bytes >= graph_.type(old).bytes())) {
-      fresh(node.result);
+      relocate(node.result, old);
       last_read_[old] = last_read_[old] == now_ ? -1 : last_read_[old];
       return;
     }
     take_over(node.result, old);
+    vacated_[node.result] = vacated_[old];
     if (hazard) plan_.staging[now_] = add_block(Block::Arena, update_bytes);
   }
 
@@ -180,8 +195,9 @@ class Planner {
   const Graph& graph_;
   const std::vector<Step>& steps_;
   const std::vector<bool>& donatable_;
-  std::vector<ValueId> holder_;  // each value past its aliases
-  std::vector<int> last_read_;   // -1 once a value's block is spoken for
+  std::vector<ValueId> holder_;   // each value past its aliases
+  std::vector<int> last_read_;    // -1 once a value's block is spoken for
+  std::vector<BlockId> vacated_;  // by value: the input that held an earlier version, or -1
   int last_failure_ = -1;
   int now_ = 0;
   MemoryPlan plan_;

@@ -36,29 +36,33 @@ int64_t team_for(const Threads& threads, int64_t work) {
   return std::min<int64_t>(task_count(threads, work), threads.count());
 }
 
-void run_tasks(const Threads& threads, int64_t count, const std::function<void(int64_t)>& task) {
-  if (count == 1) return task(0);
-  struct alignas(64) Share {
-    std::atomic<int64_t> taken{0};
+int64_t Tasks::next() {
+  const int64_t team = std::ssize(shares_);
+  for (; turn_ < team; ++turn_) {
+    const int64_t owner = (self_ + turn_) % team;
+    const int64_t task = count_ * owner / team + shares_[owner].taken++;
+    if (task < count_ * (owner + 1) / team) return task;
+  }
+  return -1;
+}
+
+void run_team(const Threads& threads, int64_t team, int64_t count,
+              const std::function<void(Tasks&)>& member) {
+  Tasks::Share only;
+  std::vector<Tasks::Share> several(team > 1 && count > 1 ? threads.count() : 0);
+  const auto join = [&](int self) {
+    Tasks tasks(several.empty() ? std::span(&only, 1) : std::span(several), count, self);
+    member(tasks);
   };
-  const int64_t team = threads.count();
-  std::vector<Share> shares(team);
-  threads.run([&](int self) {
-    for (int64_t turn = 0; turn < team; ++turn) {
-      const int64_t owner = (self + turn) % team;
-      const int64_t first = count * owner / team;
-      const int64_t end = count * (owner + 1) / team;
-      for (int64_t i = first + shares[owner].taken++; i < end; i = first + shares[owner].taken++)
-        task(i);
-    }
-  });
+  several.empty() ? join(0) : threads.run(std::cref(join));
 }
 
 void run_ranges(const Threads& threads, int64_t count, double work_per_item,
                 const std::function<void(int64_t, int64_t)>& part) {
   const auto work = static_cast<int64_t>(static_cast<double>(count) * work_per_item);
   const int64_t tasks = std::clamp<int64_t>(count, 1, task_count(threads, work));
-  run_tasks(threads, tasks, [&](int64_t i) { part(count * i / tasks, count * (i + 1) / tasks); });
+  run_tasks(threads, tasks, tasks,
+            [&](int64_t i) { part(count * i / tasks, count * (i + 1) / tasks); });
 }
 
 // A task takes one index of each outer axis, a piece of the next, and all of the rest.
@@ -95,7 +99,7 @@ void run_kernel(const Threads& threads, KernelFunction function, const Grid& gri
     }
     function(arguments, bounds.data(), scratch());
   };
-  run_tasks(threads, outer * pieces, std::cref(run_task));
+  run_tasks(threads, wanted, outer * pieces, run_task);
 }
 
 }  // namespace tarry::cpu

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 
+#include <atomic>
 #include "cpu/host.h"
 #include "cpu/kernel.h"
 
@@ -12,9 +13,30 @@ namespace tarry::cpu {
 // Into how many tasks it pays to divide this many vector instructions.
 int64_t task_count(const Threads& threads, int64_t work);
 
-// Runs `task(i)` for each i below `count`. A thread starts on its own share, so that consecutive
-// kernels find their data in its cache, and then helps the others.
-void run_tasks(const Threads& threads, int64_t count, const std::function<void(int64_t)>& task);
+// The numbers below some count, for a team to take. A member starts on its own share, so that
+// consecutive kernels find their data in its cache, and then helps the others.
+class Tasks {
+ public:
+  struct alignas(64) Share {
+    std::atomic<int64_t> taken{0};
+  };
+
+  Tasks(std::span<Share> shares, int64_t count, int64_t self)
+      : shares_(shares), count_(count), self_(self) {}
+
+  // Gives -1 when none is left.
+  int64_t next();
+
+ private:
+  std::span<Share> shares_;
+  int64_t count_;
+  int64_t self_;
+  int64_t turn_ = 0;
+};
+
+// Calls `member` on each thread, or on the calling one alone if `team` is 1.
+void run_team(const Threads& threads, int64_t team, int64_t count,
+              const std::function<void(Tasks&)>& member);
 
 // How many threads it pays to wake for this many vector instructions.
 int64_t team_for(const Threads& threads, int64_t work);
@@ -24,11 +46,12 @@ inline int64_t shares(int64_t count, int64_t team) {
   return count % team == 0 || count >= 4 * team ? 1 : team;
 }
 
-// As `run_tasks`, or on the calling thread alone if `team` is 1.
 template <class Task>
 void run_tasks(const Threads& threads, int64_t team, int64_t count, const Task& task) {
-  if (team > 1) return run_tasks(threads, count, std::cref(task));
-  for (int64_t i = 0; i < count; ++i) task(i);
+  if (count == 1) return task(0);
+  run_team(threads, team, count, [&task](Tasks& tasks) {
+    for (int64_t i = tasks.next(); i >= 0; i = tasks.next()) task(i);
+  });
 }
 
 // Runs `part(start, end)` on ranges that cover `count` items, each costing about `work_per_item`

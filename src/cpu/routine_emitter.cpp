@@ -25,8 +25,9 @@ Reg RoutineEmitter::member(size_t offset, std::string_view type) {
   return known;
 }
 
-void RoutineEmitter::prefetch(const Reg& address) {
-  call("llvm.prefetch.p0", {}, {address, integer(0, "i32"), integer(3, "i32"), integer(1, "i32")});
+void RoutineEmitter::prefetch(const Reg& address, int level) {
+  call("llvm.prefetch.p0", {},
+       {address, integer(0, "i32"), integer(4 - level, "i32"), integer(1, "i32")});
 }
 
 Reg RoutineEmitter::first_lanes(const Reg& count) {

@@ -53,7 +53,7 @@ class RoutineEmitter : public Writer {
   Reg vector(const Reg& from, const Reg& mask = {}) { return load(from, element, lanes, mask); }
   Reg broadcast(const Reg& from) { return splat(load(from, element, 1), lanes); }
   Reg constant(double value) { return splat(real(value, element), lanes); }
-  void prefetch(const Reg& address);
+  void prefetch(const Reg& address, int level = 1);
 
   Reg first_lanes(const Reg& count);
   // Covers `count` elements with whole vectors, and then a masked one if need be.

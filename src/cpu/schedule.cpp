@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/halves.h"
+#include "cpu/recurrences.h"
 #include "cpu/reductions.h"
 #include "ir/text.h"
 
@@ -36,7 +37,7 @@ int prominence(ir::Prim prim) {
 
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)
-    : graph(reshape_reductions(widen_products(std::move(source), jit.target()))),
+    : graph(reshape_reductions(widen_products(join_products(std::move(source)), jit.target()))),
       steps(fuse(graph)),
       plan(plan_memory(graph, steps, donatable)) {
   for (size_t s = 0; s < steps.size(); ++s) {

@@ -46,12 +46,16 @@ void emit_tile(RoutineEmitter& e, int rows, int vectors, bool indexed) {
   };
 
   const Reg next_rows = e.at(a, integer(rows), a_row);
+  // Narrow tiles read `a` so often that they cannot lose it from a set of the first cache.
+  const int level = e.target.vector_bytes < 64 ? 2 : 1;
   const Reg pairs = e.op("and", depth, integer(-2));
   e.loop(integer(0), pairs, 2, [&](const Reg& k) {
     // The next tile's rows of `a`, a different one each time, or the line after the last row's.
     const Reg turn = e.op("and", e.op("lshr", k, integer(1)), integer(7));
     e.prefetch(indexed ? e.at(e.at(a_rows.back(), along(k)), integer(64 / size_of(e.dtype)))
-                       : e.at(e.at(next_rows, along(k)), turn, a_row));
+                       : e.at(e.at(next_rows, along(k)), turn, a_row),
+               indexed ? 1 : level);
+    e.prefetch(e.advance(e.pointer(offsetof(Tile, ahead)), "[32 x i8]", k), 2);
     step(k);
     step(e.op("add", k, integer(1)));
   });

@@ -24,6 +24,8 @@ struct Tile {
   int64_t rows;
   int64_t columns;
   int64_t depth;
+  // A line from here on is fetched for every two steps of depth, for whatever comes next.
+  const void* ahead;
   // An indexed tile finds a[i, k] at row_offsets[i] + step_offsets[k] instead.
   const int64_t* row_offsets;
   const int64_t* step_offsets;

@@ -112,8 +112,16 @@ class Pass {
         for (int64_t c = 0; c < inputs; c += kPanel) {
           const int64_t depth = std::min(kPanel, inputs - c);
           of_kernel(kernel, flips, panel * kPanel, columns(panel), c, depth, weights);
+          const Dims& strides = kernel.layout.strides;
+          const Matrix<const float> taps{kernel.data, strides[0], strides[1]};
+          const Matrix<const float> next = taps.from(panel * kPanel, c + depth);
+          const int64_t more = std::min(kPanel, inputs - c - depth);
           multiply(patches.from(start, c), false, weights, c > 0, sums, count, columns(panel),
-                   depth);
+                   depth,
+                   flips ? Lookahead(Matrix<const float>{next.data, strides[1], 1}, more,
+                                     9 * columns(panel))
+                         : Lookahead(Matrix<const float>{next.data, strides[0], 1},
+                                     more > 0 ? columns(panel) : 0, 9 * more));
         }
         finish(sums, start, count, panel);
       });
@@ -266,7 +274,7 @@ class Pass {
 
   // Whole vectors are written, so that no lane is left undefined.
   void multiply(const Planes& a, bool transposes, const Planes& b, bool adds, const Planes& c,
-                int64_t rows, int64_t columns, int64_t depth) const {
+                int64_t rows, int64_t columns, int64_t depth, Lookahead ahead = {}) const {
     columns = round_up(columns, tiles_.lanes);
     for (int64_t p = 0; p < kPlanes; ++p) {
       const Matrix<const float> left = transposes ? a[p].read().transposed() : a[p].read();
@@ -275,7 +283,7 @@ class Pass {
         for (int64_t i = 0; i < rows; i += kTileRows) {
           run_tile(tiles_, left.from(i, 0), b[p].read().from(0, j), addend.from(i, j),
                    c[p].from(i, j), std::min(kTileRows, rows - i),
-                   std::min(tiles_.width, columns - j), depth);
+                   std::min(tiles_.width, columns - j), depth, ahead.next(depth));
         }
       }
     }

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import checks
+import torch
 
 PAGE = Path(__file__).parents[2] / "docs/conformance.md"
 MARKER = "<!-- `make conformance` writes the rest of this page. -->"
@@ -37,6 +38,29 @@ def _ops(outcomes):
     return lowered, on_host - lowered
 
 
+def _composites(outcomes):
+    """The ATen ops with entries of their own that reach the recorder only as other ops."""
+    has_host_call = {}
+    for (backend, check, entry), outcome in outcomes.items():
+        name = entry.removeprefix("nn.functional.")
+        name = name.replace(".", "_") if name.startswith(("linalg.", "special.", "fft.")) else name
+        own = {f"xla::{name}", f"aten::{name}"}
+        counters = set(outcome["counters"]) - READS
+        if (backend, check, outcome["status"]) != ("native", "float32", "passed") or own & counters:
+            continue
+        if counters and name.isidentifier() and _is_composite(name):
+            has_host_call[name] = any(counter.startswith("aten::") for counter in counters)
+    return Counter(has_host_call.values())
+
+
+def _is_composite(name):
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    known = [f"aten::{name}.{schema.overload_name}".rstrip(".") for schema in schemas]
+    known = [each for each in known if torch._C._dispatch_has_kernel(each)]
+    implicit = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(known) and all(implicit(each, "CompositeImplicitAutograd") for each in known)
+
+
 def tables(outcomes):
     counts = Counter(
         (backend, check, outcome["status"]) for (backend, check, _), outcome in outcomes.items()
@@ -55,6 +79,8 @@ def tables(outcomes):
     lines += ["", "| | Lowered | Host calls |", "|---|---|---|"]
     lines.append(f"| Op entries, in float32 | {entries.count(False)} | {entries.count(True)} |")
     lines.append(f"| ATen ops that reach the recorder | {len(lowered)} | {len(on_host)} |")
+    composites = _composites(outcomes)
+    lines.append(f"| ATen ops that PyTorch decomposes | {composites[False]} | {composites[True]} |")
     return "\n".join(lines)
 
 

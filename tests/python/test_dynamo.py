@@ -297,3 +297,17 @@ def test_bert_trains_on_fresh_input(device):
     assert_same(
         list(model.parameters()), [p.detach() for p in reference.parameters()], rtol=1e-3, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_to_views_of_views(device, dynamic):
+    def update(u):
+        before = u * 1
+        for _ in range(3):
+            u[1:-1, 1:][:, ::2] += u[:-2, :-1][:, ::2]
+        u[2, 3] = before[1:, 0].sum()
+        before[1:][0][2:] = 7
+        return before
+
+    want, got = (torch.arange(60.0).view(5, 12).to(d)[:, 1:8] for d in ("cpu", device))
+    assert_same((compiled(update, dynamic=dynamic)(got), got), (update(want), want))

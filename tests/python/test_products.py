@@ -164,3 +164,27 @@ def test_depthwise_convolutions(seed):
 
     arrays = (whole_numbers(r, *shape) for shape in shapes)
     check(convolve, *arrays, strides=False, rtol=1e-4, atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+def test_recurrent_layers_join_their_products(kind):
+    layers = kind(70, 66, 2, bidirectional=True, batch_first=True)
+
+    def run(x, *weights):
+        named = dict(zip(dict(layers.named_parameters()), weights, strict=True))
+        return torch.func.functional_call(layers, named, x)[0]
+
+    check(run, torch.randn(3, 6, 70), *layers.parameters(), strides=False, rtol=1e-4, atol=1e-4)
+
+
+def test_products_are_joined_only_where_independent():
+    def run(xs, w, bias):
+        apart = [torch.addmm(bias, x, w) for x in xs]
+        chain, total = xs[0], w
+        for x in xs:
+            chain = (chain @ w).tanh()
+            total = total.add(x.t() @ chain, alpha=0.5)
+        return torch.stack(apart), chain, total, [x @ w for x in apart]
+
+    xs = [torch.randn(3, 70) for _ in range(6)]
+    check(run, xs, torch.randn(70, 70) / 8, torch.randn(70), strides=False, rtol=1e-4, atol=1e-3)

@@ -146,3 +146,28 @@ def test_the_demo_reports_both_runs():
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("final loss") == 2
     assert "Compiles in 6 steps" in run.stdout
+
+
+@pytest.mark.parametrize("odd", ["nothing", "strides", "shared", "steps", "bfloat16"])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_adam_is_one_op_only_where_that_is_the_same(kind, odd, jit):
+    dtype = torch.bfloat16 if odd == "bfloat16" else torch.float32
+    start, gradients = torch.randn(2, 5, 5).to(dtype), torch.randn(3, 2, 5, 5).to(dtype)
+    states = []
+    for device in ("cpu", "xla"):
+        weights = [nn.Parameter(w.to(device, copy=True)) for w in start]
+        optimizer = kind(weights, 0.1, weight_decay=0.2, maximize=True, foreach=True)
+        for step, both in enumerate(gradients.to(device)):
+            for w, g in zip(weights, both, strict=True):
+                w.grad = {"strides": g.clone().t(), "shared": g}.get(odd, g.clone())
+            if odd == "steps" and step == 0:
+                weights[0].grad = None
+            before = weights[1]._version
+            optimizer.step()
+            assert weights[1]._version > before
+        states.append((weights, [optimizer.state[w] for w in weights]))
+    assert_same(states[1], states[0])
+    assert any("fused_adam" in name for name in tarry.metrics.counter_names()) == (
+        odd in ("nothing", "steps")
+    )
+    assert not unlowered()

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tarry._dynamo_free import hidden_from_dynamo
 from tarry._graph import control, host_calls
-from tarry._graph.nodes import Graph, Node, Ref, leaves, mapped
+from tarry._graph.nodes import Graph, Node, Ref, filler, leaves, mapped
 from tarry._native import C
 
 # A graph with one of these sees where in its storage an argument lies.
@@ -39,40 +40,38 @@ class _Steps:
         return cls(graph, range(len(graph.nodes)), list(range(graph.input_count)), graph.outputs)
 
     @functools.cached_property
-    def _recorders(self) -> list[tuple[Callable[..., Any], int]]:
-        nodes = (self._graph.nodes[n] for n in self._span)
-        return [(host_calls.recorder_of(node), C.site_of(*node.place)) for node in nodes]
+    def _calls(self) -> list[tuple[Any, Any, Any, int]]:
+        """Each node's function, arguments and site. A graph is recorded anew for each shape."""
+        calls = []
+        for node in (self._graph.nodes[n] for n in self._span):
+            args, kwargs = _for_the_device((node.args, node.kwargs))
+            if _makes_a_tensor_from_nothing(node):
+                kwargs["device"] = torch.device("xla")
+            kwargs.pop("pin_memory", None)
+            record = host_calls.recorder_of(node)
+            record = record._op if type(record) is OpOverload else record
+            calls.append((record, filler(args), filler(kwargs), C.site_of(*node.place)))
+        return calls
 
     @hidden_from_dynamo
     def record(self, arguments: list[Any]) -> list[Any]:
         """Call the nodes on the device's tensors, whichever device the graph was made for."""
         values = dict(zip(self._inputs, arguments, strict=True))
-        device = torch.device("xla")
-
-        def given(value: Ref | torch.device | Graph) -> Any:
-            if isinstance(value, Ref):
-                return values[value.index]
-            return device if isinstance(value, torch.device) else _Steps.whole(value).record
-
+        nodes, first = self._graph.nodes, self._graph.input_count
         with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
-            for n, (record, site) in zip(self._span, self._recorders, strict=True):
-                node = self._graph.nodes[n]
-                args, kwargs = mapped((node.args, node.kwargs), (Ref, torch.device, Graph), given)
-                if _makes_a_tensor_from_nothing(node):
-                    kwargs["device"] = device
-                kwargs.pop("pin_memory", None)
+            for n, (record, args, kwargs, site) in zip(self._span, self._calls, strict=True):
                 C.set_captured_site(site)
                 try:
-                    if node.is_eager:
-                        raise host_calls.refuse(f"{_name(node)} needs values")
-                    values[self._graph.input_count + n] = record(*args, **kwargs)
+                    if nodes[n].is_eager:
+                        raise host_calls.refuse(f"{_name(nodes[n])} needs values")
+                    values[first + n] = record(*args(values), **kwargs(values))
                 except Refused as inner:
                     raise Refused(n, str(inner)) from None
                 except RuntimeError as error:
                     if C.CAPTURE_REFUSED not in str(error):
                         raise
                     raise Refused(n, str(error)) from None
-        outputs: list[Any] = mapped(self._outputs, Ref, given)
+        outputs: list[Any] = mapped(self._outputs, Ref, lambda ref: values[ref.index])
         return outputs
 
     def run_eagerly(self, arguments: list[Any], device: torch.device | None = None) -> list[Any]:
@@ -103,6 +102,13 @@ class _Steps:
         if (id(value), where) not in self._functions:
             self._functions[id(value), where] = Function(value, where, moves=device is not None)
         return self._functions[id(value), where]
+
+
+def _for_the_device(arguments: Any) -> Any:
+    def convert(value: torch.device | Graph) -> Any:
+        return _Steps.whole(value).record if isinstance(value, Graph) else torch.device("xla")
+
+    return mapped(arguments, (torch.device, Graph), convert)
 
 
 def _name(node: Node) -> str:
@@ -148,12 +154,23 @@ class Function:
         self.replayer = self._replayer(_Steps.whole(graph), graph.outputs)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
-        if not self._eager:
-            try:
-                return self.replayer(arguments)
-            except (Refused, RuntimeError) as error:
-                self._split(error, range(len(self._graph.nodes)))
-        return self._run_in_parts(arguments)
+        return self.with_constants([])(arguments)
+
+    def with_constants(self, constants: list[Any]) -> Callable[[list[Any]], list[Any]]:
+        """Return a function of the arguments before these, which is one frame away from C++."""
+        eager, replay = self._eager, self.replayer.__call__
+
+        def call(arguments: list[Any]) -> list[Any]:
+            if constants:
+                arguments = arguments + constants
+            if not eager:
+                try:
+                    return replay(arguments)
+                except (Refused, RuntimeError) as error:
+                    self._split(error, range(len(self._graph.nodes)))
+            return self._run_in_parts(arguments)
+
+        return call
 
     def _replayer(self, steps: _Steps, outputs: list[Any]) -> C.Replayer:
         first = self._graph.input_count

@@ -1,5 +1,6 @@
 """A graph as a flat list of calls. It has no tokens: each node says whether it is an effect."""
 
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,3 +76,15 @@ def leaves(value: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     mapped(value, kind, found.append)
     return found
+
+
+def filler(value: Any) -> Callable[[dict[int, Any]], Any]:
+    """Return a function that puts a graph's values in the places of the references."""
+    if isinstance(value, Ref):
+        return operator.itemgetter(value.index)
+    if not leaves(value, Ref):
+        return lambda _: value
+    if type(value) not in (list, tuple):
+        return lambda values: mapped(value, Ref, lambda ref: values[ref.index])
+    kind, parts = type(value), [*map(filler, value)]
+    return lambda values: kind([part(values) for part in parts])
