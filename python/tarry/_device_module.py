@@ -55,6 +55,15 @@ def synchronize(device: Device = None) -> None:
     C.wait()
 
 
+# Each device has one stream, so these order nothing. FSDP needs them.
+Stream, Event = torch.Stream, torch.Event
+current_stream = torch.accelerator.current_stream
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 def empty_cache() -> None:
     C.trim_memory()
 

@@ -1,10 +1,12 @@
 """Graphs as text: on request, or for every program that runs."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 
 import torch
 
+from tarry import _replicas
 from tarry._dynamo_free import hidden_from_dynamo
 from tarry._log import Log, python_frames
 from tarry._native import C
@@ -38,7 +40,7 @@ class GraphLog(Observer):
     """Appends a record for each program run, as XLA_SAVE_TENSORS_FILE does in PyTorch/XLA."""
 
     def __init__(self, path: str, format: str) -> None:
-        self._log, self._format = Log(f"{path}.0"), format
+        self._log, self._format = Log(os.path.abspath(path)), format
 
     def ran(self, run: C.Run) -> None:
         graph = hash_text(run.hash)
@@ -56,4 +58,4 @@ class GraphLog(Observer):
             f"Graph Hash: {graph}\n",
             "## END_GRAPH\n\n",
         ]
-        self._log.write("\n".join(lines))
+        self._log.write("\n".join(lines), f".{_replicas.rank()}")

@@ -13,11 +13,12 @@ from tarry import (
     _environment,
     _patches,
     _plugins,
+    _process_group,
     _steps,
     _xla_debug,
 )
 from tarry._dynamo_free import hidden_from_dynamo
-from tarry._log import LIBRARY_FOLDERS
+from tarry._log import LIBRARY_FOLDERS, compat_folders
 from tarry._native import C
 from tarry._observers import everyone
 
@@ -56,12 +57,13 @@ def install() -> None:
     rename_privateuse1_backend("xla")
     torch._register_device_module("xla", _device_module)
     # The frames of runpy, which `python -m tarry` uses, are no more the user's than ours are.
-    library = [*LIBRARY_FOLDERS, "<frozen runpy>"]
+    library = [*LIBRARY_FOLDERS, *compat_folders(), "<frozen runpy>"]
     C.install(library, _load_compiler, plugin, count, asynchronous or plugin is not None)
     atexit.register(_steps.finish_queued_work)
     C.set_jit_mode(C.JitMode.__members__[mode])
     C.set_eager(eager)
     _patches.apply()
+    _process_group.register()
     _steps.end_steps_at_optimizers()
     for observer in observers:
         everyone.add(observer)

@@ -1,6 +1,7 @@
 """Where debugging output goes, and the frames that it quotes."""
 
 import contextlib
+import importlib.util
 import os
 import sys
 import traceback
@@ -12,6 +13,15 @@ import torch
 LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
+def compat_folders() -> list[str]:
+    """Return where ``torch_xla`` is, if it is installed."""
+    try:
+        spec = importlib.util.find_spec("torch_xla")
+    except ValueError:  # somebody's stand-in is in sys.modules
+        return []
+    return [folder + os.sep for folder in (spec and spec.submodule_search_locations) or []]
+
+
 class Log:
     """Appends to a file, or to the stream that STDOUT or STDERR names."""
 
@@ -19,12 +29,14 @@ class Log:
         self._path = path if path in ("STDOUT", "STDERR") else os.path.abspath(path)
         self._warned = False
 
-    def write(self, text: str) -> None:
+    def write(self, text: str, suffix: str = "") -> None:
         try:
             if self._path in ("STDOUT", "STDERR"):
                 print(text, end="", file=getattr(sys, self._path.lower()), flush=True)
                 return
-            with open(self._path, "a", encoding="utf-8", errors="backslashreplace") as file:
+            with open(
+                self._path + suffix, "a", encoding="utf-8", errors="backslashreplace"
+            ) as file:
                 file.write(text)
         except OSError as error:
             self._warn(f"Tarry cannot write to {self._path}, and goes on without it: {error}")

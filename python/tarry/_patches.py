@@ -9,6 +9,7 @@ import torch.utils.dlpack
 from torch.utils.dlpack import DLDeviceType
 
 from tarry import _hub_kernels
+from tarry._imports import when_imported
 
 
 def _without_xla(value: Any) -> Any:
@@ -39,12 +40,24 @@ def _instead(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return patch
 
 
+def _shard_with_dtensor(module: Any) -> None:
+    _treat_like_any_device(module.distribute_tensor)
+    _treat_like_any_device(module.distribute_module)
+
+
 def apply() -> None:
     _hub_kernels.allow_the_device()
 
     # Both would copy each tensor apart from those that share its storage.
     _treat_like_any_device(torch.Tensor.__deepcopy__)
     _treat_like_any_device(torch.Tensor._reduce_ex_internal)
+
+    # These would make no process groups, and hand sharding to PyTorch/XLA's SPMD.
+    when_imported(
+        "torch.distributed.device_mesh",
+        lambda module: _treat_like_any_device(module.DeviceMesh.__init__),
+    )
+    when_imported("torch.distributed.tensor._api", _shard_with_dtensor)
 
     @_instead(torch.UntypedStorage, "_write_file")
     def write(original: Any, storage: Any, *args: Any) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import torch
 
+from tarry import _closures, _steps
 from tarry._errors import GraphBreakError
 from tarry._log import python_frames
 from tarry._native import C
@@ -65,6 +66,13 @@ class _Options:
         return trie
 
 
+def _enter(trie: C.GraphTrie, name: str, full_graph: bool) -> C.Region:
+    if _closures.waiting and not C.in_region():
+        C.sync()
+        _closures.run()
+    return C.enter_region(trie, name, full_graph)
+
+
 def _leave(region: C.Region, error: BaseException | None) -> None:
     if isinstance(error, GraphBreakError) and not hasattr(error, "_reported"):
         error._reported = True  # type: ignore[attr-defined]
@@ -73,8 +81,8 @@ def _leave(region: C.Region, error: BaseException | None) -> None:
         ]
         report_graph_break([*inside[:0:-1], *python_frames()])
     region.leave(error is None)
-    if everyone.observers and not C.in_region():
-        everyone.ended_step()
+    if (everyone.observers or _closures.waiting) and not C.in_region():
+        _steps.end_step()
 
 
 class Compiled(Generic[P, R]):
@@ -109,9 +117,7 @@ class Compiled(Generic[P, R]):
         return self._trie.graphs()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        region = C.enter_region(
-            self._trie, self._options.name or self.__name__, self._options.full_graph
-        )
+        region = _enter(self._trie, self._options.name or self.__name__, self._options.full_graph)
         try:
             result = self.__wrapped__(*args, **kwargs)
         except BaseException as error:
@@ -164,7 +170,7 @@ class Scope:
 
     def __enter__(self) -> Self:
         name = self._options.name or self._code.co_name
-        region = C.enter_region(self._trie, name, self._options.full_graph)
+        region = _enter(self._trie, name, self._options.full_graph)
         vars(self._open).setdefault("regions", []).append(region)
         return self
 
@@ -198,7 +204,11 @@ def compile(
     `GraphBreakError`. With `max_different_graphs`, the op that would start one graph more raises
     `GraphLimitError`. `name` labels the graph in dumps and reports.
     """
-    limit = max_different_graphs
+    options = checked_options(full_graph, name, max_different_graphs)
+    return Scope(options, sys._getframe(1)) if f is None else Compiled(f, options)
+
+
+def checked_options(full_graph: bool, name: str | None, limit: int | None) -> _Options:
     if limit is not None:
         rule = f"max_different_graphs is {limit!r}, but must be None or an integer of at least 1"
         if isinstance(limit, bool) or not hasattr(limit, "__index__"):
@@ -208,5 +218,4 @@ def compile(
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name is {name!r}, but must be None or a string")
     # A name is one line of the logs.
-    options = _Options(bool(full_graph), name and " ".join(name.splitlines()), limit)
-    return Scope(options, sys._getframe(1)) if f is None else Compiled(f, options)
+    return _Options(bool(full_graph), name and " ".join(name.splitlines()), limit)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils._pytree import tree_leaves
 
-from tarry import _device_module, _environment
+from tarry import _closures, _device_module, _environment
 from tarry._dynamo_free import hidden_from_dynamo
 from tarry._native import C
 from tarry._observers import everyone
@@ -20,6 +21,7 @@ from tarry._observers import everyone
 _process = os.getpid()
 _always_wait = _environment.flag("XLA_SYNC_WAIT")
 _syncs = 0
+_syncing = threading.local()
 # How many syncs there had been when each optimizer last stepped.
 _syncs_at_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
@@ -32,6 +34,12 @@ def device(index: int | None = None) -> torch.device:
     return torch.device("xla", _device_module.index_of(index))
 
 
+def resolved(name: torch.device | str) -> torch.device:
+    """Return the device with its index, which would otherwise depend on the thread."""
+    given = torch.device(name)
+    return device(given.index) if given.type == "xla" else given
+
+
 @hidden_from_dynamo
 def sync(wait: bool = False) -> None:
     """Run everything that is pending, as one program for each device.
@@ -39,20 +47,40 @@ def sync(wait: bool = False) -> None:
     Calling this is optional: reading a value or stepping an optimizer does it too. Where execution
     is asynchronous it returns once the program is queued, or with `wait` once it has finished.
     """
+    sync_because(None, wait)
+
+
+@hidden_from_dynamo
+def sync_because(reason: str | None, wait: bool = False) -> None:
     global _syncs
     _syncs += 1
     C.count("MarkStep")
-    C.sync()
+    _syncing.reason = reason
+    try:
+        C.sync()
+    finally:
+        _syncing.reason = None
     if wait or _always_wait:
         C.wait()
+    end_step()
+
+
+def reason_for_sync() -> str | None:
+    return getattr(_syncing, "reason", None)
+
+
+def end_step() -> None:
     everyone.ended_step()
+    if _closures.waiting:
+        _closures.run()
 
 
 def finish_queued_work() -> None:
-    """Leave no program running while Python shuts down, and no failure unreported."""
+    """Leave no program running at exit, no rank waiting, and no failure unreported."""
     if os.getpid() != _process:
         return
     try:
+        C.finish_collectives()
         C.wait()
     except Exception as error:
         print(f"Tarry: a program failed, and nothing read it: {error}", file=sys.stderr)
@@ -74,7 +102,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     devices = (p.device.type for group in optimizer.param_groups for p in group["params"])
     if not marks_its_own and "xla" in devices and not C.in_region():
         C.end_optimizer_step()
-        everyone.ended_step()
+        end_step()
 
 
 @hidden_from_dynamo

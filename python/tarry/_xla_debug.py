@@ -3,7 +3,7 @@
 import atexit
 from collections import Counter
 
-from tarry import _environment, metrics
+from tarry import _environment, _replicas, _steps, metrics
 from tarry._log import Log, python_frames
 from tarry._native import C
 from tarry._observers import Observer, Place, hash_text
@@ -20,7 +20,7 @@ _CAUSES = {
     C.Cause.compiled_inputs: "torch_xla.sync when dynamo processing input graphs",
     C.Cause.compiled_call: "dynamo is executing a compiled program",
 }
-_MOST_FRAMES = 8
+_MOST_FRAMES = _environment.count("PT_XLA_DEBUG_MAX_FRAME", 8)
 _WARM_UP_STEPS = 10
 _RULE = "=" * 80
 
@@ -60,11 +60,14 @@ class Analyses(Observer):
         self._level, self._log = level, _analysis_log()
 
     def ran(self, run: C.Run) -> None:
-        cause, frames = [_CAUSES[run.cause]], python_frames()
+        if _replicas.local_rank() != 0:
+            return
+        cause, frames = [_steps.reason_for_sync() or _CAUSES[run.cause]], python_frames()
         graph = [
             *([f"Graph Name: {run.name}"] if run.name else []),
             f"Graph Hash: {hash_text(run.hash)}",
-            f"Number of Graph Inputs: {run.inputs}",
+            # Seeds and other run-time numbers travel together, as one more input.
+            f"Number of Graph Inputs: {run.inputs + run.has_numbers}",
             f"Number of Graph Outputs: {run.outputs}",
         ]
         if run.missed:
@@ -73,8 +76,10 @@ class Analyses(Observer):
                 f"{part} size: {size / 2**30:.6f} GB"
                 for part, size in zip(parts, run.memory(), strict=True)
             ]
+            is_dynamos = run.cause == C.Cause.compiled_call
+            why = ["dynamo is compiling a FX graph to HLO"] if is_dynamos else cause
             self._log.write(
-                _analysis("Compilation", cause, graph, frames)
+                _analysis("Compilation", why, graph, frames)
                 + f"Computation hash: {hash_text(run.hash)}\n"
                 + _block(
                     "Post Compilation Analysis", [*sizes, "Compiled program size: Unknown  GB"]
@@ -112,7 +117,8 @@ class Advice(Observer):
             self._say(f"{op}, {count} times from:", *(f"  {frame}" for frame in frames))
 
     def _say(self, *lines: str) -> None:
-        self._log.write("".join(f"pt-xla-profiler: {line}\n" for line in lines))
+        if _replicas.local_rank() == 0:
+            self._log.write("".join(f"pt-xla-profiler: {line}\n" for line in lines))
 
 
 class MetricsLog(Observer):
@@ -120,7 +126,9 @@ class MetricsLog(Observer):
         self._log, self._steps = Log(path), 0
 
     def ended_step(self) -> None:
-        self._log.write(f"[MetricsData; step={self._steps}]\n{metrics.report()}\n")
+        if _replicas.local_rank() == 0:
+            text = f"[MetricsData; step={self._steps}]\n{metrics.report()}\n"
+            self._log.write(text, ".0" if _replicas.world_size() > 1 else "")
         self._steps += 1
 
 

@@ -1,10 +1,13 @@
 """Counters and timings of the lazy device, under the names that PyTorch/XLA gives them."""
 
+from collections.abc import Callable
+
 from tarry._native import C
 
 __all__ = ["clear", "counter_names", "counter_value", "metric_data", "report"]
 
 _PERCENTILES = (1, 5, 10, 20, 50, 80, 90, 95, 99)
+_AMOUNTS = ("InputOutputAliasCount", "TensorsGraphSize")
 _UNITS = (("d", 86400e9, 1), ("h", 3600e9, 2), ("m", 60e9, 2), ("s", 1e9, 2), ("ms", 1e6, 3))
 
 _Samples = tuple[tuple[float, float], ...]
@@ -36,22 +39,38 @@ def clear() -> None:
 
 def report() -> str:
     """Return every metric and counter as text."""
+    return _report(lambda name: True)
+
+
+def _report(is_wanted: Callable[[str], bool]) -> str:
     lines = []
-    for name, (count, total, samples) in C.metrics().items():
-        lines += [f"Metric: {name}", *(f"  {line}" for line in _describe(count, total, samples))]
+    for name, data in C.metrics().items():
+        if is_wanted(name):
+            lines += [f"Metric: {name}", *(f"  {line}" for line in _describe(name, *data))]
     for name, value in C.counters().items():
-        lines += [f"Counter: {name}", f"  Value: {value}"]
+        if is_wanted(name):
+            lines += [f"Counter: {name}", f"  Value: {value}"]
     return "".join(f"{line}\n" for line in lines)
 
 
-def _describe(count: int, total: float, samples: _Samples) -> list[str]:
-    lines = [f"TotalSamples: {count}", f"Accumulator: {_duration(total)}"]
+def _describe(name: str, count: int, total: float, samples: _Samples) -> list[str]:
+    show = _size if name.endswith("Data") else _amount if name in _AMOUNTS else _duration
+    lines = [f"TotalSamples: {count}", f"Accumulator: {show(total)}"]
     values = sorted(value for _, value in samples)
     if (seconds := samples[-1][0] - samples[0][0]) > 0:
-        lines.append(f"ValueRate: {_duration(sum(values) / seconds)} / second")
+        lines.append(f"ValueRate: {show(sum(values) / seconds)} / second")
         lines.append(f"Rate: {len(values) / seconds:g} / second")
-    points = (f"{p}%={_duration(values[len(values) * p // 100])}" for p in _PERCENTILES)
+    points = (f"{p}%={show(values[len(values) * p // 100])}" for p in _PERCENTILES)
     return [*lines, f"Percentiles: {'; '.join(points)}"]
+
+
+def _amount(value: float) -> str:
+    return f"{value:.2f}"
+
+
+def _size(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.2f}{('B', 'KB', 'MB', 'GB', 'TB')[power]}"
 
 
 def _duration(nanoseconds: float) -> str:

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "aten/device.h"
+#include "runtime/metrics.h"
 #include "runtime/pool.h"
 
 namespace tarry::aten {
@@ -36,6 +37,8 @@ class Allocator final : public c10::DeviceAllocator {
                      : reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
     trace::Cell* cell = trace::Cell::create(static_cast<int64_t>(bytes), index_of());
     usages[cell->device].add(cell->bytes);
+    static runtime::Counter& created = runtime::counter("CreateXlaTensor");
+    created.fetch_add(1, std::memory_order_relaxed);
     return {data, cell, &release_cell, device_at(cell->device)};
   }
 
@@ -85,6 +88,8 @@ void release_cell(void* cell) {
   auto* released = static_cast<trace::Cell*>(cell);
   usages[released->device].current.fetch_sub(released->bytes, std::memory_order_relaxed);
   released->release();
+  static runtime::Counter& destroyed = runtime::counter("DestroyXlaTensor");
+  destroyed.fetch_add(1, std::memory_order_relaxed);
 }
 
 }  // namespace tarry::aten

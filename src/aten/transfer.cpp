@@ -20,6 +20,8 @@ at::Tensor download(const at::Tensor& tensor, std::string_view op) {
 
 void copy_to_device(const at::Tensor& to, const at::Tensor& from) {
   static runtime::Metric& time = runtime::metric("TransferToDeviceTime");
+  static runtime::Metric& bytes = runtime::metric("OutboundData");
+  bytes.add(static_cast<double>(to.nbytes()));
   const runtime::Stopwatch stopwatch;
   const OnDevice guard(to.get_device());
   trace::Cell& cell = cell_of(to);
@@ -38,6 +40,8 @@ void copy_to_device(const at::Tensor& to, const at::Tensor& from) {
 
 void copy_to_host(const at::Tensor& to, const at::Tensor& from) {
   static runtime::Metric& time = runtime::metric("TransferFromDeviceTime");
+  static runtime::Metric& bytes = runtime::metric("InboundData");
+  bytes.add(static_cast<double>(from.nbytes()));
   const at::Tensor source =
       download(from, "aten::copy_ to the host (as in .cpu(), .tolist() or print)");
   const runtime::Stopwatch stopwatch;

@@ -17,6 +17,7 @@ cpu::Jit& make_jit(py::object load_compiler);
 
 void bind_setup(py::module_& module);
 void bind_host_functions(py::module_& module);
+void bind_process_group(py::module_& module);
 void bind_replayer(py::module_& module);
 void bind_regions(py::module_& module);
 void bind_debugging(py::module_& module);

@@ -174,6 +174,12 @@ void bind_debugging(py::module_& module) {
                                return std::ranges::count(r->tape.slots(), true,
                                                          &trace::Slot::is_input);
                              })
+      .def_property_readonly("has_numbers",
+                             [](const Run& r) {
+                               return std::ranges::any_of(r->tape.entries(), [](const auto& entry) {
+                                 return entry.signature->scalar_words > 0;
+                               });
+                             })
       .def_property_readonly(
           "outputs",
           [](const Run& r) { return std::count(r->wanted.begin(), r->wanted.end(), true); })

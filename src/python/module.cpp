@@ -49,7 +49,17 @@ PYBIND11_MODULE(_C, module) {
   module.def("device_count", [] { return tracer().device_count(); });
   module.def("end_optimizer_step",
              [] { without_gil([] { tracer().flush(trace::Cause::OptimizerStep); }); });
-  module.def("count", [](const std::string& name) { ++runtime::counter(name); });
+  module.def(
+      "count", [](const std::string& name, int64_t by) { runtime::counter(name) += by; },
+      py::arg("name"), py::arg("by") = 1);
+  module.def("is_eager", [] { return tracer().eager.load(); });
+  module.def("is_pending", [](const at::Tensor& x) {
+    const trace::Cell& cell = aten::cell_of(x);
+    bool pending = false;
+    tracer().with_lock([&](const trace::Tape& tape, auto&) { pending = tape.is_pending(cell); },
+                       cell.device);
+    return pending;
+  });
   module.def("set_eager", [](bool eager) { tracer().eager = eager; });
   module.def("set_jit_mode", [](trace::JitMode mode) {
     with_runner([&](trace::Runner& runner) { runner.jit_mode = mode; });
@@ -68,6 +78,7 @@ PYBIND11_MODULE(_C, module) {
   });
   bind_metrics(module);
   bind_host_functions(module);
+  bind_process_group(module);
   bind_replayer(module);
   bind_regions(module);
   bind_debugging(module);

@@ -78,7 +78,8 @@ void perform(Job& job, Frontend& frontend, const runtime::Monitor& monitor) {
     if (job.variant) return run_program(job, values, monitor, journal);
   } catch (const std::exception& error) {
     // Otherwise the inputs are whole, and running op by op finds out what eager would do.
-    if (dynamic_cast<const runtime::DeviceError*>(&error) != nullptr || !values.has_all_inputs()) {
+    if (dynamic_cast<const runtime::DeviceError*>(&error) != nullptr || !values.has_all_inputs() ||
+        !journal.is_complete()) {
       const std::string step =
           "the step that ends at " + frontend.describe(job.tape->entries().back().site);
       fail(job, concat(step, " was to compute it, and failed: ", error.what()));

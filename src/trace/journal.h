@@ -22,9 +22,15 @@ class Journal final : public runtime::Journal {
             const runtime::Word* words, std::span<runtime::BufferRef> results) override;
   // Null if the entry has not run.
   const Outcome* find(int entry) const;
+  // If not, the tape cannot be replayed.
+  bool is_complete() const { return is_complete_; }
 
  private:
+  bool may_fail_after(int entry);
+
   const Tape& tape_;
+  std::optional<int> last_fallible_;
+  bool is_complete_ = true;
   std::map<int, Outcome> outcomes_;
 };
 

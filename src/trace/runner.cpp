@@ -8,6 +8,23 @@
 #include "trace/lower.h"
 
 namespace tarry::trace {
+namespace {
+
+void sample_size(const RunReport& report) {
+  static runtime::Counter& runs = runtime::counter("ExecuteComputation");
+  static runtime::Metric& ops = runtime::metric("TensorsGraphSize");
+  ++runs;
+  ops.add(static_cast<double>(report.tape.entries().size()));
+}
+
+void sample_aliases(const RunReport& report) {
+  int replaced = 0;
+  for (size_t s = 0; s < report.wanted.size(); ++s)
+    replaced += report.wanted[s] && report.tape.slots()[s].is_input ? 1 : 0;
+  runtime::metric("InputOutputAliasCount").add(replaced);
+}
+
+}  // namespace
 
 void Runner::clear_caches() {
   cache_.clear();
@@ -20,6 +37,7 @@ void Runner::clear_caches() {
 void Runner::prepare(RunReport& report) {
   static runtime::Counter& hits = runtime::counter("CachedCompile");
   if (report.trigger.cause == Cause::Eager) return;
+  sample_size(report);
   if (jit_mode == JitMode::Never) report.variant = nullptr;
   if (report.variant) {
     ++hits;
@@ -75,7 +93,9 @@ void Runner::find_or_compile(RunReport& report) {
   }
   recompiles_.remember(graph->outline);
   ++(report.missed ? misses : hits);
-  if (report.missed) runtime::metric("CompileTime").add(report.compile_nanoseconds);
+  if (!report.missed) return;
+  runtime::metric("CompileTime").add(report.compile_nanoseconds);
+  sample_aliases(report);
 }
 
 std::exception_ptr Runner::execute(Job& job, RunReport& report, bool timed) const {

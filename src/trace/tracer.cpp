@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include "ir/text.h"
+#include "runtime/metrics.h"
 #include "trace/capture.h"
+#include "trace/collective.h"
 
 namespace tarry::trace {
 
@@ -104,7 +106,7 @@ void Tracer::record(const Call& call) {
     if (revives && has_failed(lane, *cell)) cell->datum.reset();
   }
   lane.tape().append(call);
-  if (runner_.observer && !call.signature->fragment)
+  if (runner_.observer && !call.signature->fragment && !is_collective(*call.signature))
     runner_.observer->met_unlowered(call.signature->name(), call.site);
   if (eager && regions.empty()) flush_lane(lane, {Cause::Eager});
 }
@@ -172,7 +174,10 @@ void Tracer::replay(const std::shared_ptr<Job>& job, std::span<Cell* const> cell
     depends |=
         cell != nullptr && (lane.tape().is_pending(*cell) || (job->wanted[s] && cell->slot >= 0));
   }
-  if (depends) flush_lane(lane, {Cause::CompiledInputs});
+  if (depends) {
+    ++runtime::counter("DynamoSyncInputExecuteTime");
+    flush_lane(lane, {Cause::CompiledInputs});
+  }
   for (const Cell* cell : cells) {
     if (cell != nullptr) require_value(lane, *cell);
   }

@@ -25,8 +25,10 @@ def test_each_run_is_one_sample(empty_caches):
     assert abs(samples[0][0] - time.time()) < 600
     assert metrics.metric_data("CompileTime")[0] == 1
     counts = {name: metrics.counter_value(name) for name in metrics.counter_names()}
+    assert counts.pop("CreateXlaTensor") - counts.pop("DestroyXlaTensor", 0) == 1
     assert counts == {
         "CachedCompile": 2,
+        "ExecuteComputation": 3,
         "UncachedCompile": 1,
         "KernelCompile": 1,
         "MarkStep": 3,
@@ -47,4 +49,7 @@ def test_the_report_has_pytorch_xlas_format():
     )
     assert "Counter: aten::cumprod\n  Value: 2\n" in metrics.report()
     assert "Counter: aten::_local_scalar_dense\n  Value: 2\n" in metrics.report()
+    assert "Metric: OutboundData\n  TotalSamples: 2\n  Accumulator: 24.00B\n" in metrics.report()
+    assert "Metric: TensorsGraphSize\n  TotalSamples: 2\n  Accumulator: 2.00\n" in metrics.report()
+    assert metrics._size(14_837_350) == "14.15MB"
     assert metrics._duration(1_405_211_447) == "01s405ms211.447us"

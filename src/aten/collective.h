@@ -1,0 +1,34 @@
+// Communication with other processes, as effects on the tape. So it runs within the step's program,
+// in the order in which it was called, whatever else each rank's graph holds.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace tarry::aten {
+
+using Tensors = std::vector<at::Tensor>;
+
+struct Collective {
+  std::string name;
+  // Calls with the same name, group, settings and layouts must have the same action.
+  int64_t group = 0;
+  std::vector<std::string> settings;
+  Tensors inputs;
+  Tensors outputs;
+  bool in_place = false;  // it also writes its one input
+  // Gets contiguous tensors on the host, and must be done with them when it returns.
+  std::function<void(Tensors& inputs, Tensors& outputs)> action;
+};
+
+// Records the call if its tensors are the device's. If they are the host's, runs it at once.
+void communicate(Collective call);
+
+// Runs the collectives that are pending. Whatever waits for another rank must do this first, since
+// that rank may be waiting in one of them.
+void finish_collectives();
+
+}  // namespace tarry::aten

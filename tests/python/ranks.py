@@ -1,0 +1,41 @@
+"""Runs a module's cases on two ranks at once, so that a file of tests starts processes only once."""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+
+class Cases(dict):
+    def add(self, function):
+        self[function.__name__] = function
+        return function
+
+    def run(self, rank, after_each):
+        """A rank that fails leaves the other waiting, so the first failure ends the run."""
+        outcomes, folder = {}, Path(sys.argv[1])
+        for name in sys.argv[2:] or self:
+            try:
+                self[name](rank)
+                after_each()
+                outcomes[name] = "passed"
+            except BaseException:
+                outcomes[name] = traceback.format_exc()
+                raise
+            finally:
+                (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+
+
+def outcomes_of(script, folder, **environment):
+    run = run_python(script, str(folder), **environment)
+    files = [folder / f"{rank}.json" for rank in range(2)]
+    return [json.loads(file.read_text()) if file.exists() else {} for file in files], run
+
+
+def assert_passed(name, outcomes, run):
+    for outcome in outcomes:
+        if outcome.get(name) != "passed":
+            pytest.fail(outcome.get(name) or f"It did not run:\n{run.stderr[-3000:]}", False)
