@@ -21,13 +21,15 @@ def _devices(module: fx.GraphModule) -> set[torch.device]:
     return {tensor.device for tensor in leaves(examples, torch.Tensor)} - {CPU}
 
 
-def compile_graph(module: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+def compile_graph(
+    module: fx.GraphModule, examples: Sequence[Any], functional: bool = True
+) -> Boxed:
     """Compile a graph of ATen ops. Nothing runs before the first call."""
     C.count("DynamoExtractCompiledGraph")
     devices = _devices(module)
     if others := sorted(str(device) for device in devices if device.type not in ("xla", "meta")):
         raise ValueError(f"Tarry compiles for the CPU and xla, but this graph uses {others[0]}")
-    graph, constants = from_fx.read(module, functional=True)
+    graph, constants = from_fx.read(module, functional)
     device = next(iter(devices)) if len(devices) == 1 else CPU
     if len(devices) > 1 or device.type == "meta":
         # The device then records each op where it belongs.
