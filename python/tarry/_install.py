@@ -1,6 +1,7 @@
 """Registers the device with PyTorch, and applies the environment's settings."""
 
 import atexit
+import sys
 from typing import TYPE_CHECKING
 
 import torch
@@ -46,6 +47,8 @@ def install() -> None:
     observers = _xla_debug.observers_in_the_environment()
     if path := _environment.text("XLA_SAVE_TENSORS_FILE"):
         observers.append(_dumps.GraphLog(path, format))
+    if "_XLAC" in sys.modules:
+        raise ImportError("PyTorch/XLA is imported, and has the device 'xla' in this process")
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone":
         raise ImportError(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ def launch(
         threads = max(torch.get_num_threads() // count, 1)
         threads_each = os.environ.get("OMP_NUM_THREADS") or str(threads)
         with _meeting_place(count), _variables(OMP_NUM_THREADS=threads_each, CPU_NUM_DEVICES="1"):
-            torch.multiprocessing.start_processes(  # type: ignore[attr-defined]
+            torch.multiprocessing.start_processes(
                 _be_replica, (fn, args), count, start_method=start_method
             )
 
@@ -56,7 +57,8 @@ def _be_replica(index: int, fn: Callable[..., object], args: Sequence[Any]) -> N
 def _run(fn: Callable[..., object], args: Sequence[Any]) -> None:
     index = _replicas.local_rank()
     _device_module.set_device(index % C.device_count())
-    fn(index, *args)
+    with _own_ports_hosted_by_rank_zero():
+        fn(index, *args)
     C.finish_collectives()
     C.wait()
 
@@ -78,6 +80,25 @@ def _meeting_place(count: int) -> Iterator[None]:
         GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _own_ports_hosted_by_rank_zero() -> Iterator[None]:
+    """Scripts often set a MASTER_PORT of their own, where PyTorch would wait for the launcher."""
+    module: Any = sys.modules["torch.distributed.rendezvous"]
+    create, launchers = module._create_c10d_store, os.environ.get("MASTER_PORT")
+
+    def create_or_join(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
+        if str(port) == launchers:
+            return create(host, port, *args, **kwargs)
+        with _variables(TORCHELASTIC_USE_AGENT_STORE="False"):
+            return create(host, port, *args, **kwargs)
+
+    module._create_c10d_store = create_or_join
+    try:
+        yield
+    finally:
+        module._create_c10d_store = create
 
 
 @contextlib.contextmanager

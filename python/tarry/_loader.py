@@ -7,7 +7,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -21,7 +21,7 @@ _POLL_SECONDS, _EXIT_SECONDS = 0.05, 5
 class Prefetcher:
     """Iterates on a thread of its own, up to `depth` items ahead."""
 
-    _running: weakref.WeakSet["Prefetcher"] = weakref.WeakSet()
+    _running: ClassVar[weakref.WeakSet["Prefetcher"]] = weakref.WeakSet()
 
     def __init__(self, items: Iterator[Any], depth: int) -> None:
         self._ready: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue(depth)
@@ -112,7 +112,7 @@ class DeviceLoader:
         return moved(batch, self._device)
 
     def _ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
-        # Accelerate's loaders tell it when the last batch is out, and it then trims what it gathers.
+        # Accelerate trims what it gathers as soon as its loader has given the last batch.
         if self._prefetch == 0 or hasattr(self._loader, "gradient_state"):
             return batches
         self._pass = Prefetcher(batches, self._prefetch)

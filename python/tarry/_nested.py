@@ -12,16 +12,14 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, torch.T
 
 
 def rewritten(value: Any, select: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
-    """Return `value` with what `select` picks converted. Only what holds a change is copied."""
+    """Return `value` with what `select` picks converted, once. Only what changes is copied."""
     # The originals are kept so that their ids stay theirs.
     seen: dict[int, tuple[Any, Any]] = {}
 
     def visit(old: Any) -> Any:
-        if select(old):
-            return convert(old)
         if id(old) not in seen:
             seen[id(old)] = old, old
-            seen[id(old)] = old, _rebuilt(old, visit)
+            seen[id(old)] = old, convert(old) if select(old) else _rebuilt(old, visit)
         return seen[id(old)][1]
 
     try:
@@ -50,7 +48,8 @@ def _rebuilt(old: Any, visit: Callable[[Any], Any]) -> Any:
         return getattr(old, "_make", type(old))(items)
     if isinstance(old, _OPAQUE) or not isinstance(fields := getattr(old, "__dict__", None), dict):
         return old
-    if (changed := _rebuilt(fields, visit)) is fields:
+    changed = {name: new for name, field in fields.items() if (new := visit(field)) is not field}
+    if not changed:
         return old
     new = copy.copy(old)
     vars(new).update(changed)

@@ -70,7 +70,7 @@ def _enter(trie: C.GraphTrie, name: str, full_graph: bool) -> C.Region:
     if _closures.waiting and not C.in_region():
         C.sync()
         _closures.run()
-    return C.enter_region(trie, name, full_graph)
+    return C.enter_region(trie, name, full_graph, True)
 
 
 def _leave(region: C.Region, error: BaseException | None) -> None:

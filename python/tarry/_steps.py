@@ -95,6 +95,11 @@ def eager_mode(enable: bool) -> None:
 
 
 @hidden_from_dynamo
+def leave_open_next_step_of(optimizer: torch.optim.Optimizer) -> None:
+    _syncs_at_step[optimizer] = -1
+
+
+@hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # A program that has synced since this optimizer last stepped marks its own steps.
     marks_its_own = _syncs_at_step.get(optimizer, 0) != _syncs

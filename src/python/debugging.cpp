@@ -65,6 +65,15 @@ std::string dump_pending(const py::list& tensors, const std::string& format) {
   return text;
 }
 
+std::string live_stablehlo(int device) {
+  std::string text;
+  const auto print_tape = [&](const trace::Tape& tape, trace::Runner&) {
+    text = for_xla(tape, roots_of(tape, tape.live_results()), true, "stablehlo");
+  };
+  tracer().with_lock(print_tape, device);
+  return text;
+}
+
 py::tuple place_of(trace::Site site) {
   const trace::Place place = tracer().frontend().place(site);
   return py::make_tuple(place.file, place.line);
@@ -201,6 +210,7 @@ void bind_debugging(py::module_& module) {
       .def("dump", [](const Run& r, const std::string& format) { return dump(*r, format); });
 
   module.def("dump", &dump_pending);
+  module.def("live_stablehlo", &live_stablehlo);
   module.def("place_of", &place_of);
   module.def("set_observer", [](const py::object& listener) {
     tracer().with_lock([&](const trace::Tape&, trace::Runner& runner) {

@@ -29,8 +29,9 @@ void bind_regions(py::module_& module) {
 
   module.def("in_region", &trace::Tracer::in_region);
   module.def("enter_region",
-             [](std::shared_ptr<GraphTrie> trie, std::string name, bool full_graph) {
+             [](std::shared_ptr<GraphTrie> trie, std::string name, bool full_graph, bool flushes) {
                auto region = std::make_shared<Region>(std::move(trie), std::move(name), full_graph);
+               region->flushes = flushes;
                without_gil([&] { tracer().enter(region); });
                return region;
              });

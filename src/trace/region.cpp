@@ -49,10 +49,11 @@ void Region::advance(const Call& call, Frontend& frontend) {
 }
 
 void Region::admit_end(Frontend& frontend) {
-  if (!walk_.knows_end() && walk_.is_full()) refuse(nullptr, frontend);
+  if (!refused_ && !walk_.knows_end() && walk_.is_full()) refuse(nullptr, frontend);
 }
 
 void Region::refuse(const TracedOp* got, Frontend& frontend) {
+  refused_ = true;
   const std::vector<const TracedOp*> expected = walk_.expected();
   // Another call may have taken the last place after this one had left the known paths.
   if (!walk_.departed().empty()) got = walk_.departed().data();

@@ -23,10 +23,14 @@ class Region {
   void advance(const Call& call, Frontend& frontend);
 
   void admit_end(Frontend& frontend);
-  void commit() { walk_.commit(); }
+  void commit() {
+    if (!refused_) walk_.commit();
+  }
 
   const std::string name;
   const bool full_graph;
+  // If not, it only watches, and pending work crosses its edges.
+  bool flushes = true;
 
  private:
   void refuse(const TracedOp* got, Frontend& frontend);
@@ -38,6 +42,7 @@ class Region {
   std::pmr::unordered_map<uint64_t, uint64_t> numbers_{&memory_};
   uint64_t wiring_ = 0;  // of the admitted call
   bool known_ = false;   // likewise
+  bool refused_ = false;
   SignatureRef last_;
 };
 

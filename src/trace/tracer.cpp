@@ -261,7 +261,8 @@ bool Tracer::is_lost(const Cell& cell) {
 
 void Tracer::enter(const std::shared_ptr<Region>& region) {
   const Lock lock(*this);
-  if (open_regions.empty()) flush_lanes({Cause::RegionEntry, {}, region->name + "_clear_pending"});
+  if (open_regions.empty() && region->flushes)
+    flush_lanes({Cause::RegionEntry, {}, region->name + "_clear_pending"});
   open_regions.push_back(region);
 }
 
@@ -269,7 +270,7 @@ void Tracer::leave(Region& region, bool succeeded) {
   std::erase_if(open_regions, [&](const auto& open) { return open.get() == &region; });
   const Lock lock(*this);
   // As in eager, what ran before an exception has taken effect.
-  if (open_regions.empty()) flush_lanes({Cause::RegionExit, {}, region.name});
+  if (open_regions.empty() && region.flushes) flush_lanes({Cause::RegionExit, {}, region.name});
   if (!succeeded) return;
   region.admit_end(frontend_);
   region.commit();

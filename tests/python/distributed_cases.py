@@ -1,4 +1,4 @@
-"""What two ranks do in test_distributed.py. The oracle is stock Gloo, or one process, on the CPU."""
+"""What two ranks do in test_distributed.py. The oracle is stock Gloo or one process, on the CPU."""
 
 import copy
 import datetime
@@ -300,7 +300,7 @@ def a_silent_rank_times_out(rank):
         weight = torch.ones(3).to("xla")
         dist.all_reduce(gradient := weight * 2, group=group)
         weight -= gradient
-        with pytest.raises(RuntimeError, match="c10d::all_reduce failed.*Timed out"):
+        with pytest.raises(RuntimeError, match=r"c10d::all_reduce failed.*Timed out"):
             tarry.sync(wait=True)
         assert weight.tolist() == [1, 1, 1]
 

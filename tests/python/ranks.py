@@ -1,4 +1,4 @@
-"""Runs a module's cases on two ranks at once, so that a file of tests starts processes only once."""
+"""Runs a module's cases on two ranks at once, so that a file of tests starts processes once."""
 
 import json
 import sys

@@ -26,7 +26,7 @@ def _canonical(body: Any) -> str:
     return arrays.digest(json.dumps(body, sort_keys=True, allow_nan=False).encode())
 
 
-def _write_into(folder: Path, model: Model, listing: Listing | None) -> None:
+def _write_into(folder: Path, model: Model, listing: Listing | None, with_text: bool) -> None:
     body = {name: codec.encode(getattr(model, name)) for name in _FIELDS}
     (folder / "data").mkdir()
     (folder / "constants").mkdir()
@@ -57,6 +57,8 @@ def _write_into(folder: Path, model: Model, listing: Listing | None) -> None:
         stablehlo_files.write(
             folder / "functions", model, listing, [each["file"] for each in entries]
         )
+        if not with_text:
+            (folder / "functions" / "forward.mlir").unlink()
         body["further_results"] = [[*model.state, *model.inputs][i].name for i in listing.written]
     body["functions"] = {
         f"functions/{path.name}": arrays.digest(path.read_bytes())
@@ -92,7 +94,10 @@ def _exchange(new: Path, old: Path) -> None:
 
 
 def write(
-    folder: str | os.PathLike[str], model: Model, make_listing: Callable[[], Listing]
+    folder: str | os.PathLike[str],
+    model: Model,
+    make_listing: Callable[[], Listing],
+    with_text: bool,
 ) -> None:
     target = Path(folder).resolve()
     present = {path.name for path in target.iterdir()} if target.exists() else set()
@@ -101,13 +106,13 @@ def write(
     try:
         listing = make_listing()
     except NotImplementedError as error:
-        warnings.warn(f"{error}. So {folder} has none, and only Tarry can run it.", stacklevel=3)
+        warnings.warn(f"{error}. So {folder} has none, and only Tarry can run it.", stacklevel=4)
         listing = None
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:64]}-{os.urandom(6).hex()}")
     draft.mkdir()
     try:
-        _write_into(draft, model, listing)
+        _write_into(draft, model, listing, with_text)
         _flush(draft)
         if present:
             _exchange(draft, target)

@@ -120,12 +120,15 @@ class Exported:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a bundle, with the module's present state. It replaces only an earlier bundle."""
+        self._save(folder, ((), {}), with_text=True)
+
+    def _save(self, folder: str | os.PathLike[str], example: Any, with_text: bool) -> None:
         from tarry._export import bundle
 
         model = copy.copy(self._functions.model)
         pairs = zip(model.state, self._module._state(), strict=True)
         model.state = [State(entry.name, entry.kind, value) for entry, value in pairs]
-        bundle.write(folder, model, self._listing)
+        bundle.write(folder, model, lambda: self._listing(*example), with_text)
 
     def _listing(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Listing:
         model = self._functions.model
