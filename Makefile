@@ -9,8 +9,8 @@ CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -name __pycache__) \
                CMakeLists.txt
 
-.PHONY: build demo test test-cpp test-python test-backends sweep conformance sanitize bench lint \
-        format clean
+.PHONY: build demo test test-cpp test-python test-backends test-compat sweep conformance sanitize \
+        bench lint format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,7 +30,7 @@ build: .venv/built
 demo: build
 	$(BIN)/python examples/train_bert.py $(ARGS)
 
-test: test-cpp test-python test-backends
+test: test-cpp test-python test-backends test-compat
 
 build/tests/build.ninja: .venv/ready
 	cmake -S . -B build/tests -G Ninja -DTARRY_EXTENSION=OFF -DTARRY_TESTS=ON \
@@ -54,9 +54,14 @@ test-backends: build
 	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_ops.py
 	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 60 --jit always
 
+# Apart from the others, because transformers picks the device wherever torch_xla can be imported.
+test-compat: build
+	$(PYTEST) tests/compat
+
 # The long forms of the seeded tests, the load tests and the installation tests.
 sweep: build
 	$(PYTEST) --sweep $(ARGS)
+	$(PYTEST) --sweep tests/compat
 	$(BIN)/python tests/python/random_programs.py 0 20000
 	TARRY_ASYNC=1 $(BIN)/python tests/python/random_programs.py 0 2000
 	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 2000 --jit always
@@ -71,6 +76,7 @@ bench: build
 	$(BIN)/python bench/race.py $(ARGS)
 	$(BIN)/python bench/detector.py
 	$(BIN)/python bench/overheads.py
+	$(BIN)/python bench/ddp.py
 
 lint: build build/tests/build.ninja
 	$(BIN)/ruff check .

@@ -1,0 +1,31 @@
+"""The generator's state as one integer: the seed, and above its 64 bits the count of draws."""
+
+import contextlib
+import operator
+from collections.abc import Iterator
+
+from tarry._device_module import Device, _generator
+
+_SEEDS = 2**64
+
+
+def get_rng_state(device: Device = None) -> int:
+    generator = _generator(device)
+    return generator.get_offset() * _SEEDS + generator.initial_seed()
+
+
+def set_rng_state(seed: int, device: Device = None) -> None:
+    draws, seed = divmod(operator.index(seed), _SEEDS)
+    _generator(device).manual_seed(seed).set_offset(max(draws, 0))
+
+
+@contextlib.contextmanager
+def fork_rng(device: Device = None, enabled: bool = True) -> Iterator[None]:
+    """Put the generator back as it was when the block ends."""
+    generator = _generator(device)
+    state = generator.get_state()
+    try:
+        yield
+    finally:
+        if enabled:
+            generator.set_state(state)

@@ -1,0 +1,66 @@
+"""Moves the tensors in nested data between the host and the device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tarry._native import C
+from tarry._nested import rewritten
+from torch_xla.utils.utils import for_each_instance
+
+
+def is_xla_tensor(tensor: Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
+def is_plain_xla_tensor(value: Any) -> bool:
+    """A `Parameter` is not one, so a module that is saved whole stays on the device."""
+    return type(value) is Tensor and is_xla_tensor(value)
+
+
+def _copier(device: torch.device | str) -> Callable[[Tensor], Tensor]:
+    """Tied weights, which are equal views of one storage, get one copy and stay tied."""
+    copies: dict[object, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        key = tensor.untyped_storage(), layout, tensor.is_conj(), tensor.is_neg()
+        if key not in copies:
+            copies[key] = tensor.detach().to(device)
+        return copies[key].detach().requires_grad_(tensor.requires_grad)
+
+    return copy
+
+
+def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
+    # A replica that converts nothing must still run the collectives that the others wait in.
+    C.finish_collectives()
+    return rewritten(data, is_plain_xla_tensor, _copier("cpu")) if convert else data
+
+
+def send_cpu_data_to_device(
+    datas: Any, device: torch.device | str, input_sharding: object = None
+) -> Any:
+    """Return `datas` with its host tensors on `device`. A lone tensor comes back in a list."""
+    return rewritten(
+        [datas] if type(datas) is Tensor else datas,
+        lambda value: type(value) is Tensor and value.is_cpu,
+        _copier(device),
+    )
+
+
+class ToXlaTensorArena:
+    """Converts all that `select_fn` picks in nested data, with one call of `convert_fn`."""
+
+    def __init__(
+        self, convert_fn: Callable[[list[Any]], list[Any]], select_fn: Callable[[Any], bool]
+    ) -> None:
+        self._convert, self._select = convert_fn, select_fn
+
+    def transform(self, inputs: Any) -> Any:
+        picked: list[Any] = []
+        for_each_instance(inputs, self._select, picked.append)
+        converted = iter(self._convert(picked) if picked else ())
+        return rewritten(inputs, self._select, lambda _: next(converted))

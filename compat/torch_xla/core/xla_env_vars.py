@@ -1,0 +1,15 @@
+"""The names of environment variables: each is its own value."""
+
+from torch_xla._unsupported import absent_names
+
+CPU_NUM_DEVICES = "CPU_NUM_DEVICES"
+LOCAL_RANK = "LOCAL_RANK"
+LOCAL_WORLD_SIZE = "LOCAL_WORLD_SIZE"
+PJRT_DEVICE = "PJRT_DEVICE"
+PJRT_LOCAL_PROCESS_COUNT = "PJRT_LOCAL_PROCESS_COUNT"
+PJRT_LOCAL_PROCESS_RANK = "PJRT_LOCAL_PROCESS_RANK"
+PJRT_SELECT_DEFAULT_DEVICE = "PJRT_SELECT_DEFAULT_DEVICE"
+RANK = "RANK"
+WORLD_SIZE = "WORLD_SIZE"
+
+__getattr__ = absent_names(__name__)

@@ -1,0 +1,96 @@
+"""Devices and replicas. A replica is a process, which `launch` or ``torchrun`` started."""
+
+import os
+
+from tarry import _cache, _environment, _replicas
+from tarry._native import C
+from torch_xla._top_level import HARDWARE
+from torch_xla._unsupported import absent_names, refuse
+from torch_xla.utils.utils import check_env_flag
+
+__getattr__ = absent_names(
+    __name__, "get_master_ip global_runtime_device_attributes runtime_device_attributes"
+)
+
+
+def device_type() -> str | None:
+    name = os.environ.get("PJRT_DEVICE")
+    return name and name.partition("_")[0]
+
+
+def set_device_type(pjrt_device: str) -> None:
+    if pjrt_device.partition("_")[0].upper().replace("GPU", "CUDA") != HARDWARE:
+        raise RuntimeError(
+            f"The device became {HARDWARE} when torch_xla was imported. "
+            f"Set PJRT_DEVICE={pjrt_device} before that."
+        )
+    os.environ["PJRT_DEVICE"] = pjrt_device
+
+
+def is_bf16_supported() -> bool:
+    return True
+
+
+def world_size() -> int:
+    return _replicas.world_size()
+
+
+def global_ordinal() -> int:
+    return _replicas.rank()
+
+
+def local_ordinal() -> int:
+    return _replicas.local_rank()
+
+
+def local_process_count() -> int:
+    return _replicas.local_world_size()
+
+
+process_index, process_count = global_ordinal, world_size
+
+
+def host_index() -> int:
+    return _environment.count("GROUP_RANK", global_ordinal() // local_process_count())
+
+
+def addressable_device_count() -> int:
+    return C.device_count()
+
+
+def local_device_count() -> int:
+    return local_process_count() if world_size() > 1 else C.device_count()
+
+
+def global_device_count() -> int:
+    return world_size() if world_size() > 1 else C.device_count()
+
+
+addressable_runtime_device_count = addressable_device_count
+global_runtime_device_count = global_device_count
+
+
+def use_spmd(auto: bool = False) -> None:
+    """Accept sharding annotations. Everything still runs on one device."""
+    if world_size() > 1:
+        refuse("SPMD across processes (torch_xla.runtime.use_spmd)")
+    os.environ["XLA_USE_SPMD"] = "1"
+
+
+def is_spmd() -> bool:
+    return check_env_flag("XLA_USE_SPMD")
+
+
+def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
+    """Keep compiled code in `path`, for child processes too. Call it before anything runs."""
+    if C.cached_graphs():
+        raise AssertionError("Computation cache has already been initialized")
+    if not readonly:
+        os.makedirs(path, exist_ok=True)
+    os.environ["XLA_PERSISTENT_CACHE_PATH"] = os.path.abspath(path)
+    os.environ["XLA_PERSISTENT_CACHE_READ_ONLY"] = str(int(bool(readonly)))
+    _cache.use_the_environments()
+
+
+def get_num_cached_compilation_graph() -> int:
+    return C.cached_graphs()
