@@ -297,3 +297,19 @@ def test_bert_trains_on_fresh_input(device):
     assert_same(
         list(model.parameters()), [p.detach() for p in reference.parameters()], rtol=1e-3, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("has_cpu_kernel", [False, True])
+def test_a_custom_ops_kernel_for_the_device_is_used_there_only(has_cpu_kernel):
+    torch._dynamo.reset()
+    name = f"tests::by_device{int(has_cpu_kernel)}"
+    op = torch.library.custom_op(
+        name, lambda x: x + 2, mutates_args=(), device_types="xla", schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(torch.empty_like)
+    function = compiled(lambda x: op(x * 2) * 3)
+    assert_same([op(X.to("xla")), function(X.to("xla"))], [X + 2, (X * 2 + 2) * 3])
+    if has_cpu_kernel:
+        op.register_kernel("cpu", lambda x: x + 1)
+        torch._dynamo.reset()
+        assert_same([function(X), function(X.to("xla"))], [(X * 2 + 1) * 3, (X * 2 + 2) * 3])

@@ -65,6 +65,9 @@ class HostCall:
         if isinstance(op, OpOverload):
             if any(result.alias_info is not None for result in op._schema.returns):
                 raise refuse(f"{op.name()} returns its arguments")
+            on_device = effects.is_custom(op) and self._node.device != _CPU
+            if on_device and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.PrivateUse1):
+                raise refuse(f"{op.name()} has a kernel of its own for the device")
             written = leaves(effects.written_arguments(op, args, kwargs), torch.Tensor)
             name = op._schema.name
         else:
