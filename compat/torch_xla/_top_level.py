@@ -79,4 +79,6 @@ def launch(
     debug_single_process: bool = False,
 ) -> None:
     """`tarry.launch`, with a process for each device."""
-    tarry.launch(fn, args, 1 if debug_single_process else None, start_method)
+    # Scripts set CPU_NUM_DEVICES after their imports too.
+    count = _plugins.cpu_device_count() if HARDWARE == "CPU" else None
+    tarry.launch(fn, args, 1 if debug_single_process else count, start_method)

@@ -168,4 +168,5 @@ def main(rank):
 
 
 if __name__ == "__main__":
+    os.environ["CPU_NUM_DEVICES"] = "2"
     torch_xla.launch(main)

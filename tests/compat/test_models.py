@@ -11,6 +11,7 @@ from torch import fx, nn
 import tarry
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.debug.profiler as xp
 import torch_xla.distributed.spmd as xs
 from tarry._native import C
 from torch_xla import stablehlo
@@ -49,6 +50,17 @@ def test_torch_compile(backend):
                 got.square().sum().backward(), want.square().sum().backward()
     assert count("xla::tanh") == lowered
     assert_same((got, state_of(ours)), (want, state_of(eager)))
+
+
+def test_scopes_and_annotations_break_no_graph():
+    mesh = xs.get_1d_mesh("data")
+
+    def function(x):
+        with xp.Trace("scope"):
+            return xs.mark_sharding(x * 2, mesh, ("data",)) + xm.is_xla_tensor(x) + x.is_xla
+
+    compiled = torch.compile(function, backend="openxla", fullgraph=True)
+    assert compiled(torch.ones(2, device="xla")).tolist() == [4, 4]
 
 
 def test_an_extracted_graph_keeps_writes_aliases_and_numbers():

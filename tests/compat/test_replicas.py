@@ -11,7 +11,7 @@ import torch_xla.core.xla_model as xm
 @pytest.fixture(scope="module")
 def two_replicas(tmp_path_factory):
     folder = tmp_path_factory.mktemp("replicas")
-    return outcomes_of(replica_cases.__file__, folder, CPU_NUM_DEVICES="2")
+    return outcomes_of(replica_cases.__file__, folder)
 
 
 @pytest.mark.parametrize("name", replica_cases.CASES)

@@ -118,3 +118,9 @@ def test_an_asynchronous_closures_error_comes_back_once():
     tarry.sync()
     _closures.background().wait()
     assert seen == [2]
+
+
+def test_a_tensor_that_a_batch_has_twice_is_moved_once():
+    tokens = torch.arange(3)
+    (batch,) = tarry.DeviceLoader([{"input_ids": tokens, "labels": tokens}])
+    assert batch["labels"] is batch["input_ids"] and batch["labels"].device.type == "xla"

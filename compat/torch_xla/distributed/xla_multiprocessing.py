@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-import tarry
-from torch_xla import runtime
+from torch_xla import _top_level, runtime
 
 R = TypeVar("R")
 _POLL_SECONDS = 0.02
@@ -31,7 +30,7 @@ def spawn(
             f"nprocs is {nprocs!r}, but must be 1, or None for every device. "
             "CPU_NUM_DEVICES sets how many the CPU has."
         )
-    tarry.launch(fn, args, nprocs, start_method)
+    _top_level.launch(fn, args, start_method, debug_single_process=nprocs == 1)
 
 
 class MpModelWrapper:

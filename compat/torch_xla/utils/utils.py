@@ -15,7 +15,11 @@ __getattr__ = absent_names(
     get_print_fn list_copy_append null_print parallel_work shape timed""",
 )
 
-for_each_instance_rewrite = rewritten
+
+def for_each_instance_rewrite(
+    value: Any, select_fn: Callable[[Any], bool], fn: Callable[[Any], Any]
+) -> Any:
+    return rewritten(value, select_fn, fn)
 
 
 def for_each_instance(
