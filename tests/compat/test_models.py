@@ -179,7 +179,7 @@ class LastProgram(tarry._observers.Observer):
 def test_a_checkpointed_module_runs_twice():
     eager, calls = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), []
     ours, x = checkpoint_module(copy.deepcopy(eager).to("xla")), torch.randn(2, 4)
-    ours[0].register_forward_hook(lambda *_: calls.append(1))
+    ours[1].register_forward_hook(lambda *_: calls.append(1))
     ours(x.to("xla")).sum().backward(), eager(x).sum().backward()
     assert len(calls) == 2
     assert_same(state_of(ours), state_of(eager))

@@ -14,5 +14,7 @@ __getattr__ = absent_names(__name__)
 
 def checkpoint_module(module: torch.nn.Module) -> torch.nn.Module:
     """Make the module recompute its activations in the backward pass."""
-    module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+    module.forward = functools.partial(
+        checkpoint, module.forward, use_reentrant=False, early_stop=False
+    )
     return module
