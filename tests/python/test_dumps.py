@@ -66,10 +66,9 @@ def test_llvm_is_a_valid_module():
 def test_a_dump_runs_and_changes_nothing(format):
     x = torch.ones(3).to("xla")
     y = x.add_(1).sort().values
+    first, second = ([y, x, torch.empty(2, device="xla")] for _ in range(2))
     before = tarry.metrics.report()
-    assert tarry.dump([y, x, torch.empty(2, device="xla")], format) == tarry.dump(
-        [y, x, torch.empty(2, device="xla")], format
-    )
+    assert tarry.dump(first, format) == tarry.dump(second, format)
     assert tarry.metrics.report() == before
     assert y.tolist() == x.tolist() == [2, 2, 2]
 
@@ -133,7 +132,8 @@ def test_level_one_explains_compilations_and_metrics_are_logged_each_step(tmp_pa
         "torch_xla.compile",
         "most likely user code trying to access tensor value before torch_xla.sync",
     ]
-    assert "Compilation Analysis:   Number of Graph Inputs: 1\n" in debug
+    # Each takes a tensor and a number.
+    assert re.findall(r"Compilation Analysis:   Number of Graph Inputs: (.*)", debug) == ["2"] * 3
     assert "Post Compilation Analysis: Graph input size: 0.000000 GB\n" in debug
     assert "Execution Analysis" not in debug and "pt-xla-profiler" not in debug
     assert re.findall(r"\[MetricsData; step=(\d)\]\nMetric: ", metrics) == ["0", "1"]
