@@ -1,6 +1,7 @@
 """Registers the device with PyTorch, and applies the environment's settings."""
 
 import atexit
+import sys
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,11 +15,12 @@ from tarry import (
     _environment,
     _patches,
     _plugins,
+    _process_group,
     _steps,
     _xla_debug,
 )
 from tarry._dynamo_free import hidden_from_dynamo
-from tarry._log import LIBRARY_FOLDERS
+from tarry._log import LIBRARY_FOLDERS, compat_folders
 from tarry._native import C
 from tarry._observers import everyone
 
@@ -46,6 +48,8 @@ def install() -> None:
     observers = _xla_debug.observers_in_the_environment()
     if path := _environment.text("XLA_SAVE_TENSORS_FILE"):
         observers.append(_dumps.GraphLog(path, format))
+    if "_XLAC" in sys.modules:
+        raise ImportError("PyTorch/XLA is imported, and has the device 'xla' in this process")
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone":
         raise ImportError(
@@ -57,12 +61,13 @@ def install() -> None:
     rename_privateuse1_backend("xla")
     torch._register_device_module("xla", _device_module)
     # The frames of runpy, which `python -m tarry` uses, are no more the user's than ours are.
-    library = [*LIBRARY_FOLDERS, "<frozen runpy>"]
+    library = [*LIBRARY_FOLDERS, *compat_folders(), "<frozen runpy>"]
     C.install(library, _load_compiler, plugin, count, asynchronous or plugin is not None)
     atexit.register(_steps.finish_queued_work)
     C.set_jit_mode(C.JitMode.__members__[mode])
     C.set_eager(eager)
     _patches.apply()
+    _process_group.register()
     _steps.end_steps_at_optimizers()
     _adam.fuse_the_default_step()
     for observer in observers:

@@ -311,3 +311,19 @@ def test_writes_to_views_of_views(device, dynamic):
 
     want, got = (torch.arange(60.0).view(5, 12).to(d)[:, 1:8] for d in ("cpu", device))
     assert_same((compiled(update, dynamic=dynamic)(got), got), (update(want), want))
+
+
+@pytest.mark.parametrize("has_cpu_kernel", [False, True])
+def test_a_custom_ops_kernel_for_the_device_is_used_there_only(has_cpu_kernel):
+    torch._dynamo.reset()
+    name = f"tests::by_device{int(has_cpu_kernel)}"
+    op = torch.library.custom_op(
+        name, lambda x: x + 2, mutates_args=(), device_types="xla", schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(torch.empty_like)
+    function = compiled(lambda x: op(x * 2) * 3)
+    assert_same([op(X.to("xla")), function(X.to("xla"))], [X + 2, (X * 2 + 2) * 3])
+    if has_cpu_kernel:
+        op.register_kernel("cpu", lambda x: x + 1)
+        torch._dynamo.reset()
+        assert_same([function(X), function(X.to("xla"))], [(X * 2 + 1) * 3, (X * 2 + 2) * 3])
