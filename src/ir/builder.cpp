@@ -37,13 +37,17 @@ ValueId Builder::add(Node node, std::vector<Type> results) {
   if (const ValueId simpler = simplify(node, results[0]); simpler != kNoValue) return simpler;
 
   const uint64_t hash = hash_of(node, results[0]);
+  // A product that comes again after others is a checkpoint's, which is redone to save memory.
+  const bool is_product = node.prim >= Prim::Matmul && node.prim <= Prim::AttentionBackward;
   for (auto [it, end] = by_hash_.equal_range(hash); it != end; ++it) {
+    if (is_product && it->second != last_product_) continue;
     const Node& old = graph_.nodes[it->second];
     if (old.prim == node.prim && old.operands == node.operands && old.attrs == node.attrs &&
         graph_.type(old.result) == results[0]) {
       return old.result;
     }
   }
+  if (is_product) last_product_ = static_cast<int32_t>(graph_.nodes.size());
   // Each Undefined is about to be written, and a shared one would have to be copied first.
   if (node.prim != Prim::Undefined) by_hash_.emplace(hash, graph_.nodes.size());
   return graph_.append(std::move(node), std::move(results));

@@ -49,6 +49,7 @@ class Builder {
   std::unordered_multimap<uint64_t, int32_t> by_hash_;
   std::unordered_set<ValueId> checked_;
   int32_t origin_ = -1;
+  int32_t last_product_ = -1;
 };
 
 }  // namespace tarry::ir

@@ -133,6 +133,12 @@ CASES = {
     "mask_put": (lambda x, m: x.detach().index_put((m,), torch.tensor(2.0)), X, MASK),
     "index_add": (lambda x, i, y: x.index_add(0, i, y[:4], alpha=2), X, ROWS, Y),
     "index_copy": (lambda x, i, y: x.detach().index_copy(0, i[:2], y[:2].detach()), X, ROWS, Y),
+    "scatter_corner": (
+        lambda x, y: x.detach().scatter_add(1, (y[:2, :3] > 0).long(), y.detach()),
+        X,
+        Y,
+    ),
+    "roll": (lambda x: (x.roll((2, -40), (0, -1)), x.roll(7), x.detach().half().roll(1, 1)), X),
     "scatter": (
         lambda x, i, y: (x.scatter(1, i.abs() % 37, 2.0), x.scatter_add(1, i.abs() % 37, y)),
         X,

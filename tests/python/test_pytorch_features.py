@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, executions, run_python, significant_strides, unlowered
+from support import ON_XLA, assert_same, executions, run_python, significant_strides, unlowered
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import tarry
+from tarry._observers import Observer, everyone
 
 X = torch.randn(6, 8)
 
@@ -300,3 +301,31 @@ def test_complex_numbers():
         return z, torch.autograd.grad(y, x)
 
     on_both(program, atol=1e-4)
+
+
+@pytest.mark.skipif(ON_XLA, reason="XLA merges the recomputation with the forward pass")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_saves_memory(reentrant):
+    layers = [nn.Sequential(nn.Linear(8, 512), nn.Tanh(), nn.Linear(512, 8)) for _ in range(12)]
+    net, temporaries = nn.Sequential(*layers).to("xla"), []
+
+    class Watcher(Observer):
+        def ran(self, run):
+            temporaries.append(run.memory()[3])
+
+    def step(call):
+        net.zero_grad()
+        y = torch.ones(256, 8).to("xla").requires_grad_()
+        for layer in net:
+            y = call(layer, y)
+        y.sum().backward()
+        del y
+        tarry.sync()
+        return temporaries[-1]
+
+    everyone.add(watcher := Watcher())
+    try:
+        plain = step(lambda layer, y: layer(y))
+        assert step(lambda layer, y: checkpoint(layer, y, use_reentrant=reentrant)) < plain / 2
+    finally:
+        everyone.remove(watcher)

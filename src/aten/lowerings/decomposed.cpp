@@ -24,7 +24,7 @@ constexpr std::array kOfAnyDtype{"_native_batch_norm_legit.no_stats",
                                  "nansum",
                                  "pixel_shuffle",
                                  "pixel_unshuffle",
-                                 "roll",
+
                                  "take",
                                  "trace",
                                  "vdot"};

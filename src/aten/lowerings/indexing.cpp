@@ -64,9 +64,10 @@ void scatter_elements(Call& call, bool add) {
   const Expr source = call.arguments().values[3].isTensor()
                           ? corner(call.tensor(3), index, -1)
                           : call.number(3, x.dtype()).expand(index.shape());
-  require(index.rank() == x.rank());
-  call.result(add ? scatter_add(x, dim, index, source)
-                  : scatter(x, dim, index, source, ir::Combine::Replace));
+  const Expr reached = corner(x, index, dim);
+  call.result(paste(x, 0, 0,
+                    add ? scatter_add(reached, dim, index, source)
+                        : scatter(reached, dim, index, source, ir::Combine::Replace)));
 }
 
 // Advanced indexing, as one index into the middle dimension of a three-dimensional table.

@@ -66,6 +66,21 @@ Expr index_reduce(Call& call, const Meta&) {
                      call.tensor(3), call[4].toStringView(), call[5].toBool());
 }
 
+Expr roll(Call& call, const Meta&) {
+  const Dims shifts = call[1].toIntVector();
+  const Dims dims = call[2].toIntVector();
+  const Expr given = call.tensor(0);
+  require(given.rank() > 0 && given.numel() > 0);
+  Expr x = dims.empty() ? given.reshape({given.numel()}) : given;
+  for (size_t i = 0; i < shifts.size(); ++i) {
+    const int64_t dim = dims.empty() ? 0 : (dims[i] + x.rank()) % x.rank();
+    const int64_t size = x.size(dim);
+    const Expr index = iota(call.builder(), size) + static_cast<double>(size - shifts[i] % size);
+    x = gather(x, dim, (index % static_cast<double>(size)).along(dim, x.rank()));
+  }
+  return x.reshape(given.shape());
+}
+
 void index_fill(Call& call) {
   const Expr x = call.tensor(0);
   const int64_t dim = call.dim(1, x.rank());
@@ -154,6 +169,7 @@ std::vector<Expr> embedding_bag(Call& call, const Layouts& layouts) {
 }  // namespace
 
 void add_scatters(Rules& rules) {
+  rules.add("roll", probed(roll));
   rules.add("scatter_reduce.two", probed(scatter_reduce));
   rules.add("index_reduce", probed(index_reduce));
   rules.add("index_fill_.int_Scalar", index_fill);
