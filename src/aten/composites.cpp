@@ -2,9 +2,9 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/tensor_split_native.h>
 #include <torch/library.h>
 
-#include <ATen/ops/tensor_split_native.h>
 #include "aten/device.h"
 
 namespace tarry::aten {

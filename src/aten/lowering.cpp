@@ -163,7 +163,7 @@ void Call::finish() && {
     outputs.push_back(updates_.at(i));
   }
   outputs.insert(outputs.end(), results_.begin(), results_.end());
-  ir::Graph fragment = ir::remove_dead_code(std::move(builder_).finish(std::move(outputs)));
+  ir::Graph fragment = ir::remove_dead_code(std::move(builder_).finish(outputs));
   ir::verify(fragment);
   for (const ir::Node& node : fragment.nodes) {
     if (node.prim == Prim::Input) signature_.operands[node.attrs[0]].read = true;

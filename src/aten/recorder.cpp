@@ -1,12 +1,12 @@
 #include "aten/recorder.h"
 
 #include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <algorithm>
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include "aten/device.h"
 #include "aten/immediate.h"
 #include "aten/lowering.h"
@@ -20,6 +20,7 @@ using c10::DispatchKey;
 using torch::jit::Stack;
 
 thread_local int site_scopes = 0;
+thread_local const void* last_written = nullptr;  // only compared
 
 trace::Site current_site() {
   const trace::Capture* capture = trace::Capture::current();
@@ -95,6 +96,7 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
     cells.push_back(&cell_of(operand));
     words.push_back(operand.numel() == 0 ? 0 : operand.storage_offset());
     does_something |= arguments.written[i] && operand.numel() > 0;
+    if (arguments.written[i]) last_written = operand.unsafeGetTensorImpl();
   }
   words.append(arguments.scalars);
   for (const Meta& meta : signature->result_metas) {
@@ -198,6 +200,10 @@ bool needs_own_registration(const c10::OperatorHandle& op) {
 }
 
 }  // namespace
+
+bool was_just_written(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl() == last_written;
+}
 
 SiteScope::SiteScope() {
   current_site();

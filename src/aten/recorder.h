@@ -8,6 +8,9 @@ namespace tarry::aten {
 // The one boxed kernel behind every op: puts the call on the tape and returns pending tensors.
 void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
 
+// Whether this is the tensor that the thread last updated in place.
+bool was_just_written(const at::Tensor& tensor);
+
 // While one lives, the ops that this thread records share a source line, which is found once.
 class SiteScope {
  public:

@@ -9,6 +9,7 @@
 #include "aten/host.h"
 #include "aten/recorder.h"
 #include "runtime/metrics.h"
+#include "trace/capture.h"
 
 namespace tarry::aten {
 namespace {
@@ -63,6 +64,14 @@ void copy_between_devices(const at::Tensor& to, const at::Tensor& from) {
   if (!replaces) to.copy_(tensor_on(bytes.storage(), Meta::of(from), from.storage_offset()));
 }
 
+// `x[i] += y` ends by copying a view onto its equal. Views that are equal by chance, or in one call
+// of a captured graph, must give the graph that they do otherwise.
+bool copies_onto_itself(const at::Tensor& to, const at::Tensor& from) {
+  return to.is_same(from) ||
+         (was_just_written(from) && trace::Capture::current() == nullptr && to.is_alias_of(from) &&
+          to.storage_offset() == from.storage_offset() && Meta::of(to) == Meta::of(from));
+}
+
 void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor& to = torch::jit::peek(*stack, 0, 3).toTensor();
   const at::Tensor& from = torch::jit::peek(*stack, 1, 3).toTensor();
@@ -70,7 +79,7 @@ void copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (on_device(to) && on_device(from) && to.get_device() != from.get_device()) {
     copy_between_devices(to, from);
   } else if (on_device(to) && on_device(from)) {
-    if (!to.is_same(from)) return record(op, stack);
+    if (!copies_onto_itself(to, from)) return record(op, stack);
   } else if (on_device(to)) {
     copy_to_device(to, from);
   } else {

@@ -1,12 +1,14 @@
 #include "cpu/bind.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "cpu/attention.h"
 #include "cpu/convolution.h"
+#include "cpu/launcher.h"
 #include "cpu/matmul.h"
-#include "cpu/parallel.h"
 #include "cpu/routines.h"
+#include "ir/text.h"
 
 namespace tarry::cpu {
 namespace {
@@ -16,18 +18,7 @@ using ir::Node;
 using ir::Prim;
 using ir::ValueId;
 
-// A place in memory, found when the program runs.
-struct Address {
-  BlockId block;
-  int64_t bytes = 0;
-  int shift_word = -1;
-  int element_bytes = 0;
-
-  std::byte* in(const Run& run) const {
-    return run.addresses[block] + bytes +
-           (shift_word < 0 ? 0 : run.words[shift_word] * element_bytes);
-  }
-};
+using Sweeper = std::function<Sweep(Run&)>;
 
 // Turns the steps of a planned graph into actions, which hold all that they need of it.
 class Binder {
@@ -35,19 +26,44 @@ class Binder {
   Binder(const Graph& graph, const MemoryPlan& plan, const Host& host, KernelCache& kernels)
       : graph_(graph), plan_(plan), host_(host), threads_(&host.threads), kernels_(kernels) {}
 
+  // Also gives the actions as sweepers, if they could be part of a wave.
   std::vector<Action> nest(const Node& root, BlockId staging, const Kernel& kernel, Launch launch,
-                           Code code) const {
+                           Code code, std::vector<Sweeper>& sweepers) const {
+    const bool can_sweep = staging < 0 && Launcher::can_sweep(*threads_, kernel, launch);
     std::vector<Action> actions;
-    const bool moved = root.prim == Prim::Write && block(root.result) != block(root.operands[0]);
-    if (moved) actions.push_back(keep_the_rest(root));
-    actions.push_back(launch_kernel(staging, kernel, std::move(launch), std::move(code)));
+    const auto add = [&](auto action) {
+      if (can_sweep) sweepers.emplace_back([action](Run& run) { return action.sweep(run); });
+      actions.emplace_back(std::move(action));
+    };
+    const ir::Type& type = graph_.type(root.result);
+    if (root.prim == Prim::Write && block(root.result) != block(root.operands[0])) {
+      add(KeepTheRest{threads_, block(root.operands[0]), block(root.result), type.bytes(),
+                      size_of(type.dtype), shifted_region(root)});
+    }
+    std::vector<Address> addresses;
+    addresses.reserve(launch.pointers.size());
+    for (const Launch::Pointer& p : launch.pointers) {
+      addresses.push_back({p.value == ir::kNoValue ? staging : block(p.value),
+                           launch.arguments[p.argument], p.shift_word, p.element_bytes});
+    }
+    add(Launcher(*threads_, kernel, std::move(launch), std::move(code), std::move(addresses)));
     if (staging >= 0) {
       actions.emplace_back([staging, to = block(root.result), region = shifted_region(root),
-                            size = size_of(graph_.type(root.result).dtype)](Run& run) {
-        paste(run.addresses[staging], run.addresses[to], region(run), size);
+                            size = size_of(type.dtype)](Run& run) {
+        paste(run.addresses[staging], run.addresses[to], region.in(run), size);
       });
     }
     return actions;
+  }
+
+  // Whether `later` reads a large array that `earlier` stores.
+  bool feeds(const Nest& earlier, const Nest& later) const {
+    return std::ranges::any_of(earlier.stores, [&](const Store& store) {
+      return outgrows_caches(*threads_, graph_.type(store.value).bytes()) &&
+             std::ranges::any_of(later.terms, [&](const Term& term) {
+               return term.reads_memory() && block(term.value) == block(store.value);
+             });
+    });
   }
 
   std::vector<Action> call(const Step& step) const {
@@ -82,47 +98,13 @@ class Binder {
  private:
   BlockId block(ValueId value) const { return plan_.block_of[value]; }
 
-  std::function<ir::Strided(const Run&)> shifted_region(const Node& write) const {
-    return [region = graph_.region(write),
-            word = graph_.word_of(Graph::shift(write))](const Run& run) {
-      return ir::Strided{region.shape, region.strides,
-                         region.offset + (word < 0 ? 0 : run.words[word])};
-    };
+  ShiftedRegion shifted_region(const Node& write) const {
+    return {graph_.region(write), graph_.word_of(Graph::shift(write))};
   }
 
   Action copy(BlockId from, BlockId to) const {
     return [threads = threads_, from, to, bytes = plan_.blocks[to].bytes](Run& run) {
       copy_bytes(*threads, run.addresses[from], run.addresses[to], bytes);
-    };
-  }
-
-  Action keep_the_rest(const Node& write) const {
-    const ir::Type& type = graph_.type(write.result);
-    return [threads = threads_, from = block(write.operands[0]), to = block(write.result),
-            bytes = type.bytes(), size = size_of(type.dtype),
-            region = shifted_region(write)](Run& run) {
-      copy_around(*threads, run.addresses[from], run.addresses[to], bytes, region(run), size);
-    };
-  }
-
-  Action launch_kernel(BlockId staging, const Kernel& kernel, Launch launch, Code code) const {
-    std::vector<std::pair<int, Address>> pointers;
-    for (const Launch::Pointer& p : launch.pointers) {
-      const BlockId id = p.value == ir::kNoValue ? staging : block(p.value);
-      pointers.push_back(
-          {p.argument, {id, launch.arguments[p.argument], p.shift_word, p.element_bytes}});
-    }
-    Grid grid{std::move(launch.extents), kernel.row_axes, kernel.vector_axis, kernel.lanes,
-              launch.work};
-    return [threads = threads_, code = std::move(code), grid = std::move(grid),
-            arguments = std::move(launch.arguments), pointers = std::move(pointers),
-            scalars = std::move(launch.scalars)](Run& run) {
-      run.arguments = arguments;
-      for (const auto& [index, address] : pointers) {
-        run.arguments[index] = reinterpret_cast<int64_t>(address.in(run));
-      }
-      for (const auto& [index, word] : scalars) run.arguments[index] = run.words[word];
-      run_kernel(*threads, code.function, grid, run.arguments.data());
     };
   }
 
@@ -180,23 +162,55 @@ class Binder {
   KernelCache& kernels_;
 };
 
+// The first of the steps does the work of all.
+void join_in_wave(const Threads& threads, std::span<Program::Step> steps,
+                  std::span<std::vector<Sweeper>> sweepers) {
+  std::vector<Sweeper> all;
+  std::vector<int> origins;
+  for (size_t s = 0; s < steps.size(); ++s) {
+    std::ranges::move(sweepers[s], std::back_inserter(all));
+    std::ranges::copy(steps[s].info.origins, std::back_inserter(origins));
+    steps[s].actions.clear();
+  }
+  steps[0].info = {concat(steps[0].info.name, " and ", steps.size() - 1, " more"), origins};
+  steps[0].actions.emplace_back([threads = &threads, all = std::move(all)](Run& run) {
+    std::vector<Sweep> sweeps;
+    for (const Sweeper& sweeper : all) sweeps.push_back(sweeper(run));
+    run_in_waves(*threads, sweeps);
+  });
+}
+
 }  // namespace
 
 std::vector<Program::Step> bind(Schedule& schedule, const Host& host, KernelCache& kernels) {
   std::vector<Code> codes = kernels.load(schedule.kernels);
   const Binder binder(schedule.graph, schedule.plan, host, kernels);
+  const std::vector<Step>& steps = schedule.steps;
   std::vector<Program::Step> bound;
-  for (size_t s = 0, k = 0; s < schedule.steps.size(); ++s) {
-    const Step& step = schedule.steps[s];
-    bound.push_back({describe(schedule.graph, step)});
-    if (!step.nest) {
-      bound.back().actions = binder.call(step);
+  bound.reserve(steps.size());
+  std::vector<std::vector<Sweeper>> sweepers(steps.size());
+  for (size_t s = 0, k = 0; s < steps.size(); ++s) {
+    bound.push_back({describe(schedule.graph, steps[s])});
+    if (!steps[s].nest) {
+      bound.back().actions = binder.call(steps[s]);
       continue;
     }
-    bound.back().actions =
-        binder.nest(schedule.graph.nodes[step.node], schedule.plan.staging[s], schedule.kernels[k],
-                    std::move(schedule.launches[k]), std::move(codes[k]));
+    bound.back().actions = binder.nest(
+        schedule.graph.nodes[steps[s].node], schedule.plan.staging[s], schedule.kernels[k],
+        std::move(schedule.launches[k]), std::move(codes[k]), sweepers[s]);
     ++k;
+  }
+
+  const auto continues = [&](size_t s) {
+    return s < steps.size() && !sweepers[s - 1].empty() && !sweepers[s].empty() &&
+           binder.feeds(steps[s - 1].nest.value(), steps[s].nest.value());
+  };
+  for (size_t first = 0, end = 1; first < steps.size(); first = end++) {
+    while (continues(end)) ++end;
+    if (const size_t count = end - first; count > 1) {
+      join_in_wave(host.threads, std::span(bound).subspan(first, count),
+                   std::span(sweepers).subspan(first, count));
+    }
   }
   return bound;
 }

@@ -1,8 +1,8 @@
 #include "cpu/contraction.h"
 
 #include <cstring>
-
 #include <limits>
+
 #include "cpu/blocks.h"
 #include "cpu/parallel.h"
 

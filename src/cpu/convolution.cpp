@@ -4,8 +4,8 @@
 
 #include <cstring>
 #include <numeric>
-
 #include <optional>
+
 #include "cpu/blocks.h"
 #include "cpu/contraction.h"
 #include "cpu/lanewise.h"

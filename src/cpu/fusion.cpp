@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <memory_resource>
 
 #include "cpu/recompute.h"
 #include "ir/text.h"
@@ -18,6 +19,7 @@ using ir::ValueId;
 // Bounds the time that LLVM takes over one kernel, and the registers that it spills.
 constexpr size_t kMostTerms = 256;
 constexpr size_t kMostCopies = 16;
+constexpr size_t kUsualTerms = 16;
 // Repeated work is tolerated if it is this small a share of a nest, or the nest is this small.
 constexpr int64_t kAmortised = 16;
 constexpr int64_t kTinyNest = 64;
@@ -35,7 +37,7 @@ class Fuser {
   explicit Fuser(const Graph& graph)
       : graph_(graph),
         cheap_(find_cheap_values(graph)),
-        uses_(graph.values.size()),
+        uses_(graph.values.size(), &memory_),
         first_read_(graph.values.size(), kNever),
         overwritten_(graph.values.size(), kNever) {
     for (ValueId output : graph.outputs) need_in_memory(output, kAtTheEnd);
@@ -49,6 +51,7 @@ class Fuser {
   }
 
   std::vector<Step> run() && {
+    steps_.reserve(graph_.nodes.size() / kUsualTerms * 2);
     for (int n = static_cast<int>(graph_.nodes.size()); n-- > 0;) visit(n);
     std::ranges::reverse(steps_);
     return std::move(steps_);
@@ -147,7 +150,9 @@ class Fuser {
 
   int open_nest(int n, const ir::Dims& shape, const ir::Dims& order) {
     steps_.push_back({n, Nest{Space(shape, order, !graph_.tiny_extents_vary)}});
-    return static_cast<int>(steps_.size()) - 1;
+    const int step = static_cast<int>(steps_.size()) - 1;
+    nest(step).terms.reserve(kUsualTerms);
+    return step;
   }
 
   // Opens a nest that visits the node's result in order, and gives that access.
@@ -204,7 +209,7 @@ class Fuser {
 
   bool try_inline(const Node& node) {
     const ValueId value = node.result;
-    const std::vector<Use>& uses = uses_[value];
+    const auto& uses = uses_[value];
     if (is_stored(value)) return false;
     if (cheap_[value] != Cheapness::Free) {
       // These two may turn out not to fit, which is harmless only before anything was inlined.
@@ -218,7 +223,7 @@ class Fuser {
 
   bool try_attach(const Node& node) {
     const ValueId value = node.result;
-    const std::vector<Use>& uses = uses_[value];
+    const auto& uses = uses_[value];
     if (uses.empty()) return false;
     const Use first = std::ranges::max(uses, {}, &Use::step);
     const AccessId access = term(first).access;
@@ -274,7 +279,8 @@ class Fuser {
 
   const Graph& graph_;
   std::vector<Cheapness> cheap_;
-  std::vector<std::vector<Use>> uses_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::vector<std::pmr::vector<Use>> uses_;
   std::vector<int> first_read_;   // the first position at which a value must be in memory
   std::vector<int> overwritten_;  // the first position that updates it in place
   std::vector<Step> steps_;       // last to first

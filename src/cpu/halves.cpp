@@ -49,7 +49,7 @@ ir::Graph widen_products(ir::Graph graph, const Target& target) {
     if (operands.size() == 3) product = product + Expr(builder, operands[2]).widen();
     return product.to(type.dtype).id();
   });
-  ir::Graph rewritten = ir::remove_dead_code(std::move(builder).finish(std::move(outputs)));
+  ir::Graph rewritten = ir::remove_dead_code(std::move(builder).finish(outputs));
   rewritten.tiny_extents_vary = graph.tiny_extents_vary;
   return rewritten;
 }

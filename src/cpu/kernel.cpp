@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <memory_resource>
 #include <tuple>
 
 #include "cpu/loop_order.h"
@@ -37,6 +38,11 @@ class KernelMaker {
                          variation.value_or(Variation()).vectorised);
     shape_loops(lanes, variation);
 
+    kernel_.body.reserve(nest.terms.size());
+    kernel_.patterns.reserve(accesses_.size());
+    patterns_.reserve(accesses_.size());
+    launch_.pointers.reserve(nest.terms.size());
+    launch_.arguments.reserve(2 * nest.terms.size());
     made_.assign(nest.terms.size() * order_.unrolled.axis.extent, -1);
     for (size_t s = 0; s < nest.stores.size(); ++s) add_store(s, staged && s == 0);
     int64_t cost = std::ssize(kernel_.stores);
@@ -92,8 +98,9 @@ class KernelMaker {
   int pattern_of(int access) {
     ir::Dims strides;
     for (const Loop& loop : order_.loops) strides.push_back(loop.strides[access]);
-    const auto [entry, added] = patterns_.try_emplace(strides, kernel_.patterns.size());
-    if (added) {
+    const auto known = std::ranges::find(patterns_, strides) - patterns_.begin();
+    if (known == std::ssize(patterns_)) {
+      patterns_.push_back(strides);
       Pattern& pattern = kernel_.patterns.emplace_back();
       for (int a = 0; a < kernel_.axes; ++a) {
         const bool is_short = strides[a] <= 2 && strides[a] > 0 && a == kernel_.vector_axis;
@@ -103,7 +110,7 @@ class KernelMaker {
                                             : kDoubleStride);
       }
     }
-    return entry->second;
+    return static_cast<int>(known);
   }
 
   int64_t offset_of(int access, int64_t copy) const {
@@ -196,8 +203,10 @@ class KernelMaker {
   std::vector<int> term_access_;
   std::vector<int> store_access_;
   LoopOrder order_;
-  std::map<ir::Dims, int> patterns_;
-  std::map<Identity, int> instructions_;
+  std::vector<ir::Dims> patterns_;
+  std::array<std::byte, 4096> room_;
+  std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
+  std::pmr::map<Identity, int> instructions_{&memory_};
   std::vector<int> made_;
   Kernel kernel_;
   Launch launch_;
@@ -206,9 +215,9 @@ class KernelMaker {
 }  // namespace
 
 std::vector<int64_t> Kernel::key() const {
-  std::vector<int64_t> key{
-      row_axes, axes, vector_axis, lanes, has_scratch, std::ssize(patterns), std::ssize(body)};
-  key.reserve(key.size() + patterns.size() * axes + body.size() * 9 + stores.size() * 3);
+  std::vector<int64_t> key;
+  key.reserve(7 + patterns.size() * axes + body.size() * 9 + stores.size() * 3);
+  key = {row_axes, axes, vector_axis, lanes, has_scratch, std::ssize(patterns), std::ssize(body)};
   for (const Pattern& pattern : patterns) key.insert(key.end(), pattern.begin(), pattern.end());
   for (const Instruction& i : body) {
     key.insert(key.end(),

@@ -21,7 +21,7 @@ inline constexpr int kScratchSlots = 8;
 inline constexpr int64_t kScratchSlotBytes = 8 * kScratchColumns + 1088;  // slots differ mod 4 KiB
 
 // The stride along each axis: one of these, or the number of the argument that holds it.
-using Pattern = std::vector<int>;
+using Pattern = ir::SmallVector<int, 6>;
 inline constexpr int kZeroStride = -1;
 inline constexpr int kUnitStride = -2;
 inline constexpr int kDoubleStride = -3;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <map>
-
 #include <typeindex>
+
 #include "cpu/host.h"
 #include "cpu/kernel.h"
 #include "cpu/routine_emitter.h"

@@ -3,8 +3,8 @@
 #pragma once
 
 #include <cstring>
-
 #include <utility>
+
 #include "cpu/tiles.h"
 #include "cpu/transposer.h"
 

@@ -102,4 +102,12 @@ void run_kernel(const Threads& threads, KernelFunction function, const Grid& gri
   run_tasks(threads, wanted, outer * pieces, run_task);
 }
 
+void run_rows(KernelFunction function, const Grid& grid, const int64_t* arguments, int64_t start,
+              int64_t end) {
+  std::array<int64_t, 2 * kMostAxes> bounds{start, end};
+  for (size_t axis = 1; axis < grid.extents.size(); ++axis)
+    bounds[2 * axis + 1] = grid.extents[axis];
+  function(arguments, bounds.data(), scratch());
+}
+
 }  // namespace tarry::cpu

@@ -1,10 +1,10 @@
 // Shares loops among threads. Results never depend on which thread ran which part.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 
-#include <atomic>
 #include "cpu/host.h"
 #include "cpu/kernel.h"
 
@@ -69,5 +69,9 @@ struct Grid {
 
 void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,
                 const int64_t* arguments);
+
+// Runs a range of the outermost axis, on the calling thread.
+void run_rows(KernelFunction function, const Grid& grid, const int64_t* arguments, int64_t start,
+              int64_t end);
 
 }  // namespace tarry::cpu

@@ -27,6 +27,19 @@ struct Run {
   }
 };
 
+// A place in memory, found when the program runs.
+struct Address {
+  BlockId block;
+  int64_t bytes = 0;
+  int shift_word = -1;
+  int element_bytes = 0;
+
+  std::byte* in(const Run& run) const {
+    return run.addresses[block] + bytes +
+           (shift_word < 0 ? 0 : run.words[shift_word] * element_bytes);
+  }
+};
+
 using Action = std::function<void(Run&)>;
 
 class Program final : public runtime::Executable {

@@ -75,7 +75,7 @@ ir::Graph reshape_reductions(ir::Graph graph) {
     const Dims& shape = graph.type(node.result).shape;
     return share(node.prim, x, node.attrs, dim_to_share(graph, node), shape).id();
   });
-  ir::Graph reshaped = ir::remove_dead_code(std::move(builder).finish(std::move(outputs)));
+  ir::Graph reshaped = ir::remove_dead_code(std::move(builder).finish(outputs));
   reshaped.tiny_extents_vary = graph.tiny_extents_vary;
   return reshaped;
 }

@@ -1,11 +1,11 @@
 // Writes the inner loops of the whole primitives. Each takes one struct, and serves every shape.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include <map>
 #include "cpu/host.h"
 #include "cpu/writer.h"
 

@@ -1,5 +1,6 @@
 #include "cpu/routines.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -138,18 +139,27 @@ void copy_bytes(const Threads& threads, const std::byte* from, std::byte* to, si
   });
 }
 
-void copy_around(const Threads& threads, const std::byte* from, std::byte* to, size_t bytes,
-                 const ir::Strided& region, int size) {
+std::vector<Gap> gaps_around(int64_t bytes, const ir::Strided& region, int size) {
   const Runs runs(region);
-  const bool mostly_replaced = std::cmp_greater_equal(2 * ir::product(region.shape) * size, bytes);
-  if (!mostly_replaced || runs.length() * size < kShortRunBytes)
-    return copy_bytes(threads, from, to, bytes);
+  const bool mostly_replaced = 2 * ir::product(region.shape) * size >= bytes;
+  if (!mostly_replaced || runs.length() * size < kShortRunBytes) return {{0, bytes}};
+  std::vector<Gap> gaps;
   int64_t done = 0;
   runs.for_each([&](int64_t start) {
-    std::memcpy(to + done, from + done, start * size - done);
+    gaps.push_back({done, start * size});
     done = (start + runs.length()) * size;
   });
-  std::memcpy(to + done, from + done, bytes - done);
+  gaps.push_back({done, bytes});
+  return gaps;
+}
+
+void copy_gaps(std::span<const Gap> gaps, const std::byte* from, std::byte* to, int64_t start,
+               int64_t end) {
+  auto gap = std::ranges::upper_bound(gaps, start, {}, &Gap::end);
+  for (; gap != gaps.end() && gap->start < end; ++gap) {
+    const int64_t first = std::max(gap->start, start);
+    std::memcpy(to + first, from + first, std::min(gap->end, end) - first);
+  }
 }
 
 void paste(const std::byte* from, std::byte* to, const ir::Strided& region, int size) {

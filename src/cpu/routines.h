@@ -11,9 +11,17 @@ void copy_bytes(const Threads& threads, const std::byte* from, std::byte* to, si
 
 // Regions are in elements of `size` bytes, and are injective.
 
-// Copies at least what lies outside `region`.
-void copy_around(const Threads& threads, const std::byte* from, std::byte* to, size_t bytes,
-                 const ir::Strided& region, int size);
+// In bytes.
+struct Gap {
+  int64_t start;
+  int64_t end;
+};
+
+// In order, they cover at least what lies outside `region`.
+std::vector<Gap> gaps_around(int64_t bytes, const ir::Strided& region, int size);
+// Copies those parts of the gaps that lie from `start` to `end`.
+void copy_gaps(std::span<const Gap> gaps, const std::byte* from, std::byte* to, int64_t start,
+               int64_t end);
 // Spreads dense elements over `region`, in the order of memory.
 void paste(const std::byte* from, std::byte* to, const ir::Strided& region, int size);
 

@@ -40,6 +40,8 @@ Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& ji
     : graph(reshape_reductions(widen_products(join_products(std::move(source)), jit.target()))),
       steps(fuse(graph)),
       plan(plan_memory(graph, steps, donatable)) {
+  kernels.reserve(steps.size());
+  launches.reserve(steps.size());
   for (size_t s = 0; s < steps.size(); ++s) {
     if (!steps[s].nest) continue;
     auto [kernel, launch] =

@@ -10,10 +10,13 @@ namespace {
 // A large space is not divided into fewer rows than this, which would leave threads idle.
 constexpr int64_t kFewestRows = 4;
 constexpr int64_t kSmallSpace = int64_t{1} << 15;
+constexpr size_t kUsualAccesses = 4;
 
 }  // namespace
 
 Space::Space(const ir::Dims& shape, const ir::Dims& order, bool may_unroll) {
+  axes_.reserve(order.size() + 1);
+  accesses_.reserve(kUsualAccesses);
   for (int64_t dim : order) {
     if (shape[dim] == 1) continue;
     source_dims_.push_back(dim);

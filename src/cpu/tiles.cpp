@@ -84,14 +84,14 @@ void emit_tile(RoutineEmitter& e, int rows, int vectors, bool indexed) {
 
 }  // namespace
 
-void Tiles::emit(RoutineEmitter& e, bool indexed) {
+void Tiles::emit(RoutineEmitter& e) {
   // The sums, one row of `b` and one element of `a` must fit the registers.
   const int widest = (e.target.vector_registers - 1) / static_cast<int>(kTileRows + 1);
   width = int64_t{widest} * e.lanes;
   lane_bits_ = std::countr_zero(static_cast<unsigned>(e.lanes));
   const auto define = [&](Function& slot, int rows, int vectors) {
-    e.define(concat(indexed ? "indexed_tile" : "tile", rows, 'x', vectors), slot,
-             [&] { emit_tile(e, rows, vectors, indexed); });
+    e.define(concat(indexed_ ? "indexed_tile" : "tile", rows, 'x', vectors), slot,
+             [&] { emit_tile(e, rows, vectors, indexed_); });
   };
   for (int v = 0; v < widest; ++v) define(by_vectors_.at(v), kTileRows, v + 1);
   for (int i = 0; i < std::ssize(short_); ++i) define(short_[i], 2 * i + 2, widest);

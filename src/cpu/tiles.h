@@ -33,7 +33,7 @@ struct Tile {
 
 class Tiles : public RoutineKernels {
  public:
-  void emit(RoutineEmitter& e) { emit(e, false); }
+  void emit(RoutineEmitter& e);
 
   void run(const Tile& tile) const {
     const int64_t vectors = (tile.columns + lanes - 1) >> lane_bits_;
@@ -44,7 +44,7 @@ class Tiles : public RoutineKernels {
   int64_t width = 0;  // the most columns
 
  protected:
-  void emit(RoutineEmitter& e, bool indexed);
+  bool indexed_ = false;
 
  private:
   using Function = void (*)(const Tile*);
@@ -55,7 +55,7 @@ class Tiles : public RoutineKernels {
 };
 
 struct IndexedTiles : Tiles {
-  void emit(RoutineEmitter& e) { Tiles::emit(e, true); }
+  IndexedTiles() { indexed_ = true; }
 };
 
 }  // namespace tarry::cpu

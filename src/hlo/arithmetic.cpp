@@ -4,13 +4,13 @@
 // reciprocal, cancels log(exp(x)) and skips a rounding between two casts. Options would switch only
 // some of that off, and none for exported text. So the operands that it looks for are hidden, in
 // ways that still fuse.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <numbers>
-
-#include <algorithm>
 #include <utility>
+
 #include "hlo/primitives.h"
 #include "runtime/philox.h"
 

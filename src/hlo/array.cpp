@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <bit>
-
 #include <utility>
+
 #include "ir/strided.h"
 
 namespace tarry::hlo {

@@ -17,7 +17,7 @@ struct Core {
       if (region.strides[d] == 0) unrepeated[d] = 1;
     }
     order = ir::memory_order(region.strides);
-    std::erase_if(order, [&](int64_t d) { return unrepeated[d] == 1; });
+    order.erase_if([&](int64_t d) { return unrepeated[d] == 1; });
     sorted = ir::permuted(unrepeated, order);
     layout = ir::coalesce({sorted, ir::permuted(region.strides, order), region.offset});
     // Numbered among the dimensions that are left.

@@ -1,6 +1,7 @@
 #include "ir/builder.h"
 
 #include <bit>
+#include <utility>
 
 #include "ir/hash.h"
 
@@ -26,37 +27,53 @@ Dims region_attrs(const Strided& region) {
 
 }  // namespace
 
-ValueId Builder::add(Node node, std::vector<Type> results) {
+ValueId Builder::add(Node node, std::span<const Type> results) {
   if (origin_ >= 0) node.origin = origin_;
   if (node.can_fail()) {
     const bool effectful = !results.empty() && results.back().dtype == DType::Token;
-    const ValueId first = graph_.append(std::move(node), std::move(results));
+    const ValueId first = graph_.append(std::move(node), results);
     if (effectful) graph_.token = static_cast<ValueId>(graph_.values.size()) - 1;
     return first;
   }
   if (const ValueId simpler = simplify(node, results[0]); simpler != kNoValue) return simpler;
 
-  const uint64_t hash = hash_of(node, results[0]);
+  // Each Undefined is about to be written, and a shared one would have to be copied first.
+  if (node.prim == Prim::Undefined) return graph_.append(std::move(node), results);
+
+  Entry& entry = entry_for(node, results[0]);
   // A product that comes again after others is a checkpoint's, which is redone to save memory.
   const bool is_product = node.prim >= Prim::Matmul && node.prim <= Prim::AttentionBackward;
-  for (auto [it, end] = by_hash_.equal_range(hash); it != end; ++it) {
-    if (is_product && it->second != last_product_) continue;
-    const Node& old = graph_.nodes[it->second];
-    if (old.prim == node.prim && old.operands == node.operands && old.attrs == node.attrs &&
-        graph_.type(old.result) == results[0]) {
-      return old.result;
-    }
-  }
-  if (is_product) last_product_ = static_cast<int32_t>(graph_.nodes.size());
-  // Each Undefined is about to be written, and a shared one would have to be copied first.
-  if (node.prim != Prim::Undefined) by_hash_.emplace(hash, graph_.nodes.size());
-  return graph_.append(std::move(node), std::move(results));
+  if (entry.node >= 0 && (!is_product || entry.node == last_product_))
+    return graph_.nodes[entry.node].result;
+  entry.node = static_cast<int32_t>(graph_.nodes.size());
+  if (is_product) last_product_ = entry.node;
+  return graph_.append(std::move(node), results);
 }
 
-ValueId Builder::add(Prim prim, std::vector<ValueId> operands, Type result, Dims attrs) {
-  std::vector<Type> results;
-  results.push_back(std::move(result));
-  return add({prim, std::move(operands), std::move(attrs)}, std::move(results));
+// That of an equal node, or else a free one.
+Builder::Entry& Builder::entry_for(const Node& node, const Type& result) {
+  const auto search = [&](uint32_t hash, const auto& matches) -> Entry& {
+    size_t i = hash & (table_.size() - 1);
+    while (table_[i].node >= 0 && !matches(table_[i])) i = (i + 1) & (table_.size() - 1);
+    table_[i].hash = hash;
+    return table_[i];
+  };
+  if (2 * graph_.nodes.size() >= table_.size()) {
+    const size_t size = std::bit_ceil(4 * graph_.nodes.size() + 32);
+    for (const Entry old : std::exchange(table_, std::vector<Entry>(size))) {
+      if (old.node >= 0) search(old.hash, [](const Entry&) { return false; }) = old;
+    }
+  }
+  const auto hash = static_cast<uint32_t>(hash_of(node, result));
+  return search(hash, [&](const Entry& entry) {
+    const Node& old = graph_.nodes[entry.node];
+    return entry.hash == hash && old.prim == node.prim && old.operands == node.operands &&
+           old.attrs == node.attrs && graph_.type(old.result) == result;
+  });
+}
+
+ValueId Builder::add(Prim prim, ValueIds operands, Type result, Dims attrs) {
+  return add({prim, std::move(operands), std::move(attrs)}, {&result, 1});
 }
 
 ValueId Builder::constant(DType dtype, double value) {
@@ -72,14 +89,14 @@ ValueId Builder::integer(DType dtype, int64_t value) {
 }
 
 ValueId Builder::view(ValueId x, const Strided& region, ValueId shift) {
-  std::vector<ValueId> operands{x};
+  ValueIds operands{x};
   if (shift != kNoValue) operands.push_back(shift);
   return add(Prim::View, std::move(operands), {graph_.type(x).dtype, region.shape},
              region_attrs(region));
 }
 
 ValueId Builder::write(ValueId x, ValueId update, const Strided& region, ValueId shift) {
-  std::vector<ValueId> operands{x, update};
+  ValueIds operands{x, update};
   if (shift != kNoValue) operands.push_back(shift);
   return add(Prim::Write, std::move(operands), type(x), region_attrs(region));
 }
@@ -97,27 +114,28 @@ void Builder::check(ValueId ok) {
   if (checked_.insert(ok).second) add(Prim::Check, {token(), ok}, {DType::Token, {}});
 }
 
-std::vector<ValueId> Builder::import(const Graph& other, const Substitute& substitute) {
-  std::vector<ValueId> image(other.values.size(), kNoValue);
+ValueIds Builder::import(const Graph& other, const Substitute& substitute) {
+  SmallVector<ValueId, 64> image(other.values.size(), kNoValue);
   for (const Node& node : other.nodes) {
-    std::vector<ValueId> operands = node.operands;
+    ValueIds operands = node.operands;
     for (ValueId& operand : operands) operand = image[operand];
     ValueId first = substitute(node, operands);
     if (node.prim == Prim::Check) check(operands[1]);
     if (node.prim == Prim::Token || node.prim == Prim::Check) first = token();
     if (first == kNoValue) {
-      first = add({node.prim, std::move(operands), node.attrs, node.callee, node.origin},
-                  other.result_types(node));
+      Node copy{node.prim, std::move(operands), node.attrs, node.callee, node.origin};
+      first = node.result_count == 1 ? add(std::move(copy), {&other.type(node.result), 1})
+                                     : add(std::move(copy), other.result_types(node));
     }
     for (int i = 0; i < node.result_count; ++i) image[node.result + i] = first + i;
   }
-  std::vector<ValueId> outputs = other.outputs;
+  ValueIds outputs = other.outputs;
   for (ValueId& output : outputs) output = image[output];
   return outputs;
 }
 
-Graph Builder::finish(std::vector<ValueId> outputs) && {
-  graph_.outputs = std::move(outputs);
+Graph Builder::finish(const ValueIds& outputs) && {
+  graph_.outputs.assign(outputs.begin(), outputs.end());
   return std::move(graph_);
 }
 

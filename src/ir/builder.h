@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -17,8 +16,8 @@ class Builder {
   Type type(ValueId value) const { return graph_.type(value); }
 
   // Returns the first result, which may be an older value that equals it.
-  ValueId add(Node node, std::vector<Type> results);
-  ValueId add(Prim prim, std::vector<ValueId> operands, Type result, Dims attrs = {});
+  ValueId add(Node node, std::span<const Type> results);
+  ValueId add(Prim prim, ValueIds operands, Type result, Dims attrs = {});
 
   ValueId constant(DType dtype, double value);
   ValueId integer(DType dtype, int64_t value);
@@ -32,21 +31,32 @@ class Builder {
 
   // Adds the nodes of `other` and returns its outputs. `substitute` may give the value that
   // stands for a node, whose operands it gets already translated; otherwise it gives kNoValue.
-  using Substitute = std::function<ValueId(const Node&, const std::vector<ValueId>& operands)>;
-  std::vector<ValueId> import(const Graph& other, const Substitute& substitute);
+  using Substitute = std::function<ValueId(const Node&, const ValueIds& operands)>;
+  ValueIds import(const Graph& other, const Substitute& substitute);
+
+  void reserve(size_t nodes) {
+    graph_.nodes.reserve(nodes);
+    graph_.values.reserve(nodes);
+  }
 
   // Marks the nodes that are added from now on, imported ones included.
   void set_origin(int32_t origin) { origin_ = origin; }
 
-  Graph finish(std::vector<ValueId> outputs) &&;
+  Graph finish(const ValueIds& outputs) &&;
 
  private:
+  struct Entry {
+    uint32_t hash = 0;
+    int32_t node = -1;
+  };
+
+  Entry& entry_for(const Node& node, const Type& result);
   ValueId simplify(const Node& node, const Type& result);
   ValueId simplify_view(const Node& node, const Type& result);
   ValueId simplify_pointwise(const Node& node, const Type& result);
 
   Graph graph_;
-  std::unordered_multimap<uint64_t, int32_t> by_hash_;
+  std::vector<Entry> table_;  // open addressing, at most half full
   std::unordered_set<ValueId> checked_;
   int32_t origin_ = -1;
   int32_t last_product_ = -1;

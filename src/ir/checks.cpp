@@ -79,7 +79,7 @@ Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces) {
     outputs.push_back(value.id());
   }
   outputs.push_back(ok.id());
-  return std::move(builder).finish(std::move(outputs));
+  return std::move(builder).finish(outputs);
 }
 
 }  // namespace tarry::ir

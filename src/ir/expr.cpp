@@ -76,7 +76,7 @@ Dims broadcast_shapes(const Dims& a, const Dims& b) {
 Expr apply(Prim prim, std::initializer_list<Expr> operands) {
   Dims shape;
   for (const Expr& operand : operands) shape = broadcast_shapes(shape, operand.shape());
-  std::vector<ValueId> ids;
+  ValueIds ids;
   for (const Expr& x : operands) ids.push_back(x.rank() == 0 ? x.id() : x.expand(shape).id());
   const Expr& last = *std::rbegin(operands);
   const DType dtype = is_comparison(prim) ? DType::Bool : last.dtype();
@@ -91,7 +91,7 @@ std::vector<Expr> apply(Prim prim, std::initializer_list<Expr> operands, std::ve
   }
   Builder& builder = operands.begin()->builder();
   std::vector<Expr> values(results.size());
-  ValueId next = builder.add(std::move(node), std::move(results));
+  ValueId next = builder.add(std::move(node), results);
   for (Expr& value : values) value = {builder, next++};
   return values;
 }
@@ -101,7 +101,7 @@ Expr fma(const Expr& a, const Expr& b, const Expr& c) {
 }
 
 Expr reduce(Prim prim, const Expr& x, Dims dims) {
-  std::erase_if(dims, [&](int64_t dim) { return x.size(dim) == 1; });
+  dims.erase_if([&](int64_t dim) { return x.size(dim) == 1; });
   std::ranges::sort(dims);
   Type type = x.type();
   for (int64_t dim : dims) type.shape[dim] = 1;

@@ -9,10 +9,10 @@ std::vector<Type> Graph::result_types(const Node& node) const {
   return types;
 }
 
-ValueId Graph::append(Node node, std::vector<Type> results) {
+ValueId Graph::append(Node node, std::span<const Type> results) {
   node.result = static_cast<ValueId>(values.size());
   node.result_count = static_cast<int32_t>(results.size());
-  for (Type& type : results) values.push_back({std::move(type), static_cast<int>(nodes.size())});
+  for (const Type& type : results) values.push_back({type, static_cast<int>(nodes.size())});
   return nodes.emplace_back(std::move(node)).result;
 }
 

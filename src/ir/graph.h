@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,7 @@ namespace tarry::ir {
 
 using ValueId = int32_t;
 inline constexpr ValueId kNoValue = -1;
+using ValueIds = SmallVector<ValueId, 4>;
 
 // What a HostCall calls. The IR knows only its name; see runtime/backend.h.
 class Callee {
@@ -24,7 +26,7 @@ class Callee {
 
 struct Node {
   Prim prim = Prim::Undefined;
-  std::vector<ValueId> operands;
+  ValueIds operands;
   Dims attrs;
   std::shared_ptr<const Callee> callee;
   int32_t origin = -1;        // the recorded op that it came from
@@ -54,7 +56,7 @@ struct Graph {
   std::vector<Type> result_types(const Node& node) const;
 
   // Adds `node` as it is, and returns its first result.
-  ValueId append(Node node, std::vector<Type> results);
+  ValueId append(Node node, std::span<const Type> results);
 
   // The positions that a View reads or a Write replaces, before any shift.
   Strided region(const Node& node) const;

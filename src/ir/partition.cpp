@@ -144,7 +144,7 @@ class Partitioner {
         outputs.push_back(translated);
       }
     }
-    part.graph = std::move(builder).finish(std::move(outputs));
+    part.graph = std::move(builder).finish(outputs);
     return part;
   }
 

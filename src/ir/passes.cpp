@@ -1,5 +1,6 @@
 #include "ir/passes.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace tarry::ir {
@@ -14,6 +15,7 @@ void close_over_operands(const Graph& graph, std::vector<bool>& marked) {
 }
 
 Graph rearrange(Graph graph, const std::vector<int>& order) {
+  if (order.size() == graph.nodes.size() && std::ranges::is_sorted(order)) return graph;
   Graph result;
   result.nodes.reserve(order.size());
   result.values.reserve(graph.values.size());

@@ -77,7 +77,7 @@ ValueId Builder::simplify_pointwise(const Node& node, const Type& result) {
   };
 
   // Operands that repeat one element become that element, and so may the result.
-  std::vector<ValueId> operands = node.operands;
+  ValueIds operands = node.operands;
   bool all_scalar = true;
   for (ValueId& operand : operands) {
     const Node& source = graph_.producer(operand);

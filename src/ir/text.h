@@ -33,8 +33,8 @@ std::string concat(const Parts&... parts) {
   return out;
 }
 
-template <class T>
-std::string join(const std::vector<T>& items, std::string_view separator) {
+template <class Items>
+std::string join(const Items& items, std::string_view separator) {
   std::string out;
   for (size_t i = 0; i < items.size(); ++i) append(out, i ? separator : "", items[i]);
   return out;

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/small_vector.h"
+
 namespace tarry::ir {
 
 enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, Token };
@@ -24,7 +26,7 @@ inline DType math_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype
 int64_t lowest(DType dtype);
 int64_t highest(DType dtype);
 
-using Dims = std::vector<int64_t>;
+using Dims = SmallVector<int64_t, 6>;
 
 inline int64_t product(const Dims& dims) {
   int64_t result = 1;

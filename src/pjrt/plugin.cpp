@@ -1,8 +1,8 @@
 #include "pjrt/plugin.h"
 
 #include <dlfcn.h>
-
 #include <pthread.h>
+
 #include "ir/text.h"
 #include "runtime/backend.h"
 

@@ -1,10 +1,11 @@
 // Finds the lines of the user's program that an op came from, and raises and warns there.
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <map>
 #include <tuple>
 #include <unordered_map>
 
-#include <ATen/Parallel.h>
 #include "python/bindings.h"
 
 namespace tarry::python {

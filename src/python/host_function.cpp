@@ -29,7 +29,7 @@ class HostFunction final : public trace::Signature,
     for (size_t i = 0; i < given.size(); ++i) {
       operands.push_back(
           {operand_metas_.emplace_back(Meta::of(given[i])).type(), true, written.at(i)});
-      fingerprint = mix(fingerprint, WordsHash()(operand_metas_.back().sizes));
+      fingerprint = mix(fingerprint, WordsHash()(given[i].sizes().vec()));
     }
     for (const at::Tensor& tensor : returned)
       results.push_back(result_metas_.emplace_back(aten::dense_meta(tensor)).type());

@@ -1,7 +1,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
-
 #include <torch/csrc/utils/pybind.h>
+
 #include "aten/device.h"
 #include "aten/generator.h"
 #include "aten/storage.h"

@@ -3,9 +3,9 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <string>
 
-#include <mutex>
 #include "runtime/buffer.h"
 
 namespace tarry::trace {

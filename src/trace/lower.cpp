@@ -14,6 +14,8 @@ using ir::DType;
 using ir::Prim;
 using ir::ValueId;
 
+constexpr size_t kUsualNodesPerOp = 8;
+
 // A type that the IR lacks is rows of bytes.
 TensorType in_ir(const TensorType& type) {
   if (type.dtype || type.part) return type.as_reals();
@@ -39,6 +41,7 @@ class Lowerer {
 
   void add_entries(const std::vector<bool>& wanted, bool with_effects) {
     const std::vector<bool> needed = tape_.needed_entries(wanted, with_effects);
+    builder_.reserve(kUsualNodesPerOp * needed.size());
     for (int e = 0; e < std::ssize(needed); ++e) {
       if (!needed[e]) continue;
       const Entry& entry = tape_.entries()[e];
@@ -69,9 +72,8 @@ class Lowerer {
     return builder_.view(storage_as(slot_of(*root.cell), type), region);
   }
 
-  ir::Graph finish(std::vector<ValueId> outputs) && {
-    ir::Graph graph =
-        ir::hoist_failures(ir::remove_dead_code(std::move(builder_).finish(std::move(outputs))));
+  ir::Graph finish(const ir::ValueIds& outputs) && {
+    ir::Graph graph = ir::hoist_failures(ir::remove_dead_code(std::move(builder_).finish(outputs)));
     graph.tiny_extents_vary = tape_.tiny_extents_vary;
     ir::verify(graph);
     return graph;
@@ -135,20 +137,19 @@ class Lowerer {
     const Signature& signature = *entry.signature;
     const ir::Graph& fragment = *signature.fragment;
     const auto slots = tape_.operands(entry);
-    const std::vector<ValueId> outputs =
-        builder_.import(fragment, [&](const ir::Node& node, const auto&) {
-          if (node.prim == Prim::Scalar)
-            return word(entry.first_word + std::ssize(slots) + node.attrs[0],
-                        fragment.type(node.result));
-          if (node.prim != Prim::Input) return ir::kNoValue;
-          const int64_t i = node.attrs[0];
-          const TensorType type = signature.operands[i].type.as_reals();
-          const ValueId base = storage_as(slots[i], type);
-          const auto [region, shift] = place(entry, i, type);
-          return builder_.view(base, region, shift);
-        });
+    const ir::ValueIds outputs = builder_.import(fragment, [&](const ir::Node& node, const auto&) {
+      if (node.prim == Prim::Scalar)
+        return word(entry.first_word + std::ssize(slots) + node.attrs[0],
+                    fragment.type(node.result));
+      if (node.prim != Prim::Input) return ir::kNoValue;
+      const int64_t i = node.attrs[0];
+      const TensorType type = signature.operands[i].type.as_reals();
+      const ValueId base = storage_as(slots[i], type);
+      const auto [region, shift] = place(entry, i, type);
+      return builder_.view(base, region, shift);
+    });
 
-    auto output = outputs.begin();
+    const ValueId* output = outputs.begin();
     for (int i = 0; i < std::ssize(slots); ++i) {
       if (!signature.operands[i].written) continue;
       const TensorType type = signature.operands[i].type.as_reals();
@@ -190,7 +191,7 @@ class Lowerer {
       node.operands.push_back(builder_.token());
       types.push_back({DType::Token, {}});
     }
-    ValueId next = builder_.add(std::move(node), std::move(types));
+    ValueId next = builder_.add(std::move(node), types);
     for (int slot : targets) current_[slot] = next++;
   }
 
@@ -211,7 +212,7 @@ ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, bool with_eff
   for (size_t s = 0; s < wanted.size(); ++s) {
     if (wanted[s]) outputs.push_back(lowerer.current(s));
   }
-  return std::move(lowerer).finish(std::move(outputs));
+  return std::move(lowerer).finish(outputs);
 }
 
 ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,
@@ -226,7 +227,7 @@ ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,
   lowerer.add_entries(wanted, with_effects);
   std::vector<ValueId> outputs;
   for (const Root& result : results) outputs.push_back(lowerer.read(result));
-  return std::move(lowerer).finish(std::move(outputs));
+  return std::move(lowerer).finish(outputs);
 }
 
 std::vector<Root> roots_of(const Tape& tape, const std::vector<bool>& wanted) {

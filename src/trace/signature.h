@@ -2,13 +2,13 @@
 // shapes are inferred and the op is lowered once for each.
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include <atomic>
 #include "runtime/backend.h"
 
 namespace tarry::trace {

@@ -3,12 +3,12 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <mutex>
 #include <string_view>
 #include <thread>
 
-#include <deque>
 #include "trace/lane.h"
 #include "trace/region.h"
 #include "trace/runner.h"

@@ -22,7 +22,7 @@ class PartitionTest : public GraphTest {
       node.operands.push_back(builder_.token());
       types.push_back({DType::Token, {}});
     }
-    return {builder_, builder_.add(std::move(node), std::move(types))};
+    return {builder_, builder_.add(std::move(node), types)};
   }
 
   // Like "hDh", with a capital for the device.

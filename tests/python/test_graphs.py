@@ -29,6 +29,17 @@ def test_ops_wait_for_a_sync_and_then_form_one_program(jit):
     assert unlowered() == {"aten::cumprod"}
 
 
+def test_an_update_of_a_slice_is_one_op(jit):
+    x = torch.zeros(6, 2).to("xla")
+    x[1:4] += 1
+    assert count("xla::copy_") == 0
+    x[2:5] = x[2:5].add_(2).clone()
+    x[0] = x[1].mul_(3)
+    x[5] = x[5]
+    assert count("xla::copy_") >= 3
+    assert x[:, 0].tolist() == [3, 3, 3, 3, 2, 0]
+
+
 def test_nothing_pending_runs_nothing(jit):
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3)).to("xla")
     views = [model[0].weight.t(), torch.empty(3, device="xla"), torch.ones(2).to("xla", torch.half)]

@@ -138,6 +138,14 @@ CASES = {
         X,
         Y,
     ),
+    "isin": (
+        lambda i: (
+            torch.isin(i, i[0, :3]),
+            torch.isin(i.t(), i[1, :2].float(), invert=True),
+            torch.isin(i[0, 0], i[0, 0].short()),
+        ),
+        INTS,
+    ),
     "roll": (lambda x: (x.roll((2, -40), (0, -1)), x.roll(7), x.detach().half().roll(1, 1)), X),
     "scatter": (
         lambda x, i, y: (x.scatter(1, i.abs() % 37, 2.0), x.scatter_add(1, i.abs() % 37, y)),

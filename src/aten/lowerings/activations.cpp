@@ -1,7 +1,7 @@
 // Activations and their gradients. A backward op takes the incoming gradient first.
+#include <cmath>
 #include <numbers>
 
-#include <cmath>
 #include "aten/lowerings/elementwise.h"
 
 namespace tarry::aten {

@@ -1,8 +1,8 @@
 // Arithmetic and the elementary functions.
 #include <cmath>
-
 #include <limits>
 #include <numbers>
+
 #include "aten/lowerings/elementwise.h"
 
 namespace tarry::aten {

@@ -18,13 +18,11 @@ constexpr std::array kOfAnyDtype{"_native_batch_norm_legit.no_stats",
                                  "count_nonzero.dim_IntList",
                                  "heaviside",
                                  "im2col",
-                                 "isin.Tensor_Tensor",
                                  "linalg_cross",
                                  "narrow_copy",
                                  "nansum",
                                  "pixel_shuffle",
                                  "pixel_unshuffle",
-
                                  "take",
                                  "trace",
                                  "vdot"};
@@ -106,13 +104,12 @@ std::vector<Expr> decomposed(Call& call, const Layouts& layouts) {
   for (const at::Tensor* operand : call.arguments().operands)
     require(!is_half(known(operand->scalar_type())));
   const ir::Graph graph = capture(call.arguments(), layouts);
-  const std::vector<ir::ValueId> outputs =
-      call.builder().import(graph, [&](const ir::Node& node, const auto&) {
-        require(node.prim != Prim::HostCall);
-        if (node.prim != Prim::Input) return ir::kNoValue;
-        require(node.attrs[0] < std::ssize(call.arguments().operands));
-        return call.operand(static_cast<int>(node.attrs[0])).id();
-      });
+  const ir::ValueIds outputs = call.builder().import(graph, [&](const ir::Node& node, const auto&) {
+    require(node.prim != Prim::HostCall);
+    if (node.prim != Prim::Input) return ir::kNoValue;
+    require(node.attrs[0] < std::ssize(call.arguments().operands));
+    return call.operand(static_cast<int>(node.attrs[0])).id();
+  });
   std::vector<Expr> values;
   auto next = outputs.begin();
   for (const auto& layout : layouts)

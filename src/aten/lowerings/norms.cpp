@@ -115,7 +115,7 @@ class Channels {
     order_ = ir::WindowAttrs{.channels_last = last}.order(input_.rank());
     axis_ = ir::inverse(order_)[1];
     others = ir::all_dims(input_.rank());
-    std::erase(others, axis_);
+    others.erase_if([&](int64_t d) { return d == axis_; });
   }
 
   Expr image(int i) const { return matching(call_, i, input_.type()).permute(order_); }

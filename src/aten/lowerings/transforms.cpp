@@ -15,7 +15,7 @@ Expr fourier(Call& call, const Meta& result, bool inverse) {
           (inverse || call[3].toBool()));
   const Dims reals = inverse ? result.sizes : call.meta(0).sizes().vec();
   Dims order = ir::all_dims(static_cast<int>(reals.size()));
-  std::erase_if(order, [&](int64_t d) { return std::ranges::count(dims, d) > 0; });
+  order.erase_if([&](int64_t d) { return std::ranges::count(dims, d) > 0; });
   order.insert(order.end(), dims.begin(), dims.end());
   Dims with_pairs = order;
   with_pairs.push_back(std::ssize(order));

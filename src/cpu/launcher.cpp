@@ -1,0 +1,107 @@
+#include "cpu/launcher.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/routines.h"
+
+namespace tarry::cpu {
+namespace {
+
+Sweep::Touch touch_of(const Launch& launch, const Pattern& pattern, int argument, ir::DType dtype,
+                      bool writes) {
+  const auto stride = [&](size_t axis) -> int64_t {
+    const int code = pattern[axis];
+    return code >= 0             ? launch.arguments[code]
+           : code == kZeroStride ? 0
+           : code == kUnitStride ? 1
+                                 : 2;
+  };
+  int64_t span = 1;
+  for (size_t a = 1; a < pattern.size(); ++a) span += (launch.extents[a] - 1) * stride(a);
+  return {argument, span * size_of(dtype), stride(0) * size_of(dtype), writes};
+}
+
+std::vector<Sweep::Touch> touches_of(const Kernel& kernel, const Launch& launch) {
+  std::vector<Sweep::Touch> touches;
+  for (const Instruction& i : kernel.body) {
+    if (i.kind == Term::Load)
+      touches.push_back(touch_of(launch, kernel.patterns[i.pattern], i.argument, i.dtype, false));
+  }
+  for (const Kernel::Store& store : kernel.stores) {
+    touches.push_back(touch_of(launch, kernel.patterns[store.pattern], store.argument,
+                               kernel.body[store.instruction].dtype, true));
+  }
+  return touches;
+}
+
+int64_t number_of(const std::byte* address) { return reinterpret_cast<int64_t>(address); }
+
+}  // namespace
+
+Launcher::Launcher(const Threads& threads, const Kernel& kernel, Launch launch, Code code,
+                   std::vector<Address> addresses)
+    : threads_(&threads),
+      code_(std::move(code)),
+      launch_(std::move(launch)),
+      addresses_(std::move(addresses)),
+      grid_{launch_.extents, kernel.row_axes, kernel.vector_axis, kernel.lanes, launch_.work} {
+  if (can_sweep(threads, kernel, launch_)) touches_ = touches_of(kernel, launch_);
+}
+
+bool Launcher::can_sweep(const Threads& threads, const Kernel& kernel, const Launch& launch) {
+  if (!outgrows_caches(threads, ir::product(launch.extents) * 8)) return false;
+  if (std::ranges::count(kernel.body, Term::Gather, &Instruction::kind) > 0) return false;
+  return std::ranges::any_of(touches_of(kernel, launch), [&](const Sweep::Touch& touch) {
+    return outgrows_caches(threads, touch.stride * launch.extents[0]);
+  });
+}
+
+void Launcher::fill(std::vector<int64_t>& arguments, const Run& run) const {
+  arguments = launch_.arguments;
+  for (size_t i = 0; i < addresses_.size(); ++i)
+    arguments[launch_.pointers[i].argument] = number_of(addresses_[i].in(run));
+  for (const auto& [index, word] : launch_.scalars) arguments[index] = run.words[word];
+}
+
+void Launcher::operator()(Run& run) const {
+  fill(run.arguments, run);
+  run_kernel(*threads_, code_.function, grid_, run.arguments.data());
+}
+
+Sweep Launcher::sweep(Run& run) const {
+  std::vector<int64_t> arguments;
+  fill(arguments, run);
+  Sweep sweep{grid_.extents[0], grid_.vector_axis == 0 ? grid_.lanes : 1, touches_};
+  for (Sweep::Touch& touch : sweep.touches) touch.start = arguments[touch.start];
+  sweep.run_rows = [this, arguments = std::move(arguments)](int64_t start, int64_t end) {
+    run_rows(code_.function, grid_, arguments.data(), start, end);
+  };
+  sweep.run_whole = [this, &run] { (*this)(run); };
+  return sweep;
+}
+
+void KeepTheRest::operator()(Run& run) const {
+  const std::vector<Gap> gaps = gaps_around(bytes, replaced.in(run), element_bytes);
+  if (gaps.size() == 1) {
+    const auto [start, end] = gaps[0];
+    return copy_bytes(*threads, run.addresses[from] + start, run.addresses[to] + start,
+                      end - start);
+  }
+  copy_gaps(gaps, run.addresses[from], run.addresses[to], 0, bytes);
+}
+
+// Each byte is a row.
+Sweep KeepTheRest::sweep(Run& run) const {
+  return {
+      bytes,
+      1,
+      {{number_of(run.addresses[from]), 1, 1, false}, {number_of(run.addresses[to]), 1, 1, true}},
+      [gaps = gaps_around(bytes, replaced.in(run), element_bytes), source = run.addresses[from],
+       target = run.addresses[to]](int64_t start, int64_t end) {
+        copy_gaps(gaps, source, target, start, end);
+      },
+      [this, &run] { (*this)(run); }};
+}
+
+}  // namespace tarry::cpu

@@ -1,0 +1,59 @@
+"""Chains of loops over arrays that outgrow the caches, which the engine runs band by band."""
+
+import random
+
+import pytest
+import torch
+from support import check
+
+import tarry
+
+pytestmark = pytest.mark.filterwarnings("ignore:Tarry keeps recompiling")
+
+
+def diffuse(u):
+    for _ in range(3):
+        u[1:-1, 1:-1] += 0.1 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+    return u.sum(0)
+
+
+@pytest.fixture
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3], indirect=True)
+def test_updates_of_a_grid_are_one_wave(threads):
+    with torch.profiler.profile() as profile:
+        check(diffuse, torch.rand(1901, 1031), grad=False)
+    assert any(event.name.endswith("and 2 more") for event in profile.events())
+
+
+@pytest.mark.parametrize("threads", [2], indirect=True)
+@pytest.mark.parametrize("seed", range(12))
+def test_random_updates_of_slices(seed, threads):
+    shape = random.Random(seed).choice([(1_500_007,), (1201, 1103), (301, 67, 71)])
+
+    def program(*grids):
+        r = random.Random(seed)
+        for _ in range(6):
+            margins = [r.choice([0, 1, 2, 5, size // 5]) for size in shape]
+
+            def window(grid, margins=margins):
+                starts = [r.randint(0, margin) for margin in margins]
+                edges = zip(starts, shape, margins, strict=True)
+                return grid[tuple(slice(at, at + size - margin) for at, size, margin in edges)]
+
+            source, target = grids[0], grids[r.random() < 0.3]
+            update = window(source) * 0.5 - window(source) + window(r.choice(grids))
+            if r.random() < 0.2:
+                update = update - update.amax(-1, keepdim=True)
+            window(target).copy_(update)
+            grids = grids if target is source else grids[::-1]
+        tarry.sync()
+        return grids
+
+    check(program, torch.rand(shape), torch.rand(shape), grad=False, rtol=0, atol=0)
