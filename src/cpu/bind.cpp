@@ -8,6 +8,10 @@
 #include "cpu/launcher.h"
 #include "cpu/matmul.h"
 #include "cpu/routines.h"
+#include "cpu/streams.h"
+#include "cpu/tiles.h"
+#include "cpu/transposer.h"
+#include "cpu/winograd_transforms.h"
 #include "ir/text.h"
 
 namespace tarry::cpu {
@@ -108,9 +112,22 @@ class Binder {
     };
   }
 
+  void load_for_other_sizes(const Node& node, const std::vector<ArrayType>& operands) const {
+    const bool is_matmul = node.prim == Prim::Matmul && has_own_matmul(operands);
+    if (is_matmul || has_own_attention(node, operands)) {
+      kernels_.routines<Tiles>(operands[0].dtype);
+      kernels_.routines<Transposer>(operands[0].dtype);
+      kernels_.routines<Streams>(operands[0].dtype);
+    } else if (has_own_convolution(node, operands) && operands[0].dtype == ir::DType::F32) {
+      kernels_.routines<Tiles>(ir::DType::F32);
+      kernels_.routines<WinogradTransforms>(ir::DType::F32);
+    }
+  }
+
   Routine prepare(const Step& step) const {
     const Node& node = graph_.nodes[step.node];
     std::vector<ArrayType> operands = operand_types(graph_, step);
+    if (graph_.sizes != ir::Sizes::Fixed) load_for_other_sizes(node, operands);
     if (node.prim == Prim::Scatter) return prepare_scatter(node, operands);
     if (node.prim == Prim::Matmul && has_own_matmul(operands)) {
       return prepare_matmul(operands, kernels_, *threads_);
@@ -184,6 +201,7 @@ void join_in_wave(const Threads& threads, std::span<Program::Step> steps,
 
 std::vector<Program::Step> bind(Schedule& schedule, const Host& host, KernelCache& kernels) {
   std::vector<Code> codes = kernels.load(schedule.kernels);
+  kernels.load(schedule.spares);
   const Binder binder(schedule.graph, schedule.plan, host, kernels);
   const std::vector<Step>& steps = schedule.steps;
   std::vector<Program::Step> bound;

@@ -9,9 +9,15 @@ namespace tarry::cpu {
 
 std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
                                                            const std::vector<bool>& donatable) {
+  ir::Graph source = graph.sizes == ir::Sizes::Varying ? graph : ir::Graph();
   Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
-  return std::make_shared<Program>(schedule.plan, schedule.graph.outputs,
-                                   bind(schedule, host_, kernels_));
+  std::vector<Program::Step> steps = bind(schedule, host_, kernels_);
+  // A size may turn tiny later, and the graph's own tiny extents are then not unrolled either.
+  if (schedule.graph.sizes == ir::Sizes::Varying && !schedule.spares.empty()) {
+    source.sizes = ir::Sizes::VaryingAndTiny;
+    kernels_.load(Schedule(std::move(source), donatable, host_.jit, kernels_).spares);
+  }
+  return std::make_shared<Program>(schedule.plan, schedule.graph.outputs, std::move(steps));
 }
 
 // One module, under a comment that lists the steps.

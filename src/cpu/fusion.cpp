@@ -149,7 +149,7 @@ class Fuser {
   }
 
   int open_nest(int n, const ir::Dims& shape, const ir::Dims& order) {
-    steps_.push_back({n, Nest{Space(shape, order, !graph_.tiny_extents_vary)}});
+    steps_.push_back({n, Nest{Space(shape, order, graph_.sizes)}});
     const int step = static_cast<int>(steps_.size()) - 1;
     nest(step).terms.reserve(kUsualTerms);
     return step;
@@ -203,8 +203,9 @@ class Fuser {
       if (use.step != step) return false;
       evaluations += space.evaluations(term(use).access);
     }
-    return evaluations <= graph_.type(value).numel() || space.iterations() <= kTinyNest ||
-           evaluations * kAmortised <= space.iterations();
+    if (evaluations <= graph_.type(value).numel()) return true;
+    return graph_.sizes == ir::Sizes::Fixed &&
+           (space.iterations() <= kTinyNest || evaluations * kAmortised <= space.iterations());
   }
 
   bool try_inline(const Node& node) {

@@ -50,7 +50,7 @@ ir::Graph widen_products(ir::Graph graph, const Target& target) {
     return product.to(type.dtype).id();
   });
   ir::Graph rewritten = ir::remove_dead_code(std::move(builder).finish(outputs));
-  rewritten.tiny_extents_vary = graph.tiny_extents_vary;
+  rewritten.sizes = graph.sizes;
   return rewritten;
 }
 

@@ -86,7 +86,8 @@ class KernelMaker {
     if (!across_rows) {
       ir::Dims columns(launch_.extents.begin() + order_.rows, launch_.extents.end());
       columns.back() = static_cast<int64_t>(runtime::round_up(columns.back(), lanes));
-      kernel_.has_scratch = ir::product(columns) <= kScratchColumns;
+      kernel_.has_scratch =
+          variation.value_or(Variation()).scratch && ir::product(columns) <= kScratchColumns;
     }
   }
 
@@ -103,7 +104,8 @@ class KernelMaker {
       patterns_.push_back(strides);
       Pattern& pattern = kernel_.patterns.emplace_back();
       for (int a = 0; a < kernel_.axes; ++a) {
-        const bool is_short = strides[a] <= 2 && strides[a] > 0 && a == kernel_.vector_axis;
+        const int64_t longest = graph_.sizes == ir::Sizes::VaryingAndTiny ? 1 : 2;
+        const bool is_short = strides[a] <= longest && strides[a] > 0 && a == kernel_.vector_axis;
         pattern.push_back(strides[a] == 0   ? kZeroStride
                           : !is_short       ? add_argument(strides[a])
                           : strides[a] == 1 ? kUnitStride

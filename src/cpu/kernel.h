@@ -85,6 +85,7 @@ struct Launch {
 struct Variation {
   int vectorised = -1;  // which loop
   bool wide = false;
+  bool scratch = true;  // if the columns fit
 };
 
 // If `staged`, the root is stored densely in the staging block, in the order of its axes.

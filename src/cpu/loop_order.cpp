@@ -11,6 +11,7 @@ constexpr double kGatherCostPerLane = 1.5;
 constexpr double kEveryOtherCost = 4;
 constexpr double kInstructionCost = 0.3;
 constexpr double kHorizontalCost = 12;
+constexpr int64_t kLongExtent = 1024;
 
 bool merges(const Loop& outer, const Loop& inner) {
   if (outer.axis.column != inner.axis.column) return false;
@@ -72,10 +73,13 @@ LoopOrder order_loops(const std::vector<Axis>& axes, const std::vector<Access>& 
   order.rows =
       static_cast<int>(std::ranges::count_if(loops, [](const Loop& l) { return !l.axis.column; }));
 
+  std::vector<Loop> weighed = vectorised == kBestIfLong ? loops : std::vector<Loop>();
+  for (Loop& loop : weighed) loop.axis.extent = kLongExtent;
+  const std::vector<Loop>& costed = weighed.empty() ? loops : weighed;
   int best = 0;
   double least = std::numeric_limits<double>::infinity();
   for (int i = 0; i < std::ssize(loops); ++i) {
-    const double cost = cost_of(loops[i], loops, lanes, instructions);
+    const double cost = cost_of(costed[i], costed, lanes, instructions);
     if (loops[i].axis.extent == 1 || cost > least) continue;
     best = i;
     least = cost;

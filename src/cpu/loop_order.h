@@ -20,6 +20,9 @@ struct LoopOrder {
   bool all_contiguous = true;  // whether the vector loop has only strides of 0 and 1
 };
 
+// For `vectorised`: the loop that would be best if all were long.
+inline constexpr int kBestIfLong = -2;
+
 // `accesses` are those that touch memory or give positions. The best loop is vectorised, unless
 // `vectorised` names one.
 LoopOrder order_loops(const std::vector<Axis>& axes, const std::vector<Access>& accesses, int lanes,

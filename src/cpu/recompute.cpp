@@ -38,6 +38,7 @@ std::vector<Cheapness> find_cheap_values(const ir::Graph& graph) {
   const std::vector<bool> stored = find_stored(graph);
   std::vector<Cheapness> cheap(graph.values.size(), Cheapness::Costly);
   std::vector<Effort> efforts(graph.values.size());
+  const bool sizes_vary = graph.sizes != ir::Sizes::Fixed;
   for (const ir::Node& node : graph.nodes) {
     for (ValueId v = node.result; v < node.result + node.result_count; ++v) {
       efforts[v] = {0, graph.type(v).bytes()};
@@ -50,7 +51,9 @@ std::vector<Cheapness> find_cheap_values(const ir::Graph& graph) {
       const bool repeats = graph.type(value).numel() > graph.type(node.operands[0]).numel();
       // A costly value that is repeated is hoisted or stored, so it does not weigh on its users.
       const int cost = repeats && base.cost > kCheapCost ? 0 : base.cost;
-      efforts[value] = {cost, std::min(base.bytes_read, graph.type(value).bytes())};
+      const int64_t bytes = std::min(base.bytes_read, graph.type(value).bytes());
+      // How often it repeats may vary, and must then decide nothing. Nor must a table's size.
+      efforts[value] = {cost, sizes_vary && repeats ? std::min<int64_t>(bytes, 1) : bytes};
     } else if (node.family() == Family::Pointwise || node.family() == Family::Indexed ||
                node.family() == Family::Reduction) {
       if (stored[value]) continue;
@@ -62,6 +65,7 @@ std::vector<Cheapness> find_cheap_values(const ir::Graph& graph) {
         effort.bytes_read += efforts[*it].bytes_read;
       }
       const int64_t bytes = graph.type(value).bytes();
+      if (sizes_vary && node.prim == Prim::Gather) effort.bytes_read = 2 * bytes;
       if (graph.type(value).rank() == 0 && effort.bytes_read == 0 && effort.cost <= kFreeCost) {
         cheap[value] = Cheapness::Free;
       } else if (effort.cost <= kCheapCost && effort.bytes_read <= bytes + bytes / 4) {

@@ -70,7 +70,7 @@ class Joiner {
     std::vector<ValueId> outputs;
     for (ValueId output : graph_.outputs) outputs.push_back(translate(output).id());
     Graph joined = ir::remove_dead_code(std::move(builder_).finish(outputs));
-    joined.tiny_extents_vary = graph_.tiny_extents_vary;
+    joined.sizes = graph_.sizes;
     return joined;
   }
 

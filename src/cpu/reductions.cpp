@@ -13,18 +13,21 @@ using ir::Expr;
 
 constexpr int64_t kFewResults = 4;
 constexpr int64_t kLongReduction = int64_t{1} << 17;
+// Where sizes vary, sharing takes new kernels, which only one this long soon pays for.
+constexpr int64_t kVeryLongReduction = int64_t{1} << 22;
 constexpr int64_t kParts = 32;
 
 bool is_tiny(const ir::Graph& graph, const ir::Node& node) {
   const int64_t results = graph.type(node.result).numel();
-  return !graph.tiny_extents_vary && results > 1 &&
+  return graph.sizes != ir::Sizes::VaryingAndTiny && results > 1 &&
          graph.type(node.operands[0]).numel() <= kTinyExtent * results;
 }
 
 // The outermost reduced dimension that is long enough to share out, or -1.
 int64_t dim_to_share(const ir::Graph& graph, const ir::Node& node) {
   const ir::Type& operand = graph.type(node.operands[0]);
-  if (graph.type(node.result).numel() >= kFewResults || operand.numel() < kLongReduction) return -1;
+  const int64_t least = graph.sizes == ir::Sizes::Fixed ? kLongReduction : kVeryLongReduction;
+  if (graph.type(node.result).numel() >= kFewResults || operand.numel() < least) return -1;
   const auto dim =
       std::ranges::find_if(node.attrs, [&](int64_t d) { return operand.shape[d] >= kParts; });
   return dim == node.attrs.end() ? -1 : *dim;
@@ -76,7 +79,7 @@ ir::Graph reshape_reductions(ir::Graph graph) {
     return share(node.prim, x, node.attrs, dim_to_share(graph, node), shape).id();
   });
   ir::Graph reshaped = ir::remove_dead_code(std::move(builder).finish(outputs));
-  reshaped.tiny_extents_vary = graph.tiny_extents_vary;
+  reshaped.sizes = graph.sizes;
   return reshaped;
 }
 

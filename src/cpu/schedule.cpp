@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/halves.h"
+#include "cpu/loop_order.h"
 #include "cpu/recurrences.h"
 #include "cpu/reductions.h"
 #include "ir/text.h"
@@ -15,14 +16,27 @@ constexpr size_t kNamedPrims = 4;
 // In vector instructions: some microseconds, of which a kernel from LLVM costs a thousand.
 constexpr int64_t kSmallNest = 20'000;
 
-// A small nest makes do with a kernel that other extents have already paid for.
+// A small nest makes do with a kernel that other extents have already paid for. So does any nest
+// whose sizes vary, which the first time also orders the kernels that suit it when it is large.
 std::pair<Kernel, Launch> choose_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
-                                        const Target& target, KernelCache& known) {
+                                        const Target& target, KernelCache& known,
+                                        std::vector<Kernel>& spares) {
+  const auto make = [&](Variation how) { return make_kernel(graph, nest, staged, target, how); };
   auto best = make_kernel(graph, nest, staged, target);
+  if (graph.sizes != ir::Sizes::Fixed) {
+    auto general = make({kBestIfLong, true, false});
+    const bool is_new = !known.has(general.first);
+    if (!is_new && known.has(best.first)) return best;
+    auto usual = make({kBestIfLong, true, true});
+    if (!is_new) return known.has(usual.first) ? std::move(usual) : std::move(general);
+    spares.push_back(std::move(general.first));
+    spares.push_back(std::move(usual.first));
+    return best;
+  }
   if (best.second.work > kSmallNest || known.has(best.first)) return best;
   for (int loop = 0; loop < best.first.axes; ++loop) {
     for (const bool wide : {false, true}) {
-      auto other = make_kernel(graph, nest, staged, target, Variation{loop, wide});
+      auto other = make({loop, wide});
       if (known.has(other.first)) return other;
     }
   }
@@ -45,7 +59,7 @@ Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& ji
   for (size_t s = 0; s < steps.size(); ++s) {
     if (!steps[s].nest) continue;
     auto [kernel, launch] =
-        choose_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target(), known);
+        choose_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target(), known, spares);
     kernels.push_back(std::move(kernel));
     launches.push_back(std::move(launch));
   }

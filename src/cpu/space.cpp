@@ -14,7 +14,8 @@ constexpr size_t kUsualAccesses = 4;
 
 }  // namespace
 
-Space::Space(const ir::Dims& shape, const ir::Dims& order, bool may_unroll) {
+Space::Space(const ir::Dims& shape, const ir::Dims& order, ir::Sizes sizes)
+    : sizes_vary_(sizes != ir::Sizes::Fixed) {
   axes_.reserve(order.size() + 1);
   accesses_.reserve(kUsualAccesses);
   for (int64_t dim : order) {
@@ -22,7 +23,8 @@ Space::Space(const ir::Dims& shape, const ir::Dims& order, bool may_unroll) {
     source_dims_.push_back(dim);
     axes_.push_back({shape[dim]});
   }
-  if (may_unroll && axes_.size() > 1) axes_.back().unrolled = axes_.back().extent <= kTinyExtent;
+  if (sizes != ir::Sizes::VaryingAndTiny && axes_.size() > 1)
+    axes_.back().unrolled = axes_.back().extent <= kTinyExtent;
   accesses_.push_back({ir::Dims(axes_.size())});
 }
 
@@ -95,7 +97,7 @@ bool Space::is_per_row(AccessId access) const {
 // Makes columns of the axes that `per_row` ignores.
 bool Space::divide(AccessId per_row, bool take_unrolled) {
   const int64_t rows = iterations() / ignored(per_row, true);
-  if (rows < kFewestRows && iterations() > kSmallSpace) return false;
+  if (sizes_vary_ ? rows == 1 : rows < kFewestRows && iterations() > kSmallSpace) return false;
   for (size_t a = 0; a < axes_.size(); ++a) {
     if (accesses_[per_row].strides[a] != 0 || (axes_[a].unrolled && !take_unrolled)) continue;
     axes_[a].column = true;

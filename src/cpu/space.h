@@ -36,7 +36,7 @@ class Space {
   static constexpr AccessId kFixed = 0;
 
   // One axis for each dimension of `order` whose extent is not 1.
-  Space(const ir::Dims& shape, const ir::Dims& order, bool may_unroll);
+  Space(const ir::Dims& shape, const ir::Dims& order, ir::Sizes sizes);
 
   const std::vector<Axis>& axes() const { return axes_; }
   const Access& operator[](AccessId id) const { return accesses_[id]; }
@@ -71,6 +71,7 @@ class Space {
   bool is_per_row(AccessId access) const;
   bool divide(AccessId per_row, bool take_unrolled);
 
+  bool sizes_vary_;
   ir::Dims source_dims_;
   std::vector<Axis> axes_;
   std::vector<Access> accesses_;

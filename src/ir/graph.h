@@ -42,14 +42,20 @@ struct Value {
   int32_t node = 0;
 };
 
+// Whether a graph stands for a family, whose other members are to need no code of their own.
+enum class Sizes : uint8_t {
+  Fixed,
+  Varying,
+  VaryingAndTiny,  // some tiny extents are accidents of one call, so none is to be unrolled
+};
+
 struct Graph {
   std::vector<Node> nodes;
   std::vector<Value> values;
   std::vector<ValueId> outputs;
   ValueId token = kNoValue;  // the last effect; a root, like the outputs
 
-  // Some of its tiny extents are accidents of one call, so code is not to be specialised on any.
-  bool tiny_extents_vary = false;
+  Sizes sizes = Sizes::Fixed;
 
   const Type& type(ValueId value) const { return values[value].type; }
   const Node& producer(ValueId value) const { return nodes[values[value].node]; }

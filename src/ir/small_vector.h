@@ -138,12 +138,12 @@ class SmallVector {
   }
 
   void release() {
-    if (capacity_ > kInPlace) delete[] data_;
+    if (data_ != few_.data()) delete[] data_;
   }
 
   void take(SmallVector& other) {
     few_ = other.few_;
-    data_ = other.capacity_ > kInPlace ? other.data_ : few_.data();
+    data_ = other.data_ == other.few_.data() ? few_.data() : other.data_;
     size_ = other.size_;
     capacity_ = other.capacity_;
     other.data_ = other.few_.data();

@@ -108,11 +108,7 @@ class Replayer {
 
     auto captured = std::make_shared<Captured>(Captured{nullptr, {}, std::move(named)});
     const auto trace = [&](const std::vector<at::Tensor>& stand_ins) {
-      // Dynamo passes each symbolic size as an integer.
-      trace::Capture::current()->tape->tiny_extents_vary =
-          std::any_of(arguments.begin(), arguments.end(), [](py::handle x) {
-            return PyLong_CheckExact(x.ptr()) && x > py::int_(1) && x <= py::int_(cpu::kTinyExtent);
-          });
+      trace::Capture::current()->tape->sizes = sizes_of(arguments);
       py::list given;
       auto next = stand_ins.begin();
       for (const py::handle argument : arguments)
@@ -131,11 +127,25 @@ class Replayer {
     return captures_.insert(std::move(key), captured);
   }
 
+  // Dynamo passes each symbolic size as an integer. The kernels that were made for a first call
+  // with tiny ones serve all later calls.
+  ir::Sizes sizes_of(const py::list& arguments) {
+    ir::Sizes sizes = first_sizes_.value_or(ir::Sizes::Fixed);
+    for (const py::handle x : arguments) {
+      if (!PyLong_CheckExact(x.ptr())) continue;
+      const bool tiny = x > py::int_(1) && x <= py::int_(cpu::kTinyExtent);
+      sizes = std::max(sizes, tiny ? ir::Sizes::VaryingAndTiny : ir::Sizes::Varying);
+    }
+    if (!first_sizes_) first_sizes_ = sizes;
+    return sizes;
+  }
+
   py::object trace_;
   std::string name_;
   int device_;
   std::vector<bool> on_host_;
   bool absolute_;
+  std::optional<ir::Sizes> first_sizes_;
   runtime::Lru<std::vector<int64_t>, std::shared_ptr<Captured>, WordsHash> captures_{kMostLayouts};
 };
 

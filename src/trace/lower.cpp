@@ -74,7 +74,7 @@ class Lowerer {
 
   ir::Graph finish(const ir::ValueIds& outputs) && {
     ir::Graph graph = ir::hoist_failures(ir::remove_dead_code(std::move(builder_).finish(outputs)));
-    graph.tiny_extents_vary = tape_.tiny_extents_vary;
+    graph.sizes = tape_.sizes;
     ir::verify(graph);
     return graph;
   }

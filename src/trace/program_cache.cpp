@@ -8,7 +8,8 @@ namespace tarry::trace {
 
 GraphKey::GraphKey(const Tape& tape, int backend) {
   words.reserve(5 * tape.entries().size() + tape.slots().size());
-  words.insert(words.end(), {backend, tape.tiny_extents_vary, std::ssize(tape.entries())});
+  words.insert(words.end(),
+               {backend, static_cast<int64_t>(tape.sizes), std::ssize(tape.entries())});
   for (const Entry& entry : tape.entries()) {
     words.push_back(static_cast<int64_t>(entry.signature->id));
     hash = mix(hash, entry.signature->fingerprint);

@@ -82,7 +82,7 @@ class Tape {
   // By entry: whether one of the `wanted` slots, or an effect, depends on it.
   std::vector<bool> needed_entries(std::vector<bool> wanted, bool with_effects = true) const;
 
-  bool tiny_extents_vary = false;  // see ir::Graph
+  ir::Sizes sizes = ir::Sizes::Fixed;
 
  private:
   std::vector<Entry> entries_;

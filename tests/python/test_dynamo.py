@@ -119,6 +119,39 @@ def test_a_new_size_costs_a_plan_and_no_kernel(device):
         tarry.metrics.clear()
 
 
+def attend(x):
+    heads = x.view(len(x), -1, 2, 8).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).reshape(x.shape)
+    return F.layer_norm(x + mixed, (16,)) @ x[0, :1].t().expand(16, 16).contiguous()
+
+
+def convolve(x):
+    weight = torch.arange(16 * 16 * 9.0).view(16, 16, 3, 3).sin() / 10
+    return F.conv2d(x, weight, padding=1).relu().mean((2, 3))
+
+
+@pytest.mark.parametrize("first", [3, 11])
+@pytest.mark.parametrize(
+    "function,shape,largest",
+    [
+        (lambda x: (x.sin() * 2).sum(), [None], 300_007),
+        (lambda x: (x * 2).softmax(-1), [40, None], 50_000),
+        (lambda x: x - x.mean(0) * x.sum(1, keepdim=True), [None, 3], 70_001),
+        (attend, [4, None, 16], 700),
+        (convolve, [None, 16, 5, 5], 300),
+    ],
+)
+def test_no_threshold_costs_a_kernel(function, shape, largest, first, empty_caches):
+    torch._dynamo.reset()
+    ours = compiled(function)
+    for i, size in enumerate([first, 5, 2, 17, 129, largest, 7]):
+        x = torch.randn([size if extent is None else extent for extent in shape])
+        torch._dynamo.mark_dynamic(x, shape.index(None))
+        assert_same(ours(x), function(x), rtol=1e-3, atol=1e-3)
+        assert i == 0 or count("KernelCompile") == 0, size
+        tarry.metrics.clear()
+
+
 def test_pending_arguments_and_other_pending_work_run_once():
     function = compiled(lambda x: x.add_(1) * 2)
     x, other = X.to("xla"), X.to("xla")
