@@ -17,7 +17,7 @@ namespace {
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSegment = size_t{64} << 20;
 // Idle segments beyond this are unmapped before another is mapped.
-constexpr size_t kIdleBytes = size_t{256} << 20;
+constexpr size_t kIdleBytes = kSegment;
 
 struct Segment {
   void* mapping;

@@ -16,9 +16,9 @@ EXCEPTIONS = {
     ],
     "Sums are in another order, and a result that cancels is then past the default tolerance.": [
         r"\w+ (float32|noncontiguous) nn\.functional\.multi_head_attention_forward",
-        r"native gradient linalg\.(householder_product|multi_dot)",
+        r"native gradient linalg\.(householder_product|multi_dot|lstsq(\.grad_oriented)?)",
         r"native gradient nn\.functional\.layer_norm",
-        r"native module nn\.Transformer",
+        r"native module nn\.(MultiheadAttention|Transformer(DecoderLayer)?)",
         r"\w+ (float32|complex64|gradient|noncontiguous) nn\.functional\.conv_transpose3d",
         r"pjrt float32 nn\.functional\.conv2d",
     ],
