@@ -1,6 +1,7 @@
 // Strided views, which XLA lacks, as its slices and reshapes; and gathers and scatters.
 #include <algorithm>
 #include <optional>
+#include <unordered_set>
 
 #include "hlo/primitives.h"
 
@@ -125,7 +126,32 @@ int replacing(const Array& like) {
                             [](const Arrays& x) { return Arrays{x[1]}; });
 }
 
-Array update_slice(const Array& x, const Array& update, const Arrays& starts) {
+// Whether a loop that XLA fuses to compute `update` could read `x`.
+bool may_read(const Array& update, Array x) {
+  constexpr size_t kMostVisited = 2048;
+  Writer& w = x.writer();
+  while (w.producer(x).op == Op::Reshape) x = Array{w, w.producer(x).operands[0]};
+  std::unordered_set<const Instruction*> seen;
+  for (Arrays open{update}; !open.empty();) {
+    const Instruction& next = w.producer(open.back());
+    open.pop_back();
+    if (&next == &w.producer(x) || seen.size() > kMostVisited) return true;
+    if (next.op == Op::Dot || !seen.insert(&next).second) continue;
+    for (const auto operand : next.operands) open.push_back(Array{w, operand});
+  }
+  return false;
+}
+
+// XLA's CPU compiler updates in place even while it reads other places of the same array, so an
+// update that `overlaps` goes into a blank one first.
+Array update_slice(const Array& x, const Array& update, const Arrays& starts,
+                   bool overlaps = false) {
+  if (overlaps) {
+    Writer& w = x.writer();
+    const Array blank = w.integer(Element::Pred, 0).expand(x.dims());
+    return where(update_slice(blank, w.integer(Element::Pred, 1).expand(update.dims()), starts),
+                 update_slice(blank.to(x.element()), update, starts), x);
+  }
   Arrays operands{x, update};
   operands.insert(operands.end(), starts.begin(), starts.end());
   return x.writer().add(Op::DynamicUpdate, x.shape(), operands);
@@ -135,11 +161,13 @@ Array write_core(const Array& flat, const Array& update, const ir::Strided& layo
                  const Array& shift) {
   Writer& w = flat.writer();
   const Array start = start_of(flat, layout, shift);
-  if (layout.is_contiguous()) return update_slice(flat, update.reshape({update.numel()}), {start});
+  const bool overlaps = may_read(update, flat);
+  if (layout.is_contiguous())
+    return update_slice(flat, update.reshape({update.numel()}), {start}, overlaps);
   if (const auto box = shift ? std::nullopt : find_box(layout, flat.numel())) {
     Arrays starts;
     for (int64_t each : box->starts) starts.push_back(w.integer(Element::S64, each));
-    return update_slice(flat.reshape(box->whole), update.reshape(box->sizes), starts);
+    return update_slice(flat.reshape(box->whole), update.reshape(box->sizes), starts, overlaps);
   }
   if (update.numel() * kSparse < layout.span()) {
     const bool has_runs = layout.strides.back() == 1;
@@ -151,7 +179,7 @@ Array write_core(const Array& flat, const Array& update, const ir::Strided& layo
   }
   const Array replaced = spread(w.integer(Element::Pred, 1).expand(layout.shape), layout);
   return update_slice(flat, where(replaced, spread(update, layout), window(flat, layout, shift)),
-                      {start});
+                      {start}, overlaps);
 }
 
 // Indexing along `dim`, in XLA's terms. A dimension along which the index varies is a batch, and is

@@ -259,3 +259,14 @@ def test_special_values(name):
 def test_ops_without_a_lowering_work(function, jit):
     check(lambda x: function(x * 2), X, lowered=False, rtol=1e-4, atol=1e-4)
     assert unlowered()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+@pytest.mark.parametrize("length,start,count", [(17, 6, 7), (130, 8, 95)])
+def test_a_slice_is_written_from_one_that_overlaps_it(length, start, count, dtype):
+    def shift(x):
+        x.copy_(x.flip(0))
+        x.narrow(0, start, count).copy_(-x.narrow(0, 0, count))
+        return x
+
+    check(shift, torch.arange(length).to(dtype), grad=False)
