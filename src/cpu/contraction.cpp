@@ -94,20 +94,20 @@ class Worker {
     for (int64_t i = 0; i < rows; i += kTileRows) {
       for (int64_t j = 0; j < n; j += width_) {
         const int64_t columns = padded(std::min(width_, n - j));
-        const void* addend = first ? static_cast<const void*>(kZeros.data()) : sums.at(i, j);
         const Tile call{a_.data + group_ * a_.group,
                         0,
                         0,
                         panels + j * k,
                         columns,
-                        addend,
-                        first ? 0 : sums.row,
+                        first ? nullptr : sums.at(i, j),
+                        sums.row,
                         sums.at(i, j),
                         sums.row,
                         std::min(kTileRows, rows - i),
                         columns,
                         k,
-                        panels + j * k,
+                        nullptr,
+                        nullptr,
                         rows_.data() + i,
                         steps_.data()};
         kernels_.tiles->run(call);

@@ -74,6 +74,21 @@ struct Batch {
   }
 };
 
+// Copies a slab of a transposed matrix so that each tile's part is contiguous, `stride` apart.
+template <class T>
+void pack_slab(Matrix<const T> a, int64_t rows, int64_t depth, T* to, int64_t stride) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  const int64_t whole = rows / kTileRows;
+  for (int64_t k = 0; k < depth; ++k, to += kTileRows) {
+    for (int64_t i = 0; i < rows + kLine - 1; i += kLine)
+      __builtin_prefetch(a.at(i, k + kRowsAhead), 0, 2);
+    const T* const from = a.at(0, k);
+    for (int64_t t = 0; t < whole; ++t)
+      std::memcpy(to + t * stride, from + t * kTileRows, kTileRows * sizeof(T));
+    for (int64_t i = whole * kTileRows; i < rows; ++i) to[whole * stride + i % kTileRows] = from[i];
+  }
+}
+
 // Products with `b` packed. A task is one slab of rows against one block of `b`, and the blocks of
 // depth are taken one after another.
 template <class T>
@@ -133,7 +148,8 @@ class Packed {
     const bool is_last = k0 + depth_ >= batch_.first.k;
     Workspace workspace;
     T* const memory = workspace.take<T>(depth_ * columns_);
-    const Matrix<T> copy{workspace.take<T>(depth_ * kSlabRows), 1, kSlabRows};
+    const int64_t tile_size = spread<T>(depth_ * kTileRows);
+    T* const copy = workspace.take<T>(kSlabRows / kTileRows * tile_size);
     const int64_t stride = spread<T>(swaps_ ? batch_.first.m : 0);
     const Matrix<T> own_sums{workspace.take<T>(kSlabRows * stride), stride, 1};
     int64_t packed = -1;
@@ -148,11 +164,9 @@ class Packed {
       }
       const int64_t slab = block / blocks_ % bands_ * slabs_ + task % slabs_;
       const auto [i, rows] = range(p.m, swaps_ ? kSlabRows : kTileRows, slab, bands_ * slabs_);
-      Matrix<const T> a = p.a.from(i, 0);
-      if (a.row == 1 && a.column > kSlabRows && rows > kTileRows) {
-        copy_rows(a.transposed(), p.k, rows, copy.transposed());
-        a = copy.read();
-      }
+      const Matrix<const T> a = p.a.from(i, 0);
+      const bool copies = a.row == 1 && a.column > kSlabRows && rows > kTileRows;
+      if (copies) pack_slab(a, rows, p.k, copy, tile_size);
       Matrix<T> sums = p.c.from(i, 0);
       if (swaps_) {
         const int64_t j = edge_of(batch_.first.m, tiles.width, block % blocks_, blocks_);
@@ -160,8 +174,13 @@ class Packed {
         sums = k0 == 0 && is_last ? own_sums : Matrix<T>{sums_, stride, 1}.from(row, j);
       }
       const Matrix<const T> bias = swaps_ ? Matrix<const T>() : p.bias.from(i, 0);
-      Panels<T>(tiles, memory, p.k, p.n)
-          .multiply(a, k0 == 0 ? bias : sums.read(), sums, rows, p.n, p.k, &ahead);
+      const Matrix<const T> addend = k0 == 0 ? bias : sums.read();
+      const Panels<T> panels(tiles, memory, p.k, p.n);
+      for (int64_t r = 0; r < rows; r += kTileRows) {
+        panels.multiply(
+            copies ? Matrix<const T>{copy + r / kTileRows * tile_size, 1, kTileRows} : a.from(r, 0),
+            addend.from(r, 0), sums.from(r, 0), std::min(kTileRows, rows - r), p.n, p.k, &ahead);
+      }
       if (!swaps_ || !is_last) continue;
       kernels_.transposer->transpose(sums.read(), rows, p.n, p.c.from(i, 0).transposed());
       add_rows(p.bias.from(i, 0).transposed(), p.n, rows, p.c.from(i, 0).transposed());

@@ -82,11 +82,10 @@ template <class T>
 [[gnu::always_inline]] inline void run_tile(const Tiles& tiles, Matrix<const T> a,
                                             Matrix<const T> b, Matrix<const T> addend, Matrix<T> c,
                                             int64_t rows, int64_t columns, int64_t depth,
-                                            const void* ahead = nullptr) {
-  tiles.run({a.data, a.row, a.column, b.data, b.row,
-             addend.data ? static_cast<const void*>(addend.data) : kZeros.data(),
-             addend.data ? addend.row : 0, c.data, c.row, rows, columns, depth,
-             ahead ? ahead : b.data});
+                                            const void* ahead = nullptr,
+                                            const void* next_a = nullptr) {
+  tiles.run({a.data, a.row, a.column, b.data, b.row, addend.data, addend.row, c.data, c.row, rows,
+             columns, depth, ahead, next_a});
 }
 
 template <class T>
@@ -129,7 +128,7 @@ class Panels {
       for (int64_t j = 0; j < columns; j += width_) {
         run_tile(*tiles_, a.from(i, 0), panel(j).read(), addend.from(i, j), c.from(i, j),
                  std::min(kTileRows, rows - i), std::min(width_, columns - j), depth,
-                 ahead ? ahead->next(depth) : nullptr);
+                 ahead ? ahead->next(depth) : nullptr, j == 0 ? a.at(i + kTileRows, 0) : nullptr);
       }
     }
   }

@@ -25,9 +25,19 @@ Reg RoutineEmitter::member(size_t offset, std::string_view type) {
   return known;
 }
 
+Reg RoutineEmitter::reread(size_t offset, std::string_view type) {
+  const Reg place = advance({"%arguments", "ptr"}, "i8", integer(static_cast<int64_t>(offset)));
+  return assign(type, 1, "load volatile ", type, ", ", place.typed());
+}
+
 void RoutineEmitter::prefetch(const Reg& address, int level) {
   call("llvm.prefetch.p0", {},
        {address, integer(0, "i32"), integer(4 - level, "i32"), integer(1, "i32")});
+}
+
+Reg RoutineEmitter::opaque(const Reg& x) {
+  return assign(x.element, 1, "call ", x.element, R"( asm "", "=r,0"()", x.typed(),
+                ") nounwind readnone");
 }
 
 Reg RoutineEmitter::first_lanes(const Reg& count) {

@@ -44,6 +44,8 @@ class RoutineEmitter : public Writer {
   Reg pointer(size_t offset) { return member(offset, "ptr"); }
   Reg number(size_t offset) { return member(offset, "i64"); }
   Reg member(size_t offset, std::string_view type);
+  // Reads it here, so that it needs no register until now.
+  Reg reread(size_t offset, std::string_view type);
   Reg entry(const Reg& table, const Reg& i) { return load(advance(table, "i64", i), "i64", 1); }
 
   Reg at(const Reg& base, const Reg& elements) { return advance(base, element, elements); }
@@ -54,6 +56,10 @@ class RoutineEmitter : public Writer {
   Reg broadcast(const Reg& from) { return splat(load(from, element, 1), lanes); }
   Reg constant(double value) { return splat(real(value, element), lanes); }
   void prefetch(const Reg& address, int level = 1);
+  // An address or a number, of which LLVM is to know nothing. Left to itself, it gives each access
+  // of an unrolled loop a register of its own, and then spills them.
+  Reg opaque(const Reg& x);
+  Reg is_set(const Reg& pointer) { return compare("icmp ne", pointer, {"null", "ptr"}); }
 
   Reg first_lanes(const Reg& count);
   // Covers `count` elements with whole vectors, and then a masked one if need be.

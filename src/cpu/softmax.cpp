@@ -85,7 +85,7 @@ class RowEmitter {
   // Scaled and masked, with minus infinity past the last that is visible.
   void for_scores(const std::function<void(const Reg& j, const Reg& score)>& body) {
     const Reg mask = row_of(offsetof(Rows, mask), offsetof(Rows, mask_row));
-    const Reg has_mask = e_.compare("icmp ne", e_.pointer(offsetof(Rows, mask)), {"null", "ptr"});
+    const Reg has_mask = e_.is_set(e_.pointer(offsetof(Rows, mask)));
     e_.for_vectors(visible_, [&](const Reg& j, const Reg& lanes) {
       const Writer::Variable score =
           e_.variable(e_.op("fmul", e_.vector(e_.at(scores_, j)), scale_));

@@ -17,15 +17,17 @@ struct Tile {
   int64_t a_step;
   const void* b;
   int64_t b_row;
-  const void* addend;
+  const void* addend;  // or null
   int64_t addend_row;
   void* c;
   int64_t c_row;
   int64_t rows;
   int64_t columns;
   int64_t depth;
-  // A line from here on is fetched for every two steps of depth, for whatever comes next.
+  // Each is null, or is fetched meanwhile: a line for every two steps of depth, and the next tile's
+  // `a`.
   const void* ahead;
+  const void* next_a;
   // An indexed tile finds a[i, k] at row_offsets[i] + step_offsets[k] instead.
   const int64_t* row_offsets;
   const int64_t* step_offsets;
@@ -37,8 +39,13 @@ class Tiles : public RoutineKernels {
 
   void run(const Tile& tile) const {
     const int64_t vectors = (tile.columns + lanes - 1) >> lane_bits_;
-    const bool is_short = vectors * lanes == width && tile.rows <= 2 * std::ssize(short_);
-    (is_short ? short_[(tile.rows - 1) / 2] : by_vectors_[vectors - 1])(&tile);
+    const bool is_wide = vectors * lanes == width;
+    if (tile.rows == kTileRows) {
+      if (tile.a_step == 1) return of_rows_[vectors - 1](&tile);
+      if (tile.a_row == 1 && is_wide) return of_columns_(&tile);
+    }
+    const bool is_short = is_wide && tile.rows <= 2 * std::ssize(short_);
+    (is_short ? short_[(tile.rows - 1) / 2] : any_[vectors - 1])(&tile);
   }
 
   int64_t width = 0;  // the most columns
@@ -50,7 +57,9 @@ class Tiles : public RoutineKernels {
   using Function = void (*)(const Tile*);
 
   int lane_bits_ = 0;
-  std::array<Function, 4> by_vectors_{};
+  std::array<Function, 4> any_{};  // by the number of vectors
+  std::array<Function, 4> of_rows_{};
+  Function of_columns_ = nullptr;
   std::array<Function, 2> short_{};  // of the full width, with two rows and with four
 };
 

@@ -182,6 +182,15 @@ void Writer::loop(const Reg& start, const Reg& end, int64_t step,
   });
 }
 
+void Writer::repeat(const std::function<Reg()>& body) {
+  const std::string name = concat("repeat", next_++);
+  line("br label %", name);
+  label(name);
+  const Reg again = body();
+  line("br ", again.typed(), ", label %", name, ", label %", name, ".after");
+  label(name + ".after");
+}
+
 void Writer::at_entry(const std::function<void()>& body) {
   std::swap(head_, body_);
   body();

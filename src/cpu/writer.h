@@ -79,6 +79,8 @@ class Writer {
 
   void loop(const Reg& start, const Reg& end, int64_t step,
             const std::function<void(const Reg&)>& body);
+  // Runs `body` until it gives false.
+  void repeat(const std::function<Reg()>& body);
   void when(const Reg& condition, const std::function<void()>& body);
   // Puts straight-line code at the start of the function.
   void at_entry(const std::function<void()>& body);
