@@ -145,6 +145,14 @@ class Binder {
     }};
   }
 
+  // The input that a product takes its weights from and the program leaves as it is, or -1.
+  int weights_of(const Step& step) const {
+    const Prim prim = graph_.nodes[step.node].prim;
+    if (prim != Prim::Matmul && prim != Prim::Convolution) return -1;
+    const Block& weights = plan_.blocks[block(step.operands[1].value)];
+    return weights.kind == Block::Input && weights.donated_at < 0 ? weights.input : -1;
+  }
+
   Action invoke(const Step& step, std::vector<Address> addresses,
                 std::vector<BlockId> adopted) const {
     const Node& node = graph_.nodes[step.node];
@@ -157,9 +165,10 @@ class Binder {
       };
     } else {
       if (adopted.empty()) addresses.push_back({block(node.result)});
-      body = [routine = prepare(step), operand_count](Run& run) {
+      body = [routine = prepare(step), operand_count, weights = weights_of(step)](Run& run) {
         const std::span pointers(run.pointers);
-        routine.run({pointers.first(operand_count), pointers.subspan(operand_count), run.results});
+        routine.run({pointers.first(operand_count), pointers.subspan(operand_count), run.results,
+                     weights < 0 ? nullptr : runtime::Derivatives::of(*run.given.inputs[weights])});
       };
     }
     return [body = std::move(body), addresses = std::move(addresses),

@@ -11,6 +11,7 @@ struct Array {
   T* data;
   ir::Strided layout;
   runtime::BufferRef owner;
+  runtime::Derivatives* derivatives = nullptr;  // of weights that may be kept
 
   Array<const T> read() const { return {data, layout, owner}; }
 };

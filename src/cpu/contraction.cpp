@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "cpu/blocks.h"
+#include "cpu/kept.h"
 #include "cpu/parallel.h"
 
 namespace tarry::cpu {
@@ -44,49 +45,72 @@ struct Operand {
 template <class T>
 class Worker {
  public:
-  Worker(const Operand<T>& a, const Operand<T>& b, int64_t group, T* c,
+  // It takes `n` columns, from `j0` on.
+  Worker(const Operand<T>& a, const Operand<T>& b, int64_t group, int64_t j0, int64_t n, T* c,
          const BlockKernels<IndexedTiles>& kernels)
       : a_(a),
         b_(b),
         group_(group),
+        j0_(j0),
+        n_(n),
         c_(c),
         kernels_(kernels),
         lanes_(kernels.tiles->lanes),
-        width_(kernels.tiles->width) {}
-
-  void run(int64_t i0, int64_t m, int64_t j0, int64_t n) {
+        width_(kernels.tiles->width),
+        total_(a.depth.size) {
     const int64_t elements = block_bytes() / sizeof(T);
-    const int64_t total = a_.depth.size;
-    const int64_t depth =
-        even_part(total, std::clamp(elements / n, kMostDepth / 2, kMostDepth), lanes_);
-    const int64_t columns = even_part(n, elements / depth, width_);
-    // Sums that outlast a block of depth are kept for all rows.
-    const int64_t kept = depth < total ? m : kSlabRows;
-    const int64_t stride = columns + lanes_;
+    depth_ = even_part(total_, std::clamp(elements / n, kMostDepth / 2, kMostDepth), lanes_);
+    columns_ = even_part(n, elements / depth_, width_);
+    steps_.resize(depth_);
+    places_.resize(columns_);
+  }
+
+  // Writes its blocks of `b` in the order in which `run` reads them.
+  void pack_all(T* to) {
+    for_blocks([&](int64_t k0, int64_t k, int64_t j, int64_t count) {
+      pack(k0, k, j, count, to);
+      to += k * padded(count);
+    });
+  }
+
+  // `packed` is what `pack_all` wrote, or null.
+  void run(int64_t i0, int64_t m, const T* packed) {
+    // Sums that outlast a block of depth are held for all rows.
+    const bool holds_all = depth_ < total_;
+    const int64_t stride = columns_ + lanes_;
     Workspace workspace;
-    T* const panels = workspace.take<T>(depth * columns);
-    T* const sums = workspace.take<T>(kept * stride);
-    steps_.resize(depth);
-    places_.resize(columns);
-    for (int64_t j = j0; j < j0 + n; j += columns) {
-      const int64_t count = std::min(columns, j0 + n - j);
-      for (int64_t k0 = 0; k0 < total; k0 += depth) {
-        const int64_t k = std::min(depth, total - k0);
-        pack(k0, k, j, count, panels);
-        a_.depth.list(k0, k, steps_.data());
-        b_.result.list(j, count, places_.data());
-        for (int64_t i = 0; i < m; i += kSlabRows) {
-          const int64_t rows = std::min(kSlabRows, m - i);
-          const Matrix<T> slab{sums + (depth < total ? i * stride : 0), stride, 1};
-          multiply(i0 + i, rows, panels, k, count, slab, k0 == 0);
-          if (k0 + k == total) store(slab, i0 + i, rows, j, count);
-        }
+    T* const own = workspace.take<T>(packed ? 0 : depth_ * columns_);
+    T* const sums = workspace.take<T>((holds_all ? m : kSlabRows) * stride);
+    for_blocks([&](int64_t k0, int64_t k, int64_t j, int64_t count) {
+      const T* const panels = packed ? packed : own;
+      if (packed) {
+        packed += k * padded(count);
+        ahead_ = {Matrix<const T>{packed, 0, 1}, 1, k * padded(count)};
+        ahead_.keep_up_with(*kernels_.tiles, m);
+      } else {
+        pack(k0, k, j, count, own);
       }
-    }
+      a_.depth.list(k0, k, steps_.data());
+      b_.result.list(j, count, places_.data());
+      for (int64_t i = 0; i < m; i += kSlabRows) {
+        const int64_t rows = std::min(kSlabRows, m - i);
+        const Matrix<T> slab{sums + (holds_all ? i * stride : 0), stride, 1};
+        multiply(i0 + i, rows, panels, k, count, slab, k0 == 0);
+        if (k0 + k == total_) store(slab, i0 + i, rows, j, count);
+      }
+    });
   }
 
  private:
   int64_t padded(int64_t count) const { return (count + lanes_ - 1) & -lanes_; }
+
+  template <class Body>
+  void for_blocks(const Body& body) const {
+    for (int64_t j = j0_; j < j0_ + n_; j += columns_) {
+      for (int64_t k0 = 0; k0 < total_; k0 += depth_)
+        body(k0, std::min(depth_, total_ - k0), j, std::min(columns_, j0_ + n_ - j));
+    }
+  }
 
   void multiply(int64_t i0, int64_t rows, const T* panels, int64_t k, int64_t n, Matrix<T> sums,
                 bool first) {
@@ -106,7 +130,7 @@ class Worker {
                         std::min(kTileRows, rows - i),
                         columns,
                         k,
-                        nullptr,
+                        ahead_.next(k),
                         nullptr,
                         rows_.data() + i,
                         steps_.data()};
@@ -188,10 +212,16 @@ class Worker {
   const Operand<T>& a_;
   const Operand<T>& b_;
   int64_t group_;
+  int64_t j0_;
+  int64_t n_;
   T* c_;
   const BlockKernels<IndexedTiles>& kernels_;
   int64_t lanes_;
   int64_t width_;
+  int64_t total_;
+  int64_t depth_;  // of a block
+  int64_t columns_;
+  Lookahead ahead_;
   std::array<int64_t, kSlabRows> rows_{};
   std::vector<int64_t> steps_;
   std::vector<int64_t> places_;
@@ -226,7 +256,8 @@ Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t team,
 
 template <class T>
 void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
-              const BlockKernels<IndexedTiles>& kernels, const Threads& threads) {
+              const BlockKernels<IndexedTiles>& kernels, const Threads& threads,
+              runtime::Derivatives* of_y) {
   const Operand<T> first(shape.x, x, nullptr);
   const Operand<T> second(shape.y, y, bias);
   const int64_t work = shape.groups * first.own.size *
@@ -239,23 +270,45 @@ void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T
   const Operand<T>& a = swaps ? second : first;
   const Operand<T>& b = swaps ? first : second;
   const Split& split = swaps ? swapped : straight;
-  const auto run = [&](int64_t task) {
-    const int64_t group = task / (split.across * split.down);
-    const int64_t u = task % split.across;
+  const int64_t lanes = kernels.tiles->lanes;
+  const int64_t columns = round_up(b.own.size, lanes);
+  // Gives `body` the worker for a share of the columns, and where its blocks lie in a kept copy.
+  const auto with_worker = [&](int64_t group, int64_t u, const auto& body) {
+    const int64_t j = edge_of(b.own.size, lanes, u, split.across);
+    const int64_t n = edge_of(b.own.size, lanes, u + 1, split.across) - j;
+    if (n == 0) return;
+    Worker<T> worker(a, b, group, j, n, c + group * shape.result_group, kernels);
+    body(worker, (group * columns + j) * b.depth.size);
+  };
+  const Contraction::Side& w = shape.y;
+  const Kept<T> kept(swaps ? nullptr : of_y, Form::Blocks, y,
+                     {w.own.shape,
+                      w.own.strides,
+                      w.depth.shape,
+                      w.depth.strides,
+                      {w.own.offset, w.depth.offset, w.group, shape.groups, split.across, lanes}},
+                     shape.groups * columns * b.depth.size, [&](T* memory) {
+                       run_tasks(threads, team, shape.groups * split.across, [&](int64_t task) {
+                         with_worker(
+                             task / split.across, task % split.across,
+                             [&](Worker<T>& worker, int64_t at) { worker.pack_all(memory + at); });
+                       });
+                     });
+  run_tasks(threads, team, shape.groups * split.across * split.down, [&](int64_t task) {
     const int64_t v = task / split.across % split.down;
     const int64_t i = edge_of(a.own.size, kTileRows, v, split.down);
-    const int64_t j = edge_of(b.own.size, kernels.tiles->lanes, u, split.across);
     const int64_t m = edge_of(a.own.size, kTileRows, v + 1, split.down) - i;
-    const int64_t n = edge_of(b.own.size, kernels.tiles->lanes, u + 1, split.across) - j;
-    if (m > 0 && n > 0)
-      Worker<T>(a, b, group, c + group * shape.result_group, kernels).run(i, m, j, n);
-  };
-  run_tasks(threads, team, shape.groups * split.across * split.down, run);
+    if (m == 0) return;
+    with_worker(task / (split.across * split.down), task % split.across,
+                [&](Worker<T>& worker, int64_t at) {
+                  worker.run(i, m, kept.data() ? kept.data() + at : nullptr);
+                });
+  });
 }
 
 template void contract(const Contraction&, const float*, const float*, const float*, float*,
-                       const BlockKernels<IndexedTiles>&, const Threads&);
+                       const BlockKernels<IndexedTiles>&, const Threads&, runtime::Derivatives*);
 template void contract(const Contraction&, const double*, const double*, const double*, double*,
-                       const BlockKernels<IndexedTiles>&, const Threads&);
+                       const BlockKernels<IndexedTiles>&, const Threads&, runtime::Derivatives*);
 
 }  // namespace tarry::cpu

@@ -59,9 +59,10 @@ struct Contraction {
   int64_t result_group = 0;
 };
 
-// `bias`, if any, has an element for each j of each group.
+// `bias`, if any, has an element for each j of each group. `of_y` may be null.
 template <class T>
 void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
-              const BlockKernels<IndexedTiles>& kernels, const Threads& threads);
+              const BlockKernels<IndexedTiles>& kernels, const Threads& threads,
+              runtime::Derivatives* of_y);
 
 }  // namespace tarry::cpu

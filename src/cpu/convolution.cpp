@@ -87,7 +87,7 @@ class Convolver {
     c.y.result = {{outputs}, {out.layout.strides[1]}};
     c.y.group = outputs * kernel.layout.strides[0];
     c.result_group = outputs * out.layout.strides[1];
-    run(c, image.data, kernel.data, bias, out.data);
+    run(c, image.data, kernel, bias, out.data);
     deliver(out, result);
   }
 
@@ -107,7 +107,7 @@ class Convolver {
            {{outputs}, {out.layout.strides[0]}},
            outputs * f.strides[1]};
     c.result_group = outputs * out.layout.strides[0];
-    run(c, image.data, features.data, nullptr, out.data);
+    run(c, image.data, features, nullptr, out.data);
     deliver(stage, with_first_two_swapped(result));
   }
 
@@ -135,7 +135,7 @@ class Convolver {
     if (has_gaps) fill(out, bias);
     for (const Contraction& c : phases) {
       if (ir::product(c.x.depth.shape) > 0 && ir::product(c.x.own.shape) > 0)
-        run(c, features.data, kernel.data, bias, out.data);
+        run(c, features.data, kernel, bias, out.data);
     }
     deliver(out, result);
   }
@@ -149,9 +149,9 @@ class Convolver {
     return false;
   }
 
-  void run(const Contraction& c, const T* x, const T* y, const T* bias, T* out) const {
-    if (kernels_.lanewise) return kernels_.lanewise->contract(c, x, y, bias, out, threads_);
-    contract(c, x, y, bias, out, kernels_.blocks, threads_);
+  void run(const Contraction& c, const T* x, const In& y, const T* bias, T* out) const {
+    if (kernels_.lanewise) return kernels_.lanewise->contract(c, x, y.data, bias, out, threads_);
+    contract(c, x, y.data, bias, out, kernels_.blocks, threads_, y.derivatives);
   }
 
   In padded(const In& x, const Dims& low, const Dims& high) const {
@@ -287,7 +287,9 @@ Routine prepare(const ir::Node& node, const std::vector<ArrayType>& operands,
            threads = &threads](const Routine::Frame& frame) {
     const auto in = [&](size_t i) {
       return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
-                            {operands[i].shape, operands[i].strides}};
+                            {operands[i].shape, operands[i].strides},
+                            nullptr,
+                            i == 1 ? frame.of_weights : nullptr};
     };
     size_t made = 0;
     const auto out = [&] {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ir/graph.h"
-#include "runtime/buffer.h"
+#include "runtime/derivatives.h"
 
 namespace tarry::cpu {
 
@@ -54,8 +54,9 @@ struct ArrayType {
 struct Routine {
   struct Frame {
     std::span<std::byte* const> operands;
-    std::span<std::byte* const> results;      // where to write, unless the routine allocates
-    std::span<runtime::BufferRef> allocated;  // what to fill, if it does
+    std::span<std::byte* const> results;         // where to write, unless the routine allocates
+    std::span<runtime::BufferRef> allocated;     // what to fill, if it does
+    runtime::Derivatives* of_weights = nullptr;  // operand 1's, if the program only reads it
   };
   std::function<void(const Frame&)> run;
 };

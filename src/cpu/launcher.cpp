@@ -1,7 +1,6 @@
 #include "cpu/launcher.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "cpu/routines.h"
 

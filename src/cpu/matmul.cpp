@@ -6,12 +6,12 @@
 //   `a` is a few vectors:                      `b` is streamed past them;
 //   `b` is transposed, and `a` has few rows:   the transposed product, which packs `a` instead;
 //   `b` has rows, and `a` fills few tiles:     `b` is read in order, some rows at a time.
+// Weights that do not change are packed once: see kept_matmul.h.
 #include "cpu/matmul.h"
 
 #include <algorithm>
-#include <array>
 
-#include "cpu/panels.h"
+#include "cpu/kept_matmul.h"
 #include "cpu/parallel.h"
 #include "cpu/streams.h"
 
@@ -24,55 +24,12 @@ constexpr int64_t kFewRows = 256;
 constexpr int64_t kSlabRows = 8 * kTileRows;
 constexpr int64_t kMostDepth = 1024;
 
-// `b` is of `Stored`.
-template <class T, class Stored = T>
-struct Product {
-  Matrix<const T> a;
-  Matrix<const Stored> b;
-  Matrix<const T> bias;  // has no data if there is none
-  Matrix<T> c;
-  int64_t m, n, k;
-
-  Product part(int64_t i, int64_t rows, int64_t j, int64_t columns) const {
-    return {a.from(i, 0), b.from(0, j), bias.from(i, j), c.from(i, j), rows, columns, k};
-  }
-
-  void add(Matrix<const T> addend) const { add_rows(addend, m, n, c); }
-};
-
-template <class T, class Stored = T>
-struct Batch {
-  Product<T, Stored> first;
-  int64_t count = 1;
-  std::array<int64_t, 3> strides{};
-
-  explicit Batch(const std::vector<ArrayType>& operands) {
-    const size_t row = operands[0].shape.size() - 2;
-    const auto matrix = [&]<class U>(Matrix<U>& to, size_t i) {
-      if (i >= operands.size()) return;
-      const ArrayType& x = operands[i];
-      to = {nullptr, x.strides[row], x.shape.back() == 1 ? 1 : x.strides.back()};
-      strides[i] = x.strides[0];
-    };
-    const int64_t n = operands[1].shape.back();
-    first = {
-        .c = {nullptr, n, 1}, .m = operands[0].shape[row], .n = n, .k = operands[0].shape.back()};
-    matrix(first.a, 0);
-    matrix(first.b, 1);
-    matrix(first.bias, 2);
-    if (row > 0) count = operands[0].shape[0];
-  }
-
-  Product<T, Stored> in(const Routine::Frame& frame, int64_t i) const {
-    Product<T, Stored> p = first;
-    p.a.data = reinterpret_cast<const T*>(frame.operands[0]) + i * strides[0];
-    p.b.data = reinterpret_cast<const Stored*>(frame.operands[1]) + i * strides[1];
-    if (frame.operands.size() == 3)
-      p.bias.data = reinterpret_cast<const T*>(frame.operands[2]) + i * strides[2];
-    p.c.data = reinterpret_cast<T*>(frame.results[0]) + i * p.m * p.n;
-    return p;
-  }
-};
+// The depth of a block that is cut from this many columns.
+template <class T>
+int64_t block_depth(int64_t depth, int64_t columns, const Tiles& tiles) {
+  const int64_t elements = block_bytes() / sizeof(T);
+  return even_part(depth, std::clamp(elements / columns, kMostDepth / 2, kMostDepth), tiles.lanes);
+}
 
 // Copies a slab of a transposed matrix so that each tile's part is contiguous, `stride` apart.
 template <class T>
@@ -103,8 +60,7 @@ class Packed {
     const int64_t n = swaps ? p.m : p.n;
     const int64_t width = kernels.tiles->width;
     const int64_t elements = block_bytes() / sizeof(T);
-    depth_ =
-        even_part(p.k, std::clamp(elements / n, kMostDepth / 2, kMostDepth), kernels.tiles->lanes);
+    depth_ = block_depth<T>(p.k, n, *kernels.tiles);
     // Threads that share columns each pack them, and those that share rows each read them.
     const int64_t parts = shares(batch.count, team);
     const bool by_columns = n > m && n >= parts * width;
@@ -199,14 +155,14 @@ class Packed {
 };
 
 // Takes a few rows of `b` at a time, so that memory is read in order. Tiles read them where they
-// lie if they do so once, or from the cache. The last columns, which fill no vector, are always
-// copied.
+// lie if they do so at most twice, or from the cache. The last columns, which fill no vector, are
+// always copied.
 template <class T>
 void multiply_in_bands(const Product<T>& p, const BlockKernels<>& kernels) {
   const Tiles& tiles = *kernels.tiles;
   const bool is_cached =
       std::cmp_less(p.k * p.n * sizeof(T), 2 * block_bytes()) && p.b.row * sizeof(T) % 512 != 0;
-  const int64_t direct = p.m <= kTileRows || is_cached ? p.n & -tiles.lanes : 0;
+  const int64_t direct = p.m <= 2 * kTileRows || is_cached ? p.n & -tiles.lanes : 0;
   const int64_t band = direct > 0 && !is_cached ? kRowsAhead : 4 * kRowsAhead;
   Workspace workspace;
   T* const memory = workspace.take<T>(band * round_up(p.n - direct, tiles.lanes));
@@ -244,6 +200,13 @@ void multiply(const Batch<T>& batch, const Routine::Frame& frame, const BlockKer
   if (p.b.column != 1 || p.m > kSlabRows) {
     const bool swaps =
         p.b.row == 1 && p.b.column != 1 && p.m <= kFewRows && 2 * p.m <= std::min(p.n, p.k);
+    const Summation order{block_depth<T>(p.k, swaps ? p.m : p.n, *kernels.tiles), swaps};
+    // Swapped, a deep product that fills its vectors spends next to nothing on packing.
+    const bool is_as_quick = swaps && p.k > kMostDepth / 2 && p.m % kernels.tiles->lanes == 0;
+    if (!is_as_quick && batch.count == 1 && frame.of_weights != nullptr &&
+        multiply_by_kept(batch.in(frame, 0), order, *frame.of_weights, kernels, threads, team)) {
+      return;
+    }
     return Packed<T>(batch, frame, kernels, team, swaps).run(threads);
   }
   const int64_t parts = std::min(round_up(ceil_div(p.n, kMostDepth), shares(batch.count, team)),

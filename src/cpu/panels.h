@@ -25,7 +25,9 @@ void copy_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < columns && prefetches; j += 64 / sizeof(T))
       __builtin_prefetch(from.at(i + kRowsAhead, j));
-    std::memcpy(to.at(i, 0), from.at(i, 0), columns * sizeof(T));
+    // A narrow panel's row is one line, which costs less to copy than a call does.
+    columns * sizeof(T) == 64 ? std::memcpy(to.at(i, 0), from.at(i, 0), 64)
+                              : std::memcpy(to.at(i, 0), from.at(i, 0), columns * sizeof(T));
   }
 }
 
@@ -56,20 +58,28 @@ class Lookahead {
     length_ = columns * sizeof(T);
   }
 
-  // The share of a tile of this depth, or null.
-  const void* next(int64_t depth) {
-    if (runs_ <= 0) return nullptr;
+  // For when it is as large as the `b` that tiles of this many rows are reading now.
+  Lookahead& keep_up_with(const Tiles& tiles, int64_t rows) {
+    const int64_t lines = tiles.bytes / 64;
+    pace_ = 2 * ceil_div(rows, kTileRows) < 3 * lines ? Ahead::kHurry : 1;
+    return *this;
+  }
+
+  // The share of a tile of this depth.
+  Ahead next(int64_t depth) {
+    if (runs_ <= 0) return {};
     const std::byte* const place = data_ + done_;
-    done_ += 32 * depth;
-    if (done_ + 16 * depth > length_) {
+    done_ += 32 * pace_ * depth;
+    if (done_ + 16 * pace_ * depth > length_) {
       done_ = 0;
       data_ += stride_;
       --runs_;
     }
-    return place;
+    return {place, pace_};
   }
 
  private:
+  int64_t pace_ = 1;
   const std::byte* data_ = nullptr;
   int64_t runs_ = 0;
   int64_t stride_ = 0;
@@ -82,8 +92,7 @@ template <class T>
 [[gnu::always_inline]] inline void run_tile(const Tiles& tiles, Matrix<const T> a,
                                             Matrix<const T> b, Matrix<const T> addend, Matrix<T> c,
                                             int64_t rows, int64_t columns, int64_t depth,
-                                            const void* ahead = nullptr,
-                                            const void* next_a = nullptr) {
+                                            Ahead ahead = {}, const void* next_a = nullptr) {
   tiles.run({a.data, a.row, a.column, b.data, b.row, addend.data, addend.row, c.data, c.row, rows,
              columns, depth, ahead, next_a});
 }
@@ -128,7 +137,7 @@ class Panels {
       for (int64_t j = 0; j < columns; j += width_) {
         run_tile(*tiles_, a.from(i, 0), panel(j).read(), addend.from(i, j), c.from(i, j),
                  std::min(kTileRows, rows - i), std::min(width_, columns - j), depth,
-                 ahead ? ahead->next(depth) : nullptr, j == 0 ? a.at(i + kTileRows, 0) : nullptr);
+                 ahead ? ahead->next(depth) : Ahead(), j == 0 ? a.at(i + kTileRows, 0) : nullptr);
       }
     }
   }

@@ -127,11 +127,17 @@ class TileEmitter {
 
   void fetch(const Reg& at, int64_t unit, int unroll) {
     if (layout_ == Layout::Indexed)
-      return e_.prefetch(past(e_.at(a_rows_.back(), indexed_offset(at)), integer(64)));
-    const Reg ahead = e_.reread(offsetof(Tile, ahead), "ptr");
+      e_.prefetch(past(e_.at(a_rows_.back(), indexed_offset(at)), integer(64)));
+    const Reg ahead = e_.reread(offsetof(Tile, ahead.start), "ptr");
     e_.when(e_.is_set(ahead), [&] {
-      const Reg line = past(ahead, e_.op("mul", at, integer(32 / unit)));
-      for (int64_t i = 0; i < unroll / 2; ++i) e_.prefetch(past(line, integer(64 * i)), 2);
+      const Reg pace = e_.reread(offsetof(Tile, ahead.pace), "i64");
+      const Reg line = past(ahead, e_.op("mul", e_.op("mul", at, pace), integer(32 / unit)));
+      const auto lines = [&](int64_t first, int64_t end) {
+        for (int64_t i = first; i < end; ++i) e_.prefetch(past(line, integer(64 * i)), 2);
+      };
+      lines(0, unroll / 2);
+      e_.when(e_.compare("icmp ne", pace, integer(1)),
+              [&] { lines(unroll / 2, Ahead::kHurry * unroll / 2); });
     });
     if (layout_ != Layout::Rows) return;
     const Reg next = e_.reread(offsetof(Tile, next_a), "ptr");
@@ -194,6 +200,7 @@ void Tiles::emit(RoutineEmitter& e) {
   // The sums, one row of `b` and one element of `a` must fit the registers.
   const int widest = (e.target.vector_registers - 1) / static_cast<int>(kTileRows + 1);
   width = int64_t{widest} * e.lanes;
+  bytes = int64_t{widest} * e.target.vector_bytes;
   lane_bits_ = std::countr_zero(static_cast<unsigned>(e.lanes));
   const auto define = [&](Function& slot, std::string_view name, int rows, int vectors,
                           Layout layout) {

@@ -9,6 +9,14 @@ namespace tarry::cpu {
 
 inline constexpr int64_t kTileRows = 6;
 
+// Memory that a tile fetches while it computes, for whatever comes next.
+struct Ahead {
+  static constexpr int64_t kHurry = 3;
+
+  const void* start = nullptr;
+  int64_t pace = 1;  // lines for every two steps of depth: 1 or kHurry
+};
+
 // c[rows, columns] = a[rows, depth] @ b[depth, columns] + addend, all in registers. `b` is read in
 // whole vectors.
 struct Tile {
@@ -24,10 +32,8 @@ struct Tile {
   int64_t rows;
   int64_t columns;
   int64_t depth;
-  // Each is null, or is fetched meanwhile: a line for every two steps of depth, and the next tile's
-  // `a`.
-  const void* ahead;
-  const void* next_a;
+  Ahead ahead;
+  const void* next_a;  // the next tile's, which is also fetched meanwhile, or null
   // An indexed tile finds a[i, k] at row_offsets[i] + step_offsets[k] instead.
   const int64_t* row_offsets;
   const int64_t* step_offsets;
@@ -49,6 +55,7 @@ class Tiles : public RoutineKernels {
   }
 
   int64_t width = 0;  // the most columns
+  int64_t bytes = 0;  // of so many
 
  protected:
   bool indexed_ = false;

@@ -6,7 +6,6 @@
 #include "cpu/waves.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "cpu/blocks.h"
 #include "cpu/parallel.h"

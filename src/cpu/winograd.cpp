@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "cpu/kept.h"
 #include "cpu/parallel.h"
 
 namespace tarry::cpu {
@@ -38,6 +39,26 @@ struct Planes {
   int64_t row;
   int64_t plane;
 };
+
+template <class Fill>
+Kept<float> keep(const In& kernel, bool flips, Form form, int64_t count, const Fill& fill) {
+  return {kernel.derivatives,
+          form,
+          kernel.data,
+          {kernel.layout.shape, kernel.layout.strides, {flips}},
+          count,
+          fill};
+}
+
+// Those of a block of the kernel that starts at output `k` and input `c`.
+Lookahead taps_of(const In& kernel, bool flips, int64_t k, int64_t outputs, int64_t c) {
+  const Dims& strides = kernel.layout.strides;
+  const int64_t inputs = std::min(kPanel, kernel.layout.shape[1] - c);
+  if (inputs <= 0) return {};
+  const float* const start = kernel.data + k * strides[0] + c * strides[1];
+  return flips ? Lookahead(Matrix<const float>{start, strides[1], 1}, inputs, 9 * outputs)
+               : Lookahead(Matrix<const float>{start, strides[0], 1}, outputs, 9 * inputs);
+}
 
 // What both directions do to the squares that cover some features, which are numbered by image,
 // row and column.
@@ -77,14 +98,21 @@ class Pass {
 
     Workspace shared;
     if (squares_ > outputs) {
-      const Planes weights(shared, panels * inputs, kPanel);
+      const int64_t plane = spread<float>(panels * inputs * kPanel);
       const int64_t blocks = ceil_div(inputs, kPanel / 2);
-      run_tasks(threads_, team, panels * blocks, [&](int64_t task) {
-        const int64_t panel = task / blocks;
-        const int64_t c = task % blocks * kPanel / 2;
-        of_kernel(kernel, flips, panel * kPanel, columns(panel), c,
-                  std::min(kPanel / 2, inputs - c), weights.from(panel * inputs + c, 0));
-      });
+      const auto transform = [&](float* memory) {
+        run_tasks(threads_, team, panels * blocks, [&](int64_t task) {
+          const int64_t panel = task / blocks;
+          const int64_t c = task % blocks * kPanel / 2;
+          of_kernel(kernel, flips, panel * kPanel, columns(panel), c,
+                    std::min(kPanel / 2, inputs - c),
+                    Planes(memory, kPanel, plane).from(panel * inputs + c, 0));
+        });
+      };
+      const Kept<float> kept = keep(kernel, flips, Form::WinogradWhole, kPlanes * plane, transform);
+      const Planes weights(kept.data() ? kept.data() : shared.take<float>(kPlanes * plane), kPanel,
+                           plane);
+      if (kept.data() == nullptr) transform(weights.data);
       const int64_t height =
           even_part(squares_, std::min(kSlab, ceil_div(squares_, team)), kTileRows);
       run_tasks(threads_, team, ceil_div(squares_, height), [&](int64_t task) {
@@ -101,27 +129,40 @@ class Pass {
       });
     } else {
       const Planes patches = all_of_image(shared, image, inputs);
+      const int64_t blocks = ceil_div(inputs, kPanel);
+      const int64_t plane = spread<float>(kPanel * kPanel);
+      const int64_t size = kPlanes * plane;
+      const auto transform = [&](int64_t panel, int64_t c, float* to) {
+        of_kernel(kernel, flips, panel * kPanel, columns(panel), c, std::min(kPanel, inputs - c),
+                  {to, kPanel, plane});
+      };
+      const Kept<float> kept =
+          keep(kernel, flips, Form::WinogradBlocks, panels * blocks * size, [&](float* memory) {
+            run_tasks(threads_, team, panels * blocks, [&](int64_t i) {
+              transform(i / blocks, i % blocks * kPanel, memory + i * size);
+            });
+          });
       const int64_t parts = std::max(ceil_div(squares_, 3 * kSlab), shares(panels, team));
       run_tasks(threads_, team, parts * panels, [&](int64_t task) {
         const int64_t panel = task / parts;
         const int64_t start = edge_of(squares_, 2, task % parts, parts);
         const int64_t count = edge_of(squares_, 2, task % parts + 1, parts) - start;
         Workspace own;
-        const Planes weights(own, kPanel, kPanel);
         const Planes sums(own, count, kPanel);
+        float* block = kept.data() ? kept.data() + panel * blocks * size : own.take<float>(size);
         for (int64_t c = 0; c < inputs; c += kPanel) {
-          const int64_t depth = std::min(kPanel, inputs - c);
-          of_kernel(kernel, flips, panel * kPanel, columns(panel), c, depth, weights);
-          const Dims& strides = kernel.layout.strides;
-          const Matrix<const float> taps{kernel.data, strides[0], strides[1]};
-          const Matrix<const float> next = taps.from(panel * kPanel, c + depth);
-          const int64_t more = std::min(kPanel, inputs - c - depth);
-          multiply(patches.from(start, c), false, weights, c > 0, sums, count, columns(panel),
-                   depth,
-                   flips ? Lookahead(Matrix<const float>{next.data, strides[1], 1}, more,
-                                     9 * columns(panel))
-                         : Lookahead(Matrix<const float>{next.data, strides[0], 1},
-                                     more > 0 ? columns(panel) : 0, 9 * more));
+          const Planes weights(block, kPanel, plane);
+          if (kept.data()) {
+            block += size;
+          } else {
+            transform(panel, c, block);
+          }
+          multiply(
+              patches.from(start, c), false, weights, c > 0, sums, count, columns(panel),
+              std::min(kPanel, inputs - c),
+              kept.data()
+                  ? Lookahead(Matrix<const float>{block, 0, 1}, 1, size).keep_up_with(tiles_, count)
+                  : taps_of(kernel, flips, panel * kPanel, columns(panel), c + kPanel));
         }
         finish(sums, start, count, panel);
       });

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <new>
 
+#include "runtime/derivatives.h"
 #include "runtime/pool.h"
 
 namespace tarry::runtime {
@@ -22,9 +23,16 @@ class OwnedBuffer final : public Buffer {
       pool::release(data());
     }
   }
+
+  Derivatives derivatives;
 };
 
 }  // namespace
+
+Derivatives* Derivatives::of(Buffer& buffer) {
+  auto* const owned = dynamic_cast<OwnedBuffer*>(&buffer);
+  return owned != nullptr ? &owned->derivatives : nullptr;
+}
 
 BufferRef allocate(size_t bytes) { return std::make_shared<OwnedBuffer>(bytes); }
 
@@ -37,6 +45,7 @@ BufferRef copy_of(const std::byte* data, size_t bytes) {
 void make_exclusive(BufferRef& buffer) {
   if (!buffer->is_on_host()) buffer = buffer->download();
   if (buffer.use_count() > 1) buffer = copy_of(buffer->data(), buffer->size());
+  if (Derivatives* const stale = Derivatives::of(*buffer)) stale->clear();
 }
 
 }  // namespace tarry::runtime

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/text.h"
+#include "runtime/derivatives.h"
 #include "runtime/free_list.h"
 
 namespace tarry::runtime::pool {
@@ -70,9 +71,7 @@ Pool& instance() {
   return *pool;
 }
 
-}  // namespace
-
-void* allocate(size_t bytes) {
+void* try_allocate(size_t bytes) {
   Pool& pool = instance();
   const size_t size = round_up(std::max<size_t>(bytes, 1), kAlignment);
   const std::scoped_lock lock(pool.mutex);
@@ -82,11 +81,19 @@ void* allocate(size_t bytes) {
     pool.unmap_idle(keep);
     if (pool.map(size)) start = pool.free.take(size);
   }
-  if (!start)
-    throw OutOfMemory(concat("Tarry is out of memory: cannot allocate ", bytes, " bytes"));
+  if (!start) return nullptr;
   void* data = reinterpret_cast<void*>(*start);  // NOLINT(performance-no-int-to-ptr)
   pool.in_use.emplace(data, size);
   return data;
+}
+
+}  // namespace
+
+void* allocate(size_t bytes) {
+  if (void* data = try_allocate(bytes)) return data;
+  Derivatives::clear_all();
+  if (void* data = try_allocate(bytes)) return data;
+  throw OutOfMemory(concat("Tarry is out of memory: cannot allocate ", bytes, " bytes"));
 }
 
 bool release(void* data) {
@@ -100,6 +107,7 @@ bool release(void* data) {
 }
 
 void trim() {
+  Derivatives::clear_all();
   const std::scoped_lock lock(instance().mutex);
   instance().unmap_idle(0);
 }

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Tarry keeps recompiling")
         (2, 300, 9),
         (5, 33, 130),
         (7, 1100, 67),
+        (11, 301, 1030),
         (35, 130, 300),
         (301, 70, 1),
         (263, 1030, 530),
