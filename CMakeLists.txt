@@ -21,6 +21,9 @@ file(GLOB core_sources CONFIGURE_DEPENDS src/ir/*.cpp src/runtime/*.cpp src/cpu/
 add_library(tarry_core STATIC ${core_sources})
 target_include_directories(tarry_core PUBLIC src)
 target_link_libraries(tarry_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+set(standard_headers <algorithm> <functional> <map> <memory> <mutex> <optional> <span> <string>
+                     <unordered_map> <vector>)
+target_precompile_headers(tarry_core PRIVATE ${standard_headers})
 
 if(TARRY_EXTENSION)
   include(cmake/extension.cmake)

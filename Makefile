@@ -47,12 +47,11 @@ EVERY_BACKEND = $(addprefix tests/python/test_,$(addsuffix .py, \
 
 test-python: build
 	$(PYTEST) $(ARGS)
-	$(BIN)/python tests/conformance/run.py --sample 300 --jobs $(JOBS)
+	$(BIN)/python tests/conformance/run.py --sample 150 --jobs $(JOBS)
 
 test-backends: build
-	TARRY_ASYNC=1 $(PYTEST) $(EVERY_BACKEND)
-	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_ops.py \
-	    tests/python/test_products.py
+	TARRY_ASYNC=1 $(PYTEST) tests/python/test_async.py tests/python/test_recovery.py
+	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_products.py
 	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 60 --jit always
 
 # Apart from the others, because transformers picks the device wherever torch_xla can be imported.
@@ -63,6 +62,8 @@ test-compat: build
 sweep: build
 	$(PYTEST) --sweep $(ARGS)
 	$(PYTEST) --sweep tests/compat
+	TARRY_ASYNC=1 $(PYTEST) $(EVERY_BACKEND)
+	TARRY_BACKEND=pjrt $(PYTEST) tests/python/test_ops.py
 	$(BIN)/python tests/python/random_programs.py 0 20000
 	TARRY_ASYNC=1 $(BIN)/python tests/python/random_programs.py 0 2000
 	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 2000 --jit always

@@ -17,7 +17,7 @@ class Derivatives {
 
   // Of all buffers together.
   static constexpr size_t kMostBytes = size_t{256} << 20;
-  // A copy is made when it is asked for this often, so training, which changes weights, makes none.
+  // A copy is made when it is asked for this often, since weights in training soon change.
   static constexpr int kRequests = 3;
 
   Derivatives() = default;

@@ -19,6 +19,12 @@ def count(name):
     return metrics.counter_value(name) or 0
 
 
+def clear_metrics():
+    """A program that is still queued would be counted afterwards."""
+    C.wait()
+    metrics.clear()
+
+
 def executions():
     C.wait()
     return (metrics.metric_data("ExecuteTime") or (0,))[0]

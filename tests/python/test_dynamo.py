@@ -8,7 +8,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from custom_ops import calls_of
-from support import ON_XLA, assert_same, count, executions, run_python, significant_strides, twin
+from support import (
+    ON_XLA,
+    assert_same,
+    clear_metrics,
+    count,
+    executions,
+    run_python,
+    significant_strides,
+    twin,
+)
 from torch.utils._pytree import tree_leaves
 
 import tarry
@@ -116,7 +125,7 @@ def test_a_new_size_costs_a_plan_and_no_kernel(device):
         x = torch.randn(rows, 16)
         assert_same(ours(x.to(device), w.to(device)), function(x, w), rtol=1e-4, atol=1e-4)
         assert i == 0 or (count("KernelCompile"), count("DynamoExtractCompiledGraph")) == (0, 0)
-        tarry.metrics.clear()
+        clear_metrics()
 
 
 def attend(x):
@@ -149,7 +158,7 @@ def test_no_threshold_costs_a_kernel(function, shape, largest, first, empty_cach
         torch._dynamo.mark_dynamic(x, shape.index(None))
         assert_same(ours(x), function(x), rtol=1e-3, atol=1e-3)
         assert i == 0 or count("KernelCompile") == 0, size
-        tarry.metrics.clear()
+        clear_metrics()
 
 
 def test_pending_arguments_and_other_pending_work_run_once():
@@ -314,7 +323,7 @@ def test_bert_trains_on_fresh_input(device):
     optimizers = [torch.optim.SGD(module.parameters(), 0.1) for _, module, _ in sides]
     for step in range(4):
         ids, losses = torch.randint(99, (2, 8)), []
-        tarry.metrics.clear()
+        clear_metrics()
         for (forward, _, where), optimizer in zip(sides, optimizers, strict=True):
             losses.append(forward(input_ids=ids.to(where), labels=ids.to(where)).loss)
             losses[-1].backward()

@@ -68,6 +68,7 @@ def test_generation(kind, name, beams, cache):
     check_generation(download(kind, name), inputs, num_beams=beams, cache_implementation=cache)
 
 
+@pytest.mark.sweep
 def test_whisper():
     model = download(hf.WhisperForConditionalGeneration, "openai/whisper-tiny")
     time = torch.arange(32_000) / 16_000
@@ -86,7 +87,10 @@ def check_outputs(model, inputs):
         assert_near(ours(**given)[0], want)
 
 
-@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "microsoft/resnet-50"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("google/vit-base-patch16-224", marks=pytest.mark.sweep), "microsoft/resnet-50"],
+)
 def test_images(name):
     check_outputs(
         download(hf.AutoModelForImageClassification, name),

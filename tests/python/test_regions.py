@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_same, count, executions, line_of
+from support import assert_same, clear_metrics, count, executions, line_of
 from torch import nn
 
 import tarry
@@ -349,7 +349,7 @@ def test_eager_mode_runs_each_op_but_keeps_regions_whole():
         assert tarry.metrics.metric_data("EagerOpExecuteTime")[0] == 2
         with pytest.raises(IndexError):
             y[torch.tensor([3]).to("xla")]
-        tarry.metrics.clear()
+        clear_metrics()
         z = tarry.compile(lambda: y * 2 + 1)()
         assert (executions(), tarry.metrics.metric_data("EagerOpExecuteTime")) == (1, None)
     finally:

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import workloads
-from support import assert_same, count, executions, run_python, unlowered
+from support import assert_same, clear_metrics, count, executions, run_python, unlowered
 from torch import nn
 from transformers import AutoModelForMaskedLM, BertConfig, BertForMaskedLM
 
@@ -41,7 +41,7 @@ def test_optimizers_match_eager_and_a_schedule_compiles_nothing(name, jit):
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         for step in range(6):
             if step == 3:
-                tarry.metrics.clear()
+                clear_metrics()
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -82,7 +82,7 @@ def test_a_bert_step_with_dropout_is_one_cached_program(calls_sync, empty_caches
     ids, losses = torch.randint(99, (4, 16)), []
     for step in range(12):
         if step == 3:
-            tarry.metrics.clear()
+            clear_metrics()
         loss = model(input_ids=ids.to("xla"), labels=ids.to("xla")).loss
         loss.backward()
         optimizer.step()
