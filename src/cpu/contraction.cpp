@@ -56,10 +56,9 @@ class Worker {
         c_(c),
         kernels_(kernels),
         lanes_(kernels.tiles->lanes),
-        width_(kernels.tiles->width),
-        total_(a.depth.size) {
+        width_(kernels.tiles->width) {
     const int64_t elements = block_bytes() / sizeof(T);
-    depth_ = even_part(total_, std::clamp(elements / n, kMostDepth / 2, kMostDepth), lanes_);
+    depth_ = even_part(a_.depth.size, std::clamp(elements / n, kMostDepth / 2, kMostDepth), lanes_);
     columns_ = even_part(n, elements / depth_, width_);
     steps_.resize(depth_);
     places_.resize(columns_);
@@ -76,7 +75,7 @@ class Worker {
   // `packed` is what `pack_all` wrote, or null.
   void run(int64_t i0, int64_t m, const T* packed) {
     // Sums that outlast a block of depth are held for all rows.
-    const bool holds_all = depth_ < total_;
+    const bool holds_all = depth_ < a_.depth.size;
     const int64_t stride = columns_ + lanes_;
     Workspace workspace;
     T* const own = workspace.take<T>(packed ? 0 : depth_ * columns_);
@@ -96,7 +95,7 @@ class Worker {
         const int64_t rows = std::min(kSlabRows, m - i);
         const Matrix<T> slab{sums + (holds_all ? i * stride : 0), stride, 1};
         multiply(i0 + i, rows, panels, k, count, slab, k0 == 0);
-        if (k0 + k == total_) store(slab, i0 + i, rows, j, count);
+        if (k0 + k == a_.depth.size) store(slab, i0 + i, rows, j, count);
       }
     });
   }
@@ -107,8 +106,8 @@ class Worker {
   template <class Body>
   void for_blocks(const Body& body) const {
     for (int64_t j = j0_; j < j0_ + n_; j += columns_) {
-      for (int64_t k0 = 0; k0 < total_; k0 += depth_)
-        body(k0, std::min(depth_, total_ - k0), j, std::min(columns_, j0_ + n_ - j));
+      for (int64_t k0 = 0; k0 < a_.depth.size; k0 += depth_)
+        body(k0, std::min(depth_, a_.depth.size - k0), j, std::min(columns_, j0_ + n_ - j));
     }
   }
 
@@ -218,7 +217,6 @@ class Worker {
   const BlockKernels<IndexedTiles>& kernels_;
   int64_t lanes_;
   int64_t width_;
-  int64_t total_;
   int64_t depth_;  // of a block
   int64_t columns_;
   Lookahead ahead_;

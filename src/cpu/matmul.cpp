@@ -53,14 +53,13 @@ class Packed {
  public:
   // If `swaps`, it computes the transposed products, and then turns them back.
   Packed(const Batch<T>& batch, const Routine::Frame& frame, const BlockKernels<>& kernels,
-         int64_t team, bool swaps)
-      : batch_(batch), frame_(frame), kernels_(kernels), team_(team), swaps_(swaps) {
+         int64_t team, bool swaps, int64_t depth)
+      : batch_(batch), frame_(frame), kernels_(kernels), team_(team), swaps_(swaps), depth_(depth) {
     const Product<T>& p = batch.first;
     const int64_t m = swaps ? p.n : p.m;
     const int64_t n = swaps ? p.m : p.n;
     const int64_t width = kernels.tiles->width;
     const int64_t elements = block_bytes() / sizeof(T);
-    depth_ = block_depth<T>(p.k, n, *kernels.tiles);
     // Threads that share columns each pack them, and those that share rows each read them.
     const int64_t parts = shares(batch.count, team);
     const bool by_columns = n > m && n >= parts * width;
@@ -207,7 +206,7 @@ void multiply(const Batch<T>& batch, const Routine::Frame& frame, const BlockKer
         multiply_by_kept(batch.in(frame, 0), order, *frame.of_weights, kernels, threads, team)) {
       return;
     }
-    return Packed<T>(batch, frame, kernels, team, swaps).run(threads);
+    return Packed<T>(batch, frame, kernels, team, swaps, order.depth).run(threads);
   }
   const int64_t parts = std::min(round_up(ceil_div(p.n, kMostDepth), shares(batch.count, team)),
                                  ceil_div(p.n, width));
