@@ -38,6 +38,7 @@ void install(const Setup& setup) {
   register_transfers();
   register_random();
   register_composites();
+  register_recurrent();
   register_autocast();
   register_foreach();
   register_recorder();

@@ -55,6 +55,7 @@ void register_storage();
 void register_transfers();
 void register_random();
 void register_composites();
+void register_recurrent();
 void register_autocast();
 void register_foreach();
 void register_recorder();

@@ -23,10 +23,11 @@ Rules::Rules() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (const auto op = dispatcher.findSchema(name)) overloads_.emplace(name.name, *op);
   }
-  for (const auto add_family : {add_activations, add_arithmetic, add_attention, add_comparisons,
-                                add_convolutions, add_factories, add_indexing, add_losses,
-                                add_matmuls, add_norms, add_optimizers, add_pooling, add_reductions,
-                                add_scatters, add_sorting, add_transforms, add_decompositions}) {
+  for (const auto add_family :
+       {add_activations, add_arithmetic, add_attention, add_comparisons, add_convolutions,
+        add_factories, add_indexing, add_losses, add_matmuls, add_norms, add_optimizers,
+        add_pooling, add_recurrent, add_reductions, add_resampling, add_scatters, add_sorting,
+        add_transforms, add_decompositions}) {
     add_family(*this);
   }
   overloads_.clear();

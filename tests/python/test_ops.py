@@ -51,6 +51,16 @@ CASES = {
     "hardshrink": (F.hardshrink, X),
     "sort": (lambda x: (x.sort(0, descending=True), x.topk(3, largest=False)), X),
     "average_pools": (lambda x: (F.avg_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, (4, 5))), LAST),
+    "max_pool3d_indices": (
+        lambda x: F.max_pool3d(x, (1, 3, 2), 2, (0, 1, 1), return_indices=True),
+        IMAGES,
+    ),
+    "nearest_doubled": (lambda x: F.interpolate(x, scale_factor=(2, 3)), IMAGES),
+    "bilinear_mixed": (lambda x: F.interpolate(x, (3, 11), mode="bilinear"), IMAGES),
+    "bilinear_same_size": (
+        lambda x: F.interpolate(1 / x.detach().round(), x.shape[2:], mode="bilinear"),
+        IMAGES,
+    ),
     "max_pool3d": (lambda x: F.max_pool3d(x, 2, padding=1), IMAGES),
     "pads": (lambda x: [F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate")], IMAGES),
     "group_norm": (lambda x, w: F.group_norm(x, 2, w, -w), IMAGES, R(6)),

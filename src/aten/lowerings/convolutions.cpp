@@ -145,38 +145,47 @@ WindowAttrs pooling_window(Call& call, int at, int space, ir::Type& output) {
 // maximum or the last NaN. Where nothing uses the indices, they cost nothing.
 void unrolled_max_pool(Call& call, const WindowAttrs& w, const Dims& shape) {
   ir::Builder& builder = call.builder();
-  const Expr x = batched(call, 0, 2);
-  const Dims order = w.order(4);
+  const int space = static_cast<int>(w.size.size());
+  const Expr x = batched(call, 0, space);
+  const Dims order = w.order(x.rank());
   const Dims back = ir::inverse(order);
   Dims padded = x.shape();
-  std::array<Expr, 2> starts;
-  for (int d = 0; d < 2; ++d) {
+  for (int d = 0; d < space; ++d) {
     padded[d + 2] =
         std::max(padded[d + 2] + w.padding[d], (shape[d + 2] - 1) * w.stride[d] + w.size[d]);
-    const Expr steps = iota(builder, shape[d + 2]).along(back[d + 2], 4);
-    starts[d] = steps * static_cast<double>(w.stride[d]) - static_cast<double>(w.padding[d]);
   }
   const Dims strides = ir::permuted(ir::row_major_strides(ir::permuted(padded, order)), back);
+  const Dims places = ir::row_major_strides(x.shape());
+  Dims steps = strides;
+  int64_t margin = 0;
+  Expr corner = call.constant(DType::I64, 0);
+  Expr index = corner;
+  for (int d = 0; d < space; ++d) {
+    steps[d + 2] *= w.stride[d];
+    margin += w.padding[d] * strides[d + 2];
+    const Expr start = iota(builder, shape[d + 2]).along(back[d + 2], x.rank()) *
+                           static_cast<double>(w.stride[d]) -
+                       static_cast<double>(w.padding[d]);
+    corner = corner + start * static_cast<double>(places[d + 2]);
+    index = index + maximum(start, 0) * static_cast<double>(places[d + 2]);
+  }
   const Expr lowest = x.constant(-std::numeric_limits<double>::infinity());
   const ir::ValueId canvas =
       builder.write(lowest.expand(ir::permuted(padded, order)).id(), x.permute(order).id(),
-                    {ir::permuted(x.shape(), order), ir::permuted(strides, order),
-                     w.padding[0] * strides[2] + w.padding[1] * strides[3]});
+                    {ir::permuted(x.shape(), order), ir::permuted(strides, order), margin});
 
-  const auto width = static_cast<double>(x.size(3));
-  const Dims steps{strides[0], strides[1], strides[2] * w.stride[0], strides[3] * w.stride[1]};
   Expr best = lowest.widen();
-  Expr index = maximum(starts[0], 0) * width + maximum(starts[1], 0);
-  for (int64_t i = 0; i < w.size[0]; ++i) {
-    for (int64_t j = 0; j < w.size[1]; ++j) {
-      const ir::Strided tap{ir::permuted(shape, order), ir::permuted(steps, order),
-                            i * strides[2] + j * strides[3]};
-      const Expr value = Expr(builder, builder.view(canvas, tap)).widen();
-      const Expr wins = (value > best) | isnan(value);
-      best = where(wins, value, best);
-      index = where(wins, starts[0] * width + starts[1] + static_cast<double>(i * x.size(3) + j),
-                    index);
+  for (int64_t tap = 0; tap < ir::product(w.size); ++tap) {
+    ir::Strided region{ir::permuted(shape, order), ir::permuted(steps, order)};
+    int64_t place = 0;
+    for (int64_t d = space, rest = tap; d-- > 0; rest /= w.size[d]) {
+      region.offset += rest % w.size[d] * strides[d + 2];
+      place += rest % w.size[d] * places[d + 2];
     }
+    const Expr value = Expr(builder, builder.view(canvas, region)).widen();
+    const Expr wins = (value > best) | isnan(value);
+    best = where(wins, value, best);
+    index = where(wins, corner + static_cast<double>(place), index);
   }
   pooled_results(call, {best.to(x.dtype()), index}, w);
 }
@@ -184,7 +193,7 @@ void unrolled_max_pool(Call& call, const WindowAttrs& w, const Dims& shape) {
 void max_pool(Call& call, int space) {
   ir::Type output;
   const WindowAttrs w = pooling_window(call, 0, space, output);
-  if (space == 2 && ir::product(w.size) <= kMostUnrolledTaps && ir::product(w.dilation) == 1) {
+  if (ir::product(w.size) <= kMostUnrolledTaps && ir::product(w.dilation) == 1) {
     return unrolled_max_pool(call, w, output.shape);
   }
   output = in_order(output, w);

@@ -56,9 +56,6 @@ constexpr std::array kOfFloats{"_addmm_activation",
                                "special_xlog1py",
                                "unfold_backward",
                                "upsample_bicubic2d",
-                               "upsample_bilinear2d",
-                               "upsample_linear1d",
-                               "upsample_trilinear3d",
                                "xlogy.Tensor"};
 
 Decomposer the_decomposer = nullptr;

@@ -1,4 +1,4 @@
-// Average pooling, resampling and padding. Each is linear, and works one dimension at a time.
+// Average pooling, which works one dimension at a time, and adaptive pooling.
 #include "aten/lowerings/probed.h"
 #include "ir/text.h"
 
@@ -121,84 +121,6 @@ Expr average(Call& call, const Meta& result, int space, bool adaptive, bool back
   return backward ? x : x / divisor;
 }
 
-// Which input each of `outputs` elements copies, along the `d`th of `space` dimensions.
-using Source =
-    std::function<Expr(Call&, int64_t inputs, int64_t outputs, int d, int space, bool backward)>;
-
-Expr padded(Call& call, int64_t outputs, int d, int space, bool backward) {
-  const int64_t before = call[backward ? 2 : 1].toIntVector().at(2 * (space - 1 - d));
-  return iota(call.builder(), outputs) - static_cast<double>(before);
-}
-
-Expr replicated(Call& call, int64_t inputs, int64_t outputs, int d, int space, bool backward) {
-  return minimum(maximum(padded(call, outputs, d, space, backward), 0),
-                 static_cast<double>(inputs - 1));
-}
-
-Expr reflected(Call& call, int64_t inputs, int64_t outputs, int d, int space, bool backward) {
-  const auto last = static_cast<double>(inputs - 1);
-  return last - abs(last - abs(padded(call, outputs, d, space, backward)));
-}
-
-// In floats, as eager does it.
-Source nearest(bool exact) {
-  return [exact](Call& call, int64_t inputs, int64_t outputs, int d, int, bool backward) {
-    const int at = (backward ? 3 : 2) + d;
-    const double scale = call.has(at) ? call[at].toDouble() : 0;
-    const float ratio = static_cast<float>(inputs) / static_cast<float>(outputs);
-    // Its kernels disagree on a scale that is not the sizes' own where these are equal or double.
-    require(call.meta(0).scalar_type() != at::kDouble || outputs % inputs == 0);
-    require(scale <= 0 || static_cast<float>(1 / scale) == ratio ||
-            (outputs != inputs && outputs != 2 * inputs));
-    const Expr i = iota(call.builder(), outputs).to(DType::F32) + (exact ? 0.5 : 0);
-    return minimum(floor(i * (scale > 0 ? 1 / scale : ratio)).to(DType::I64),
-                   static_cast<double>(inputs - 1));
-  };
-}
-
-Expr copy_from(Call& call, const Meta& result, int space, bool backward, const Source& source) {
-  Expr x = backward ? floats(call, 0).widen() : call.tensor(0);
-  for (int d = 0; d < space; ++d) {
-    const int dim = x.rank() - space + d;
-    Dims shape = x.shape();
-    shape[dim] = result.sizes[dim];
-    const auto [inputs, outputs] =
-        backward ? std::pair(shape[dim], x.size(dim)) : std::pair(x.size(dim), shape[dim]);
-    const Expr index = source(call, inputs, outputs, d, space, backward).along(dim, x.rank());
-    x = backward ? scatter(x.constant(0).expand(shape), dim, index, x, ir::Combine::Add)
-                 : gather(x, dim, index);
-  }
-  return x;
-}
-
-// The transpose of linear interpolation: each output's gradient goes to its two neighbours.
-Expr linear_backward(Call& call, const Meta& result, int space) {
-  Expr x = floats(call, 0);
-  require(!is_half(x.dtype()));
-  const bool corners = call[3].toBool();
-  for (int d = 0; d < space; ++d) {
-    const int dim = x.rank() - space + d;
-    Dims shape = x.shape();
-    shape[dim] = result.sizes[dim];
-    const auto inputs = static_cast<double>(shape[dim]);
-    const auto outputs = static_cast<double>(x.size(dim));
-    if (inputs == outputs) continue;
-    const double given = call.has(4 + d) ? call[4 + d].toDouble() : 0;
-    const double step = corners     ? (inputs - 1) / std::max(outputs - 1, 1.0)
-                        : given > 0 ? 1 / given
-                                    : inputs / outputs;
-    const Expr i = iota(call.builder(), x.size(dim)).to(x.dtype()).along(dim, x.rank());
-    const Expr place = corners ? i * step : maximum((i + 0.5) * step - 0.5, 0);
-    const Expr below = minimum(floor(place), inputs - 1);
-    const Expr weight = minimum(place - below, 1);
-    const Expr near = scatter(x.constant(0).expand(shape), dim, below.to(DType::I64),
-                              x * (1 - weight), ir::Combine::Add);
-    x = scatter(near, dim, minimum(below + 1, inputs - 1).to(DType::I64), x * weight,
-                ir::Combine::Add);
-  }
-  return x;
-}
-
 // Each plane's gradient goes where its indices say.
 Expr adaptive_max_backward(Call& call, const Meta& result, int space) {
   const Expr grad = floats(call, 0).widen();
@@ -212,33 +134,15 @@ Expr adaptive_max_backward(Call& call, const Meta& result, int space) {
 }  // namespace
 
 void add_pooling(Rules& rules) {
-  int rank = 0;
-  for (const std::string name : {"linear1d", "bilinear2d", "trilinear3d"}) {
-    rules.add(concat("upsample_", name, "_backward"),
-              probed([space = ++rank](Call& call, const Meta& result) {
-                return linear_backward(call, result, space);
-              }));
-    if (rank == 1) continue;
-    rules.add(concat("adaptive_max_pool", rank, "d_backward"),
-              probed([space = rank](Call& call, const Meta& result) {
+  for (const int space : {2, 3}) {
+    rules.add(concat("adaptive_max_pool", space, "d_backward"),
+              probed([space](Call& call, const Meta& result) {
                 return adaptive_max_backward(call, result, space);
               }));
-  }
-  for (const bool backward : {false, true}) {
-    for (const int space : {1, 2, 3}) {
-      const std::string suffix = concat(space, 'd', backward ? "_backward" : "");
-      const auto copying = [&](const std::string& name, const Source& source) {
-        rules.add(name + suffix, probed([=](Call& call, const Meta& result) {
-                    return copy_from(call, result, space, backward, source);
-                  }));
-      };
-      copying("replication_pad", replicated);
-      copying("reflection_pad", reflected);
-      copying("upsample_nearest", nearest(false));
-      copying("_upsample_nearest_exact", nearest(true));
+    for (const bool backward : {false, true}) {
       for (const bool adaptive : {false, true}) {
-        if (space == 1) continue;
-        rules.add((adaptive ? "_adaptive_avg_pool" : "avg_pool") + suffix,
+        rules.add(concat(adaptive ? "_adaptive_avg_pool" : "avg_pool", space, 'd',
+                         backward ? "_backward" : ""),
                   probed([=](Call& call, const Meta& result) {
                     return average(call, result, space, adaptive, backward);
                   }));
