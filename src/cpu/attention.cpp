@@ -3,6 +3,8 @@
 #include "cpu/attention.h"
 
 #include <algorithm>
+#include <cstring>
+#include <limits>
 
 #include "cpu/panels.h"
 #include "cpu/parallel.h"
@@ -136,14 +138,46 @@ class Task {
     return panels;
   }
 
+  // How many keys are left once those at the end that the mask hides from every query are dropped.
+  int64_t unmasked(const Block& b) {
+    const bool is_forward = frame_.allocated.size() == 2;
+    const Matrix<const T> mask = rows_of(operand(is_forward ? 3 : 6), b);
+    if (mask.data == nullptr || mask.column != 1 || p_.streams) return b.keys;
+    int64_t end = 1;
+    for (int64_t i = b.rows; i-- > 0 && end < b.keys;) {
+      const size_t bytes = (b.keys - end) * sizeof(T);
+      if (i + 1 < b.rows && std::memcmp(mask.at(i, end), mask.at(i + 1, end), bytes) == 0) continue;
+      int64_t j = b.keys;
+      while (j > end && *mask.at(i, j - 1) == -std::numeric_limits<T>::infinity()) --j;
+      end = j;
+    }
+    // In eager, a key or value that is not finite gets past its mask.
+    for (; finite_from_ > end; --finite_from_) {
+      for (const size_t i : {1, 2}) {
+        if (!is_finite(operand(is_forward ? i : i + 1).of(batch_, key_head_, finite_from_ - 1)))
+          return std::min(finite_from_, b.keys);
+      }
+    }
+    return end;
+  }
+
+  bool is_finite(Matrix<const T> row) const {
+    T sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t j = 0; j < p_.features; ++j) sum += row.data[j * row.column] * 0;
+    return sum == 0;
+  }
+
   template <class Body>
-  void for_blocks(const Body& body) const {
+  void for_blocks(const Body& body) {
     const int64_t each = ceil_div(p_.queries, height_);
     for (int64_t i = part_; i < each * p_.group; i += parts_) {
       const int64_t start = i / p_.group * height_;
       const int64_t rows = std::min(height_, p_.queries - start);
-      body(Block{key_head_ * p_.group + i % p_.group, start, rows,
-                 p_.attrs.causal ? std::min(start + rows, p_.keys) : p_.keys});
+      Block b{key_head_ * p_.group + i % p_.group, start, rows,
+              p_.attrs.causal ? std::min(start + rows, p_.keys) : p_.keys};
+      b.keys = unmasked(b);
+      body(b);
     }
   }
 
@@ -208,6 +242,7 @@ class Task {
   const Routine::Frame& frame_;
   const Tiles& tiles_;
   int64_t batch_, key_head_, part_, parts_, stride_, height_;
+  int64_t finite_from_ = p_.keys;  // keys and values are known to be finite from here on
   Workspace workspace_;
   Matrix<T> scores_;
   Matrix<T> mask_;

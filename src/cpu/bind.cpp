@@ -1,6 +1,7 @@
 #include "cpu/bind.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "cpu/attention.h"
@@ -8,6 +9,7 @@
 #include "cpu/launcher.h"
 #include "cpu/matmul.h"
 #include "cpu/routines.h"
+#include "cpu/scatter.h"
 #include "cpu/streams.h"
 #include "cpu/tiles.h"
 #include "cpu/transposer.h"
@@ -22,13 +24,24 @@ using ir::Node;
 using ir::Prim;
 using ir::ValueId;
 
+constexpr size_t kManyProducts = 6;
+
 using Sweeper = std::function<Sweep(Run&)>;
 
 // Turns the steps of a planned graph into actions, which hold all that they need of it.
 class Binder {
  public:
-  Binder(const Graph& graph, const MemoryPlan& plan, const Host& host, KernelCache& kernels)
-      : graph_(graph), plan_(plan), host_(host), threads_(&host.threads), kernels_(kernels) {}
+  Binder(const Schedule& schedule, const Host& host, KernelCache& kernels)
+      : graph_(schedule.graph),
+        plan_(schedule.plan),
+        host_(host),
+        threads_(&host.threads),
+        kernels_(kernels) {
+    for (const Step& step : schedule.steps) {
+      if (graph_.nodes[step.node].prim == Prim::Matmul)
+        products_[matrix_of(step)].push_back(step.node);
+    }
+  }
 
   // Also gives the actions as sweepers, if they could be part of a wave.
   std::vector<Action> nest(const Node& root, BlockId staging, const Kernel& kernel, Launch launch,
@@ -128,9 +141,9 @@ class Binder {
     const Node& node = graph_.nodes[step.node];
     std::vector<ArrayType> operands = operand_types(graph_, step);
     if (graph_.sizes != ir::Sizes::Fixed) load_for_other_sizes(node, operands);
-    if (node.prim == Prim::Scatter) return prepare_scatter(node, operands);
+    if (node.prim == Prim::Scatter) return prepare_scatter(node, operands, *threads_);
     if (node.prim == Prim::Matmul && has_own_matmul(operands)) {
-      return prepare_matmul(operands, kernels_, *threads_);
+      return prepare_matmul(operands, shares_weights(step), kernels_, *threads_);
     }
     if (has_own_convolution(node, operands)) {
       return prepare_convolution(node, operands, graph_.result_types(node), kernels_, *threads_);
@@ -153,10 +166,33 @@ class Binder {
     return weights.kind == Block::Input && weights.donated_at < 0 ? weights.input : -1;
   }
 
+  ValueId matrix_of(const Step& product) const {
+    return graph_.strip_aliases(product.operands[1].value);
+  }
+
+  // Whether it is one of many products with the same matrix, as in a recurrent layer.
+  bool shares_weights(const Step& step) const {
+    return graph_.nodes[step.node].prim == Prim::Matmul && step.operands[1].shift == ir::kNoValue &&
+           products_.at(matrix_of(step)).size() >= kManyProducts;
+  }
+
+  // Weights that cannot be kept from run to run may be kept until their last product.
+  std::function<void(Run&)> call_routine(const Step& step) const {
+    const ValueId shared = shares_weights(step) ? matrix_of(step) : ir::kNoValue;
+    return
+        [routine = prepare(step), count = step.operands.size(), input = weights_of(step), shared,
+         is_last = shared != ir::kNoValue && products_.at(shared).back() == step.node](Run& run) {
+          auto* kept = input < 0 ? nullptr : runtime::Derivatives::of(*run.given.inputs[input]);
+          if (kept == nullptr && shared != ir::kNoValue) kept = &run.packed[shared];
+          const std::span pointers(run.pointers);
+          routine.run({pointers.first(count), pointers.subspan(count), run.results, kept});
+          if (is_last) run.packed.erase(shared);
+        };
+  }
+
   Action invoke(const Step& step, std::vector<Address> addresses,
                 std::vector<BlockId> adopted) const {
     const Node& node = graph_.nodes[step.node];
-    const size_t operand_count = addresses.size();
     std::function<void(Run&)> body;
     if (node.prim == Prim::HostCall) {
       body = [op = std::static_pointer_cast<const runtime::HostOp>(node.callee),
@@ -165,11 +201,7 @@ class Binder {
       };
     } else {
       if (adopted.empty()) addresses.push_back({block(node.result)});
-      body = [routine = prepare(step), operand_count, weights = weights_of(step)](Run& run) {
-        const std::span pointers(run.pointers);
-        routine.run({pointers.first(operand_count), pointers.subspan(operand_count), run.results,
-                     weights < 0 ? nullptr : runtime::Derivatives::of(*run.given.inputs[weights])});
-      };
+      body = call_routine(step);
     }
     return [body = std::move(body), addresses = std::move(addresses),
             adopted = std::move(adopted)](Run& run) {
@@ -186,6 +218,7 @@ class Binder {
   const Host& host_;
   const Threads* threads_;
   KernelCache& kernels_;
+  std::map<ValueId, std::vector<int>> products_;  // the nodes that multiply by each value
 };
 
 // The first of the steps does the work of all.
@@ -211,7 +244,7 @@ void join_in_wave(const Threads& threads, std::span<Program::Step> steps,
 std::vector<Program::Step> bind(Schedule& schedule, const Host& host, KernelCache& kernels) {
   std::vector<Code> codes = kernels.load(schedule.kernels);
   kernels.load(schedule.spares);
-  const Binder binder(schedule.graph, schedule.plan, host, kernels);
+  const Binder binder(schedule, host, kernels);
   const std::vector<Step>& steps = schedule.steps;
   std::vector<Program::Step> bound;
   bound.reserve(steps.size());

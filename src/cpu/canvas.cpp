@@ -72,7 +72,15 @@ Array<const T> Canvases<T>::padded(const Array<const T>& x, const Dims& low, con
 }
 
 template <class T>
-void Canvases<T>::copy(const Array<const T>& from, const Array<T>& to) const {
+Array<T> Canvases<T>::stage_for(const Array<T>& result, const Dims& shape) const {
+  const bool suits = result.layout.shape == shape && result.layout.strides[1] == 1 &&
+                     shape[1] % transposer.lanes == 0;
+  return suits ? result : blank(shape, true);
+}
+
+template <class T>
+void Canvases<T>::deliver(const Array<T>& from, const Array<T>& to) const {
+  if (from.data == to.data) return;
   const Dims& shape = to.layout.shape;
   const int dim = to.layout.strides[1] == 1 ? 2 : 1;
   const int64_t unit = dim == 1 ? transposer.lanes : 1;
@@ -93,7 +101,8 @@ void Canvases<T>::copy(const Array<const T>& from, const Array<T>& to) const {
                    return x.data + s / units * x.layout.strides[0] +
                           s % units * unit * x.layout.strides[dim];
                  };
-                 (s % units + 1 < units ? whole : last).run(transposer, place(from), place(to));
+                 (s % units + 1 < units ? whole : last)
+                     .template run<T>(transposer, place(from), place(to));
                }
              });
 }

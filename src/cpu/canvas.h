@@ -24,8 +24,10 @@ struct Canvases {
   // With zeros around it. May be `x` itself.
   Array<const T> padded(const Array<const T>& x, const ir::Dims& low, const ir::Dims& high,
                         bool channels_last) const;
-  // As much as `to` holds.
-  void copy(const Array<const T>& from, const Array<T>& to) const;
+  // A canvas of this shape with its channels last, on which to make `result`. May be that itself.
+  Array<T> stage_for(const Array<T>& result, const ir::Dims& shape) const;
+  // Copies as much as `to` holds, unless it is the stage.
+  void deliver(const Array<T>& from, const Array<T>& to) const;
 
   const Transposer& transposer;
   const Threads& threads;

@@ -88,7 +88,7 @@ class Convolver {
     c.y.group = outputs * kernel.layout.strides[0];
     c.result_group = outputs * out.layout.strides[1];
     run(c, image.data, kernel, bias, out.data);
-    deliver(out, result);
+    canvases_.deliver(out, result);
   }
 
   void kernel(const In& given, const In& gradient, const Out& result) const {
@@ -108,7 +108,7 @@ class Convolver {
            outputs * f.strides[1]};
     c.result_group = outputs * out.layout.strides[0];
     run(c, image.data, features, nullptr, out.data);
-    deliver(stage, with_first_two_swapped(result));
+    canvases_.deliver(stage, with_first_two_swapped(result));
   }
 
   // The places of one phase, which are a stride apart, are all reached by the same taps.
@@ -137,7 +137,7 @@ class Convolver {
       if (ir::product(c.x.depth.shape) > 0 && ir::product(c.x.own.shape) > 0)
         run(c, features.data, kernel, bias, out.data);
     }
-    deliver(out, result);
+    canvases_.deliver(out, result);
   }
 
  private:
@@ -166,10 +166,7 @@ class Convolver {
     return with_first_two_swapped(padded(with_first_two_swapped(kernel), zeros_, zeros_));
   }
   Out staged(const Out& result) const {
-    return kernels_.lanewise ? canvases_.blank(result.layout.shape, true) : result;
-  }
-  void deliver(const Out& stage, const Out& result) const {
-    if (stage.data != result.data) canvases_.copy(stage.read(), result);
+    return kernels_.lanewise ? canvases_.stage_for(result, result.layout.shape) : result;
   }
 
   // Of `x`, all but its result; of `y`, its depth.

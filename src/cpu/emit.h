@@ -22,6 +22,8 @@ Reg emit_pointwise(Writer& w, ir::Prim prim, ir::DType dtype, ir::DType result,
 
 // The transcendental primitives, on floats or doubles.
 Reg emit_math(Writer& w, ir::Prim prim, const std::vector<Reg>& operands, const Target& target);
+// For NaN, and for arguments whose result is a normal number.
+Reg emit_bounded_exp(Writer& w, const Reg& x, const Target& target);
 Reg emit_uniform(Writer& w, ir::DType dtype, const Reg& key, const Reg& counter);
 
 // What a reduction starts from, and the folding of a vector's lanes into one.

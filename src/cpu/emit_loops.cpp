@@ -29,7 +29,7 @@ class KernelEmitter {
   void run(std::string_view name) {
     w_.begin_function(name, "ptr noalias %arguments, ptr noalias %bounds, ptr noalias %scratch");
     load_arguments();
-    Scope scope{std::vector<Reg>(kernel_.body.size()),
+    Scope scope{std::vector<Reg>(kernel_.body.size()), std::vector<Reg>(kernel_.body.size()),
                 std::vector<Reg>(kernel_.patterns.size(), integer(0))};
     rows(0, scope);
     w_.end_function();
@@ -39,6 +39,7 @@ class KernelEmitter {
   // What is known at one point in the nest. Loops work on a copy.
   struct Scope {
     std::vector<Reg> values;     // by instruction
+    std::vector<Reg> splats;     // of those that are one float
     std::vector<Reg> positions;  // by pattern: of the first lane
     uint64_t bound = 0;
     int stages_done = 0;
@@ -152,7 +153,7 @@ class KernelEmitter {
         result = emit_horizontal(w_, reduction.prim, a.total.slot ? DType::F64 : reduction.dtype,
                                  result);
       }
-      scope.values[a.instruction] = w_.cast("fptrunc", result, element_of(reduction.dtype));
+      define(scope, a.instruction, w_.cast("fptrunc", result, element_of(reduction.dtype)));
     }
   }
 
@@ -207,17 +208,28 @@ class KernelEmitter {
     for (size_t i = 0; i < kernel_.body.size(); ++i) {
       const bool ready = (plan_.axes[i] & ~scope.bound) == 0 && plan_.ready[i] <= scope.stages_done;
       if (ready && !scope.values[i] && (stage == nullptr || stage->computes[i])) {
-        scope.values[i] = compute(kernel_.body[i], scope);
+        define(scope, i, compute(kernel_.body[i], scope));
       }
     }
+  }
+
+  // LLVM would leave a splat in the loop that uses it.
+  void define(Scope& scope, size_t i, const Reg& value) {
+    scope.values[i] = value;
+    const DType dtype = kernel_.body[i].dtype;
+    if (value.lanes == 1 && is_float(dtype) && !is_half(dtype))
+      scope.splats[i] = w_.splat(value, kernel_.lanes);
   }
 
   Reg compute(const Instruction& instruction, const Scope& scope) {
     std::vector<Reg> operands;
     DType operand_dtype = instruction.dtype;
+    const bool is_vector = std::ranges::any_of(
+        instruction.operands, [&](int i) { return i >= 0 && scope.values[i].lanes > 1; });
     for (int operand : instruction.operands) {
       if (operand < 0) continue;
-      operands.push_back(scope.values[operand]);
+      const Reg& splat = scope.splats[operand];
+      operands.push_back(is_vector && splat ? splat : scope.values[operand]);
       operand_dtype = kernel_.body[operand].dtype;
     }
     if (instruction.kind == Term::Position) {

@@ -37,6 +37,12 @@ class Math {
     return mul(partly, power_of_two(w_.op("sub", exponent, half)));
   }
 
+  // For arguments whose result is a normal number.
+  Reg bounded_exp(const Reg& x) {
+    const auto [fraction, exponent] = split_exp(x);
+    return mul(fraction, power_of_two(exponent));
+  }
+
   Reg log(const Reg& x) {
     const Reg tiny = w_.compare("fcmp olt", x, real(0x1p-126));
     const Reg bits = w_.cast("bitcast", w_.select(tiny, mul(x, real(0x1p23)), x), "i32");
@@ -172,12 +178,6 @@ class Math {
     return {p, w_.op("sub", w_.cast("bitcast", rounded, "i32"), i32(0x4b400000))};
   }
 
-  // For arguments whose result is a normal number.
-  Reg bounded_exp(const Reg& x) {
-    const auto [fraction, exponent] = split_exp(x);
-    return mul(fraction, power_of_two(exponent));
-  }
-
   Writer& w_;
   const Target& target_;
 };
@@ -197,6 +197,11 @@ Reg emit_math(Writer& w, Prim prim, const std::vector<Reg>& operands, const Targ
     case Prim::Cos: return math.sine(prim, x);
     default: return math.library(prim, operands);
   }
+}
+
+Reg emit_bounded_exp(Writer& w, const Reg& x, const Target& target) {
+  Math math(w, target);
+  return x.element == "float" ? math.bounded_exp(x) : math.library(Prim::Exp, {x});
 }
 
 // runtime/philox.h, a lane at a time. The halves stay in 64-bit lanes, where the multiplier works.

@@ -1,4 +1,4 @@
-// Products with weights that were packed in an earlier run.
+// Products with weights that were packed earlier.
 #pragma once
 
 #include "cpu/product.h"
@@ -11,9 +11,17 @@ struct Summation {
   bool bias_is_last;
 };
 
-// Gives false, and computes nothing, if there is no packed copy of `b`.
+// Gives false, and computes nothing, if there is no packed copy of `b`. It `is_recent` if it is
+// likely to have been read just before.
 template <class T>
 bool multiply_by_kept(const Product<T>& p, Summation order, runtime::Derivatives& of_b,
-                      const BlockKernels<>& kernels, const Threads& threads, int64_t team);
+                      bool is_recent, const BlockKernels<>& kernels, const Threads& threads,
+                      int64_t team);
+
+// With more rows, or a smaller matrix, packing costs too little to spend memory on.
+template <class T>
+bool is_worth_keeping(const Product<T>& p, const Tiles& tiles) {
+  return p.m <= 384 && p.k * p.n >= 1 << 14 && p.n > std::max<int64_t>(tiles.width, 32);
+}
 
 }  // namespace tarry::cpu

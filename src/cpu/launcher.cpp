@@ -7,6 +7,8 @@
 namespace tarry::cpu {
 namespace {
 
+constexpr int64_t kLongRow = 16;  // in vectors
+
 Sweep::Touch touch_of(const Launch& launch, const Pattern& pattern, int argument, ir::DType dtype,
                       bool writes) {
   const auto stride = [&](size_t axis) -> int64_t {
@@ -34,6 +36,23 @@ std::vector<Sweep::Touch> touches_of(const Kernel& kernel, const Launch& launch)
   return touches;
 }
 
+// A vector that crosses a cache line costs two. Long rows that all start at the same place in a
+// line can avoid that. Gives the size of an element of the last store if its rows are such, or 0.
+int size_to_align(const Kernel& kernel, const Launch& launch) {
+  const Kernel::Store& store = kernel.stores.back();
+  const Pattern& pattern = kernel.patterns[store.pattern];
+  const int axis = kernel.vector_axis;
+  if (axis == 0 || axis + 1 != kernel.axes || kernel.row_axes != kernel.axes ||
+      pattern[axis] != kUnitStride || launch.extents[axis] < kLongRow * kernel.lanes) {
+    return 0;
+  }
+  const auto keeps_place = [&](int code) {
+    return code < 0 || launch.arguments[code] % kernel.lanes == 0;
+  };
+  return std::ranges::all_of(pattern, keeps_place) ? size_of(kernel.body[store.instruction].dtype)
+                                                   : 0;
+}
+
 int64_t number_of(const std::byte* address) { return reinterpret_cast<int64_t>(address); }
 
 }  // namespace
@@ -45,7 +64,9 @@ Launcher::Launcher(const Threads& threads, const Kernel& kernel, Launch launch, 
       launch_(std::move(launch)),
       addresses_(std::move(addresses)),
       grid_{launch_.extents, kernel.row_axes, kernel.vector_axis, kernel.lanes, launch_.work} {
-  if (can_sweep(threads, kernel, launch_)) touches_ = touches_of(kernel, launch_);
+  if (!can_sweep(threads, kernel, launch_)) return;
+  touches_ = touches_of(kernel, launch_);
+  aligned_size_ = size_to_align(kernel, launch_);
 }
 
 bool Launcher::can_sweep(const Threads& threads, const Kernel& kernel, const Launch& launch) {
@@ -73,8 +94,11 @@ Sweep Launcher::sweep(Run& run) const {
   fill(arguments, run);
   Sweep sweep{grid_.extents[0], grid_.vector_axis == 0 ? grid_.lanes : 1, touches_};
   for (Sweep::Touch& touch : sweep.touches) touch.start = arguments[touch.start];
-  sweep.run_rows = [this, arguments = std::move(arguments)](int64_t start, int64_t end) {
-    run_rows(code_.function, grid_, arguments.data(), start, end);
+  const int64_t vector_bytes = int64_t{grid_.lanes} * aligned_size_;
+  const int64_t head =
+      aligned_size_ == 0 ? 0 : (-sweep.touches.back().start & (vector_bytes - 1)) / aligned_size_;
+  sweep.run_rows = [this, head, arguments = std::move(arguments)](int64_t start, int64_t end) {
+    run_rows(code_.function, grid_, arguments.data(), start, end, head);
   };
   sweep.run_whole = [this, &run] { (*this)(run); };
   return sweep;

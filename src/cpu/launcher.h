@@ -32,6 +32,7 @@ class Launcher {
   std::vector<Address> addresses_;
   Grid grid_;
   std::vector<Sweep::Touch> touches_;  // each starts at the number of its pointer's argument
+  int aligned_size_ = 0;
 };
 
 // A region of an array, whose offset may have a run-time part.

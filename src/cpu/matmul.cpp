@@ -190,20 +190,23 @@ void multiply_in_bands(const Product<T>& p, const BlockKernels<>& kernels) {
 }
 
 template <class T>
-void multiply(const Batch<T>& batch, const Routine::Frame& frame, const BlockKernels<>& kernels,
-              const Threads& threads) {
+void multiply(const Batch<T>& batch, bool shares_b, const Routine::Frame& frame,
+              const BlockKernels<>& kernels, const Threads& threads) {
   const Product<T>& p = batch.first;
   const int64_t width = kernels.tiles->width;
   const int64_t work = batch.count * std::max(p.m, kTileRows) * p.n * p.k / kernels.tiles->lanes;
   const int64_t team = team_for(threads, work / 4);
-  if (p.b.column != 1 || p.m > kSlabRows) {
+  if (p.b.column != 1 || p.m > kSlabRows ||
+      (shares_b && batch.count == 1 && is_worth_keeping(p, *kernels.tiles))) {
     const bool swaps =
         p.b.row == 1 && p.b.column != 1 && p.m <= kFewRows && 2 * p.m <= std::min(p.n, p.k);
     const Summation order{block_depth<T>(p.k, swaps ? p.m : p.n, *kernels.tiles), swaps};
     // Swapped, a deep product that fills its vectors spends next to nothing on packing.
-    const bool is_as_quick = swaps && p.k > kMostDepth / 2 && p.m % kernels.tiles->lanes == 0;
+    const bool is_as_quick =
+        !shares_b && swaps && p.k > kMostDepth / 2 && p.m % kernels.tiles->lanes == 0;
     if (!is_as_quick && batch.count == 1 && frame.of_weights != nullptr &&
-        multiply_by_kept(batch.in(frame, 0), order, *frame.of_weights, kernels, threads, team)) {
+        multiply_by_kept(batch.in(frame, 0), order, *frame.of_weights, shares_b, kernels, threads,
+                         team)) {
       return;
     }
     return Packed<T>(batch, frame, kernels, team, swaps, order.depth).run(threads);
@@ -268,16 +271,16 @@ Routine prepare_streamed(const std::vector<ArrayType>& operands, KernelCache& ke
 }
 
 template <class T>
-Routine prepare(const std::vector<ArrayType>& operands, KernelCache& cache,
+Routine prepare(const std::vector<ArrayType>& operands, bool shares_b, KernelCache& cache,
                 const Threads& threads) {
   if (streams_matmul(operands[0], operands[1], cache.target()))
     return prepare_streamed<T, T>(operands, cache, threads);
   const ir::DType dtype = operands[0].dtype;
   return {
-      [batch = Batch<T>(operands),
+      [batch = Batch<T>(operands), shares_b,
        kernels = BlockKernels<>{cache.routines<Tiles>(dtype), cache.routines<Transposer>(dtype)},
        threads = &threads](const Routine::Frame& frame) {
-        multiply(batch, frame, kernels, *threads);
+        multiply(batch, shares_b, frame, kernels, *threads);
       }};
 }
 
@@ -300,11 +303,12 @@ bool streams_matmul(const ArrayType& a, const ArrayType& b, const Target& target
          (a.shape[row] <= most || (b.shape.back() == 1 && b_has_columns));
 }
 
-Routine prepare_matmul(const std::vector<ArrayType>& operands, KernelCache& kernels,
+Routine prepare_matmul(const std::vector<ArrayType>& operands, bool shares_b, KernelCache& kernels,
                        const Threads& threads) {
   if (is_half(operands[1].dtype))
     return prepare_streamed<float, uint16_t>(operands, kernels, threads);
-  return (operands[0].dtype == ir::DType::F32 ? prepare<float> : prepare<double>)(operands, kernels,
+  return (operands[0].dtype == ir::DType::F32 ? prepare<float> : prepare<double>)(operands,
+                                                                                  shares_b, kernels,
                                                                                   threads);
 }
 

@@ -12,7 +12,8 @@ bool has_own_matmul(const std::vector<ArrayType>& operands);
 // Whether the product reads `b` once where it lies. It may then be of halves, and the rest floats.
 bool streams_matmul(const ArrayType& a, const ArrayType& b, const Target& target);
 
-Routine prepare_matmul(const std::vector<ArrayType>& operands, KernelCache& kernels,
+// `shares_b` says that many products of the program have the same `b`.
+Routine prepare_matmul(const std::vector<ArrayType>& operands, bool shares_b, KernelCache& kernels,
                        const Threads& threads);
 
 }  // namespace tarry::cpu

@@ -103,10 +103,16 @@ void run_kernel(const Threads& threads, KernelFunction function, const Grid& gri
 }
 
 void run_rows(KernelFunction function, const Grid& grid, const int64_t* arguments, int64_t start,
-              int64_t end) {
+              int64_t end, int64_t head) {
   std::array<int64_t, 2 * kMostAxes> bounds{start, end};
   for (size_t axis = 1; axis < grid.extents.size(); ++axis)
     bounds[2 * axis + 1] = grid.extents[axis];
+  const size_t along = size_t{2} * grid.vector_axis;
+  bounds[along] += head;
+  function(arguments, bounds.data(), scratch());
+  if (head == 0) return;
+  bounds[along] = 0;
+  bounds[along + 1] = head;
   function(arguments, bounds.data(), scratch());
 }
 

@@ -70,8 +70,9 @@ struct Grid {
 void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,
                 const int64_t* arguments);
 
-// Runs a range of the outermost axis, on the calling thread.
+// Runs a range of the outermost axis, on the calling thread. The first `head` elements along the
+// vectorised axis, which must then be a later row axis, are run apart.
 void run_rows(KernelFunction function, const Grid& grid, const int64_t* arguments, int64_t start,
-              int64_t end);
+              int64_t end, int64_t head);
 
 }  // namespace tarry::cpu

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "cpu/memory_plan.h"
 #include "runtime/backend.h"
+#include "runtime/derivatives.h"
 
 namespace tarry::cpu {
 
@@ -13,8 +15,9 @@ namespace tarry::cpu {
 struct Run {
   const runtime::Arguments& given;
   std::span<const runtime::Word> words;
-  std::vector<std::byte*> addresses;        // by block
-  std::vector<runtime::BufferRef> buffers;  // by block, for those that the run owns
+  std::vector<std::byte*> addresses;                   // by block
+  std::vector<runtime::BufferRef> buffers;             // by block, for those that the run owns
+  std::map<ir::ValueId, runtime::Derivatives> packed;  // of weights that many products share
 
   // Kept from action to action, to save allocating them.
   std::vector<int64_t> arguments;

@@ -16,6 +16,7 @@ constexpr int64_t kLongReduction = int64_t{1} << 17;
 // Where sizes vary, sharing takes new kernels, which only one this long soon pays for.
 constexpr int64_t kVeryLongReduction = int64_t{1} << 22;
 constexpr int64_t kParts = 32;
+constexpr int64_t kShortRow = 256;
 
 bool is_tiny(const ir::Graph& graph, const ir::Node& node) {
   const int64_t results = graph.type(node.result).numel();
@@ -31,6 +32,22 @@ int64_t dim_to_share(const ir::Graph& graph, const ir::Node& node) {
   const auto dim =
       std::ranges::find_if(node.attrs, [&](int64_t d) { return operand.shape[d] >= kParts; });
   return dim == node.attrs.end() ? -1 : *dim;
+}
+
+// A short row of results that sums many others, as over an image with its channels last, is first
+// summed over its inner dimensions alone. Gives how many of the outer ones wait for the second sum.
+int64_t outer_dims(const ir::Graph& graph, const ir::Node& node) {
+  const ir::Type& operand = graph.type(node.operands[0]);
+  const ir::Type& result = graph.type(node.result);
+  if (graph.sizes != ir::Sizes::Fixed || operand.numel() < kLongReduction ||
+      result.shape.back() < kParts / 2 || result.numel() > kShortRow) {
+    return 0;
+  }
+  int64_t count = 0;
+  int64_t rows = result.numel() / result.shape.back();
+  while (count < std::ssize(node.attrs) && rows < kParts / 4)
+    rows *= operand.shape[node.attrs[count++]];
+  return operand.numel() >= rows * result.shape.back() * kParts / 2 ? count : 0;
 }
 
 Expr unroll(ir::Prim prim, Expr x, const Dims& dims) {
@@ -65,7 +82,7 @@ Expr share(ir::Prim prim, const Expr& x, const Dims& dims, int64_t dim, const Di
 ir::Graph reshape_reductions(ir::Graph graph) {
   const auto applies = [&](const ir::Node& node) {
     return node.family() == ir::Family::Reduction &&
-           (is_tiny(graph, node) || dim_to_share(graph, node) >= 0);
+           (is_tiny(graph, node) || dim_to_share(graph, node) >= 0 || outer_dims(graph, node) > 0);
   };
   if (std::ranges::none_of(graph.nodes, applies)) return graph;
 
@@ -75,6 +92,12 @@ ir::Graph reshape_reductions(ir::Graph graph) {
     if (!applies(node)) return ir::kNoValue;
     const Expr x(builder, operands[0]);
     if (is_tiny(graph, node)) return unroll(node.prim, x, node.attrs).id();
+    if (const int64_t count = outer_dims(graph, node); count > 0) {
+      const auto split = node.attrs.begin() + count;
+      return reduce(node.prim, reduce(node.prim, x, {split, node.attrs.end()}),
+                    {node.attrs.begin(), split})
+          .id();
+    }
     const Dims& shape = graph.type(node.result).shape;
     return share(node.prim, x, node.attrs, dim_to_share(graph, node), shape).id();
   });

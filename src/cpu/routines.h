@@ -25,8 +25,6 @@ void copy_gaps(std::span<const Gap> gaps, const std::byte* from, std::byte* to, 
 // Spreads dense elements over `region`, in the order of memory.
 void paste(const std::byte* from, std::byte* to, const ir::Strided& region, int size);
 
-Routine prepare_scatter(const ir::Node& node, const std::vector<ArrayType>& operands);
-
 // `out` holds floats or doubles.
 void fill_uniform(const Threads& threads, ir::DType dtype, void* out, int64_t count, int64_t key,
                   int64_t counter);

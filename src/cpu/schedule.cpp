@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/halves.h"
+#include "cpu/layouts.h"
 #include "cpu/loop_order.h"
 #include "cpu/recurrences.h"
 #include "cpu/reductions.h"
@@ -51,7 +52,8 @@ int prominence(ir::Prim prim) {
 
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)
-    : graph(reshape_reductions(widen_products(join_products(std::move(source)), jit.target()))),
+    : graph(reshape_reductions(
+          widen_products(join_products(carry_channels_last(std::move(source))), jit.target()))),
       steps(fuse(graph)),
       plan(plan_memory(graph, steps, donatable)) {
   kernels.reserve(steps.size());

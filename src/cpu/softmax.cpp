@@ -25,6 +25,7 @@ class RowEmitter {
         padded_(e.op("and", e.op("add", visible_, integer(e.lanes - 1)), integer(-e.lanes))),
         scale_(e.member(offsetof(Rows, scale), "double")) {
     if (e.dtype == ir::DType::F32) scale_ = e.cast("fptrunc", scale_, e.element);
+    scale_ = e.splat(scale_, e.lanes);
   }
 
   void forward() {
@@ -36,14 +37,15 @@ class RowEmitter {
     // A row that sees nothing gets weights of zero, as in eager.
     const Reg peak =
         unless(-kInfinity, 0, emit_horizontal(e_, Prim::ReduceMax, e_.dtype, e_.get(peaks)));
+    const Reg shift = e_.splat(peak, e_.lanes);
     const Writer::Variable sums = e_.variable(e_.constant(0));
     e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
-      const Reg weight = exp(e_.op("fsub", e_.vector(e_.at(scores_, j)), peak));
+      const Reg weight = exp(e_.op("fsub", e_.vector(e_.at(scores_, j)), shift));
       e_.store(e_.at(scores_, j), weight);
       e_.set(sums, e_.op("fadd", e_.get(sums), weight));
     });
     const Reg sum = unless(0, 1, emit_horizontal(e_, Prim::ReduceSum, e_.dtype, e_.get(sums)));
-    const Reg share = e_.op("fdiv", real(1, e_.element), sum);
+    const Reg share = e_.splat(e_.op("fdiv", real(1, e_.element), sum), e_.lanes);
     e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
       e_.store(e_.at(scores_, j), e_.op("fmul", e_.vector(e_.at(scores_, j)), share));
     });
@@ -78,7 +80,7 @@ class RowEmitter {
   Reg exp(const Reg& x) {
     const Reg tiny =
         e_.compare("fcmp olt", x, e_.constant(e_.dtype == ir::DType::F32 ? -87 : -708));
-    const Reg y = emit_math(e_, Prim::Exp, {e_.select(tiny, e_.constant(0), x)}, e_.target);
+    const Reg y = emit_bounded_exp(e_, e_.select(tiny, e_.constant(0), x), e_.target);
     return e_.select(tiny, e_.constant(0), y);
   }
 

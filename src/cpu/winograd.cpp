@@ -81,7 +81,7 @@ class Pass {
     const int64_t inputs = kernel.layout.shape[1];
     const In image = covered(given, padding, 2);
     const Out features =
-        canvases_.blank({out.layout.shape[0], outputs, 2 * down_, 2 * across_}, true);
+        canvases_.stage_for(out, {out.layout.shape[0], outputs, 2 * down_, 2 * across_});
     std::vector<float> biases(round_up(outputs, kPanel));
     if (bias != nullptr) std::copy_n(bias, outputs, biases.begin());
     const int64_t team = team_of(inputs, outputs);
@@ -167,7 +167,7 @@ class Pass {
         finish(sums, start, count, panel);
       });
     }
-    if (finite_) canvases_.copy(features.read(), out);
+    if (finite_) canvases_.deliver(features, out);
     return finite_;
   }
 

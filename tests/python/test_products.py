@@ -125,6 +125,21 @@ def test_random_attention(seed):
     check(attend, *arguments, strides=False, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("poison", [None, 1, 2])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_padding(causal, poison):
+    mask = torch.arange(130) < torch.tensor([130, 71, 1, 0]).view(4, 1, 1, 1)
+    mask = mask & torch.ones(130, 130, dtype=torch.bool).tril() if causal else mask
+    qkv = [torch.randn(4, 2, 130, 12) for _ in range(3)]
+    if poison:
+        qkv[poison][1, 0, 100, 3] = math.nan
+
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    check(attend, *qkv, mask, grad=not poison, strides=False, rtol=1e-4, atol=1e-4)
+
+
 def whole_numbers(r, *shape):
     x = torch.randint(-2, 3, shape).float()
     return (

@@ -25,10 +25,10 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3], indirect=True)
-def test_updates_of_a_grid_are_one_wave(threads):
+@pytest.mark.parametrize("threads,width", [(1, 1031), (2, 1040), (3, 1031)], indirect=["threads"])
+def test_updates_of_a_grid_are_one_wave(threads, width):
     with torch.profiler.profile() as profile:
-        check(diffuse, torch.rand(1901, 1031), grad=False)
+        check(diffuse, torch.rand(1901, width), grad=False)
     assert any(event.name.endswith("and 2 more") for event in profile.events())
 
 

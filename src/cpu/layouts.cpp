@@ -1,0 +1,320 @@
+// A first pass supposes that every convolution leaves its channels last, and follows the values
+// that would then lie in another order. Those that meet form a group, with an account of the
+// transposing that this saves and causes. A second pass rewrites the groups that gain.
+#include "cpu/layouts.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "cpu/convolution.h"
+#include "cpu/winograd.h"
+#include "ir/expr.h"
+#include "ir/library.h"
+#include "ir/passes.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Dims;
+using ir::Expr;
+using ir::Family;
+using ir::Node;
+using ir::Prim;
+using ir::Strided;
+using ir::ValueId;
+
+// For each element, relative to the transposing that Winograd's method does.
+constexpr double kDepthwiseGain = 2;
+constexpr double kDirectGain = 0.25;
+constexpr double kGatheringCost = 3;
+// A sum over an image then walks across its rows, and finds little of it in the cache again.
+constexpr double kReducingCost = 0.5;
+constexpr int64_t kFewestChannels = 16;
+
+// Dimensions from the outermost. One that repeats goes with the next.
+Dims order_of(const Strided& layout) {
+  Dims strides = layout.strides;
+  int64_t next = 0;
+  for (size_t d = strides.size(); d-- > 0;) {
+    if (layout.shape[d] == 1)
+      strides[d] = std::numeric_limits<int64_t>::max();
+    else
+      next = strides[d] = strides[d] == 0 ? next : strides[d];
+  }
+  return ir::memory_order(strides);
+}
+
+Strided dense(const Dims& shape, const Dims& order) {
+  return {shape,
+          ir::permuted(ir::row_major_strides(ir::permuted(shape, order)), ir::inverse(order))};
+}
+
+double distinct_elements(const Strided& layout) {
+  double count = 1;
+  for (size_t d = 0; d < layout.shape.size(); ++d)
+    count *= layout.strides[d] == 0 ? 1 : static_cast<double>(layout.shape[d]);
+  return count;
+}
+
+// How many elements of `x` a loop in the order of `loop` would have to gather.
+double gathered(const Strided& x, const Strided& loop) {
+  if (x.shape.empty()) return 0;
+  const int64_t inner = order_of(loop).back();
+  return x.strides[inner] <= 2 || x.shape[inner] == 1 ? 0 : distinct_elements(x);
+}
+
+Dims channels_last(int rank) { return ir::WindowAttrs{.channels_last = true}.order(rank); }
+
+bool is_convolution(const Node& node) {
+  return node.prim == Prim::Convolution || node.prim == Prim::ConvolutionBackward;
+}
+
+class Survey {
+ public:
+  explicit Survey(const ir::Graph& graph)
+      : graph_(graph),
+        turned_(graph.values.size()),
+        leader_(graph.values.size()),
+        gain_(graph.values.size()) {
+    std::iota(leader_.begin(), leader_.end(), 0);
+    for (const Node& node : graph.nodes) visit(node);
+    for (ValueId output : graph.outputs) leave(output);
+  }
+
+  // The order in which to store the node's first result, if that is to change.
+  std::optional<Dims> order_for(const Node& node) {
+    const std::optional<Strided>& layout = turned_[node.result];
+    if (!layout || node.prim == Prim::View || gain_[group_of(node.result)] <= 0) return {};
+    return order_of(*layout);
+  }
+
+ private:
+  ValueId group_of(ValueId value) {
+    while (leader_[value] != value) value = leader_[value] = leader_[leader_[value]];
+    return value;
+  }
+
+  void turn(ValueId value, Strided layout, std::span<const ValueId> sources) {
+    turned_[value] = std::move(layout);
+    for (ValueId source : sources) {
+      const ValueId from = group_of(source);
+      const ValueId to = group_of(value);
+      if (!turned_[source] || from == to) continue;
+      gain_[from] += gain_[to];
+      leader_[to] = from;
+    }
+  }
+
+  Strided plain(ValueId value) const {
+    const Node& node = graph_.producer(value);
+    const Dims& shape = graph_.type(value).shape;
+    if (node.prim == Prim::Undefined) return {shape, Dims(shape.size())};
+    return node.prim == Prim::View ? graph_.region(node)
+                                   : Strided{shape, ir::row_major_strides(shape)};
+  }
+  Strided layout(ValueId value) const { return turned_[value].value_or(plain(value)); }
+
+  // For a use that needs it as it was.
+  void leave(ValueId value) {
+    if (!turned_[value]) return;
+    const Dims& shape = graph_.type(value).shape;
+    const Strided loop{shape, ir::row_major_strides(shape)};
+    gain_[group_of(value)] +=
+        kGatheringCost * (gathered(plain(value), loop) - gathered(layout(value), loop));
+  }
+
+  void visit(const Node& node) {
+    if (is_convolution(node) && is_ours(node)) return convolution(node);
+    if (std::ranges::none_of(node.operands, [&](ValueId x) { return turned_[x].has_value(); }) ||
+        node.prim == Prim::Matmul || follow(node)) {
+      return;
+    }
+    for (ValueId operand : node.operands) leave(operand);
+  }
+
+  bool is_ours(const Node& node) const {
+    std::vector<ArrayType> types;
+    for (ValueId x : node.operands)
+      types.push_back({graph_.type(x).dtype, graph_.type(x).shape, plain(x).strides});
+    return has_own_convolution(node, types);
+  }
+
+  void convolution(const Node& node) {
+    const auto w = ir::WindowAttrs::unpack(node.attrs);
+    const int images = node.prim == Prim::Convolution ? 1 : 2;
+    const Dims& kernel = graph_.type(node.operands[images]).shape;
+    const bool fills_vectors = kernel[0] / w.groups % kFewestChannels == 0;
+    const double rate = kernel[1] == 1 && w.groups > 1 ? kDepthwiseGain
+                        : Winograd::suits(w, {graph_.type(node.result).dtype, kernel},
+                                          graph_.type(node.operands[0]).shape)
+                            ? 1
+                        : fills_vectors ? kDirectGain
+                                        : 0;
+    const auto credit = [&](ValueId image) {
+      const int change = int{layout(image).strides[1] == 1} - int{plain(image).strides[1] == 1};
+      if (turned_[image]) gain_[group_of(image)] += rate * change * distinct_elements(plain(image));
+    };
+    for (int i = 0; i < images; ++i) credit(node.operands[i]);
+    const ir::Type& type = graph_.type(node.result);
+    if (w.channels_last || (images == 2 && (w.wanted & 1) == 0) ||
+        type.shape[1] < kFewestChannels || type.numel() == type.shape[0] * type.shape[1]) {
+      return;
+    }
+    turn(node.result, dense(type.shape, channels_last(type.rank())), {});
+    credit(node.result);
+  }
+
+  // Whether the node can take its operands as they would lie.
+  bool follow(const Node& node) {
+    const ValueId x = node.operands[0];
+    const Dims& shape = graph_.type(node.result).shape;
+    if (node.prim == Prim::View) {
+      if (ir::Graph::shift(node) != ir::kNoValue) return false;
+      ir::Composition both = compose(graph_.region(node), layout(x));
+      if (both.outcome == ir::Composition::Affine)
+        turn(node.result, std::move(both.result), node.operands);
+      return both.outcome == ir::Composition::Affine;
+    }
+    if (node.prim == Prim::MaxPool || node.prim == Prim::MaxPoolBackward) {
+      const Strided image = layout(node.operands[node.prim == Prim::MaxPool ? 0 : 1]);
+      // In three dimensions, the library is slower with the channels last.
+      if (ir::WindowAttrs::unpack(node.attrs).channels_last || image.strides[1] != 1 ||
+          shape.size() != 4)
+        return false;
+      for (int i = 0; i < node.result_count; ++i)
+        turn(node.result + i, dense(shape, channels_last(4)), node.operands);
+      return true;
+    }
+    const bool loops = node.family() == Family::Pointwise || node.family() == Family::Reduction ||
+                       node.prim == Prim::Gather || node.prim == Prim::Write;
+    return loops && follow_loop(node);
+  }
+
+  // The loop goes in the order of its largest operand that was turned.
+  bool follow_loop(const Node& node) {
+    const Dims& shape = graph_.type(node.result).shape;
+    const Strided lead = layout(std::ranges::max(node.operands, {}, [&](ValueId x) {
+      return turned_[x] ? distinct_elements(layout(x)) : 0;
+    }));
+    if (lead.shape.size() != shape.size() || shape.empty()) return false;
+    const Dims order = order_of(lead);
+    const Strided result = dense(shape, order);
+    if (node.prim == Prim::Write &&
+        (ir::Graph::shift(node) != ir::kNoValue ||
+         graph_.type(node.operands[1]).rank() != std::ssize(shape) ||
+         compose(graph_.region(node), result).outcome != ir::Composition::Affine)) {
+      return false;
+    }
+    double change = 0;
+    for (ValueId x : node.operands) {
+      const Dims& own = graph_.type(x).shape;
+      if (own.empty()) continue;
+      change += kGatheringCost * (gathered(plain(x), {own, ir::row_major_strides(own)}) -
+                                  gathered(layout(x), dense(own, order)));
+    }
+    const int64_t inner = order.back();
+    if (lead.shape[inner] < kFewestChannels && lead.shape[inner] > 1)
+      change -= kGatheringCost * distinct_elements(lead);
+    if (node.family() == Family::Reduction && node.attrs != Dims{inner})
+      change -= kReducingCost * distinct_elements(lead);
+    turn(node.result, result, node.operands);
+    gain_[group_of(node.result)] += change;
+    return true;
+  }
+
+  const ir::Graph& graph_;
+  std::vector<std::optional<Strided>> turned_;  // by value: how it would lie
+  std::vector<ValueId> leader_;
+  std::vector<double> gain_;  // by leader
+};
+
+// This and the next give the results as views in their old order.
+std::vector<Expr> turn_windows(ir::Builder& builder, const ir::Graph& graph, const Node& node,
+                               const ir::ValueIds& operands) {
+  const auto add = [&](const ir::WindowAttrs& w, std::vector<ir::Type> types) {
+    const Dims order = w.order(types[0].rank());
+    for (ir::Type& type : types) type.shape = ir::permuted(type.shape, order);
+    const ValueId first = builder.add({node.prim, operands, w.pack()}, types);
+    std::vector<Expr> values;
+    for (int i = 0; i < std::ssize(types); ++i)
+      values.push_back(Expr(builder, first + i).permute(ir::inverse(order)));
+    return values;
+  };
+  auto w = ir::WindowAttrs::unpack(node.attrs);
+  w.channels_last = true;
+  const std::vector<ir::Type> types = graph.result_types(node);
+  if (node.prim != Prim::ConvolutionBackward || types.size() == 1) return add(w, types);
+  // The gradient of the weights stays as they are.
+  w.wanted = 1;
+  const Expr image = add(w, {types[0]})[0];
+  w.wanted = 2;
+  w.channels_last = false;
+  return {image, add(w, {types[1]})[0]};
+}
+
+Expr turn_loop(ir::Builder& builder, const ir::Graph& graph, const Node& node,
+               ir::ValueIds operands, const Dims& order) {
+  const Dims back = ir::inverse(order);
+  ir::Type type = graph.type(node.result);
+  const Strided stored = dense(type.shape, order);
+  type.shape = ir::permuted(type.shape, order);
+  for (ValueId& x : operands) {
+    if (builder.graph().producer(x).prim == Prim::Undefined)
+      x = builder.add(Prim::Undefined, {},
+                      {builder.type(x).dtype, ir::permuted(builder.type(x).shape, order)});
+    else if (builder.type(x).rank() > 0)
+      x = Expr(builder, x).permute(order).id();
+  }
+  ValueId result = ir::kNoValue;
+  if (node.prim == Prim::Write) {
+    const Strided region = compose(graph.region(node), stored).result;
+    result = builder.write(
+        operands[0], operands[1],
+        {ir::permuted(region.shape, order), ir::permuted(region.strides, order), region.offset});
+  } else {
+    Dims dims = ir::permuted(back, node.attrs);
+    std::ranges::sort(dims);
+    result = builder.add(node.prim, std::move(operands), type, dims);
+  }
+  return Expr(builder, result).permute(back);
+}
+
+}  // namespace
+
+ir::Graph carry_channels_last(ir::Graph graph) {
+  if (std::ranges::none_of(graph.nodes, is_convolution)) return graph;
+  Survey survey(graph);
+  if (std::ranges::none_of(graph.nodes,
+                           [&](const Node& node) { return survey.order_for(node).has_value(); }))
+    return graph;
+
+  ir::Builder builder;
+  builder.reserve(graph.nodes.size() * 2);
+  std::vector<ValueId> image(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    builder.set_origin(node.origin);
+    ir::ValueIds operands = node.operands;
+    for (ValueId& x : operands) x = image[x];
+    const std::optional<Dims> order = survey.order_for(node);
+    const auto results = image.begin() + node.result;
+    if (!order) {
+      std::iota(results, results + node.result_count,
+                node.prim == Prim::Token
+                    ? builder.token()
+                    : builder.add({node.prim, operands, node.attrs, node.callee, node.origin},
+                                  graph.result_types(node)));
+    } else if (node.family() == Family::Library) {
+      std::ranges::transform(turn_windows(builder, graph, node, operands), results, &Expr::id);
+    } else {
+      *results = turn_loop(builder, graph, node, operands, *order).id();
+    }
+  }
+  ir::ValueIds outputs = graph.outputs;
+  for (ValueId& x : outputs) x = image[x];
+  ir::Graph turned = ir::remove_dead_code(std::move(builder).finish(outputs));
+  turned.sizes = graph.sizes;
+  return turned;
+}
+
+}  // namespace tarry::cpu
