@@ -17,7 +17,8 @@ def flags_by_file(folders: list[Path]) -> dict[Path, list[str]]:
     for folder in folders:
         for entry in json.loads((folder / "compile_commands.json").read_text()):
             file = Path(entry["file"])
-            if not any(file.is_relative_to(ROOT / part) for part in ("src", "tests")):
+            is_ours = any(file.is_relative_to(ROOT / part) for part in ("src", "tests"))
+            if not is_ours and file.parent.name != "Unity":
                 continue
             words = shlex.split(entry["command"])
             flags = [
@@ -42,7 +43,9 @@ def main() -> int:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
-    files = flags_by_file(args.folders)
+    found = flags_by_file(args.folders)
+    # Those that join many files take longest, so they go first.
+    files = dict(sorted(found.items(), key=lambda entry: entry[0].parent.name != "Unity"))
     with ThreadPoolExecutor(args.jobs) as pool:
         results = list(pool.map(passes, files, files.values()))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")

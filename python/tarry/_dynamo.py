@@ -8,7 +8,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 
-from tarry._graph import effects, from_fx, scatters
+from tarry._graph import effects, from_fx, resampling, scatters
 from tarry._graph.function import CPU, Function
 from tarry._graph.nodes import leaves
 from tarry._native import C
@@ -61,6 +61,6 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) ->
     compiler = aot_autograd(
         fw_compiler=compile_graph, partition_fn=_partition, keep_inference_input_mutations=True
     )
-    with effects.void_ops_marked():
+    with effects.void_ops_marked(), resampling.kept_whole(module):
         compiled: Callable[..., Any] = compiler(module, examples)
     return compiled

@@ -6,6 +6,7 @@
 #include <torch/library.h>
 
 #include "aten/device.h"
+#include "aten/recorder.h"
 
 namespace tarry::aten {
 namespace {
@@ -40,6 +41,16 @@ std::vector<Tensor> split_at(const Tensor& self, const Tensor& positions, int64_
   return at::native::tensor_split(self, positions.cpu(), dim);
 }
 
+// Libraries give integers to any device but the CPU, whose kernel refuses them.
+void histogram(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue& self = torch::jit::peek(*stack, 0, op.schema().arguments().size());
+  const at::ScalarType dtype = self.toTensor().scalar_type();
+  if (!c10::isIntegralType(dtype, false)) return record(op, stack);
+  self = self.toTensor().to(at::kDouble);
+  record(op, stack);
+  stack->back() = stack->back().toTensor().to(dtype);
+}
+
 }  // namespace
 
 void register_composites() {
@@ -52,7 +63,9 @@ void register_composites() {
     library.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     library.impl("tensor_split.tensor_indices_or_sections", TORCH_FN(split_at));
     library.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
-    if (key == kKey) library.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
+    if (key != kKey) continue;
+    library.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
+    library.impl("histc", torch::CppFunction::makeFromBoxedFunction<&histogram>());
   }
 }
 

@@ -189,7 +189,7 @@ bool needs_own_registration(const c10::OperatorHandle& op) {
   if (op.hasKernelForDispatchKey(kKey)) return false;
   const std::string& name = op.operator_name().name;
   if (find_rule(op.operator_name()) != nullptr || name == "aten::_convolution" ||
-      name == "aten::convolution_backward" || name == "aten::mode" ||
+      name == "aten::convolution_backward" || name == "aten::mode" || name == "aten::_grouped_mm" ||
       name.starts_with("aten::_grid_sampler_2d_cpu_fallback")) {
     return true;
   }

@@ -56,13 +56,18 @@ Array<const T> Canvases<T>::padded(const Array<const T>& x, const Dims& low, con
   const Rearrangement filling(slice, from.strides, to);
   int64_t corner = 0;
   for (int d = 2; d < std::ssize(shape); ++d) corner += d == dim ? 0 : before[d] * to[d];
+  const ir::Strided filled{slice, to};
+  const int64_t covered = filled.is_dense() ? filled.span() : 0;
   run_ranges(threads, shape[0] * shape[dim], 0.4 * static_cast<double>(to[dim]),
              [&](int64_t start, int64_t end) {
                for (int64_t s = start; s < end; ++s) {
                  T* const target = canvas.data + s / shape[dim] * to[0] + s % shape[dim] * to[dim];
-                 std::memset(target, 0, to[dim] * sizeof(T));
                  const int64_t i = s % shape[dim] - before[dim];
-                 if (i < 0 || i >= from.shape[dim]) continue;
+                 const bool is_margin = i < 0 || i >= from.shape[dim];
+                 const int64_t after = corner + (is_margin ? 0 : covered);
+                 std::memset(target, 0, corner * sizeof(T));
+                 std::memset(target + after, 0, (to[dim] - after) * sizeof(T));
+                 if (is_margin) continue;
                  const T* source =
                      x.data + s / shape[dim] * from.strides[0] + i * from.strides[dim];
                  filling.run(transposer, source, target + corner);

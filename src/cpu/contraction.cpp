@@ -1,5 +1,6 @@
 #include "cpu/contraction.h"
 
+#include <cmath>
 #include <cstring>
 #include <limits>
 
@@ -242,9 +243,11 @@ Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t team,
     const auto rows =
         static_cast<double>(ceil_div(ceil_div(a.own.size, kTileRows), down) * kTileRows);
     const auto vectors = static_cast<double>(ceil_div(ceil_div(b.own.size, lanes), across));
-    // A tile one vector wide waits for its loads.
-    const double cost = rows * std::max(vectors, 1.5) +
-                        vectors * static_cast<double>(lanes) * b.packing_cost(lanes);
+    // Each row of a tile costs half a vector more, for finding and loading its element.
+    const double tiles =
+        std::ceil(vectors * static_cast<double>(lanes) / static_cast<double>(kernels.tiles->width));
+    const double cost =
+        rows * (vectors + tiles / 2) + vectors * static_cast<double>(lanes) * b.packing_cost(lanes);
     if (cost < best.cost) best = {across, down, cost};
   }
   return best;

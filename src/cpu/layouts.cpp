@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <optional>
 
 #include "cpu/convolution.h"
+#include "cpu/rewrite.h"
 #include "cpu/winograd.h"
-#include "ir/expr.h"
 #include "ir/library.h"
-#include "ir/passes.h"
 
 namespace tarry::cpu {
 namespace {
@@ -82,12 +82,13 @@ class Survey {
     for (ValueId output : graph.outputs) leave(output);
   }
 
-  // The order in which to store the node's first result, if that is to change.
-  std::optional<Dims> order_for(const Node& node) {
-    const std::optional<Strided>& layout = turned_[node.result];
-    if (!layout || node.prim == Prim::View || gain_[group_of(node.result)] <= 0) return {};
-    return order_of(*layout);
+  // Whether its results are to be stored in another order.
+  bool turns(const Node& node) {
+    return node.result_count > 0 && turned_[node.result] && node.prim != Prim::View &&
+           gain_[group_of(node.result)] > 0;
   }
+
+  Strided layout(ValueId value) const { return turned_[value].value_or(plain(value)); }
 
  private:
   ValueId group_of(ValueId value) {
@@ -113,7 +114,6 @@ class Survey {
     return node.prim == Prim::View ? graph_.region(node)
                                    : Strided{shape, ir::row_major_strides(shape)};
   }
-  Strided layout(ValueId value) const { return turned_[value].value_or(plain(value)); }
 
   // For a use that needs it as it was.
   void leave(ValueId value) {
@@ -230,15 +230,13 @@ class Survey {
 };
 
 // This and the next give the results as views in their old order.
-std::vector<Expr> turn_windows(ir::Builder& builder, const ir::Graph& graph, const Node& node,
-                               const ir::ValueIds& operands) {
+std::vector<Expr> turn_windows(const ir::Graph& graph, const Node& node,
+                               const std::vector<Expr>& operands) {
   const auto add = [&](const ir::WindowAttrs& w, std::vector<ir::Type> types) {
     const Dims order = w.order(types[0].rank());
     for (ir::Type& type : types) type.shape = ir::permuted(type.shape, order);
-    const ValueId first = builder.add({node.prim, operands, w.pack()}, types);
-    std::vector<Expr> values;
-    for (int i = 0; i < std::ssize(types); ++i)
-      values.push_back(Expr(builder, first + i).permute(ir::inverse(order)));
+    std::vector<Expr> values = add_whole(node.prim, operands, types, w.pack());
+    for (Expr& value : values) value = value.permute(ir::inverse(order));
     return values;
   };
   auto w = ir::WindowAttrs::unpack(node.attrs);
@@ -253,31 +251,27 @@ std::vector<Expr> turn_windows(ir::Builder& builder, const ir::Graph& graph, con
   return {image, add(w, {types[1]})[0]};
 }
 
-Expr turn_loop(ir::Builder& builder, const ir::Graph& graph, const Node& node,
-               ir::ValueIds operands, const Dims& order) {
+Expr turn_loop(const ir::Graph& graph, const Node& node, std::vector<Expr> operands,
+               const Dims& order) {
+  ir::Builder& builder = operands[0].builder();
   const Dims back = ir::inverse(order);
-  ir::Type type = graph.type(node.result);
-  const Strided stored = dense(type.shape, order);
-  type.shape = ir::permuted(type.shape, order);
-  for (ValueId& x : operands) {
-    if (builder.graph().producer(x).prim == Prim::Undefined)
-      x = builder.add(Prim::Undefined, {},
-                      {builder.type(x).dtype, ir::permuted(builder.type(x).shape, order)});
-    else if (builder.type(x).rank() > 0)
-      x = Expr(builder, x).permute(order).id();
+  const ir::Type& type = graph.type(node.result);
+  for (Expr& x : operands) {
+    if (builder.graph().producer(x.id()).prim == Prim::Undefined && x.rank() > 0)
+      x = {builder, builder.add(Prim::Undefined, {}, {x.dtype(), ir::permuted(x.shape(), order)})};
+    else if (x.rank() > 0)
+      x = x.permute(order);
   }
-  ValueId result = ir::kNoValue;
   if (node.prim == Prim::Write) {
-    const Strided region = compose(graph.region(node), stored).result;
-    result = builder.write(
-        operands[0], operands[1],
-        {ir::permuted(region.shape, order), ir::permuted(region.strides, order), region.offset});
-  } else {
-    Dims dims = ir::permuted(back, node.attrs);
-    std::ranges::sort(dims);
-    result = builder.add(node.prim, std::move(operands), type, dims);
+    const Strided region = compose(graph.region(node), dense(type.shape, order)).result;
+    const Strided turned{ir::permuted(region.shape, order), ir::permuted(region.strides, order),
+                         region.offset};
+    return Expr(builder, builder.write(operands[0].id(), operands[1].id(), turned)).permute(back);
   }
-  return Expr(builder, result).permute(back);
+  Dims dims = ir::permuted(back, node.attrs);
+  std::ranges::sort(dims);
+  return add_whole(node.prim, operands, {{type.dtype, ir::permuted(type.shape, order)}}, dims)[0]
+      .permute(back);
 }
 
 }  // namespace
@@ -285,36 +279,14 @@ Expr turn_loop(ir::Builder& builder, const ir::Graph& graph, const Node& node,
 ir::Graph carry_channels_last(ir::Graph graph) {
   if (std::ranges::none_of(graph.nodes, is_convolution)) return graph;
   Survey survey(graph);
-  if (std::ranges::none_of(graph.nodes,
-                           [&](const Node& node) { return survey.order_for(node).has_value(); }))
-    return graph;
-
-  ir::Builder builder;
-  builder.reserve(graph.nodes.size() * 2);
-  std::vector<ValueId> image(graph.values.size());
-  for (const Node& node : graph.nodes) {
-    builder.set_origin(node.origin);
-    ir::ValueIds operands = node.operands;
-    for (ValueId& x : operands) x = image[x];
-    const std::optional<Dims> order = survey.order_for(node);
-    const auto results = image.begin() + node.result;
-    if (!order) {
-      std::iota(results, results + node.result_count,
-                node.prim == Prim::Token
-                    ? builder.token()
-                    : builder.add({node.prim, operands, node.attrs, node.callee, node.origin},
-                                  graph.result_types(node)));
-    } else if (node.family() == Family::Library) {
-      std::ranges::transform(turn_windows(builder, graph, node, operands), results, &Expr::id);
-    } else {
-      *results = turn_loop(builder, graph, node, operands, *order).id();
-    }
-  }
-  ir::ValueIds outputs = graph.outputs;
-  for (ValueId& x : outputs) x = image[x];
-  ir::Graph turned = ir::remove_dead_code(std::move(builder).finish(outputs));
-  turned.sizes = graph.sizes;
-  return turned;
+  return rewrite(
+      graph, [&](const Node& node) { return survey.turns(node); },
+      [&](const Node& node, const std::vector<Expr>& operands) {
+        return node.family() == Family::Library
+                   ? turn_windows(graph, node, operands)
+                   : std::vector{
+                         turn_loop(graph, node, operands, order_of(survey.layout(node.result)))};
+      });
 }
 
 }  // namespace tarry::cpu

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "ir/expr.h"
-#include "ir/passes.h"
+#include "cpu/rewrite.h"
 
 namespace tarry::cpu {
 namespace {
@@ -84,26 +83,16 @@ ir::Graph reshape_reductions(ir::Graph graph) {
     return node.family() == ir::Family::Reduction &&
            (is_tiny(graph, node) || dim_to_share(graph, node) >= 0 || outer_dims(graph, node) > 0);
   };
-  if (std::ranges::none_of(graph.nodes, applies)) return graph;
-
-  ir::Builder builder;
-  auto outputs = builder.import(graph, [&](const ir::Node& node, const auto& operands) {
-    builder.set_origin(node.origin);
-    if (!applies(node)) return ir::kNoValue;
-    const Expr x(builder, operands[0]);
-    if (is_tiny(graph, node)) return unroll(node.prim, x, node.attrs).id();
+  return rewrite(graph, applies, [&](const ir::Node& node, const std::vector<Expr>& x) {
+    if (is_tiny(graph, node)) return std::vector{unroll(node.prim, x[0], node.attrs)};
     if (const int64_t count = outer_dims(graph, node); count > 0) {
       const auto split = node.attrs.begin() + count;
-      return reduce(node.prim, reduce(node.prim, x, {split, node.attrs.end()}),
-                    {node.attrs.begin(), split})
-          .id();
+      const Expr inner = reduce(node.prim, x[0], {split, node.attrs.end()});
+      return std::vector{reduce(node.prim, inner, {node.attrs.begin(), split})};
     }
     const Dims& shape = graph.type(node.result).shape;
-    return share(node.prim, x, node.attrs, dim_to_share(graph, node), shape).id();
+    return std::vector{share(node.prim, x[0], node.attrs, dim_to_share(graph, node), shape)};
   });
-  ir::Graph reshaped = ir::remove_dead_code(std::move(builder).finish(outputs));
-  reshaped.sizes = graph.sizes;
-  return reshaped;
 }
 
 }  // namespace tarry::cpu

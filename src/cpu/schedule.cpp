@@ -7,6 +7,7 @@
 #include "cpu/loop_order.h"
 #include "cpu/recurrences.h"
 #include "cpu/reductions.h"
+#include "cpu/tiny_products.h"
 #include "ir/text.h"
 
 namespace tarry::cpu {
@@ -44,6 +45,12 @@ std::pair<Kernel, Launch> choose_kernel(const ir::Graph& graph, const Nest& nest
   return best;
 }
 
+ir::Graph tailored(ir::Graph graph, const Target& target) {
+  graph = loop_tiny_products(join_products(std::move(graph)));
+  graph = carry_channels_last(widen_products(std::move(graph), target));
+  return reshape_reductions(std::move(graph));
+}
+
 int prominence(ir::Prim prim) {
   return info(prim).family == ir::Family::Reduction ? 10 : info(prim).cost;
 }
@@ -52,8 +59,7 @@ int prominence(ir::Prim prim) {
 
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)
-    : graph(reshape_reductions(
-          widen_products(join_products(carry_channels_last(std::move(source))), jit.target()))),
+    : graph(tailored(std::move(source), jit.target())),
       steps(fuse(graph)),
       plan(plan_memory(graph, steps, donatable)) {
   kernels.reserve(steps.size());

@@ -40,25 +40,39 @@ struct Planes {
   int64_t plane;
 };
 
-template <class Fill>
-Kept<float> keep(const In& kernel, bool flips, Form form, int64_t count, const Fill& fill) {
-  return {kernel.derivatives,
-          form,
-          kernel.data,
-          {kernel.layout.shape, kernel.layout.strides, {flips}},
-          count,
-          fill};
-}
+// `kernel` is (outputs, inputs, 3, 3), and is turned half round if `flips`.
+struct Convolution {
+  In image;
+  In kernel;
+  bool flips;
+  Out features;
+  std::vector<float> biases;
+  int64_t inputs, outputs, panels, team;
 
-// Those of a block of the kernel that starts at output `k` and input `c`.
-Lookahead taps_of(const In& kernel, bool flips, int64_t k, int64_t outputs, int64_t c) {
-  const Dims& strides = kernel.layout.strides;
-  const int64_t inputs = std::min(kPanel, kernel.layout.shape[1] - c);
-  if (inputs <= 0) return {};
-  const float* const start = kernel.data + k * strides[0] + c * strides[1];
-  return flips ? Lookahead(Matrix<const float>{start, strides[1], 1}, inputs, 9 * outputs)
-               : Lookahead(Matrix<const float>{start, strides[0], 1}, outputs, 9 * inputs);
-}
+  int64_t columns(int64_t panel) const { return std::min(kPanel, outputs - panel * kPanel); }
+  const float* block(int64_t panel, int64_t input) const {
+    return kernel.data + panel * kPanel * kernel.layout.strides[0] +
+           input * kernel.layout.strides[1];
+  }
+
+  template <class Fill>
+  Kept<float> keep(Form form, int64_t count, const Fill& fill) const {
+    return {kernel.derivatives,
+            form,
+            kernel.data,
+            {kernel.layout.shape, kernel.layout.strides, {flips}},
+            count,
+            fill};
+  }
+
+  Lookahead taps(int64_t panel, int64_t input) const {
+    const int64_t rows = std::min(kPanel, inputs - input);
+    if (rows <= 0) return {};
+    const Matrix<const float> runs{block(panel, input), kernel.layout.strides[flips ? 1 : 0], 1};
+    return flips ? Lookahead(runs, rows, 9 * columns(panel))
+                 : Lookahead(runs, columns(panel), 9 * rows);
+  }
+};
 
 // What both directions do to the squares that cover some features, which are numbered by image,
 // row and column.
@@ -74,100 +88,22 @@ class Pass {
         across_(ceil_div(features[3], 2)),
         squares_(features[0] * down_ * across_) {}
 
-  // `kernel` is (outputs, inputs, 3, 3), and is turned half round if `flips`.
   bool convolve(const In& given, const Dims& padding, const In& kernel, bool flips,
                 const float* bias, const Out& out) {
     const int64_t outputs = kernel.layout.shape[0];
     const int64_t inputs = kernel.layout.shape[1];
-    const In image = covered(given, padding, 2);
-    const Out features =
-        canvases_.stage_for(out, {out.layout.shape[0], outputs, 2 * down_, 2 * across_});
-    std::vector<float> biases(round_up(outputs, kPanel));
-    if (bias != nullptr) std::copy_n(bias, outputs, biases.begin());
-    const int64_t team = team_of(inputs, outputs);
-    const int64_t panels = ceil_div(outputs, kPanel);
-    const auto columns = [&](int64_t panel) { return std::min(kPanel, outputs - panel * kPanel); };
-    const auto finish = [&](const Planes& sums, int64_t start, int64_t count, int64_t panel) {
-      leave([&](Transforms::Call& call) {
-        call.channels = columns(panel);
-        call.bias = biases.data() + panel * kPanel;
-        for_rows(features.read(), start, count, panel * kPanel, sums, call, call.to, call.from,
-                 transforms_.to_features);
-      });
-    };
-
-    Workspace shared;
-    if (squares_ > outputs) {
-      const int64_t plane = spread<float>(panels * inputs * kPanel);
-      const int64_t blocks = ceil_div(inputs, kPanel / 2);
-      const auto transform = [&](float* memory) {
-        run_tasks(threads_, team, panels * blocks, [&](int64_t task) {
-          const int64_t panel = task / blocks;
-          const int64_t c = task % blocks * kPanel / 2;
-          of_kernel(kernel, flips, panel * kPanel, columns(panel), c,
-                    std::min(kPanel / 2, inputs - c),
-                    Planes(memory, kPanel, plane).from(panel * inputs + c, 0));
-        });
-      };
-      const Kept<float> kept = keep(kernel, flips, Form::WinogradWhole, kPlanes * plane, transform);
-      const Planes weights(kept.data() ? kept.data() : shared.take<float>(kPlanes * plane), kPanel,
-                           plane);
-      if (kept.data() == nullptr) transform(weights.data);
-      const int64_t height =
-          even_part(squares_, std::min(kSlab, ceil_div(squares_, team)), kTileRows);
-      run_tasks(threads_, team, ceil_div(squares_, height), [&](int64_t task) {
-        const int64_t count = std::min(height, squares_ - task * height);
-        Workspace own;
-        const Planes patches(own, count, spread<float>(inputs));
-        const Planes sums(own, count, kPanel);
-        enter(transforms_.of_image, image, task * height, count, 0, inputs, patches);
-        for (int64_t panel = 0; panel < panels; ++panel) {
-          multiply(patches, false, weights.from(panel * inputs, 0), false, sums, count,
-                   columns(panel), inputs);
-          finish(sums, task * height, count, panel);
-        }
-      });
-    } else {
-      const Planes patches = all_of_image(shared, image, inputs);
-      const int64_t blocks = ceil_div(inputs, kPanel);
-      const int64_t plane = spread<float>(kPanel * kPanel);
-      const int64_t size = kPlanes * plane;
-      const auto transform = [&](int64_t panel, int64_t c, float* to) {
-        of_kernel(kernel, flips, panel * kPanel, columns(panel), c, std::min(kPanel, inputs - c),
-                  {to, kPanel, plane});
-      };
-      const Kept<float> kept =
-          keep(kernel, flips, Form::WinogradBlocks, panels * blocks * size, [&](float* memory) {
-            run_tasks(threads_, team, panels * blocks, [&](int64_t i) {
-              transform(i / blocks, i % blocks * kPanel, memory + i * size);
-            });
-          });
-      const int64_t parts = std::max(ceil_div(squares_, 3 * kSlab), shares(panels, team));
-      run_tasks(threads_, team, parts * panels, [&](int64_t task) {
-        const int64_t panel = task / parts;
-        const int64_t start = edge_of(squares_, 2, task % parts, parts);
-        const int64_t count = edge_of(squares_, 2, task % parts + 1, parts) - start;
-        Workspace own;
-        const Planes sums(own, count, kPanel);
-        float* block = kept.data() ? kept.data() + panel * blocks * size : own.take<float>(size);
-        for (int64_t c = 0; c < inputs; c += kPanel) {
-          const Planes weights(block, kPanel, plane);
-          if (kept.data()) {
-            block += size;
-          } else {
-            transform(panel, c, block);
-          }
-          multiply(
-              patches.from(start, c), false, weights, c > 0, sums, count, columns(panel),
-              std::min(kPanel, inputs - c),
-              kept.data()
-                  ? Lookahead(Matrix<const float>{block, 0, 1}, 1, size).keep_up_with(tiles_, count)
-                  : taps_of(kernel, flips, panel * kPanel, columns(panel), c + kPanel));
-        }
-        finish(sums, start, count, panel);
-      });
-    }
-    if (finite_) canvases_.deliver(features, out);
+    Convolution c{covered(given, padding, 2),
+                  kernel,
+                  flips,
+                  canvases_.stage_for(out, {out.layout.shape[0], outputs, 2 * down_, 2 * across_}),
+                  std::vector<float>(round_up(outputs, kPanel)),
+                  inputs,
+                  outputs,
+                  ceil_div(outputs, kPanel),
+                  team_of(inputs, outputs)};
+    if (bias != nullptr) std::copy_n(bias, outputs, c.biases.begin());
+    squares_ > outputs ? share_kernel(c) : share_image(c);
+    if (finite_) canvases_.deliver(c.features, out);
     return finite_;
   }
 
@@ -228,6 +164,89 @@ class Pass {
   }
 
  private:
+  void share_kernel(const Convolution& c) {
+    const int64_t plane = spread<float>(c.panels * c.inputs * kPanel);
+    const int64_t blocks = ceil_div(c.inputs, kPanel / 2);
+    const auto transform = [&](float* memory) {
+      run_tasks(threads_, c.team, c.panels * blocks, [&](int64_t task) {
+        const int64_t panel = task / blocks;
+        const int64_t input = task % blocks * kPanel / 2;
+        of_kernel(c, panel, input, std::min(kPanel / 2, c.inputs - input),
+                  Planes(memory, kPanel, plane).from(panel * c.inputs + input, 0));
+      });
+    };
+    const Kept<float> kept = c.keep(Form::WinogradWhole, kPlanes * plane, transform);
+    Workspace shared;
+    const Planes weights(kept.data() ? kept.data() : shared.take<float>(kPlanes * plane), kPanel,
+                         plane);
+    if (kept.data() == nullptr) transform(weights.data);
+    const int64_t height =
+        even_part(squares_, std::min(kSlab, ceil_div(squares_, c.team)), kTileRows);
+    run_tasks(threads_, c.team, ceil_div(squares_, height), [&](int64_t task) {
+      const int64_t count = std::min(height, squares_ - task * height);
+      Workspace own;
+      const Planes patches(own, count, spread<float>(c.inputs));
+      const Planes sums(own, count, kPanel);
+      enter(transforms_.of_image, c.image, task * height, count, 0, c.inputs, patches);
+      for (int64_t panel = 0; panel < c.panels; ++panel) {
+        multiply(patches, false, weights.from(panel * c.inputs, 0), false, sums, count,
+                 c.columns(panel), c.inputs);
+        to_features(c, sums, task * height, count, panel);
+      }
+    });
+  }
+
+  void share_image(const Convolution& c) {
+    Workspace shared;
+    const Planes patches = all_of_image(shared, c.image, c.inputs);
+    const int64_t blocks = ceil_div(c.inputs, kPanel);
+    const int64_t plane = spread<float>(kPanel * kPanel);
+    const int64_t size = kPlanes * plane;
+    const auto transform = [&](int64_t panel, int64_t input, float* to) {
+      of_kernel(c, panel, input, std::min(kPanel, c.inputs - input), {to, kPanel, plane});
+    };
+    const Kept<float> kept =
+        c.keep(Form::WinogradBlocks, c.panels * blocks * size, [&](float* memory) {
+          run_tasks(threads_, c.team, c.panels * blocks, [&](int64_t i) {
+            transform(i / blocks, i % blocks * kPanel, memory + i * size);
+          });
+        });
+    const int64_t parts = std::max(ceil_div(squares_, 3 * kSlab), shares(c.panels, c.team));
+    run_tasks(threads_, c.team, parts * c.panels, [&](int64_t task) {
+      const int64_t panel = task / parts;
+      const int64_t start = edge_of(squares_, 2, task % parts, parts);
+      const int64_t count = edge_of(squares_, 2, task % parts + 1, parts) - start;
+      Workspace own;
+      const Planes sums(own, count, kPanel);
+      float* block = kept.data() ? kept.data() + panel * blocks * size : own.take<float>(size);
+      for (int64_t input = 0; input < c.inputs; input += kPanel) {
+        const Planes weights(block, kPanel, plane);
+        if (kept.data()) {
+          block += size;
+        } else {
+          transform(panel, input, block);
+        }
+        multiply(
+            patches.from(start, input), false, weights, input > 0, sums, count, c.columns(panel),
+            std::min(kPanel, c.inputs - input),
+            kept.data()
+                ? Lookahead(Matrix<const float>{block, 0, 1}, 1, size).keep_up_with(tiles_, count)
+                : c.taps(panel, input + kPanel));
+      }
+      to_features(c, sums, start, count, panel);
+    });
+  }
+
+  void to_features(const Convolution& c, const Planes& sums, int64_t start, int64_t count,
+                   int64_t panel) {
+    leave([&](Transforms::Call& call) {
+      call.channels = c.columns(panel);
+      call.bias = c.biases.data() + panel * kPanel;
+      for_rows(c.features.read(), start, count, panel * kPanel, sums, call, call.to, call.from,
+               transforms_.to_features);
+    });
+  }
+
   int64_t team_of(int64_t inputs, int64_t outputs) const {
     return team_for(threads_, (squares_ + 8) * inputs * outputs * kPlanes / tiles_.lanes / 4);
   }
@@ -282,16 +301,17 @@ class Pass {
   }
 
   // Gives a row for each input, and a column for each output.
-  void of_kernel(const In& kernel, bool flips, int64_t k, int64_t outputs, int64_t c,
-                 int64_t inputs, const Planes& to) const {
+  void of_kernel(const Convolution& c, int64_t panel, int64_t input, int64_t inputs,
+                 const Planes& to) const {
+    const int64_t outputs = c.columns(panel);
     Workspace workspace;
     float* const taps = workspace.take<float>(inputs * 9 * kPanel);
     if (outputs % tiles_.lanes != 0) std::fill_n(taps, inputs * 9 * kPanel, 0.F);
-    const Dims& strides = kernel.layout.strides;
-    Rearrangement({outputs, inputs, 3, 3}, strides, {1, 9 * kPanel, 3 * kPanel, kPanel})
-        .run(canvases_.transposer, kernel.data + k * strides[0] + c * strides[1], taps);
-    const int64_t step = flips ? -kPanel : kPanel;
-    const Transforms::Call call{{flips ? taps + 8 * kPanel : taps, 3 * step, step, 9 * kPanel},
+    Rearrangement({outputs, inputs, 3, 3}, c.kernel.layout.strides,
+                  {1, 9 * kPanel, 3 * kPanel, kPanel})
+        .run(canvases_.transposer, c.block(panel, input), taps);
+    const int64_t step = c.flips ? -kPanel : kPanel;
+    const Transforms::Call call{{c.flips ? taps + 8 * kPanel : taps, 3 * step, step, 9 * kPanel},
                                 to.squares(),
                                 inputs,
                                 outputs};

@@ -369,3 +369,16 @@ def test_a_custom_ops_kernel_for_the_device_is_used_there_only(has_cpu_kernel):
         op.register_kernel("cpu", lambda x: x + 1)
         torch._dynamo.reset()
         assert_same([function(X), function(X.to("xla"))], [(X * 2 + 1) * 3, (X * 2 + 2) * 3])
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_interpolation_stays_whole_unless_sizes_vary(mode, dynamic):
+    def run(x):
+        return torch.nn.functional.interpolate(x, scale_factor=1.5, mode=mode).square().sum()
+
+    x = torch.randn(2, 3, 5, 6, requires_grad=True)
+    compiled = torch.compile(run, backend="tarry", dynamic=dynamic)
+    assert_same(torch.autograd.grad(compiled(x), x), torch.autograd.grad(run(x), x))
+    assert dynamic or count(f"xla::upsample_{mode}2d_backward") == 1
+    assert torch._C.DispatchKey.Autograd in torch.ops.aten.upsample_nearest2d.vec.py_kernels

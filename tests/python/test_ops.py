@@ -55,6 +55,8 @@ CASES = {
         lambda x: F.max_pool3d(x, (1, 3, 2), 2, (0, 1, 1), return_indices=True),
         IMAGES,
     ),
+    "average_pool_gaps": (lambda x: F.avg_pool2d(x, (2, 3), (3, 2), 1, True, False), IMAGES),
+    "constant_pads": (lambda x: [F.pad(x, (2, -1, -2, 3), value=1.5), F.pad(x, (0, -1))], LAST),
     "nearest_doubled": (lambda x: F.interpolate(x, scale_factor=(2, 3)), IMAGES),
     "bilinear_mixed": (lambda x: F.interpolate(x, (3, 11), mode="bilinear"), IMAGES),
     "bilinear_same_size": (

@@ -41,6 +41,25 @@ def test_matmul_paths(m, k, n, layout, dtype):
     check(products, a, b, draw(n), draw(m, n), grad=False, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("m,k,n", [(3, 3, 4), (1, 1, 1), (2, 30, 7), (40, 1, 33)])
+def test_batches_of_tiny_matrices(m, k, n):
+    def products(a, b, bias):
+        return a @ b, torch.baddbmm(bias, a, b[:1].expand_as(b)), a.bfloat16() @ b.bfloat16()
+
+    a, b, bias = (torch.randint(-2, 3, s).float() for s in [(131, k, m), (131, k, n), (n,)])
+    check(products, a.mT, b, bias, grad=False, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention_and_convolutions_of_halves(dtype):
+    def run(x, weight):
+        y = F.conv2d(x, weight, padding=1)
+        return F.scaled_dot_product_attention(y, x, x, is_causal=True)
+
+    x, weight = torch.randn(2, 16, 9, 8) / 2, torch.randn(16, 16, 3, 3) / 12
+    check(run, x.to(dtype), weight.to(dtype), rtol=0.03, atol=0.03)
+
+
 @pytest.mark.parametrize("seed", range(12 if ON_XLA else 80))
 def test_random_convolutions(seed):
     r = random.Random(seed)

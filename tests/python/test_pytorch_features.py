@@ -329,3 +329,8 @@ def test_checkpointing_saves_memory(reentrant):
         assert step(lambda layer, y: checkpoint(layer, y, use_reentrant=reentrant)) < plain / 2
     finally:
         everyone.remove(watcher)
+
+
+def test_histograms_take_integers_as_on_other_accelerators():
+    values = torch.randint(0, 6, (50,), dtype=torch.int32)
+    assert_same(values.to("xla").histc(4, 0, 3), values.float().histc(4, 0, 3).int())

@@ -171,3 +171,20 @@ def test_adam_is_one_op_only_where_that_is_the_same(kind, odd, jit):
         odd in ("nothing", "steps")
     )
     assert not unlowered()
+
+
+def test_a_mixture_of_experts_needs_no_program_for_each_routing():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 1}
+    start = MixtralForCausalLM(MixtralConfig(vocab_size=99, use_cache=False, **sizes))
+    batches, results = torch.randint(0, 99, (4, 2, 9)), []
+    for device in ("cpu", "xla"):
+        model, compiled = copy.deepcopy(start).to(device), []
+        for ids in batches:
+            model(ids.to(device), labels=ids.to(device)).loss.backward()
+            tarry.sync(wait=True)
+            compiled.append(count("UncachedCompile"))
+        results.append([p.grad for p in model.parameters()])
+    assert_same(results[1], results[0], rtol=1e-4, atol=1e-4)
+    assert 0 < compiled[1] == compiled[3]

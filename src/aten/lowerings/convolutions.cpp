@@ -12,7 +12,7 @@ namespace {
 using ir::WindowAttrs;
 
 constexpr int64_t kLargestSetting = 1 << 20;
-constexpr int64_t kMostUnrolledTaps = 9;
+constexpr int64_t kMostUnrolledTaps = 25;
 
 // A setting for each of `count` dimensions, from one for all or one for each.
 Dims settings(const Call& call, int i, int count, int64_t least) {

@@ -5,6 +5,8 @@
 namespace tarry::aten {
 namespace {
 
+constexpr int64_t kMostUnrolled = 15;
+
 // Element i of the result is the sum of `x` along `dim` from `starts[i]` to before `ends[i]`, which
 // is over no more than `most` elements.
 Expr window_sums(const Expr& x, int64_t dim, const Expr& starts, const Expr& ends, int64_t most) {
@@ -19,6 +21,28 @@ Expr window_sums(const Expr& x, int64_t dim, const Expr& starts, const Expr& end
   return sum(terms, {dim + 1}).reshape(shape);
 }
 
+// Element i of the result is the sum of `size` places from `i * step` on, along `dim` of an array
+// of zeros that has `x` at every `spacing`th place from `start` on.
+Expr shifted_sums(const Expr& x, int64_t dim, int64_t start, int64_t spacing, int64_t size,
+                  int64_t step, int64_t count) {
+  ir::Builder& builder = x.builder();
+  Dims shape = x.shape();
+  shape[dim] = std::max(start + (x.size(dim) - 1) * spacing + 1, (count - 1) * step + size);
+  const Dims strides = ir::row_major_strides(shape);
+  const auto region = [&](int64_t first, int64_t apart, int64_t length) {
+    ir::Strided places{shape, strides, first * strides[dim]};
+    places.shape[dim] = length;
+    places.strides[dim] *= apart;
+    return places;
+  };
+  const ir::ValueId canvas =
+      builder.write(x.constant(0).expand(shape).id(), x.id(), region(start, spacing, x.size(dim)));
+  Expr total = x.constant(0);
+  for (int64_t i = 0; i < size; ++i)
+    total = total + Expr(builder, builder.view(canvas, region(i, step, count)));
+  return total;
+}
+
 // The windows of one dimension.
 struct Windows {
   int64_t inputs;
@@ -31,6 +55,8 @@ struct Windows {
     return size == 0 ? inputs % outputs == 0
                      : size == stride && padding == 0 && size * outputs == inputs;
   }
+
+  bool unroll() const { return size > 0 && size <= kMostUnrolled; }
 
   // Past the padding, but not yet cut to the input.
   std::pair<Expr, Expr> bounds(ir::Builder& builder) const {
@@ -56,6 +82,7 @@ struct Windows {
       split.insert(split.begin() + dim + 1, inputs / outputs);
       return sum(x.reshape(split), {dim + 1}).reshape(shape);
     }
+    if (unroll()) return shifted_sums(x, dim, padding, 1, size, stride, outputs);
     const auto [start, end] = bounds(x.builder());
     return window_sums(x, dim, maximum(start, 0), minimum(end, static_cast<double>(inputs)),
                        std::min(inputs, size == 0 ? inputs / outputs + 2 : size));
@@ -72,6 +99,7 @@ struct Windows {
       shape[dim] = inputs;
       return grad.reshape(split).expand(repeated).reshape(shape);
     }
+    if (unroll()) return shifted_sums(grad, dim, size - 1 - padding, stride, size, 1, inputs);
     const Expr j = iota(grad.builder(), inputs) + static_cast<double>(padding);
     if (size == 0) {
       const auto n = static_cast<double>(inputs);
@@ -90,8 +118,11 @@ Expr average(Call& call, const Meta& result, int space, bool adaptive, bool back
   Expr x = floats(call, 0).widen();
   // There eager rounds halves at every step.
   require(space == 2 || !is_half(call.tensor(0).dtype()));
-  const Dims& inputs = backward ? result.sizes : x.shape();
-  const Dims& outputs = backward ? x.shape() : result.sizes;
+  const Dims inputs = backward ? result.sizes : x.shape();
+  const Dims outputs = backward ? x.shape() : result.sizes;
+  const Dims order = ir::memory_order(result.strides);
+  const Dims back = ir::inverse(order);
+  x = x.permute(order);
   const int at = backward ? 2 : 1;
   const int first = x.rank() - space;
   std::vector<Windows> all;
@@ -110,15 +141,15 @@ Expr average(Call& call, const Meta& result, int space, bool adaptive, bool back
     const int64_t tiled = w.inputs / w.outputs;
     count = w.tile() ? count * static_cast<double>(tiled)
                      : count * w.counts(call.builder(), !adaptive && call[at + 4].toBool())
-                                   .along(first + d, x.rank());
+                                   .along(back[first + d], x.rank());
   }
   const bool overridden = !adaptive && call.has(at + 5);
   const Expr divisor = overridden ? x.constant(static_cast<double>(call[at + 5].toInt()))
                                   : maximum(count, 1).to(x.dtype());
   if (backward) x = x / divisor;
   for (int d = 0; d < space; ++d)
-    x = backward ? all[d].spread(x, first + d) : all[d].sums(x, first + d);
-  return backward ? x : x / divisor;
+    x = backward ? all[d].spread(x, back[first + d]) : all[d].sums(x, back[first + d]);
+  return (backward ? x : x / divisor).permute(back);
 }
 
 // Each plane's gradient goes where its indices say.

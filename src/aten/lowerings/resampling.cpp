@@ -1,4 +1,4 @@
-// Interpolation, and padding with copies. Each works one dimension at a time.
+// Interpolation and padding. Most work one dimension at a time.
 #include <algorithm>
 #include <bit>
 
@@ -134,9 +134,31 @@ Expr linear(Call& call, const Meta& result, int space, bool backward) {
   return x;
 }
 
+// PyTorch's composite would write at a run-time offset, which hides the layout from the engine.
+Expr constant_pad(Call& call, const Meta& result) {
+  Expr x = call.tensor(0);
+  const Dims margins = call[1].toIntVector();
+  const Dims order = ir::memory_order(result.strides);
+  const Dims shape = ir::permuted(result.sizes, order);
+  const Dims strides = ir::row_major_strides(shape);
+  int64_t offset = 0;
+  for (int64_t i = 0; i < std::ssize(margins); i += 2) {
+    const int64_t dim = x.rank() - 1 - i / 2;
+    const int64_t cut = std::max<int64_t>(-margins[i], 0);
+    x = x.narrow(dim, cut, x.size(dim) - cut + std::min<int64_t>(margins[i + 1], 0));
+    offset += (margins[i] + cut) * strides[ir::inverse(order)[dim]];
+  }
+  require(x.numel() > 0);
+  const ir::ValueId whole =
+      call.builder().write(call.number(2, x.dtype()).expand(shape).id(), x.permute(order).id(),
+                           {ir::permuted(x.shape(), order), strides, offset});
+  return Expr(call.builder(), whole).permute(ir::inverse(order));
+}
+
 }  // namespace
 
 void add_resampling(Rules& rules) {
+  rules.add("constant_pad_nd", probed(constant_pad));
   for (const bool backward : {false, true}) {
     for (const int space : {1, 2, 3}) {
       const auto add = [&](std::string_view name, std::function<Expr(Call&, const Meta&)> compute) {
