@@ -24,33 +24,21 @@ Expr widened(const Expr& x) {
   return distinct.permute(order).widen().permute(ir::inverse(order)).expand(x.shape());
 }
 
-std::vector<Expr> widen_matmul(const ir::Type& type, const std::vector<Expr>& x,
-                               const Target& target) {
-  const Expr a = x[0].widen();
-  const bool streams = streams_matmul(layout_of(a), layout_of(x[1]), target);
-  if (!streams && type.dtype == ir::DType::BF16 && target.multiplies_bfloat16) return {};
-  const Expr product =
-      ir::apply(Prim::Matmul, {a, streams ? x[1] : widened(x[1])}, {{a.dtype(), type.shape}})[0];
-  return {(x.size() == 3 ? product + x[2].widen() : product).to(type.dtype)};
-}
-
 }  // namespace
 
 ir::Graph widen_products(ir::Graph graph, const Target& target) {
   const auto applies = [&](const ir::Node& node) {
-    return node.prim >= Prim::Matmul && node.prim <= Prim::AttentionBackward &&
-           is_half(graph.type(node.result).dtype);
+    return node.prim == Prim::Matmul && is_half(graph.type(node.result).dtype);
   };
-  return rewrite(graph, applies, [&](const ir::Node& node, std::vector<Expr> operands) {
-    const std::vector<ir::Type> types = graph.result_types(node);
-    if (node.prim == Prim::Matmul) return widen_matmul(types[0], operands, target);
-    if (types[0].dtype == ir::DType::BF16 && target.multiplies_bfloat16) return std::vector<Expr>();
-    std::vector<ir::Type> wide = types;
-    for (ir::Type& type : wide) type.dtype = math_type(type.dtype);
-    for (Expr& x : operands) x = is_half(x.dtype()) ? widened(x) : x;
-    std::vector<Expr> results = add_whole(node.prim, operands, wide, node.attrs);
-    for (size_t i = 0; i < results.size(); ++i) results[i] = results[i].to(types[i].dtype);
-    return results;
+  return rewrite(graph, applies, [&](const ir::Node& node, const std::vector<Expr>& x) {
+    const ir::Type& type = graph.type(node.result);
+    const Expr a = x[0].widen();
+    const bool streams = streams_matmul(layout_of(a), layout_of(x[1]), target);
+    if (!streams && type.dtype == ir::DType::BF16 && target.multiplies_bfloat16)
+      return std::vector<Expr>();
+    const Expr product =
+        ir::apply(Prim::Matmul, {a, streams ? x[1] : widened(x[1])}, {{a.dtype(), type.shape}})[0];
+    return std::vector{(x.size() == 3 ? product + x[2].widen() : product).to(type.dtype)};
   });
 }
 
