@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "aten/library.h"
+#include "aten/recurrent_steps.h"
 
 namespace tarry::aten {
 namespace {
@@ -38,7 +39,9 @@ void install(const Setup& setup) {
   register_transfers();
   register_random();
   register_composites();
-  register_recurrent();
+  recurrent::define_ops();
+  // XLA compiles PyTorch's composites twice as quickly.
+  if (setup.backend == nullptr) register_recurrent();
   register_autocast();
   register_foreach();
   register_recorder();

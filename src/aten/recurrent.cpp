@@ -236,7 +236,6 @@ std::tuple<Tensor, Tensor> of_one_state(const Tensor& input, const Tensor& first
 }  // namespace
 
 void register_recurrent() {
-  recurrent::define_ops();
   static auto* const libraries = new std::vector<torch::Library>;
   for (c10::DispatchKey key : {kKey, kAutogradKey}) {
     torch::Library& library =
