@@ -55,7 +55,7 @@ Arguments::Arguments(const Op& op, std::span<IValue> values) : op(op), values(va
   key.reserve(64);
   key.push_back(static_cast<int64_t>(op.id));
   key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
-  if (op.name == "tarry::uniform" || op.name == "tarry::normal") draw_word = 0;
+  if (op.takes_draws) draw_word = 0;
   // `x * 2` and `x * 2.5` are then one signature.
   integers_are_floats_ = op.rule != nullptr && op.rule->elementwise && starts_with_floats(values);
   for (size_t i = 0; i < values.size(); ++i) {

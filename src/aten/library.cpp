@@ -111,10 +111,8 @@ class Binding {
   }
 
   Meta result_meta(size_t i, const ir::Dims& order) const {
-    const ir::Dims back = ir::inverse(order);
-    const ir::Dims& shape = types_[i].shape;
-    return {to_aten(types_[i].dtype), ir::permuted(shape, back),
-            ir::permuted(ir::row_major_strides(shape), back)};
+    const ir::Strided layout = ir::transposed(types_[i].shape, ir::inverse(order));
+    return {to_aten(types_[i].dtype), layout.shape, layout.strides};
   }
 
   std::vector<Meta> operands_;

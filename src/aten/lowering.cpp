@@ -123,7 +123,7 @@ void Call::result(const Expr& value) { result(value, ir::row_major_strides(value
 
 void Call::result_in_order(const Expr& value, const Dims& order) {
   const Dims back = ir::inverse(order);
-  result(value.permute(back), ir::permuted(ir::row_major_strides(value.shape()), back));
+  result(value.permute(back), ir::transposed(value.shape(), back).strides);
 }
 
 void Call::result(const Expr& value, const Dims& strides) {

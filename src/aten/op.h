@@ -38,6 +38,7 @@ struct Op {
   // It cannot wait: it returns something other than tensors of predictable shape.
   bool immediate = false;
   bool checks_values = false;
+  bool takes_draws = false;     // its first two numbers are a random key and a counter
   bool may_accumulate = false;  // it is what autograd adds to a gradient with
   bool elementwise = false;     // an operand may be the very tensor that it writes
   bool updates_statistics =

@@ -35,6 +35,9 @@ struct Heads {
 };
 
 struct Problem {
+  size_t mask_at() const { return is_forward ? 3 : 6; }
+
+  bool is_forward;
   ir::AttentionAttrs attrs;
   int64_t batch, key_heads, group, queries, keys, features;
   std::vector<std::array<int64_t, 4>> strides;  // of the operands and then the results
@@ -140,8 +143,7 @@ class Task {
 
   // How many keys are left once those at the end that the mask hides from every query are dropped.
   int64_t unmasked(const Block& b) {
-    const bool is_forward = frame_.allocated.size() == 2;
-    const Matrix<const T> mask = rows_of(operand(is_forward ? 3 : 6), b);
+    const Matrix<const T> mask = rows_of(operand(p_.mask_at()), b);
     if (mask.data == nullptr || mask.column != 1 || p_.streams) return b.keys;
     int64_t end = 1;
     for (int64_t i = b.rows; i-- > 0 && end < b.keys;) {
@@ -154,7 +156,7 @@ class Task {
     // In eager, a key or value that is not finite gets past its mask.
     for (; finite_from_ > end; --finite_from_) {
       for (const size_t i : {1, 2}) {
-        if (!is_finite(operand(is_forward ? i : i + 1).of(batch_, key_head_, finite_from_ - 1)))
+        if (!is_finite(operand(p_.is_forward ? i : i + 1).of(batch_, key_head_, finite_from_ - 1)))
           return std::min(finite_from_, b.keys);
       }
     }
@@ -181,8 +183,8 @@ class Task {
     }
   }
 
-  Softmax::Rows rows(const Block& b, size_t mask_at, Matrix<const T> logsumexp) {
-    Matrix<const T> mask = rows_of(operand(mask_at), b);
+  Softmax::Rows rows(const Block& b, Matrix<const T> logsumexp) {
+    Matrix<const T> mask = rows_of(operand(p_.mask_at()), b);
     if (mask.data != nullptr && mask.column != 1) {
       if (mask_.data == nullptr) mask_ = block();
       p_.blocks.transposer->transpose(mask.transposed(), b.keys, b.rows, mask_);
@@ -201,7 +203,7 @@ class Task {
   }
 
   void weigh(const Block& b) {
-    const Softmax::Rows call = rows(b, 3, rows_of(result(1), b).read());
+    const Softmax::Rows call = rows(b, rows_of(result(1), b).read());
     p_.softmax->forward(&call);
   }
 
@@ -219,7 +221,7 @@ class Task {
       }
       dots[i] = sum;
     }
-    Softmax::Rows call = rows(b, 6, rows_of(operand(5), b));
+    Softmax::Rows call = rows(b, rows_of(operand(5), b));
     call.gradients = gradients.data;
     call.dots = dots.data();
     p_.softmax->backward(&call);
@@ -256,7 +258,7 @@ void run(const Problem& p, const Routine::Frame& frame, const Threads& threads) 
   const int64_t team = team_for(
       threads, heads * (p.group * p.queries + 8) * p.keys * (p.features + 16) / p.softmax->lanes);
   const int64_t parts = p.streams ? 1 : shares(heads, team);
-  if (frame.allocated.size() == 2) {
+  if (p.is_forward) {
     return run_tasks(threads, team, heads * parts,
                      [&](int64_t i) { Task<T>(p, frame, i, parts).forward(); });
   }
@@ -304,16 +306,15 @@ Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& op
   const ir::DType dtype = operands[0].dtype;
   const Dims& q = operands[0].shape;
   const Dims& k = operands[2].shape;
-  Problem p{ir::AttentionAttrs::unpack(node.attrs), q[0], k[1], q[1] / k[1], q[2], k[2], q[3]};
-  const size_t mask_at = forward ? 3 : 6;
+  Problem p{forward, ir::AttentionAttrs::unpack(node.attrs), q[0], k[1], q[1] / k[1], q[2], k[2],
+            q[3]};
   for (const ArrayType& x : operands) {
     p.strides.push_back(
-        strides_of(x.shape, x.strides, p.strides.size() == mask_at ? p.keys : p.features));
+        strides_of(x.shape, x.strides, p.strides.size() == p.mask_at() ? p.keys : p.features));
   }
   for (const ir::Type& type : results) {
-    const Dims back = ir::inverse(p.attrs.order(type.rank()));
-    p.strides.push_back(strides_of(ir::permuted(type.shape, back),
-                                   ir::permuted(ir::row_major_strides(type.shape), back), 1));
+    const ir::Strided layout = ir::transposed(type.shape, ir::inverse(p.attrs.order(type.rank())));
+    p.strides.push_back(strides_of(layout.shape, layout.strides, 1));
     p.result_bytes.push_back(type.bytes());
   }
   p.blocks = {kernels.routines<Tiles>(dtype), kernels.routines<Transposer>(dtype)};

@@ -75,8 +75,10 @@ class Worker {
 
   // `packed` is what `pack_all` wrote, or null.
   void run(int64_t i0, int64_t m, const T* packed) {
+    const Matrix<T> result = result_as_rows();
+    const Matrix<const T> bias = Matrix<const T>{b_.bias, 0, 1}.from(0, group_ * b_.own.size);
     // Sums that outlast a block of depth are held for all rows.
-    const bool holds_all = depth_ < a_.depth.size;
+    const bool holds_all = depth_ < a_.depth.size && result.data == nullptr;
     const int64_t stride = columns_ + lanes_;
     Workspace workspace;
     T* const own = workspace.take<T>(packed ? 0 : depth_ * columns_);
@@ -94,8 +96,13 @@ class Worker {
       b_.result.list(j, count, places_.data());
       for (int64_t i = 0; i < m; i += kSlabRows) {
         const int64_t rows = std::min(kSlabRows, m - i);
+        if (result.data != nullptr) {
+          const Matrix<T> slab = result.from(i0 + i, j);
+          multiply(i0 + i, rows, panels, k, count, k0 == 0 ? bias.from(0, j) : slab.read(), slab);
+          continue;
+        }
         const Matrix<T> slab{sums + (holds_all ? i * stride : 0), stride, 1};
-        multiply(i0 + i, rows, panels, k, count, slab, k0 == 0);
+        multiply(i0 + i, rows, panels, k, count, k0 == 0 ? Matrix<const T>() : slab.read(), slab);
         if (k0 + k == a_.depth.size) store(slab, i0 + i, rows, j, count);
       }
     });
@@ -103,6 +110,13 @@ class Worker {
 
  private:
   int64_t padded(int64_t count) const { return (count + lanes_ - 1) & -lanes_; }
+
+  // It has data if tiles can write the result where it lies.
+  Matrix<T> result_as_rows() const {
+    if (!a_.result.is_regular() || !b_.result.is_regular() || b_.result.step != 1 || a_.bias)
+      return {};
+    return {c_ + a_.result.first() + b_.result.first(), a_.result.step, 1};
+  }
 
   template <class Body>
   void for_blocks(const Body& body) const {
@@ -112,19 +126,19 @@ class Worker {
     }
   }
 
-  void multiply(int64_t i0, int64_t rows, const T* panels, int64_t k, int64_t n, Matrix<T> sums,
-                bool first) {
+  void multiply(int64_t i0, int64_t rows, const T* panels, int64_t k, int64_t n,
+                Matrix<const T> addend, Matrix<T> sums) {
     a_.own.list(i0, rows, rows_.data());
     for (int64_t i = 0; i < rows; i += kTileRows) {
       for (int64_t j = 0; j < n; j += width_) {
-        const int64_t columns = padded(std::min(width_, n - j));
+        const int64_t columns = std::min(width_, n - j);
         const Tile call{a_.data + group_ * a_.group,
                         0,
                         0,
                         panels + j * k,
-                        columns,
-                        first ? nullptr : sums.at(i, j),
-                        sums.row,
+                        padded(columns),
+                        addend.from(i, j).data,
+                        addend.row,
                         sums.at(i, j),
                         sums.row,
                         std::min(kTileRows, rows - i),

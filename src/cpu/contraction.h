@@ -20,6 +20,7 @@ class Index {
   }
 
   bool is_regular() const { return walk_.shape.size() == 1; }
+  int64_t first() const { return walk_.offset; }
   // How many from `start` on are `step` apart, up to `end`.
   int64_t run(int64_t start, int64_t end) const {
     return std::min(end - start, walk_.shape.back() - start % walk_.shape.back());

@@ -273,11 +273,8 @@ Routine prepare(const ir::Node& node, const std::vector<ArrayType>& operands,
                 const std::vector<ir::Type>& results, KernelCache& cache, const Threads& threads) {
   const auto w = ir::WindowAttrs::unpack(node.attrs);
   std::vector<Strided> outputs;
-  for (const ir::Type& type : results) {
-    const Dims back = ir::inverse(w.order(type.rank()));
-    outputs.push_back(
-        {ir::permuted(type.shape, back), ir::permuted(ir::row_major_strides(type.shape), back)});
-  }
+  for (const ir::Type& type : results)
+    outputs.push_back(ir::transposed(type.shape, ir::inverse(w.order(type.rank()))));
   const bool forward = node.prim == ir::Prim::Convolution;
   return {[=,
            kernels = kernels_for(w, operands[forward ? 1 : 2], operands[0].shape, cache, threads),

@@ -36,8 +36,7 @@ ir::Graph widen_products(ir::Graph graph, const Target& target) {
     const bool streams = streams_matmul(layout_of(a), layout_of(x[1]), target);
     if (!streams && type.dtype == ir::DType::BF16 && target.multiplies_bfloat16)
       return std::vector<Expr>();
-    const Expr product =
-        ir::apply(Prim::Matmul, {a, streams ? x[1] : widened(x[1])}, {{a.dtype(), type.shape}})[0];
+    const Expr product = matmul(a, streams ? x[1] : widened(x[1]));
     return std::vector{(x.size() == 3 ? product + x[2].widen() : product).to(type.dtype)};
   });
 }

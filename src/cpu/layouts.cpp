@@ -19,6 +19,7 @@ namespace {
 using ir::Dims;
 using ir::Expr;
 using ir::Family;
+using ir::laid_out;
 using ir::Node;
 using ir::Prim;
 using ir::Strided;
@@ -43,11 +44,6 @@ Dims order_of(const Strided& layout) {
       next = strides[d] = strides[d] == 0 ? next : strides[d];
   }
   return ir::memory_order(strides);
-}
-
-Strided dense(const Dims& shape, const Dims& order) {
-  return {shape,
-          ir::permuted(ir::row_major_strides(ir::permuted(shape, order)), ir::inverse(order))};
 }
 
 double distinct_elements(const Strided& layout) {
@@ -88,7 +84,10 @@ class Survey {
            gain_[group_of(node.result)] > 0;
   }
 
-  Strided layout(ValueId value) const { return turned_[value].value_or(plain(value)); }
+  Strided layout(ValueId value) const {
+    const std::optional<Strided>& turned = turned_[value];
+    return turned ? *turned : plain(value);
+  }
 
  private:
   ValueId group_of(ValueId value) {
@@ -161,7 +160,7 @@ class Survey {
         type.shape[1] < kFewestChannels || type.numel() == type.shape[0] * type.shape[1]) {
       return;
     }
-    turn(node.result, dense(type.shape, channels_last(type.rank())), {});
+    turn(node.result, laid_out(type.shape, channels_last(type.rank())), {});
     credit(node.result);
   }
 
@@ -183,7 +182,7 @@ class Survey {
           shape.size() != 4)
         return false;
       for (int i = 0; i < node.result_count; ++i)
-        turn(node.result + i, dense(shape, channels_last(4)), node.operands);
+        turn(node.result + i, laid_out(shape, channels_last(4)), node.operands);
       return true;
     }
     const bool loops = node.family() == Family::Pointwise || node.family() == Family::Reduction ||
@@ -199,7 +198,7 @@ class Survey {
     }));
     if (lead.shape.size() != shape.size() || shape.empty()) return false;
     const Dims order = order_of(lead);
-    const Strided result = dense(shape, order);
+    const Strided result = laid_out(shape, order);
     if (node.prim == Prim::Write &&
         (ir::Graph::shift(node) != ir::kNoValue ||
          graph_.type(node.operands[1]).rank() != std::ssize(shape) ||
@@ -211,7 +210,7 @@ class Survey {
       const Dims& own = graph_.type(x).shape;
       if (own.empty()) continue;
       change += kGatheringCost * (gathered(plain(x), {own, ir::row_major_strides(own)}) -
-                                  gathered(layout(x), dense(own, order)));
+                                  gathered(layout(x), laid_out(own, order)));
     }
     const int64_t inner = order.back();
     if (lead.shape[inner] < kFewestChannels && lead.shape[inner] > 1)
@@ -235,7 +234,7 @@ std::vector<Expr> turn_windows(const ir::Graph& graph, const Node& node,
   const auto add = [&](const ir::WindowAttrs& w, std::vector<ir::Type> types) {
     const Dims order = w.order(types[0].rank());
     for (ir::Type& type : types) type.shape = ir::permuted(type.shape, order);
-    std::vector<Expr> values = add_whole(node.prim, operands, types, w.pack());
+    std::vector<Expr> values = ir::apply(node.prim, operands, types, w.pack());
     for (Expr& value : values) value = value.permute(ir::inverse(order));
     return values;
   };
@@ -263,14 +262,14 @@ Expr turn_loop(const ir::Graph& graph, const Node& node, std::vector<Expr> opera
       x = x.permute(order);
   }
   if (node.prim == Prim::Write) {
-    const Strided region = compose(graph.region(node), dense(type.shape, order)).result;
+    const Strided region = compose(graph.region(node), laid_out(type.shape, order)).result;
     const Strided turned{ir::permuted(region.shape, order), ir::permuted(region.strides, order),
                          region.offset};
     return Expr(builder, builder.write(operands[0].id(), operands[1].id(), turned)).permute(back);
   }
   Dims dims = ir::permuted(back, node.attrs);
   std::ranges::sort(dims);
-  return add_whole(node.prim, operands, {{type.dtype, ir::permuted(type.shape, order)}}, dims)[0]
+  return ir::apply(node.prim, operands, {{type.dtype, ir::permuted(type.shape, order)}}, dims)[0]
       .permute(back);
 }
 

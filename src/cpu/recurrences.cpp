@@ -34,11 +34,6 @@ Expr stacked(const std::vector<Expr>& parts) {
   return all;
 }
 
-Expr matmul(const Expr& a, const Expr& b, const Expr& bias = {}) {
-  const ir::Dims shape{a.size(0), b.size(1)};
-  return ir::apply(Prim::Matmul, {a, b, bias ? bias.expand(shape) : bias}, {{a.dtype(), shape}})[0];
-}
-
 class Joiner {
  public:
   explicit Joiner(const Graph& graph)

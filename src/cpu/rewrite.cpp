@@ -41,15 +41,4 @@ ir::Graph rewrite(ir::Graph& graph, const std::function<bool(const ir::Node&)>& 
   return rewritten;
 }
 
-std::vector<ir::Expr> add_whole(ir::Prim prim, const std::vector<ir::Expr>& operands,
-                                const std::vector<ir::Type>& results, const ir::Dims& attrs) {
-  ir::Builder& builder = operands[0].builder();
-  ir::Node node{.prim = prim, .attrs = attrs};
-  for (const ir::Expr& operand : operands) node.operands.push_back(operand.id());
-  ir::ValueId next = builder.add(std::move(node), results);
-  std::vector<ir::Expr> values(results.size());
-  for (ir::Expr& value : values) value = {builder, next++};
-  return values;
-}
-
 }  // namespace tarry::cpu

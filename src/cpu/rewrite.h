@@ -18,8 +18,4 @@ using Replacement =
 ir::Graph rewrite(ir::Graph& graph, const std::function<bool(const ir::Node&)>& applies,
                   const Replacement& replace);
 
-// As `ir::apply`, for operands that are a list.
-std::vector<ir::Expr> add_whole(ir::Prim prim, const std::vector<ir::Expr>& operands,
-                                const std::vector<ir::Type>& results, const ir::Dims& attrs);
-
 }  // namespace tarry::cpu

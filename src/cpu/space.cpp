@@ -133,9 +133,8 @@ std::optional<AccessId> Space::through_reduction(AccessId access, const ir::Dims
     if (std::ranges::count(reduced_dims, d) == 0) order.push_back(d);
   }
   order.insert(order.end(), reduced_dims.begin(), reduced_dims.end());
-  const auto operand = next.through(next.intern(std::move(flat)),
-                                    {ir::permuted(operand_shape, order),
-                                     ir::permuted(ir::row_major_strides(operand_shape), order)});
+  const auto operand =
+      next.through(next.intern(std::move(flat)), ir::transposed(operand_shape, order));
   if (operand) *this = std::move(next);
   return operand;
 }

@@ -41,8 +41,7 @@ Expr Expr::unexpanded() const {
 
 Expr Expr::permute(const Dims& order) const {
   if (std::ranges::is_sorted(order)) return *this;
-  const Strided region{permuted(shape(), order), permuted(row_major_strides(shape()), order)};
-  return {*builder_, builder_->view(id_, region)};
+  return {*builder_, builder_->view(id_, transposed(shape(), order))};
 }
 
 Expr Expr::narrow(int64_t dim, int64_t start, int64_t length) const {
@@ -83,13 +82,13 @@ Expr apply(Prim prim, std::initializer_list<Expr> operands) {
   return {last.builder(), last.builder().add(prim, std::move(ids), {dtype, shape})};
 }
 
-std::vector<Expr> apply(Prim prim, std::initializer_list<Expr> operands, std::vector<Type> results,
+std::vector<Expr> apply(Prim prim, const std::vector<Expr>& operands, std::vector<Type> results,
                         Dims attrs) {
   Node node{.prim = prim, .attrs = std::move(attrs)};
   for (const Expr& operand : operands) {
     if (operand) node.operands.push_back(operand.id());
   }
-  Builder& builder = operands.begin()->builder();
+  Builder& builder = operands[0].builder();
   std::vector<Expr> values(results.size());
   ValueId next = builder.add(std::move(node), results);
   for (Expr& value : values) value = {builder, next++};
@@ -112,6 +111,12 @@ Expr mean(const Expr& x, const Dims& dims) {
   const Expr total = sum(x, dims);
   const int64_t count = x.numel() / total.numel();
   return total / static_cast<double>(count);
+}
+
+Expr matmul(const Expr& a, const Expr& b, const Expr& bias) {
+  Type type = a.type();
+  type.shape.back() = b.shape().back();
+  return apply(Prim::Matmul, {a, b, bias ? bias.expand(type.shape) : bias}, {type})[0];
 }
 
 Expr iota(Builder& builder, int64_t count) {

@@ -48,7 +48,7 @@ Dims broadcast_shapes(const Dims& a, const Dims& b);
 
 Expr apply(Prim prim, std::initializer_list<Expr> operands);
 // For primitives that are neither pointwise nor reductions. Null operands are left out.
-std::vector<Expr> apply(Prim prim, std::initializer_list<Expr> operands, std::vector<Type> results,
+std::vector<Expr> apply(Prim prim, const std::vector<Expr>& operands, std::vector<Type> results,
                         Dims attrs = {});
 
 #define TARRY_UNARY(name, prim) \
@@ -97,6 +97,7 @@ inline Expr where(const Expr& c, const Expr& a, const Expr& b) {
 }
 inline Expr where(const Expr& c, const Expr& a, double b) { return where(c, a, a.constant(b)); }
 inline Expr where(const Expr& c, double a, const Expr& b) { return where(c, b.constant(a), b); }
+inline Expr sigmoid(const Expr& x) { return 1 / (1 + exp(-x)); }
 // a * b + c, with one rounding for floats.
 Expr fma(const Expr& a, const Expr& b, const Expr& c);
 
@@ -104,6 +105,9 @@ Expr fma(const Expr& a, const Expr& b, const Expr& c);
 Expr reduce(Prim prim, const Expr& x, Dims dims);
 inline Expr sum(const Expr& x, const Dims& dims) { return reduce(Prim::ReduceSum, x, dims); }
 Expr mean(const Expr& x, const Dims& dims);
+
+// Of matrices, or of batches of them. `bias` may be null, and broadcasts.
+Expr matmul(const Expr& a, const Expr& b, const Expr& bias = {});
 
 // 0, 1, ... count - 1.
 Expr iota(Builder& builder, int64_t count);

@@ -45,9 +45,8 @@ ValueId Builder::simplify(const Node& node, const Type& result) {
     if (graph_.type(update).numel() == 0) return x;
     if (graph_.type(update).numel() < result.numel()) return kNoValue;
     // All of x is replaced, so what remains is the update in memory order.
-    const Dims shape = graph_.type(update).shape;
     const Dims order = memory_order(Dims(node.attrs.begin() + 1, node.attrs.end()));
-    const Strided stored{permuted(shape, order), permuted(row_major_strides(shape), order)};
+    const Strided stored = transposed(graph_.type(update).shape, order);
     return reshape(view(update, stored), result.shape);
   }
   return kNoValue;

@@ -93,6 +93,14 @@ Dims inverse(const Dims& order) {
   return result;
 }
 
+Strided transposed(const Dims& shape, const Dims& order) {
+  return {permuted(shape, order), permuted(row_major_strides(shape), order)};
+}
+
+Strided laid_out(const Dims& shape, const Dims& order) {
+  return transposed(permuted(shape, order), inverse(order));
+}
+
 Strided coalesce(const Strided& view) {
   Strided result{.offset = view.offset};
   result.shape.reserve(view.shape.size());

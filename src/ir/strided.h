@@ -36,6 +36,11 @@ Dims memory_order(const Dims& strides);
 Dims permuted(const Dims& dims, const Dims& order);
 Dims inverse(const Dims& order);
 
+// A row-major array of this shape, seen with its dimensions in this order.
+Strided transposed(const Dims& shape, const Dims& order);
+// An array of this shape whose dimensions lie in this order, from the outermost.
+Strided laid_out(const Dims& shape, const Dims& order);
+
 // The same positions in the same order, in as few dimensions as possible.
 Strided coalesce(const Strided& view);
 

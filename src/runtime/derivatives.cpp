@@ -1,13 +1,12 @@
 #include "runtime/derivatives.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <mutex>
 #include <unordered_set>
 
 #include "runtime/metrics.h"
 #include "runtime/pool.h"
+#include "runtime/singleton.h"
 
 namespace tarry::runtime {
 namespace {
@@ -21,15 +20,7 @@ struct Registry {
   size_t bytes = 0;
 };
 
-// Never destroyed, since tensors outlive static destructors.
-Registry& registry() {
-  static Registry* const all = [] {
-    const auto unlock = [] { registry().mutex.unlock(); };
-    pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
-    return new Registry;
-  }();
-  return *all;
-}
+Registry& registry() { return singleton<Registry>(); }
 
 }  // namespace
 

@@ -1,6 +1,5 @@
 #include "runtime/pool.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -11,6 +10,7 @@
 #include "ir/text.h"
 #include "runtime/derivatives.h"
 #include "runtime/free_list.h"
+#include "runtime/singleton.h"
 
 namespace tarry::runtime::pool {
 namespace {
@@ -61,15 +61,7 @@ struct Pool {
   }
 };
 
-// Never destroyed, since tensors outlive static destructors.
-Pool& instance() {
-  static Pool* const pool = [] {
-    const auto unlock = [] { instance().mutex.unlock(); };
-    pthread_atfork([] { instance().mutex.lock(); }, unlock, unlock);
-    return new Pool;
-  }();
-  return *pool;
-}
+Pool& instance() { return singleton<Pool>(); }
 
 void* try_allocate(size_t bytes) {
   Pool& pool = instance();

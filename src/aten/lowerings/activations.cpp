@@ -13,8 +13,6 @@ constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
 constexpr double kSqrtTwoOverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
-Expr sigmoid(const Expr& x) { return 1 / (1 + exp(-x)); }
-
 Expr gelu_tanh(const Expr& x) { return tanh(kSqrtTwoOverPi * (x + kGeluCubic * (x * x * x))); }
 
 Expr gelu(X x) {

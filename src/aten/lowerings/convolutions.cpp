@@ -154,7 +154,7 @@ void unrolled_max_pool(Call& call, const WindowAttrs& w, const Dims& shape) {
     padded[d + 2] =
         std::max(padded[d + 2] + w.padding[d], (shape[d + 2] - 1) * w.stride[d] + w.size[d]);
   }
-  const Dims strides = ir::permuted(ir::row_major_strides(ir::permuted(padded, order)), back);
+  const Dims strides = ir::laid_out(padded, order).strides;
   const Dims places = ir::row_major_strides(x.shape());
   Dims steps = strides;
   int64_t margin = 0;

@@ -3,22 +3,19 @@
 namespace tarry::aten {
 namespace {
 
-Expr matmul(const Expr& a, const Expr& b, int rank, const Expr& bias = {}) {
+Expr product_of(const Expr& a, const Expr& b, int rank) {
   require(is_float(a.dtype()) && a.rank() == rank && b.rank() == rank);
-  ir::Type type = a.type();
-  type.shape.back() = b.shape().back();
-  return apply(Prim::Matmul, {a, b, bias ? bias.expand(type.shape) : bias}, {type})[0];
+  return matmul(a, b);
 }
 
 // beta * bias + alpha * (a @ b), where a beta of 0 ignores even NaN.
 Expr scaled_product(Call& call, const Expr& bias, const Expr& a, const Expr& b, int rank) {
   const double beta = call[3].toScalar().toDouble();
   const double alpha = call[4].toScalar().toDouble();
-  const Expr product = matmul(a, b, rank);
+  const Expr product = product_of(a, b, rank);
   const Expr addend = bias.expand(product.shape());
   require(bias.dtype() == a.dtype() && alpha != 0);
-  if (alpha == 1 && (beta == 0 || beta == 1))
-    return beta == 0 ? product : matmul(a, b, rank, addend);
+  if (alpha == 1 && (beta == 0 || beta == 1)) return beta == 0 ? product : matmul(a, b, addend);
   require(!is_half(a.dtype()));
   return beta == 0 ? product * alpha : product * alpha + addend * beta;
 }
@@ -43,7 +40,7 @@ void add_matmuls(Rules& rules) {
   const std::vector<std::string> scales{"beta", "alpha"};
   for (const int rank : {2, 3}) {
     rules.add(rank == 2 ? "mm" : "bmm",
-              [rank](Call& c) { c.result(matmul(c.tensor(0), c.tensor(1), rank)); });
+              [rank](Call& c) { c.result(product_of(c.tensor(0), c.tensor(1), rank)); });
     const auto with_bias = [rank](Call& c) {
       c.result(scaled_product(c, c.tensor(0), c.tensor(1), c.tensor(2), rank));
     };

@@ -33,11 +33,9 @@ struct Exprs {
   };
 
   static Expr product(const Expr& a, const Expr& b, const Expr& addend) {
-    const Dims shape{a.size(0), b.size(1)};
-    return apply(Prim::Matmul, {a, b, addend ? addend.expand(shape) : addend},
-                 {{a.dtype(), shape}})[0];
+    return matmul(a, b, addend);
   }
-  static Expr sigmoid(const Expr& x) { return 1 / (1 + exp(-x)); }
+  static Expr sigmoid(const Expr& x) { return ir::sigmoid(x); }
   static Expr relu(const Expr& x) { return maximum(x, 0); }
   static Expr zeros_like(const Expr& x) { return x.constant(0).expand(x.shape()); }
 };
