@@ -9,6 +9,9 @@ class JitMode:
     never: ClassVar[JitMode]
     __members__: ClassVar[dict[str, JitMode]]
 
+class Cell:
+    __members__: ClassVar[dict[str, Cell]]
+
 class Cause:
     sync: ClassVar[Cause]
     optimizer_step: ClassVar[Cause]
@@ -58,6 +61,18 @@ def try_fused_adam(
     numbers: list[float],
     flags: list[bool],
 ) -> bool: ...
+def try_trace_recurrent(
+    cell: Cell,
+    input: torch.Tensor,
+    first: list[torch.Tensor],
+    weights: list[torch.Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[torch.Tensor]: ...
 
 class GraphTrie:
     def set_limit(self, limit: int) -> None: ...

@@ -8,7 +8,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 
-from tarry._graph import effects, from_fx, resampling, scatters
+from tarry._graph import effects, from_fx, recurrent, resampling, scatters
 from tarry._graph.function import CPU, Function
 from tarry._graph.nodes import leaves
 from tarry._native import C
@@ -64,3 +64,6 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) ->
     with effects.void_ops_marked(), resampling.kept_whole(module):
         compiled: Callable[..., Any] = compiler(module, examples)
     return compiled
+
+
+recurrent.trace_for(backend)

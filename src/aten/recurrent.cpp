@@ -1,5 +1,5 @@
-// nn.LSTM, nn.GRU and nn.RNN. PyTorch's composites record some thirty ops for each step, which
-// takes longer than running them. These record one for many steps, with a derivative of their own.
+#include "aten/recurrent.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
@@ -26,193 +26,143 @@ namespace {
 
 using at::Tensor;
 using recurrent::Cell;
+using recurrent::Network;
 using recurrent::Ops;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using Layer = recurrent::Layer<Tensor>;
-using State = recurrent::State<Tensor>;
 using Forward = recurrent::Forward<Tensor>;
-
-// A signature lasts, so sequences of every length are made of the same few.
-constexpr int64_t kStepsPerOp = 16;
 
 bool is_plain(const Tensor& x) { return !at::isTensorSubclassLike(x) && !x._fw_grad(0).defined(); }
 
-// The rows of a sequence that one op takes.
-Tensor piece(const Tensor& sequence, int64_t i, int64_t batch) {
-  const int64_t start = i * kStepsPerOp * batch;
-  return sequence.narrow(0, start, std::min(kStepsPerOp * batch, sequence.size(0) - start));
-}
-
-// In the order of their rows.
-std::vector<Forward> run_pieces(Ops ops, const Layer& layer, const Tensor& inputs, State& state) {
-  const int64_t batch = state.hidden.size(0);
-  const int64_t count = (inputs.size(0) / batch - 1) / kStepsPerOp + 1;
-  std::vector<Forward> pieces(count);
-  for (int64_t n = 0; n < count; ++n) {
-    const int64_t i = layer.reverse ? count - 1 - n : n;
-    pieces[i] = recurrent::forward(ops, layer, piece(inputs, i, batch), state);
-    state = std::exchange(pieces[i].last, {});
-  }
-  return pieces;
-}
-
-template <class Piece>
-Tensor joined(const std::vector<Piece>& pieces, Tensor Piece::* member) {
-  return at::cat(c10::fmap(pieces, [&](const Piece& each) { return each.*member; }));
+// The hidden state from before each step.
+Tensor earlier_states(const Layer& layer, const Tensor& first, const Tensor& outputs) {
+  const Tensor all = layer.reverse ? at::cat({outputs, first}) : at::cat({first, outputs});
+  return all.narrow_symint(0, layer.reverse ? first.sym_size(0) : 0, outputs.sym_size(0));
 }
 
 // One direction of one layer.
 struct Recurrence : torch::autograd::Function<Recurrence> {
-  static constexpr size_t kGiven = 5;
-
   static variable_list forward(AutogradContext* context, const Tensor& inputs, const Tensor& hidden,
                                const Tensor& memory, const Tensor& weight,
                                const std::optional<Tensor>& bias, int64_t cell, bool reverse) {
     const Layer layer{static_cast<Cell>(cell), reverse, weight, bias.value_or(Tensor())};
-    State state{hidden, memory};
-    const std::vector<Forward> pieces = run_pieces(Ops::One, layer, inputs, state);
-    variable_list saved{inputs, hidden, memory, weight, layer.bias};
-    for (const Forward& each : pieces)
-      saved.insert(saved.end(), {each.outputs, each.products, each.memories});
-    context->save_for_backward(std::move(saved));
+    const Forward f = recurrent::forward(Ops::One, layer, inputs, {hidden, memory});
+    // The outputs are the caller's to overwrite.
+    context->save_for_backward({inputs, hidden, memory, weight, layer.bias,
+                                earlier_states(layer, hidden, f.outputs), f.products, f.memories});
     context->saved_data["cell"] = cell;
     context->saved_data["reverse"] = reverse;
-    return {joined(pieces, &Forward::outputs), state.hidden, state.memory};
+    context->saved_data["is_traced"] = !is_plain(inputs);
+    return {f.outputs, f.last.hidden, f.last.memory};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
     const Tensor& inputs = saved[0];
-    const Tensor& hidden = saved[1];
     const Layer layer{static_cast<Cell>(context->saved_data["cell"].toInt()),
                       context->saved_data["reverse"].toBool(), saved[3], saved[4]};
-    std::vector<Forward> pieces;
-    for (size_t i = kGiven; i < saved.size(); i += 3)
-      pieces.push_back({saved[i], saved[i + 1], saved[i + 2]});
+    Tensor states = saved[5];
+    Forward given{grads[0], saved[6], saved[7], {grads[1], grads[2]}};
     // A second derivative needs to know how those came about.
-    if (State state{hidden, saved[2]}; at::GradMode::is_enabled())
-      pieces = run_pieces(Ops::Many, layer, inputs, state);
-    const Ops ops =
-        at::GradMode::is_enabled() || !std::ranges::all_of(grads, is_plain) ? Ops::Many : Ops::One;
-
-    const int64_t batch = hidden.size(0);
-    const int64_t count = std::ssize(pieces);
-    std::vector<recurrent::Backward<Tensor>> backs(count);
-    State state{grads[1], grads[2]};
-    for (int64_t n = 0; n < count; ++n) {
-      const int64_t i = layer.reverse ? n : count - 1 - n;
-      backs[i] = recurrent::backward(
-          ops, layer, piece(inputs, i, batch),
-          {piece(grads[0], i, batch), pieces[i].products, pieces[i].memories, state});
-      state = backs[i].first;
+    if (at::GradMode::is_enabled()) {
+      const Forward again = recurrent::forward(Ops::Many, layer, inputs, {saved[1], saved[2]});
+      states = earlier_states(layer, saved[1], again.outputs);
+      given = {given.outputs, again.products, again.memories, given.last};
     }
-
-    const Tensor products = joined(backs, &recurrent::Backward<Tensor>::products);
-    variable_list results(kGiven + 2);
-    results[0] =
-        layer.cell == Cell::Gru ? joined(backs, &recurrent::Backward<Tensor>::inputs) : products;
-    results[1] = state.hidden;
-    results[2] = state.memory;
-    if (context->needs_input_grad(3)) {
-      variable_list states = c10::fmap(pieces, [](const Forward& each) { return each.outputs; });
-      states.insert(layer.reverse ? states.end() : states.begin(), hidden);
-      results[3] =
-          products.t().mm(at::cat(states).narrow(0, layer.reverse ? batch : 0, inputs.size(0)));
-    }
-    if (layer.bias.defined()) results[4] = products.sum(0);
-    return results;
+    const bool is_one_op =
+        !at::GradMode::is_enabled() &&
+        (context->saved_data["is_traced"].toBool() || std::ranges::all_of(grads, is_plain));
+    const auto back = recurrent::backward(is_one_op ? Ops::One : Ops::Many, layer, inputs, given);
+    return {layer.cell == Cell::Gru ? back.inputs : back.products,
+            back.first.hidden,
+            back.first.memory,
+            context->needs_input_grad(3) ? back.products.t().mm(states) : Tensor(),
+            layer.bias.defined() ? back.products.sum(0) : Tensor(),
+            Tensor(),
+            Tensor()};
   }
 };
 
-// The arguments of aten::lstm and its kin. For those `memory` is `hidden`.
-struct Network {
-  Cell cell;
-  Tensor input;
-  State first;
-  at::TensorList weights;
-  bool has_biases;
-  int64_t layers;
-  double dropout;
-  bool train;
-  bool bidirectional;
-  bool batch_first;
+int64_t directions(const Network& net) { return net.bidirectional ? 2 : 1; }
+int64_t weights_each(const Network& net) { return net.has_biases ? 4 : 2; }
 
-  int64_t directions() const { return bidirectional ? 2 : 1; }
-  int64_t each() const { return has_biases ? 4 : 2; }
+bool has_usual_tensors(const Network& net) {
+  const auto is_usual = [&](const Tensor& x) {
+    return x.defined() &&
+           (net.is_traced ? !x._fw_grad(0).defined() : is_plain(x) && on_device(x)) &&
+           x.device() == net.input.device() && x.dtype() == net.input.dtype() && x.sym_numel() > 0;
+  };
+  return is_usual(net.input) && std::ranges::all_of(net.first, is_usual) &&
+         std::ranges::all_of(net.weights, is_usual) &&
+         !at::autocast::is_autocast_enabled(net.input.device().type()) &&
+         (net.input.dtype() == at::kFloat || net.input.dtype() == at::kDouble);
+}
 
-  // What is not goes to PyTorch's composite, which also raises the errors.
-  bool is_covered() const {
-    const auto is_usual = [&](const Tensor& x) {
-      return x.defined() && is_plain(x) && on_device(x) && x.device() == input.device() &&
-             x.dtype() == input.dtype() && x.numel() > 0;
-    };
-    if (!is_usual(input) || !is_usual(first.hidden) || !is_usual(first.memory) ||
-        !std::ranges::all_of(weights, is_usual) || at::autocast::is_autocast_enabled(kDeviceType) ||
-        (input.dtype() != at::kFloat && input.dtype() != at::kDouble) || input.dim() != 3 ||
-        first.hidden.dim() != 3 || first.hidden.sizes() != first.memory.sizes() ||
-        first.hidden.size(0) != layers * directions() ||
-        first.hidden.size(1) != input.size(batch_first ? 0 : 1) ||
-        std::ssize(weights) != layers * directions() * each()) {
-      return false;
-    }
-    const int64_t width = first.hidden.size(2);
-    const int64_t gates = width * (cell == Cell::Lstm ? 4 : cell == Cell::Gru ? 3 : 1);
-    for (int64_t i = 0; i < std::ssize(weights); ++i) {
-      at::DimVector sizes{gates};
-      if (i % each() == 0)
-        sizes.push_back(i < directions() * each() ? input.size(2) : directions() * width);
-      if (i % each() == 1) sizes.push_back(width);
-      if (weights[i].sizes() != at::IntArrayRef(sizes)) return false;
-    }
-    return true;
+bool has_usual_shapes(const Network& net) {
+  const int64_t each = weights_each(net);
+  const int64_t count = net.layers * directions(net);
+  if (net.input.dim() != 3 || net.first.size() != (net.cell == Cell::Lstm ? 2 : 1) ||
+      net.first[0].dim() != 3 || std::ssize(net.weights) != count * each) {
+    return false;
   }
-
-  variable_list run_direction(const Tensor& x, int64_t number) const {
-    const at::TensorList w = weights.slice(number * each(), each());
-    const bool adds_apart = has_biases && cell == Cell::Gru;
-    const Tensor bias = !has_biases ? Tensor() : adds_apart ? w[2] : w[2] + w[3];
-    return Recurrence::apply(at::linear(x, w[0], bias), first.hidden[number], first.memory[number],
-                             w[1], adds_apart ? std::optional(w[3]) : std::nullopt,
-                             static_cast<int64_t>(cell), number % directions() == 1);
+  const auto has_sizes = [](const Tensor& x, const std::vector<c10::SymInt>& sizes) {
+    return std::ranges::equal(x.sym_sizes(), sizes, std::equal_to());
+  };
+  const c10::SymInt width = net.first[0].sym_size(2);
+  const c10::SymInt gates = width * (net.cell == Cell::Lstm ? 4 : net.cell == Cell::Gru ? 3 : 1);
+  for (int64_t i = 0; i < std::ssize(net.weights); ++i) {
+    std::vector sizes{gates};
+    if (i % each == 0)
+      sizes.push_back(i < directions(net) * each ? net.input.sym_size(2) : width * directions(net));
+    if (i % each == 1) sizes.push_back(width);
+    if (!has_sizes(net.weights[i], sizes)) return false;
   }
+  return std::ranges::all_of(net.first, [&](const Tensor& state) {
+    return has_sizes(state, {count, net.input.sym_size(net.batch_first ? 0 : 1), width});
+  });
+}
 
-  std::pair<Tensor, State> run() const {
-    const SiteScope one_line;
-    const Tensor steps = batch_first ? input.transpose(0, 1) : input;
-    Tensor x = steps.flatten(0, 1);
-    variable_list hiddens;
-    variable_list memories;
-    for (int64_t layer = 0; layer < layers; ++layer) {
-      if (layer > 0 && train && dropout != 0) x = at::dropout(x, dropout, true);
-      variable_list outputs;
-      for (int64_t d = 0; d < directions(); ++d) {
-        const variable_list results = run_direction(x, layer * directions() + d);
-        outputs.push_back(results[0]);
-        hiddens.push_back(results[1]);
-        memories.push_back(results[2]);
-      }
-      x = bidirectional ? at::cat(outputs, 1) : outputs[0];
+variable_list run_direction(const Network& net, const Tensor& x, int64_t number) {
+  const Tensor* const w = &net.weights[number * weights_each(net)];
+  const bool adds_apart = net.has_biases && net.cell == Cell::Gru;
+  const Tensor bias = !net.has_biases ? Tensor() : adds_apart ? w[2] : w[2] + w[3];
+  return Recurrence::apply(at::linear(x, w[0], bias), net.first[0][number],
+                           net.first.back()[number], w[1],
+                           adds_apart ? std::optional(w[3]) : std::nullopt,
+                           static_cast<int64_t>(net.cell), number % directions(net) == 1);
+}
+
+variable_list run(const Network& net) {
+  const Tensor steps = net.batch_first ? net.input.transpose(0, 1) : net.input;
+  Tensor x = steps.flatten(0, 1);
+  std::vector<variable_list> last(net.first.size());
+  for (int64_t layer = 0; layer < net.layers; ++layer) {
+    if (layer > 0 && net.train && net.dropout != 0) x = at::dropout(x, net.dropout, true);
+    variable_list outputs;
+    for (int64_t d = 0; d < directions(net); ++d) {
+      const variable_list results = run_direction(net, x, layer * directions(net) + d);
+      outputs.push_back(results[0]);
+      for (size_t i = 0; i < last.size(); ++i) last[i].push_back(results[i + 1]);
     }
-    x = at::_unsafe_view(x, {steps.size(0), steps.size(1), x.size(1)});
-    return {batch_first ? x.transpose(0, 1) : x,
-            {at::stack(hiddens), cell == Cell::Lstm ? at::stack(memories) : Tensor()}};
+    x = net.bidirectional ? at::cat(outputs, 1) : outputs[0];
   }
-};
+  x = at::_unsafe_view_symint(x, {steps.sym_size(0), steps.sym_size(1), x.sym_size(1)});
+  variable_list results{net.batch_first ? x.transpose(0, 1) : x};
+  for (const variable_list& states : last) results.push_back(at::stack(states));
+  return results;
+}
 
 std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, at::TensorList first,
                                         at::TensorList weights, bool has_biases, int64_t layers,
                                         double dropout, bool train, bool bidirectional,
                                         bool batch_first) {
-  const State state = first.size() == 2 ? State{first[0], first[1]} : State();
-  const Network network{Cell::Lstm, input,   state, weights,       has_biases,
-                        layers,     dropout, train, bidirectional, batch_first};
-  if (!network.is_covered()) {
-    return at::native::lstm(input, first, weights, has_biases, layers, dropout, train,
-                            bidirectional, batch_first);
-  }
-  const auto [outputs, last] = network.run();
-  return {outputs, last.hidden, last.memory};
+  const variable_list results =
+      recurrent::try_run({Cell::Lstm, input, first.vec(), weights.vec(), has_biases, layers,
+                          dropout, train, bidirectional, batch_first});
+  if (!results.empty()) return {results[0], results[1], results[2]};
+  return at::native::lstm(input, first, weights, has_biases, layers, dropout, train, bidirectional,
+                          batch_first);
 }
 
 using OfOneState = std::tuple<Tensor, Tensor>(const Tensor&, const Tensor&, at::TensorList, bool,
@@ -223,17 +173,28 @@ std::tuple<Tensor, Tensor> of_one_state(const Tensor& input, const Tensor& first
                                         at::TensorList weights, bool has_biases, int64_t layers,
                                         double dropout, bool train, bool bidirectional,
                                         bool batch_first) {
-  const Network network{kCell,  input,   {first, first}, weights,       has_biases,
-                        layers, dropout, train,          bidirectional, batch_first};
-  if (!network.is_covered()) {
-    return composite(input, first, weights, has_biases, layers, dropout, train, bidirectional,
-                     batch_first);
-  }
-  const auto [outputs, last] = network.run();
-  return {outputs, last.hidden};
+  const variable_list results = recurrent::try_run({kCell,
+                                                    input,
+                                                    {first},
+                                                    weights.vec(),
+                                                    has_biases,
+                                                    layers,
+                                                    dropout,
+                                                    train,
+                                                    bidirectional,
+                                                    batch_first});
+  if (!results.empty()) return {results[0], results[1]};
+  return composite(input, first, weights, has_biases, layers, dropout, train, bidirectional,
+                   batch_first);
 }
 
 }  // namespace
+
+std::vector<Tensor> recurrent::try_run(const Network& network) {
+  if (!has_usual_tensors(network) || !has_usual_shapes(network)) return {};
+  const SiteScope one_line;
+  return run(network);
+}
 
 void register_recurrent() {
   static auto* const libraries = new std::vector<torch::Library>;

@@ -10,6 +10,7 @@
 
 #include <span>
 
+#include "aten/device.h"
 #include "aten/recorder.h"
 
 namespace tarry::aten::recurrent {
@@ -17,6 +18,12 @@ namespace {
 
 using at::Tensor;
 using torch::jit::Stack;
+
+// A signature lasts, so sequences of every length are recorded as the same few.
+constexpr int64_t kStepsPerPiece = 16;
+
+// Both ops take these, then any more sequences, and give sequences and then a state.
+enum Place : uint8_t { kCell, kReverse, kWeight, kBias, kInputs, kHidden, kMemory, kShared };
 
 struct Tensors {
   using Array = Tensor;
@@ -42,7 +49,6 @@ struct Tensors {
   static Tensor zeros_like(const Tensor& x) { return at::zeros_like(x); }
 };
 
-// The arguments that the two ops start with.
 Stack shared_arguments(const Layer<Tensor>& layer, const Tensor& inputs,
                        const State<Tensor>& state) {
   return {static_cast<int64_t>(layer.cell),
@@ -59,22 +65,70 @@ auto tensors_of(std::span<const c10::IValue> values) {
   return [values](int i) { return values[i].isNone() ? Tensor() : values[i].toTensor(); };
 }
 
+Stack pop_arguments(const c10::OperatorHandle& op, Stack& stack) {
+  return torch::jit::pop(stack, op.schema().arguments().size());
+}
+
 void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
-  const size_t count = op.schema().arguments().size();
-  const Stack given = torch::jit::pop(*stack, count);
+  const Stack given = pop_arguments(op, *stack);
   const auto x = tensors_of(given);
-  const Layer<Tensor> layer{static_cast<Cell>(given[0].toInt()), given[1].toBool(), x(2), x(3)};
+  const Layer<Tensor> layer{static_cast<Cell>(given[kCell].toInt()), given[kReverse].toBool(),
+                            x(kWeight), x(kBias)};
+  const State<Tensor> state{x(kHidden), x(kMemory)};
   const auto push = [&](std::initializer_list<Tensor> results) {
     for (const Tensor& result : results)
       stack->emplace_back(result.defined() ? result.contiguous() : result);
   };
-  if (op.schema().name() == "tarry::recur") {
-    const auto f = forward(Ops::Many, layer, x(4), {x(5), x(6)});
+  if (given.size() == kShared) {
+    const auto f = forward(Ops::Many, layer, x(kInputs), state);
     // No two results may share memory.
     return push({f.outputs, f.products, f.memories, f.last.hidden, f.last.memory.clone()});
   }
-  const auto b = backward(Ops::Many, layer, x(4), {x(7), x(8), x(9), {x(5), x(6)}});
+  const auto b =
+      backward(Ops::Many, layer, x(kInputs), {x(kShared), x(kShared + 1), x(kShared + 2), state});
   push({b.inputs, b.products, b.first.hidden, b.first.memory});
+}
+
+void give_shapes(const c10::OperatorHandle& op, Stack* stack) {
+  const Stack given = pop_arguments(op, *stack);
+  const auto x = tensors_of(given);
+  const auto like = [&](Place rows, Place columns) {
+    return x(kInputs).new_empty_symint({x(rows).sym_size(0), x(columns).sym_size(1)});
+  };
+  if (given.size() == kShared) {
+    torch::jit::push(*stack, like(kInputs, kHidden), like(kInputs, kInputs),
+                     like(kInputs, kHidden));
+  } else {
+    const bool is_gru = static_cast<Cell>(given[kCell].toInt()) == Cell::Gru;
+    torch::jit::push(*stack, is_gru ? like(kInputs, kInputs) : Tensor(), like(kInputs, kInputs));
+  }
+  torch::jit::push(*stack, like(kHidden, kHidden), like(kHidden, kHidden));
+}
+
+void record_in_pieces(const c10::OperatorHandle& op, Stack* stack) {
+  const Stack given = pop_arguments(op, *stack);
+  const auto x = tensors_of(given);
+  const int64_t total = x(kInputs).size(0);
+  const int64_t rows = kStepsPerPiece * x(kHidden).size(0);
+  const int64_t count = (total - 1) / rows + 1;
+  const bool descends = given[kReverse].toBool() == (given.size() == kShared);
+  std::vector sequences(op.schema().returns().size() - 2, std::vector<Tensor>(count));
+  Stack state{given[kHidden], given[kMemory]};
+  for (int64_t n = 0; n < count; ++n) {
+    const int64_t i = descends ? count - 1 - n : n;
+    Stack call = given;
+    for (int a = kInputs; a < std::ssize(call); ++a) {
+      call[a] = a == kHidden || a == kMemory
+                    ? state[a - kHidden]
+                    : x(a).narrow(0, i * rows, std::min(rows, total - i * rows));
+    }
+    record(op, &call);
+    state = torch::jit::pop(call, 2);
+    for (size_t s = 0; s < sequences.size(); ++s) sequences[s][i] = call[s].toTensor();
+  }
+  for (const std::vector<Tensor>& pieces : sequences)
+    stack->emplace_back(count > 1 && pieces[0].defined() ? at::cat(pieces) : pieces[0]);
+  stack->insert(stack->end(), state.begin(), state.end());
 }
 
 }  // namespace
@@ -84,7 +138,7 @@ Forward<Tensor> forward(Ops ops, const Layer<Tensor>& layer, const Tensor& input
   if (ops == Ops::Many) return Stepper<Tensors>(layer, inputs, first.hidden.size(0)).forward(first);
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("tarry::recur", "");
   Stack stack = shared_arguments(layer, inputs, first);
-  record(op, &stack);
+  op.callBoxed(stack);
   const auto x = tensors_of(stack);
   return {x(0), x(1), x(2), {x(3), x(4)}};
 }
@@ -97,7 +151,7 @@ Backward<Tensor> backward(Ops ops, const Layer<Tensor>& layer, const Tensor& inp
       c10::Dispatcher::singleton().findSchemaOrThrow("tarry::recur_backward", "");
   Stack stack = shared_arguments(layer, inputs, given.last);
   stack.insert(stack.end(), {given.outputs, given.products, given.memories});
-  record(op, &stack);
+  op.callBoxed(stack);
   const auto x = tensors_of(stack);
   return {x(0), x(1), {x(2), x(3)}};
 }
@@ -108,12 +162,16 @@ void define_ops() {
   const std::string shared =
       "(int cell, bool reverse, Tensor weight, Tensor? bias, Tensor inputs, Tensor hidden, "
       "Tensor memory";
-  for (const std::string& schema :
-       {"recur" + shared + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        "recur_backward" + shared +
-            ", Tensor outputs, Tensor products, Tensor memories) -> (Tensor, Tensor, Tensor, "
-            "Tensor)"}) {
-    ours->def(schema.c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  ours->def(("recur" + shared + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)").c_str());
+  ours->def(("recur_backward" + shared +
+             ", Tensor outputs, Tensor products, Tensor memories) -> (Tensor, Tensor, Tensor, "
+             "Tensor)")
+                .c_str());
+  using torch::CppFunction;
+  for (const char* name : {"recur", "recur_backward"}) {
+    ours->impl(name, c10::DispatchKey::CPU, CppFunction::makeFromBoxedFunction<&run_on_host>());
+    ours->impl(name, c10::DispatchKey::Meta, CppFunction::makeFromBoxedFunction<&give_shapes>());
+    ours->impl(name, kKey, CppFunction::makeFromBoxedFunction<&record_in_pieces>());
   }
 }
 

@@ -1,5 +1,5 @@
-// Steps of a recurrent layer on tensors: recorded as one op of our own, or as the many that
-// autograd and PyTorch's transforms can see into.
+// Steps of a recurrent layer on tensors: as one op of our own, or as the many that autograd and
+// PyTorch's transforms can see into.
 #pragma once
 
 #include <ATen/core/Tensor.h>

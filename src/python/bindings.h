@@ -16,7 +16,7 @@ trace::Frontend& make_frontend(std::vector<std::string> library_folders);
 cpu::Jit& make_jit(py::object load_compiler);
 
 void bind_setup(py::module_& module);
-void bind_optimizers(py::module_& module);
+void bind_fused(py::module_& module);
 void bind_host_functions(py::module_& module);
 void bind_process_group(py::module_& module);
 void bind_replayer(py::module_& module);

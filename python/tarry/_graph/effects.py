@@ -19,7 +19,16 @@ _BUILT_IN = {
     aten._functional_assert_async.msg,
     aten._linalg_check_errors.default,
 }
-_OWN_NAMESPACES = ("aten", "prim", "prims", "profiler", "inductor", "debugprims", "streams")
+_OWN_NAMESPACES = (
+    "aten",
+    "prim",
+    "prims",
+    "profiler",
+    "inductor",
+    "debugprims",
+    "streams",
+    "tarry",
+)
 
 
 @torch.library.custom_op("tarry::keep", mutates_args=())

@@ -1,0 +1,37 @@
+// The entries through which Python replaces many of PyTorch's ops with one.
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "aten/adam.h"
+#include "aten/recurrent.h"
+#include "python/bindings.h"
+
+namespace tarry::python {
+
+void bind_fused(py::module_& module) {
+  using Tensors = std::vector<at::Tensor>;
+  module.def("try_fused_adam",
+             torch::wrap_pybind_function([](std::array<Tensors, 5> lists, Tensors steps,
+                                            std::array<double, 5> x, std::array<bool, 3> flags) {
+               return aten::try_fused_step({std::move(lists), std::move(steps), x[0], x[1], x[2],
+                                            x[3], x[4], flags[0], flags[1], flags[2]});
+             }));
+
+  using aten::recurrent::Cell;
+  py::enum_<Cell>(module, "Cell")
+      .value("lstm", Cell::Lstm)
+      .value("gru", Cell::Gru)
+      .value("rnn_tanh", Cell::Tanh)
+      .value("rnn_relu", Cell::Relu);
+  module.def(
+      "try_trace_recurrent",
+      torch::wrap_pybind_function([](Cell cell, at::Tensor input, Tensors first, Tensors weights,
+                                     bool has_biases, int64_t layers, double dropout, bool train,
+                                     bool bidirectional, bool batch_first) {
+        return aten::recurrent::try_run({cell, std::move(input), std::move(first),
+                                         std::move(weights), has_biases, layers, dropout, train,
+                                         bidirectional, batch_first, true});
+      }));
+}
+
+}  // namespace tarry::python
