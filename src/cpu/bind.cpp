@@ -67,7 +67,7 @@ class Binder {
     if (staging >= 0) {
       actions.emplace_back([staging, to = block(root.result), region = shifted_region(root),
                             size = size_of(type.dtype)](Run& run) {
-        paste(run.addresses[staging], run.addresses[to], region.in(run), size);
+        Runs(region.in(run), size).paste(run.addresses[staging], run.addresses[to]);
       });
     }
     return actions;

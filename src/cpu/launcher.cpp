@@ -8,6 +8,8 @@ namespace tarry::cpu {
 namespace {
 
 constexpr int64_t kLongRow = 16;  // in vectors
+// Below this, skipping a run costs more than copying it.
+constexpr int64_t kShortRunBytes = 256;
 
 Sweep::Touch touch_of(const Launch& launch, const Pattern& pattern, int argument, ir::DType dtype,
                       bool writes) {
@@ -104,14 +106,16 @@ Sweep Launcher::sweep(Run& run) const {
   return sweep;
 }
 
+Runs KeepTheRest::skipped(const Run& run) const {
+  const Runs runs(replaced.in(run), element_bytes);
+  const bool is_mostly_replaced = 2 * runs.count() * runs.length() >= bytes;
+  return is_mostly_replaced && runs.length() >= kShortRunBytes ? runs : Runs();
+}
+
 void KeepTheRest::operator()(Run& run) const {
-  const std::vector<Gap> gaps = gaps_around(bytes, replaced.in(run), element_bytes);
-  if (gaps.size() == 1) {
-    const auto [start, end] = gaps[0];
-    return copy_bytes(*threads, run.addresses[from] + start, run.addresses[to] + start,
-                      end - start);
-  }
-  copy_gaps(gaps, run.addresses[from], run.addresses[to], 0, bytes);
+  const Runs runs = skipped(run);
+  if (runs.count() == 0) return copy_bytes(*threads, run.addresses[from], run.addresses[to], bytes);
+  runs.copy_around(run.addresses[from], run.addresses[to], 0, bytes);
 }
 
 // Each byte is a row.
@@ -120,10 +124,8 @@ Sweep KeepTheRest::sweep(Run& run) const {
       bytes,
       1,
       {{number_of(run.addresses[from]), 1, 1, false}, {number_of(run.addresses[to]), 1, 1, true}},
-      [gaps = gaps_around(bytes, replaced.in(run), element_bytes), source = run.addresses[from],
-       target = run.addresses[to]](int64_t start, int64_t end) {
-        copy_gaps(gaps, source, target, start, end);
-      },
+      [runs = skipped(run), source = run.addresses[from], target = run.addresses[to]](
+          int64_t start, int64_t end) { runs.copy_around(source, target, start, end); },
       [this, &run] { (*this)(run); }};
 }
 

@@ -7,6 +7,7 @@
 #include "cpu/kernel_cache.h"
 #include "cpu/parallel.h"
 #include "cpu/program.h"
+#include "cpu/runs.h"
 #include "cpu/waves.h"
 
 namespace tarry::cpu {
@@ -57,6 +58,7 @@ struct KeepTheRest {
 
   void operator()(Run& run) const;
   Sweep sweep(Run& run) const;
+  Runs skipped(const Run& run) const;
 };
 
 }  // namespace tarry::cpu
