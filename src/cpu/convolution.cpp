@@ -21,6 +21,7 @@ using ir::Strided;
 
 // With fewer channels in a group, most of a tile's work is not arithmetic.
 constexpr int64_t kFewestChannels = 4;
+constexpr int64_t kMostMembers = 8;
 
 void extend(Walk& walk, int64_t extent, int64_t stride) {
   walk.shape.push_back(extent);
@@ -60,6 +61,28 @@ Array<T> with_first_two_swapped(Array<T> x) {
   return x;
 }
 
+// Its channels become groups, and the members of each a last dimension, unless there is one.
+template <class T>
+Array<T> by_groups(Array<T> x, int64_t groups) {
+  const int64_t members = x.layout.shape[1] / groups;
+  if (members == 1) return x;
+  extend(x.layout, members, x.layout.strides[1]);
+  x.layout.shape[1] = groups;
+  x.layout.strides[1] *= members;
+  return x;
+}
+
+// Undoes that to a canvas whose groups are adjacent. Its channels get the stride within a group.
+template <class T>
+Array<T> by_members(Array<T> x, size_t rank) {
+  if (x.layout.shape.size() == rank) return x;
+  x.layout.shape[1] *= x.layout.shape.back();
+  x.layout.strides[1] = x.layout.strides.back();
+  x.layout.shape.pop_back();
+  x.layout.strides.pop_back();
+  return x;
+}
+
 template <class T>
 class Convolver {
  public:
@@ -79,7 +102,8 @@ class Convolver {
     if (by_winograd(&Winograd::features, given, weights, bias, result)) return;
     const In image = padded(given, w_.padding, w_.padding);
     const In kernel = laid_out(weights);
-    const Out out = staged(result);
+    const Out stage = staged(result);
+    const Out out = by_members(stage, rank_ + 2);
     const int64_t outputs = kernel.layout.shape[0] / w_.groups;
     Contraction c = patches(image.layout, kernel.layout, space_of(out.layout));
     c.x.result = places_of(out.layout, space_of(out.layout), ones_);
@@ -88,7 +112,7 @@ class Convolver {
     c.y.group = outputs * kernel.layout.strides[0];
     c.result_group = outputs * out.layout.strides[1];
     run(c, image.data, kernel, bias, out.data);
-    canvases_.deliver(out, result);
+    deliver(stage, result);
   }
 
   void kernel(const In& given, const In& gradient, const Out& result) const {
@@ -96,7 +120,7 @@ class Convolver {
     const In image = padded(given, w_.padding, w_.padding);
     const In features = kernels_.lanewise ? padded(gradient, zeros_, zeros_) : gradient;
     const Out stage = staged(with_first_two_swapped(result));
-    const Out out = with_first_two_swapped(stage);
+    const Out out = with_first_two_swapped(by_members(stage, rank_ + 2));
     const int64_t outputs = out.layout.shape[0] / w_.groups;
     const Strided& f = features.layout;
     Contraction c = patches(image.layout, out.layout, space_of(f));
@@ -108,14 +132,15 @@ class Convolver {
            outputs * f.strides[1]};
     c.result_group = outputs * out.layout.strides[0];
     run(c, image.data, features, nullptr, out.data);
-    canvases_.deliver(stage, with_first_two_swapped(result));
+    deliver(stage, with_first_two_swapped(result));
   }
 
   // The places of one phase, which are a stride apart, are all reached by the same taps.
   void image(const In& given, const In& weights, const T* bias, const Out& result) const {
     if (by_winograd(&Winograd::image, given, weights, bias, result)) return;
     const In kernel = laid_out(weights);
-    const Out out = staged(result);
+    const Out stage = staged(result);
+    const Out out = by_members(stage, rank_ + 2);
     Dims low(rank_);
     Dims high(rank_);
     for (size_t d = 0; d < rank_; ++d) {
@@ -137,7 +162,7 @@ class Convolver {
       if (ir::product(c.x.depth.shape) > 0 && ir::product(c.x.own.shape) > 0)
         run(c, features.data, kernel, bias, out.data);
     }
-    canvases_.deliver(out, result);
+    deliver(stage, result);
   }
 
  private:
@@ -155,18 +180,25 @@ class Convolver {
   }
 
   In padded(const In& x, const Dims& low, const Dims& high) const {
+    if (kernels_.lanewise)
+      return by_members(canvases_.padded(by_groups(x, w_.groups), low, high, true), rank_ + 2);
     const Strided& layout = x.layout;
     const bool channels_last = layout.strides[1] == 1 && layout.shape[1] * sizeof(T) >= 64;
-    return canvases_.padded(x, low, high, channels_last || kernels_.lanewise);
+    return canvases_.padded(x, low, high, channels_last);
   }
 
-  // A depthwise convolution needs the channels last in the kernel and in the result too.
+  // Vectors across the groups need those adjacent in the kernel and in the result too.
   In laid_out(const In& kernel) const {
     if (!kernels_.lanewise) return kernel;
     return with_first_two_swapped(padded(with_first_two_swapped(kernel), zeros_, zeros_));
   }
   Out staged(const Out& result) const {
-    return kernels_.lanewise ? canvases_.stage_for(result, result.layout.shape) : result;
+    if (!kernels_.lanewise) return result;
+    const Out grouped = by_groups(result, w_.groups);
+    return canvases_.stage_for(grouped, grouped.layout.shape);
+  }
+  void deliver(const Out& stage, const Out& result) const {
+    if (kernels_.lanewise) canvases_.deliver(stage, by_groups(result, w_.groups));
   }
 
   // Of `x`, all but its result; of `y`, its depth.
@@ -248,15 +280,17 @@ class Convolver {
   Canvases<T> canvases_;
 };
 
-bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& kernel) {
-  return w.groups >= kFewestChannels && kernel.shape[0] == w.groups && kernel.shape[1] == 1 &&
-         !w.transposed;
+// Whether its groups fill so much more of a vector than the channels of one do, that it pays to
+// rearrange every array.
+bool goes_lanewise(const ir::WindowAttrs& w, const ArrayType& kernel) {
+  const int64_t members = std::max(kernel.shape[0] / w.groups, kernel.shape[1]);
+  return kFewestChannels * members <= w.groups && members <= kMostMembers && !w.transposed;
 }
 
 Kernels kernels_for(const ir::WindowAttrs& w, const ArrayType& kernel, const Dims& image,
                     KernelCache& cache, const Threads& threads) {
   const auto transposer = cache.routines<Transposer>(kernel.dtype);
-  if (is_depthwise(w, kernel))
+  if (goes_lanewise(w, kernel))
     return {{nullptr, transposer}, cache.routines<Lanewise>(kernel.dtype)};
   Kernels kernels{{cache.routines<IndexedTiles>(kernel.dtype), transposer}};
   if (Winograd::suits(w, kernel, image)) {
@@ -317,7 +351,7 @@ bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& ope
   const bool is_thin =
       w.groups > 1 && std::min(kernel.shape[0] / w.groups, kernel.shape[1]) < kFewestChannels;
   return (kernel.dtype == ir::DType::F32 || kernel.dtype == ir::DType::F64) && has_plain_bias &&
-         (!is_thin || is_depthwise(w, kernel));
+         (!is_thin || goes_lanewise(w, kernel));
 }
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,

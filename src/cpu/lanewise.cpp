@@ -52,8 +52,17 @@ void Lanewise::contract(const Contraction& shape, const T* x, const T* y, const 
   const Index results(shape.x.result);
   const Index x_steps(shape.x.depth);
   const Index y_steps(shape.y.depth);
-  std::vector<T> biases(round_up(shape.groups, lanes));
-  if (bias != nullptr) std::copy_n(bias, shape.groups, biases.begin());
+  const Index columns(shape.y.own);
+  std::vector<int64_t> y_columns(columns.size);
+  std::vector<int64_t> c_columns(columns.size);
+  columns.list(0, columns.size, y_columns.data());
+  Index(shape.y.result).list(0, columns.size, c_columns.data());
+  const int64_t vectors = ceil_div(shape.groups, lanes);
+  std::vector<T> biases(columns.size * vectors * lanes);
+  for (int64_t j = 0; j < columns.size && bias != nullptr; ++j) {
+    for (int64_t g = 0; g < shape.groups; ++g)
+      biases[j * vectors * lanes + g] = bias[g * columns.size + j];
+  }
 
   const auto part = [&](int64_t first, int64_t end, int64_t group, int64_t groups) {
     std::array<int64_t, kDepth> x_offsets;
@@ -68,24 +77,25 @@ void Lanewise::contract(const Contraction& shape, const T* x, const T* y, const 
         const int64_t count = std::min(kRows, end - i);
         rows.list(i, count, sources.data());
         results.list(i, count, targets.data());
-        const Call call{x + group,
-                        y + group,
-                        c + group,
-                        k == 0 ? biases.data() + group : nullptr,
-                        sources.data(),
-                        targets.data(),
-                        x_offsets.data(),
-                        y_offsets.data(),
-                        count,
-                        depth,
-                        groups};
-        tile_(&call);
+        for (int64_t j = 0; j < columns.size; ++j) {
+          const Call call{x + group,
+                          y + y_columns[j] + group,
+                          c + c_columns[j] + group,
+                          k == 0 ? &biases[j * vectors * lanes + group] : nullptr,
+                          sources.data(),
+                          targets.data(),
+                          x_offsets.data(),
+                          y_offsets.data(),
+                          count,
+                          depth,
+                          groups};
+          tile_(&call);
+        }
       }
     }
   };
-  const int64_t vectors = ceil_div(shape.groups, lanes);
   const int64_t tiles = ceil_div(rows.size, kRows);
-  const auto work = static_cast<double>(kRows * (x_steps.size + 2));
+  const auto work = static_cast<double>(kRows * columns.size * (x_steps.size + 2));
   if (tiles > vectors) {
     return run_ranges(threads, tiles, work * static_cast<double>(vectors),
                       [&](int64_t start, int64_t end) {

@@ -1,5 +1,6 @@
-// Contractions with one column in each of many groups, as a depthwise convolution's are. Vectors
-// run across the groups, which must be adjacent in every array, and padded to whole vectors.
+// Contractions with few columns in each of many groups, as a depthwise convolution's are. Vectors
+// run across the groups, which must be adjacent in every array, and padded to whole vectors. So the
+// strides of groups are not read.
 #pragma once
 
 #include "cpu/contraction.h"

@@ -144,7 +144,7 @@ class Survey {
     const int images = node.prim == Prim::Convolution ? 1 : 2;
     const Dims& kernel = graph_.type(node.operands[images]).shape;
     const bool fills_vectors = kernel[0] / w.groups % kFewestChannels == 0;
-    const double rate = kernel[1] == 1 && w.groups > 1 ? kDepthwiseGain
+    const double rate = kernel[0] * kernel[1] == w.groups && w.groups > 1 ? kDepthwiseGain
                         : Winograd::suits(w, {graph_.type(node.result).dtype, kernel},
                                           graph_.type(node.operands[0]).shape)
                             ? 1

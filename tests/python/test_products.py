@@ -60,8 +60,9 @@ def test_attention_and_convolutions_of_halves(dtype):
     check(run, x.to(dtype), weight.to(dtype), rtol=0.03, atol=0.03)
 
 
-@pytest.mark.parametrize("seed", range(12 if ON_XLA else 80))
-def test_random_convolutions(seed):
+@pytest.mark.parametrize("thin", [False, True])
+@pytest.mark.parametrize("seed", range(8 if ON_XLA else 80))
+def test_random_convolutions(seed, thin):
     r = random.Random(seed)
     rank, groups, transposed = (
         r.choice([1, 2, 2, 2, 3]),
@@ -71,6 +72,8 @@ def test_random_convolutions(seed):
     inputs, outputs = (
         r.choice([1, 1, 3, 8, 17, 70, 140][: 8 - rank - (groups > 1)]) for _ in range(2)
     )
+    if thin:
+        groups, inputs, outputs = r.choice([9, 16, 35]), *r.choices([1, 2, 3, 4, 8], k=2)
     size, stride, padding, dilation = (
         [r.randint(*b) for _ in range(rank)] for b in [(1, 4), (1, 3), (0, 2), (1, 2)]
     )
