@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include "aten/library.h"
+#include "aten/packing.h"
 #include "aten/recurrent_steps.h"
 
 namespace tarry::aten {
@@ -39,6 +40,7 @@ void install(const Setup& setup) {
   register_transfers();
   register_random();
   register_composites();
+  register_packing();
   recurrent::define_ops();
   // XLA compiles PyTorch's composites twice as quickly.
   if (setup.backend == nullptr) register_recurrent();

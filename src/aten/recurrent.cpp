@@ -1,11 +1,11 @@
 #include "aten/recurrent.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/gru_native.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/lstm_native.h>
@@ -16,6 +16,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "aten/device.h"
 #include "aten/recorder.h"
@@ -33,7 +34,8 @@ using torch::autograd::variable_list;
 using Layer = recurrent::Layer<Tensor>;
 using Forward = recurrent::Forward<Tensor>;
 
-bool is_plain(const Tensor& x) { return !at::isTensorSubclassLike(x) && !x._fw_grad(0).defined(); }
+// Packed sequences are padded only if that makes them at most so many times as large.
+constexpr int64_t kMostPadding = 4;
 
 // The hidden state from before each step.
 Tensor earlier_states(const Layer& layer, const Tensor& first, const Tensor& outputs) {
@@ -102,8 +104,9 @@ bool has_usual_tensors(const Network& net) {
 bool has_usual_shapes(const Network& net) {
   const int64_t each = weights_each(net);
   const int64_t count = net.layers * directions(net);
-  if (net.input.dim() != 3 || net.first.size() != (net.cell == Cell::Lstm ? 2 : 1) ||
-      net.first[0].dim() != 3 || std::ssize(net.weights) != count * each) {
+  if (net.input.dim() != (net.packing ? 2 : 3) ||
+      net.first.size() != (net.cell == Cell::Lstm ? 2 : 1) || net.first[0].dim() != 3 ||
+      std::ssize(net.weights) != count * each) {
     return false;
   }
   const auto has_sizes = [](const Tensor& x, const std::vector<c10::SymInt>& sizes) {
@@ -114,28 +117,49 @@ bool has_usual_shapes(const Network& net) {
   for (int64_t i = 0; i < std::ssize(net.weights); ++i) {
     std::vector sizes{gates};
     if (i % each == 0)
-      sizes.push_back(i < directions(net) * each ? net.input.sym_size(2) : width * directions(net));
+      sizes.push_back(i < directions(net) * each ? net.input.sym_size(-1)
+                                                 : width * directions(net));
     if (i % each == 1) sizes.push_back(width);
     if (!has_sizes(net.weights[i], sizes)) return false;
   }
-  return std::ranges::all_of(net.first, [&](const Tensor& state) {
-    return has_sizes(state, {count, net.input.sym_size(net.batch_first ? 0 : 1), width});
-  });
+  const c10::SymInt batch =
+      net.packing ? net.packing->batch() : net.input.sym_size(net.batch_first ? 0 : 1);
+  return std::ranges::all_of(
+      net.first, [&](const Tensor& state) { return has_sizes(state, {count, batch, width}); });
+}
+
+// Inputs that shut every gate but the second, which keeps the memory. No gate then has a slope.
+Tensor idle_inputs(const Tensor& like, int64_t width) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  const Tensor row = at::full({like.size(1)}, -kInfinity, like.dtype());
+  row.slice(0, width, 2 * width).fill_(kInfinity);
+  return row.to(like.device());
 }
 
 variable_list run_direction(const Network& net, const Tensor& x, int64_t number) {
   const Tensor* const w = &net.weights[number * weights_each(net)];
   const bool adds_apart = net.has_biases && net.cell == Cell::Gru;
+  const bool reverse = number % directions(net) == 1;
   const Tensor bias = !net.has_biases ? Tensor() : adds_apart ? w[2] : w[2] + w[3];
-  return Recurrence::apply(at::linear(x, w[0], bias), net.first[0][number],
-                           net.first.back()[number], w[1],
-                           adds_apart ? std::optional(w[3]) : std::nullopt,
-                           static_cast<int64_t>(net.cell), number % directions(net) == 1);
+  const Tensor inputs = at::linear(x, w[0], bias);
+  const auto recur = [&](const Tensor& steps, bool backwards) {
+    return Recurrence::apply(steps, net.first[0][number], net.first.back()[number], w[1],
+                             adds_apart ? std::optional(w[3]) : std::nullopt,
+                             static_cast<int64_t>(net.cell), backwards);
+  };
+  if (!net.packing) return recur(inputs, reverse);
+  const Packing& packing = *net.packing;
+  const Tensor places = packing.places(x.device(), reverse);
+  const Tensor idle =
+      idle_inputs(inputs, w[1].size(1)).expand({packing.steps() * packing.batch(), -1});
+  const variable_list padded = recur(idle.index_copy(0, places, inputs), false);
+  return {padded[0].index_select(0, places), padded[0].index_select(0, packing.ends(x.device())),
+          padded[2]};
 }
 
 variable_list run(const Network& net) {
   const Tensor steps = net.batch_first ? net.input.transpose(0, 1) : net.input;
-  Tensor x = steps.flatten(0, 1);
+  Tensor x = steps.flatten(0, -2);
   std::vector<variable_list> last(net.first.size());
   for (int64_t layer = 0; layer < net.layers; ++layer) {
     if (layer > 0 && net.train && net.dropout != 0) x = at::dropout(x, net.dropout, true);
@@ -147,46 +171,69 @@ variable_list run(const Network& net) {
     }
     x = net.bidirectional ? at::cat(outputs, 1) : outputs[0];
   }
-  x = at::_unsafe_view_symint(x, {steps.sym_size(0), steps.sym_size(1), x.sym_size(1)});
+  if (!net.packing)
+    x = at::_unsafe_view_symint(x, {steps.sym_size(0), steps.sym_size(1), x.sym_size(1)});
   variable_list results{net.batch_first ? x.transpose(0, 1) : x};
   for (const variable_list& states : last) results.push_back(at::stack(states));
   return results;
 }
 
-std::tuple<Tensor, Tensor, Tensor> lstm(const Tensor& input, at::TensorList first,
-                                        at::TensorList weights, bool has_biases, int64_t layers,
-                                        double dropout, bool train, bool bidirectional,
-                                        bool batch_first) {
-  const variable_list results =
-      recurrent::try_run({Cell::Lstm, input, first.vec(), weights.vec(), has_biases, layers,
-                          dropout, train, bidirectional, batch_first});
-  if (!results.empty()) return {results[0], results[1], results[2]};
-  return at::native::lstm(input, first, weights, has_biases, layers, dropout, train, bidirectional,
-                          batch_first);
-}
+variable_list listed(const Tensor& state) { return {state}; }
+variable_list listed(at::TensorList states) { return states.vec(); }
 
-using OfOneState = std::tuple<Tensor, Tensor>(const Tensor&, const Tensor&, at::TensorList, bool,
-                                              int64_t, double, bool, bool, bool);
+// The kernels of one kind of layer, whose state is a tensor or a list.
+template <Cell kCell, class State, class Results>
+struct Kernels {
+  using Plain = Results(const Tensor&, State, at::TensorList, bool, int64_t, double, bool, bool,
+                        bool);
+  using Packed = Results(const Tensor&, const Tensor&, State, at::TensorList, bool, int64_t, double,
+                         bool, bool);
 
-template <Cell kCell, OfOneState* composite>
-std::tuple<Tensor, Tensor> of_one_state(const Tensor& input, const Tensor& first,
-                                        at::TensorList weights, bool has_biases, int64_t layers,
-                                        double dropout, bool train, bool bidirectional,
-                                        bool batch_first) {
-  const variable_list results = recurrent::try_run({kCell,
-                                                    input,
-                                                    {first},
-                                                    weights.vec(),
-                                                    has_biases,
-                                                    layers,
-                                                    dropout,
-                                                    train,
-                                                    bidirectional,
-                                                    batch_first});
-  if (!results.empty()) return {results[0], results[1]};
-  return composite(input, first, weights, has_biases, layers, dropout, train, bidirectional,
-                   batch_first);
-}
+  template <Plain* composite>
+  static Results plain(const Tensor& input, State first, at::TensorList weights, bool has_biases,
+                       int64_t layers, double dropout, bool train, bool bidirectional,
+                       bool batch_first) {
+    const variable_list results =
+        recurrent::try_run({kCell, input, listed(first), weights.vec(), has_biases, layers, dropout,
+                            train, bidirectional, batch_first});
+    if (!results.empty()) return as_tuple(results);
+    return composite(input, first, weights, has_biases, layers, dropout, train, bidirectional,
+                     batch_first);
+  }
+
+  template <Packed* composite>
+  static Results packed(const Tensor& data, const Tensor& batch_sizes, State first,
+                        at::TensorList weights, bool has_biases, int64_t layers, double dropout,
+                        bool train, bool bidirectional) {
+    const auto packing = Packing::of_packed(data, batch_sizes);
+    if (packing && packing->steps() * packing->batch() <= kMostPadding * data.size(0)) {
+      const variable_list results =
+          recurrent::try_run({kCell, data, listed(first), weights.vec(), has_biases, layers,
+                              dropout, train, bidirectional, false, false, packing});
+      if (!results.empty()) return as_tuple(results);
+    }
+    return composite(data, batch_sizes, first, weights, has_biases, layers, dropout, train,
+                     bidirectional);
+  }
+
+  static Results as_tuple(const variable_list& x) {
+    if constexpr (kCell == Cell::Lstm) {
+      return {x[0], x[1], x[2]};
+    } else {
+      return {x[0], x[1]};
+    }
+  }
+
+  template <Plain* of_plain, Packed* of_packed>
+  static void add(torch::Library& library, const std::string& name) {
+    library.impl((name + ".input").c_str(), &plain<of_plain>);
+    library.impl((name + ".data").c_str(), &packed<of_packed>);
+  }
+};
+
+template <Cell kCell>
+using OfOneState = Kernels<kCell, const Tensor&, std::tuple<Tensor, Tensor>>;
+using OfLstm = Kernels<Cell::Lstm, at::TensorList, std::tuple<Tensor, Tensor, Tensor>>;
 
 }  // namespace
 
@@ -201,10 +248,11 @@ void register_recurrent() {
   for (c10::DispatchKey key : {kKey, kAutogradKey}) {
     torch::Library& library =
         libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
-    library.impl("lstm.input", &lstm);
-    library.impl("gru.input", &of_one_state<Cell::Gru, at::native::gru>);
-    library.impl("rnn_tanh.input", &of_one_state<Cell::Tanh, at::native::rnn_tanh>);
-    library.impl("rnn_relu.input", &of_one_state<Cell::Relu, at::native::rnn_relu>);
+    namespace native = at::native;
+    OfLstm::add<native::lstm, native::lstm>(library, "lstm");
+    OfOneState<Cell::Gru>::add<native::gru, native::gru>(library, "gru");
+    OfOneState<Cell::Tanh>::add<native::rnn_tanh, native::rnn_tanh>(library, "rnn_tanh");
+    OfOneState<Cell::Relu>::add<native::rnn_relu, native::rnn_relu>(library, "rnn_relu");
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "aten/packing.h"
 #include "aten/recurrent_cells.h"
 
 namespace tarry::aten::recurrent {
@@ -23,6 +24,7 @@ struct Network {
   bool bidirectional;
   bool batch_first;
   bool is_traced = false;  // its tensors are a compiler's stand-ins, and may be the CPU's
+  std::optional<Packing> packing;
 };
 
 // The outputs and the last states. Gives nothing for what is left to PyTorch's composite, which
