@@ -1,6 +1,5 @@
 #include "aten/packing.h"
 
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_pack_padded_sequence_backward_native.h>
 #include <ATen/ops/_pack_padded_sequence_native.h>
 #include <ATen/ops/_pad_packed_sequence_native.h>
@@ -12,6 +11,7 @@
 #include <numeric>
 
 #include "aten/device.h"
+#include "aten/recorder.h"
 
 namespace tarry::aten {
 namespace {
@@ -21,7 +21,7 @@ using Counts = std::vector<int64_t>;
 
 // Empty unless they are positive and never grow.
 Counts falling(const Tensor& given) {
-  if (!is_plain(given) || !given.is_cpu() || given.dim() != 1 || given.dtype() != at::kLong)
+  if (!is_bare(given) || !given.is_cpu() || given.dim() != 1 || given.dtype() != at::kLong)
     return {};
   const Tensor dense = given.contiguous();
   const Counts counts(dense.const_data_ptr<int64_t>(),
@@ -83,7 +83,7 @@ std::tuple<Tensor, Tensor> pad(const Tensor& data, const Tensor& batch_sizes, bo
 
 std::optional<Packing> Packing::of_packed(const Tensor& data, const Tensor& batch_sizes) {
   const Counts counts = falling(batch_sizes);
-  if (counts.empty() || !is_plain(data) || data.dim() == 0 || counts[0] > data.size(0) ||
+  if (counts.empty() || !is_bare(data) || data.dim() == 0 || counts[0] > data.size(0) ||
       std::reduce(counts.begin(), counts.end()) != data.size(0)) {
     return {};
   }
@@ -113,8 +113,6 @@ Tensor Packing::ends(c10::Device device) const {
   for (int64_t b = 0; b < batch(); ++b) rows.push_back((lengths_[b] - 1) * batch() + b);
   return at::tensor(rows, at::kLong).to(device);
 }
-
-bool is_plain(const Tensor& x) { return !at::isTensorSubclassLike(x) && !x._fw_grad(0).defined(); }
 
 void register_packing() {
   static auto* const libraries = new std::vector<torch::Library>;

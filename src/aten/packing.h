@@ -34,9 +34,6 @@ class Packing {
   std::vector<int64_t> lengths_;
 };
 
-// No transform, subclass or mode stands between it and the device.
-bool is_plain(const at::Tensor& x);
-
 void register_packing();
 
 }  // namespace tarry::aten

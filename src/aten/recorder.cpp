@@ -1,5 +1,6 @@
 #include "aten/recorder.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -200,6 +201,10 @@ bool needs_own_registration(const c10::OperatorHandle& op) {
 }
 
 }  // namespace
+
+bool is_bare(const at::Tensor& tensor) {
+  return !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(0).defined();
+}
 
 bool was_just_written(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl() == last_written;

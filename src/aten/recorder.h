@@ -8,6 +8,9 @@ namespace tarry::aten {
 // The one boxed kernel behind every op: puts the call on the tape and returns pending tensors.
 void record(const c10::OperatorHandle& handle, torch::jit::Stack* stack);
 
+// Whether no transform, subclass or mode would see the ops on it.
+bool is_bare(const at::Tensor& tensor);
+
 // Whether this is the tensor that the thread last updated in place.
 bool was_just_written(const at::Tensor& tensor);
 

@@ -55,7 +55,7 @@ struct Recurrence : torch::autograd::Function<Recurrence> {
                                 earlier_states(layer, hidden, f.outputs), f.products, f.memories});
     context->saved_data["cell"] = cell;
     context->saved_data["reverse"] = reverse;
-    context->saved_data["is_traced"] = !is_plain(inputs);
+    context->saved_data["is_traced"] = !is_bare(inputs);
     return {f.outputs, f.last.hidden, f.last.memory};
   }
 
@@ -74,7 +74,7 @@ struct Recurrence : torch::autograd::Function<Recurrence> {
     }
     const bool is_one_op =
         !at::GradMode::is_enabled() &&
-        (context->saved_data["is_traced"].toBool() || std::ranges::all_of(grads, is_plain));
+        (context->saved_data["is_traced"].toBool() || std::ranges::all_of(grads, is_bare));
     const auto back = recurrent::backward(is_one_op ? Ops::One : Ops::Many, layer, inputs, given);
     return {layer.cell == Cell::Gru ? back.inputs : back.products,
             back.first.hidden,
@@ -91,8 +91,7 @@ int64_t weights_each(const Network& net) { return net.has_biases ? 4 : 2; }
 
 bool has_usual_tensors(const Network& net) {
   const auto is_usual = [&](const Tensor& x) {
-    return x.defined() &&
-           (net.is_traced ? !x._fw_grad(0).defined() : is_plain(x) && on_device(x)) &&
+    return x.defined() && (net.is_traced ? !x._fw_grad(0).defined() : is_bare(x) && on_device(x)) &&
            x.device() == net.input.device() && x.dtype() == net.input.dtype() && x.sym_numel() > 0;
   };
   return is_usual(net.input) && std::ranges::all_of(net.first, is_usual) &&

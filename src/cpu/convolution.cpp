@@ -55,35 +55,6 @@ struct Kernels {
 };
 
 template <class T>
-Array<T> with_first_two_swapped(Array<T> x) {
-  std::swap(x.layout.shape[0], x.layout.shape[1]);
-  std::swap(x.layout.strides[0], x.layout.strides[1]);
-  return x;
-}
-
-// Its channels become groups, and the members of each a last dimension, unless there is one.
-template <class T>
-Array<T> by_groups(Array<T> x, int64_t groups) {
-  const int64_t members = x.layout.shape[1] / groups;
-  if (members == 1) return x;
-  extend(x.layout, members, x.layout.strides[1]);
-  x.layout.shape[1] = groups;
-  x.layout.strides[1] *= members;
-  return x;
-}
-
-// Undoes that to a canvas whose groups are adjacent. Its channels get the stride within a group.
-template <class T>
-Array<T> by_members(Array<T> x, size_t rank) {
-  if (x.layout.shape.size() == rank) return x;
-  x.layout.shape[1] *= x.layout.shape.back();
-  x.layout.strides[1] = x.layout.strides.back();
-  x.layout.shape.pop_back();
-  x.layout.strides.pop_back();
-  return x;
-}
-
-template <class T>
 class Convolver {
  public:
   using In = Array<const T>;

@@ -382,9 +382,7 @@ bool Winograd::features(const In& image, const In& kernel, const float* bias,
 
 bool Winograd::image(const In& features, const In& kernel, const float* bias,
                      const Out& out) const {
-  In swapped = kernel;
-  std::swap(swapped.layout.shape[0], swapped.layout.shape[1]);
-  std::swap(swapped.layout.strides[0], swapped.layout.strides[1]);
+  const In swapped = with_first_two_swapped(kernel);
   return Pass(*this, out.layout.shape)
       .convolve(features, {2 - padding[0], 2 - padding[1]}, swapped, true, bias, out);
 }
