@@ -57,14 +57,13 @@ def _admit_modules(is_ours: Callable[[], bool]) -> None:
 
 
 def _replace_decomposition(name: str, is_ours: Callable[[], bool]) -> None:
-    def kernel(original: Callable[..., Any], x: torch.Tensor, first: Any, *rest: Any) -> Any:
-        results = []
-        if is_ours() and _suits(
-            leaves((x, first, rest[0]), torch.Tensor), (FakeTensor, FunctionalTensor)
-        ):
-            states = leaves(first, torch.Tensor)
-            results = C.try_trace_recurrent(C.Cell.__members__[name], x, states, *rest)
-        return tuple(results) or original(x, first, *rest)
+    def kernel(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stand_ins = (FakeTensor, FunctionalTensor)
+        if not kwargs and is_ours() and _suits(leaves(args, torch.Tensor), stand_ins):
+            cell, states = C.Cell.__members__[name], leaves(args[1], torch.Tensor)
+            if results := C.try_trace_recurrent(cell, args[0], states, *args[2:]):
+                return tuple(results)
+        return original(*args, **kwargs)
 
     op = getattr(torch.ops.aten, name).input
     originals = {key: op.py_kernels[key] for key in _KEYS}

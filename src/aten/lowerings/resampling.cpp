@@ -136,6 +136,10 @@ Expr linear(Call& call, const Meta& result, int space, bool backward) {
 
 // PyTorch's composite would write at a run-time offset, which hides the layout from the engine.
 Expr constant_pad(Call& call, const Meta& result) {
+  const std::optional<DType> dtype = to_ir(result.dtype);
+  require(dtype.has_value());
+  const Expr filler = call.number(2, dtype.value());
+  if (call.meta(0).numel() == 0) return filler.expand(result.sizes);
   Expr x = call.tensor(0);
   const Dims margins = call[1].toIntVector();
   const Dims order = ir::memory_order(result.strides);
@@ -148,10 +152,9 @@ Expr constant_pad(Call& call, const Meta& result) {
     x = x.narrow(dim, cut, x.size(dim) - cut + std::min<int64_t>(margins[i + 1], 0));
     offset += (margins[i] + cut) * strides[ir::inverse(order)[dim]];
   }
-  require(x.numel() > 0);
-  const ir::ValueId whole =
-      call.builder().write(call.number(2, x.dtype()).expand(shape).id(), x.permute(order).id(),
-                           {ir::permuted(x.shape(), order), strides, offset});
+  if (x.numel() == 0) return filler.expand(result.sizes);
+  const ir::ValueId whole = call.builder().write(filler.expand(shape).id(), x.permute(order).id(),
+                                                 {ir::permuted(x.shape(), order), strides, offset});
   return Expr(call.builder(), whole).permute(ir::inverse(order));
 }
 
