@@ -62,6 +62,7 @@ def test_second_derivatives(lengths):
     assert_same(program(copy.deepcopy(net).to("xla"), x.to("xla")), program(net, x))
 
 
+@pytest.mark.skipif(ON_XLA, reason="its layers are PyTorch's composites")
 def test_other_lengths_of_the_same_total_are_the_same_graph():
     net, x = nn.GRU(3, 4, bidirectional=True).to("xla"), torch.randn(6, 3, 3).to("xla")
     for lengths in [6, 5, 1], [6, 3, 3]:
