@@ -10,6 +10,7 @@
 #include "cpu/matmul.h"
 #include "cpu/routines.h"
 #include "cpu/scatter.h"
+#include "cpu/shortcut.h"
 #include "cpu/streams.h"
 #include "cpu/tiles.h"
 #include "cpu/transposer.h"
@@ -31,9 +32,11 @@ using Sweeper = std::function<Sweep(Run&)>;
 // Turns the steps of a planned graph into actions, which hold all that they need of it.
 class Binder {
  public:
-  Binder(const Schedule& schedule, const Host& host, KernelCache& kernels)
+  Binder(const Schedule& schedule, std::span<const runtime::Word> sample, const Host& host,
+         KernelCache& kernels)
       : graph_(schedule.graph),
         plan_(schedule.plan),
+        sample_(sample),
         host_(host),
         threads_(&host.threads),
         kernels_(kernels) {
@@ -46,7 +49,20 @@ class Binder {
   // Also gives the actions as sweepers, if they could be part of a wave.
   std::vector<Action> nest(const Node& root, BlockId staging, const Kernel& kernel, Launch launch,
                            Code code, std::vector<Sweeper>& sweepers) const {
-    const bool can_sweep = staging < 0 && Launcher::can_sweep(*threads_, kernel, launch);
+    std::vector<Address> addresses;
+    addresses.reserve(launch.pointers.size());
+    for (const Launch::Pointer& p : launch.pointers) {
+      addresses.push_back({p.value == ir::kNoValue ? staging : block(p.value),
+                           launch.arguments[p.argument], p.shift_word, p.element_bytes});
+    }
+    // Sizes that vary are to need no more kernels.
+    std::optional<Shortcut> shortcut;
+    if (graph_.sizes == ir::Sizes::Fixed) shortcut = Shortcut::find(kernel, launch, sample_);
+    Launcher launcher(*threads_, kernel, std::move(launch), std::move(code), std::move(addresses));
+    if (shortcut)
+      launcher.add_shortcut(kernels_.load({shortcut->kernel})[0], std::move(shortcut->conditions));
+
+    const bool can_sweep = staging < 0 && launcher.can_sweep();
     std::vector<Action> actions;
     const auto add = [&](auto action) {
       if (can_sweep) sweepers.emplace_back([action](Run& run) { return action.sweep(run); });
@@ -57,13 +73,7 @@ class Binder {
       add(KeepTheRest{threads_, block(root.operands[0]), block(root.result), type.bytes(),
                       size_of(type.dtype), shifted_region(root)});
     }
-    std::vector<Address> addresses;
-    addresses.reserve(launch.pointers.size());
-    for (const Launch::Pointer& p : launch.pointers) {
-      addresses.push_back({p.value == ir::kNoValue ? staging : block(p.value),
-                           launch.arguments[p.argument], p.shift_word, p.element_bytes});
-    }
-    add(Launcher(*threads_, kernel, std::move(launch), std::move(code), std::move(addresses)));
+    add(std::move(launcher));
     if (staging >= 0) {
       actions.emplace_back([staging, to = block(root.result), region = shifted_region(root),
                             size = size_of(type.dtype)](Run& run) {
@@ -215,6 +225,7 @@ class Binder {
 
   const Graph& graph_;
   const MemoryPlan& plan_;
+  std::span<const runtime::Word> sample_;
   const Host& host_;
   const Threads* threads_;
   KernelCache& kernels_;
@@ -241,10 +252,11 @@ void join_in_wave(const Threads& threads, std::span<Program::Step> steps,
 
 }  // namespace
 
-std::vector<Program::Step> bind(Schedule& schedule, const Host& host, KernelCache& kernels) {
+std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Word> sample,
+                                const Host& host, KernelCache& kernels) {
   std::vector<Code> codes = kernels.load(schedule.kernels);
   kernels.load(schedule.spares);
-  const Binder binder(schedule, host, kernels);
+  const Binder binder(schedule, sample, host, kernels);
   const std::vector<Step>& steps = schedule.steps;
   std::vector<Program::Step> bound;
   bound.reserve(steps.size());

@@ -8,10 +8,11 @@
 namespace tarry::cpu {
 
 std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
-                                                           const std::vector<bool>& donatable) {
+                                                           const std::vector<bool>& donatable,
+                                                           std::span<const runtime::Word> sample) {
   ir::Graph source = graph.sizes == ir::Sizes::Varying ? graph : ir::Graph();
   Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
-  std::vector<Program::Step> steps = bind(schedule, host_, kernels_);
+  std::vector<Program::Step> steps = cpu::bind(schedule, sample, host_, kernels_);
   // A size may turn tiny later, and the graph's own tiny extents are then not unrolled either.
   if (schedule.graph.sizes == ir::Sizes::Varying && !schedule.spares.empty()) {
     source.sizes = ir::Sizes::VaryingAndTiny;

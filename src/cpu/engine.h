@@ -11,8 +11,9 @@ class Engine final : public runtime::Backend {
  public:
   Engine(Host host, runtime::DiskCache& disk) : host_(host), kernels_(host.jit, disk) {}
 
-  std::shared_ptr<const runtime::Executable> compile(ir::Graph graph,
-                                                     const std::vector<bool>& donatable) override;
+  std::shared_ptr<const runtime::Executable> compile(
+      ir::Graph graph, const std::vector<bool>& donatable,
+      std::span<const runtime::Word> sample) override;
   // The code that `compile` would generate, as text. Compiles nothing.
   std::string source(ir::Graph graph, const std::vector<bool>& donatable);
   void clear_caches() override { kernels_.clear(); }

@@ -66,41 +66,47 @@ Launcher::Launcher(const Threads& threads, const Kernel& kernel, Launch launch, 
       launch_(std::move(launch)),
       addresses_(std::move(addresses)),
       grid_{launch_.extents, kernel.row_axes, kernel.vector_axis, kernel.lanes, launch_.work} {
-  if (!can_sweep(threads, kernel, launch_)) return;
-  touches_ = touches_of(kernel, launch_);
+  if (!outgrows_caches(threads, ir::product(launch_.extents) * 8)) return;
+  if (std::ranges::count(kernel.body, Term::Gather, &Instruction::kind) > 0) return;
+  std::vector<Sweep::Touch> touches = touches_of(kernel, launch_);
+  const auto is_large = [&](const Sweep::Touch& touch) {
+    return outgrows_caches(threads, touch.stride * launch_.extents[0]);
+  };
+  if (std::ranges::none_of(touches, is_large)) return;
+  touches_ = std::move(touches);
   aligned_size_ = size_to_align(kernel, launch_);
 }
 
-bool Launcher::can_sweep(const Threads& threads, const Kernel& kernel, const Launch& launch) {
-  if (!outgrows_caches(threads, ir::product(launch.extents) * 8)) return false;
-  if (std::ranges::count(kernel.body, Term::Gather, &Instruction::kind) > 0) return false;
-  return std::ranges::any_of(touches_of(kernel, launch), [&](const Sweep::Touch& touch) {
-    return outgrows_caches(threads, touch.stride * launch.extents[0]);
-  });
+void Launcher::add_shortcut(Code code, Shortcut::Conditions conditions) {
+  shortcut_ = std::move(code);
+  conditions_ = std::move(conditions);
 }
 
-void Launcher::fill(std::vector<int64_t>& arguments, const Run& run) const {
+KernelFunction Launcher::fill(std::vector<int64_t>& arguments, const Run& run) const {
   arguments = launch_.arguments;
   for (size_t i = 0; i < addresses_.size(); ++i)
     arguments[launch_.pointers[i].argument] = number_of(addresses_[i].in(run));
   for (const auto& [index, word] : launch_.scalars) arguments[index] = run.words[word];
+  return (shortcut_.function != nullptr && conditions_.hold(arguments) ? shortcut_ : code_)
+      .function;
 }
 
 void Launcher::operator()(Run& run) const {
-  fill(run.arguments, run);
-  run_kernel(*threads_, code_.function, grid_, run.arguments.data());
+  const KernelFunction function = fill(run.arguments, run);
+  run_kernel(*threads_, function, grid_, run.arguments.data());
 }
 
 Sweep Launcher::sweep(Run& run) const {
   std::vector<int64_t> arguments;
-  fill(arguments, run);
+  const KernelFunction function = fill(arguments, run);
   Sweep sweep{grid_.extents[0], grid_.vector_axis == 0 ? grid_.lanes : 1, touches_};
   for (Sweep::Touch& touch : sweep.touches) touch.start = arguments[touch.start];
   const int64_t vector_bytes = int64_t{grid_.lanes} * aligned_size_;
   const int64_t head =
       aligned_size_ == 0 ? 0 : (-sweep.touches.back().start & (vector_bytes - 1)) / aligned_size_;
-  sweep.run_rows = [this, head, arguments = std::move(arguments)](int64_t start, int64_t end) {
-    run_rows(code_.function, grid_, arguments.data(), start, end, head);
+  sweep.run_rows = [this, function, head, arguments = std::move(arguments)](int64_t start,
+                                                                            int64_t end) {
+    run_rows(function, grid_, arguments.data(), start, end, head);
   };
   sweep.run_whole = [this, &run] { (*this)(run); };
   return sweep;

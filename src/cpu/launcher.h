@@ -8,6 +8,7 @@
 #include "cpu/parallel.h"
 #include "cpu/program.h"
 #include "cpu/runs.h"
+#include "cpu/shortcut.h"
 #include "cpu/waves.h"
 
 namespace tarry::cpu {
@@ -18,17 +19,20 @@ class Launcher {
   Launcher(const Threads& threads, const Kernel& kernel, Launch launch, Code code,
            std::vector<Address> addresses);
 
+  void add_shortcut(Code code, Shortcut::Conditions conditions);
+
   void operator()(Run& run) const;
-  // Only of a kernel for which `can_sweep` held.
+  bool can_sweep() const { return !touches_.empty(); }
   Sweep sweep(Run& run) const;
 
-  static bool can_sweep(const Threads& threads, const Kernel& kernel, const Launch& launch);
-
  private:
-  void fill(std::vector<int64_t>& arguments, const Run& run) const;
+  // Gives the function to call with them.
+  KernelFunction fill(std::vector<int64_t>& arguments, const Run& run) const;
 
   const Threads* threads_;
   Code code_;
+  Code shortcut_;
+  Shortcut::Conditions conditions_;
   Launch launch_;
   std::vector<Address> addresses_;
   Grid grid_;

@@ -82,7 +82,8 @@ std::unique_ptr<LoadedExecutable> Backend::load_or_compile(const std::string& st
 }
 
 std::shared_ptr<const runtime::Executable> Backend::compile(ir::Graph graph,
-                                                            const std::vector<bool>& donatable) {
+                                                            const std::vector<bool>& donatable,
+                                                            std::span<const runtime::Word>) {
   const int input_count = static_cast<int>(donatable.size());
   Places places(graph, input_count);
   runtime::MemoryUse memory;

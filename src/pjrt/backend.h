@@ -13,8 +13,9 @@ class Backend final : public runtime::Backend {
   Backend(const Client& client, runtime::DiskCache& disk, const std::string& build)
       : client_(client), disk_(disk), identity_(client.identity() + build) {}
 
-  std::shared_ptr<const runtime::Executable> compile(ir::Graph graph,
-                                                     const std::vector<bool>& donatable) override;
+  std::shared_ptr<const runtime::Executable> compile(
+      ir::Graph graph, const std::vector<bool>& donatable,
+      std::span<const runtime::Word> sample) override;
   void clear_caches() override {}
 
  private:

@@ -90,9 +90,11 @@ class Backend {
   virtual ~Backend() = default;
 
   // The graph has its failures hoisted. The program may overwrite input i if `donatable[i]`, and
-  // has an output for each such i, in order.
+  // has an output for each such i, in order. It takes any words, but may be quicker with the like
+  // of `sample`.
   virtual std::shared_ptr<const Executable> compile(ir::Graph graph,
-                                                    const std::vector<bool>& donatable) = 0;
+                                                    const std::vector<bool>& donatable,
+                                                    std::span<const Word> sample) = 0;
   virtual void clear_caches() = 0;
 };
 

@@ -84,8 +84,8 @@ void Runner::find_or_compile(RunReport& report) {
     }
     if (mode == JitMode::Always || (mode == JitMode::Auto && repeats)) {
       const auto compile = [&] {
-        variant = graph->add(
-            {report.wanted, backend.compile(lower(report.tape, report.wanted), report.wanted)});
+        variant = graph->add({report.wanted, backend.compile(lower(report.tape, report.wanted),
+                                                             report.wanted, report.tape.words())});
       };
       profiler_.is_active() ? profiler_.scope("tarry::compile", compile) : compile();
     }

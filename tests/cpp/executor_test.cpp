@@ -28,7 +28,8 @@ class Silent final : public Frontend, public Profiler, public runtime::Backend {
   }
   bool is_active() const override { return false; }
   void scope(const std::string&, const std::function<void()>& body) const override { body(); }
-  std::shared_ptr<const runtime::Executable> compile(ir::Graph, const std::vector<bool>&) override {
+  std::shared_ptr<const runtime::Executable> compile(ir::Graph, const std::vector<bool>&,
+                                                     std::span<const runtime::Word>) override {
     throw std::logic_error("these tests run op by op");
   }
   void clear_caches() override {}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support import check
+from support import check, count
 
 import tarry
 
@@ -30,6 +30,21 @@ def test_updates_of_a_grid_are_one_wave(threads, width):
     with torch.profiler.profile() as profile:
         check(diffuse, torch.rand(1901, width), grad=False)
     assert any(event.name.endswith("and 2 more") for event in profile.events())
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_offsets_and_factors_may_change_after_compiling(reduces):
+    def program(u, starts, alpha):
+        a, b, c = (u[start : start + 1500] for start in starts)
+        y = (a * b - c).add(a.abs(), alpha=alpha) + b
+        return y - (y * c).amax(1, keepdim=True) * b if reduces else y
+
+    u = torch.rand(1503, 1100)
+    check(lambda u: program(u, (1, 1, 1), 1), u, grad=False, rtol=0, atol=0)
+    before = count("UncachedCompile")
+    for rest in ((1, 1, 3), 1), ((0, 2, 2), 1), ((1, 1, 1), 2), ((3, 3, 3), 1):
+        check(lambda u, rest=rest: program(u, *rest), u, grad=False, rtol=0, atol=0)
+    assert count("UncachedCompile") == before
 
 
 @pytest.mark.parametrize("threads", [2], indirect=True)
