@@ -14,6 +14,7 @@ constexpr int64_t kFewResults = 4;
 constexpr int64_t kLongReduction = int64_t{1} << 17;
 // Where sizes vary, sharing takes new kernels, which only one this long soon pays for.
 constexpr int64_t kVeryLongReduction = int64_t{1} << 22;
+constexpr int64_t kUncached = int64_t{1} << 21;
 constexpr int64_t kParts = 32;
 constexpr int64_t kShortRow = 256;
 
@@ -23,9 +24,17 @@ bool is_tiny(const ir::Graph& graph, const ir::Node& node) {
          graph.type(node.operands[0]).numel() <= kTinyExtent * results;
 }
 
+// Threads that shared the columns of such an array would each read the rows that the others wrote.
+bool is_down_tall_array(const ir::Graph& graph, const ir::Node& node) {
+  const ir::Type& operand = graph.type(node.operands[0]);
+  return graph.sizes == ir::Sizes::Fixed && operand.numel() >= kUncached && node.attrs == Dims{0} &&
+         operand.shape[0] >= kParts * kParts;
+}
+
 // The outermost reduced dimension that is long enough to share out, or -1.
 int64_t dim_to_share(const ir::Graph& graph, const ir::Node& node) {
   const ir::Type& operand = graph.type(node.operands[0]);
+  if (is_down_tall_array(graph, node)) return 0;
   const int64_t least = graph.sizes == ir::Sizes::Fixed ? kLongReduction : kVeryLongReduction;
   if (graph.type(node.result).numel() >= kFewResults || operand.numel() < least) return -1;
   const auto dim =

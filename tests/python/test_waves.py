@@ -32,6 +32,15 @@ def test_updates_of_a_grid_are_one_wave(threads, width):
     assert any(event.name.endswith("and 2 more") for event in profile.events())
 
 
+@pytest.mark.parametrize("shape", [(1024, 2048), (2111, 1009), (1500, 3, 500), (70001, 31)])
+def test_reductions_down_a_tall_array(shape):
+    def program(x):
+        y = x * x
+        return y.sum(0), y.amax(0), (x > 0).sum(0), x.softmax(0), x.var(0), x.argmax(0)
+
+    check(program, torch.rand(shape) - 0.5, grad=False, rtol=1e-4, atol=1e-7)
+
+
 @pytest.mark.parametrize("reduces", [False, True])
 def test_offsets_and_factors_may_change_after_compiling(reduces):
     def program(u, starts, alpha):
