@@ -26,10 +26,11 @@ def threads(request):
 
 
 @pytest.mark.parametrize("threads,width", [(1, 1031), (2, 1040), (3, 1031)], indirect=["threads"])
-def test_updates_of_a_grid_are_one_wave(threads, width):
+@pytest.mark.parametrize("height,others", [(1901, 2), (2101, 3)])  # a taller grid's sum joins in
+def test_updates_of_a_grid_are_one_wave(threads, width, height, others):
     with torch.profiler.profile() as profile:
-        check(diffuse, torch.rand(1901, width), grad=False)
-    assert any(event.name.endswith("and 2 more") for event in profile.events())
+        check(diffuse, torch.rand(height, width), grad=False)
+    assert any(event.name.endswith(f"and {others} more") for event in profile.events())
 
 
 @pytest.mark.parametrize("shape", [(1024, 2048), (2111, 1009), (1500, 3, 500), (70001, 31)])
