@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "cpu/fusion.h"
@@ -60,6 +61,11 @@ struct Kernel {
   // Equal for kernels that are the same.
   std::vector<int64_t> key() const;
 };
+
+// The run-time part of an offset, in elements. `word` is -1 if there is none.
+inline int64_t shift_in(std::span<const int64_t> words, int word) {
+  return word < 0 ? 0 : words[word];
+}
 
 struct Launch {
   // An argument that holds a byte offset, to which the value's address is added.

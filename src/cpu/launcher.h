@@ -46,8 +46,7 @@ struct ShiftedRegion {
   int shift_word;
 
   ir::Strided in(const Run& run) const {
-    return {region.shape, region.strides,
-            region.offset + (shift_word < 0 ? 0 : run.words[shift_word])};
+    return {region.shape, region.strides, region.offset + shift_in(run.words, shift_word)};
   }
 };
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "cpu/kernel.h"
 #include "cpu/memory_plan.h"
 #include "runtime/backend.h"
 #include "runtime/derivatives.h"
@@ -38,8 +39,7 @@ struct Address {
   int element_bytes = 0;
 
   std::byte* in(const Run& run) const {
-    return run.addresses[block] + bytes +
-           (shift_word < 0 ? 0 : run.words[shift_word] * element_bytes);
+    return run.addresses[block] + bytes + shift_in(run.words, shift_word) * element_bytes;
   }
 };
 

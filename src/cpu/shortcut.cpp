@@ -35,7 +35,7 @@ void merge_loads(Shortcut& shortcut, const Launch& launch, Words words) {
     if (instruction.kind == Term::Load) {
       const Launch::Pointer& p =
           *std::ranges::find(launch.pointers, instruction.argument, &Launch::Pointer::argument);
-      const int64_t shift = p.shift_word < 0 ? 0 : words[p.shift_word] * p.element_bytes;
+      const int64_t shift = shift_in(words, p.shift_word) * p.element_bytes;
       const auto [first, added] = loads.try_emplace(
           {p.value, instruction.pattern, launch.arguments[p.argument] + shift}, body.size());
       if (!added) {
