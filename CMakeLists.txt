@@ -16,7 +16,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd)
 
 find_package(Threads REQUIRED)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/ir/*.cpp src/runtime/*.cpp src/cpu/*.cpp
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/ir/*.cpp src/runtime/*.cpp src/cpu/*.cpp
      src/hlo/*.cpp src/pjrt/*.cpp src/trace/*.cpp)
 add_library(tarry_core STATIC ${core_sources})
 target_include_directories(tarry_core PUBLIC src)

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from tarry._jit import Compiler
+from _tarry.jit import Compiler
 
 CHAINS, STEPS = 12, 2_000_000
 

@@ -12,8 +12,9 @@ import torch
 from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
 
 import tarry
-from tarry import _cache, metrics
-from tarry._native import C
+from _tarry import cache
+from _tarry.native import C
+from tarry import metrics
 
 
 def seconds_in(metric: str) -> float:
@@ -27,10 +28,10 @@ def compile_seconds(layers: int) -> float:
     C.clear_caches()
     metrics.clear()
     with tempfile.TemporaryDirectory() as folder:
-        _cache.use(folder)
+        cache.use(folder)
         model(torch.randint(100, (2, 32)).to("xla")).last_hidden_state.square().sum().backward()
         tarry.sync()
-    _cache.use_the_environments()
+    cache.use_the_environments()
     return seconds_in("CompileTime")
 
 
@@ -80,8 +81,8 @@ def decoding() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TARRY_CACHE_DIR"] = cache
-        _cache.use_the_environments()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TARRY_CACHE_DIR"] = folder
+        cache.use_the_environments()
         decoding()
         growth()

@@ -25,5 +25,5 @@ target_link_directories(_C PRIVATE "${torch_root}/lib")
 target_link_libraries(_C PRIVATE tarry_core c10 torch_cpu torch_python)
 
 file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${torch_version}\"\n")
-install(TARGETS _C LIBRARY DESTINATION tarry)
-install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_for.py" DESTINATION tarry)
+install(TARGETS _C LIBRARY DESTINATION _tarry)
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/_built_for.py" DESTINATION _tarry)

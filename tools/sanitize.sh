@@ -21,9 +21,9 @@ build/address/tests/cpp/tarry_tests --gtest_brief=1
 package=build/address/package
 rm -rf "$package"
 mkdir -p "$package"
-cp -rL python/tarry "$package"
-rm -f "$package"/tarry/*.so
-cp build/address/_C*.so build/address/_built_for.py "$package/tarry"
+cp -rL python/tarry python/_tarry "$package"
+rm -f "$package"/_tarry/*.so
+cp build/address/_C*.so build/address/_built_for.py "$package/_tarry"
 # Without `site`, an editable install cannot take the place of this copy. CPython leaks by design.
 PYTHONPATH="$PWD/$package:$(python -c 'import site; print(*site.getsitepackages(), sep=":")')" \
   LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:
-    source = Path("python/tarry/_version.py").read_text()
+    source = Path("python/_tarry/version.py").read_text()
     (version,) = re.findall(r'^VERSION = "(.+)"$', source, re.MULTILINE)
     torch = metadata.version("torch").split("+")[0]
     return {

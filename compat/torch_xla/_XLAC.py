@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 import tarry
-from tarry._device_module import index_of
-from tarry._native import C
+from _tarry.native import C
+from tarry._device.device_module import index_of
 from torch_xla import _top_level
 from torch_xla._unsupported import absent_names
 from torch_xla.backends import set_mat_mul_precision

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tarry import _replicas, _steps
-from tarry._dynamo_free import hidden_from_dynamo
+from _tarry.torch_internals.frames import hidden_from_dynamo
+from tarry._device import steps
+from tarry._distributed import replicas
 from torch_xla._groups import Groups, group_of, members
 from torch_xla._transfers import _maybe_convert_to_cpu
 
@@ -164,7 +165,7 @@ def all_to_all(
 @hidden_from_dynamo
 def collective_permute(value: Tensor, pairs: Sequence[Sequence[int]]) -> Tensor:
     """Send `value` along each ``(source, target)``. A replica that gets nothing has zeros."""
-    ranks, rank = members(), _replicas.rank()
+    ranks, rank = members(), replicas.rank()
     for ends in zip(*pairs, strict=True):
         if len(set(ends)) != len(ends) or not set(ends) <= set(ranks):
             raise ValueError(
@@ -198,11 +199,11 @@ def collective_broadcast(
 
 def broadcast_master_param(model: torch.nn.Module) -> None:
     collective_broadcast([*model.parameters(), *model.buffers()])
-    _steps.sync()
+    steps.sync()
 
 
 def _everyones(value: Any) -> list[Any]:
-    _steps.sync()
+    steps.sync()
     ranks = members()
     values = [value] * len(ranks)
     if len(ranks) > 1:

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from tarry import _process_group, _replicas
+from tarry._distributed import process_group, replicas
 
 Groups = Sequence[Sequence[int]] | None
 
 
 def members(groups: Groups = None) -> tuple[int, ...]:
     """Return the ranks of this replica's group, in the group's order."""
-    everyone = list(range(_replicas.world_size()))
+    everyone = list(range(replicas.world_size()))
     if not groups:
         return tuple(everyone)
     if sorted(rank for group in groups for rank in group) != everyone:
         raise ValueError(
             f"groups must have each of the {len(everyone)} replicas once, but is {groups}"
         )
-    return next(tuple(map(int, group)) for group in groups if _replicas.rank() in group)
+    return next(tuple(map(int, group)) for group in groups if replicas.rank() in group)
 
 
 @functools.cache
@@ -33,4 +33,4 @@ def _store() -> dist.Store:
 @functools.cache
 def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
     store = dist.PrefixStore(f"torch_xla{ranks}", _store())
-    return _process_group.private_group(store, ranks.index(_replicas.rank()), len(ranks))
+    return process_group.private_group(store, ranks.index(replicas.rank()), len(ranks))

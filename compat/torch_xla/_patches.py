@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tarry._imports import when_imported
+from _tarry.imports import when_imported
 
 _KEYS = {
     "XLA": "PrivateUse1",
@@ -16,7 +16,7 @@ _KEYS = {
 
 
 def dynamo_backend(module: Any, examples: Any, **settings: Any) -> Any:
-    from tarry._dynamo import backend
+    from _tarry.backend import backend
 
     return backend(module, examples, **settings)
 

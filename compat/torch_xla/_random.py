@@ -4,7 +4,7 @@ import contextlib
 import operator
 from collections.abc import Iterator
 
-from tarry._device_module import Device, _generator
+from tarry._device.device_module import Device, _generator
 
 _SEEDS = 2**64
 

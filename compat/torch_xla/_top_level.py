@@ -8,23 +8,24 @@ from typing import Any
 import torch
 
 import tarry
-from tarry import _device_module, _plugins, _regions, _steps
-from tarry._dynamo_free import hidden_from_dynamo
+from _tarry.torch_internals.frames import hidden_from_dynamo
+from tarry import _regions
+from tarry._device import device_module, plugins, steps
 from torch_xla import _random
 
 # Tarry chose its backend on import, whatever the variable becomes.
-HARDWARE = _plugins.device_type()
+HARDWARE = plugins.device_type()
 
 
 def device(index: int | None = None) -> torch.device:
     """Return the current device. An index makes that device the current one."""
     if index is not None:
-        _device_module.set_device(index)
+        device_module.set_device(index)
     return tarry.device()
 
 
 def device_count() -> int:
-    return _device_module.device_count()
+    return device_module.device_count()
 
 
 def devices() -> list[torch.device]:
@@ -37,10 +38,10 @@ def real_devices() -> list[str]:
 
 @hidden_from_dynamo
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    _steps.sync(wait)
+    steps.sync(wait)
 
 
-def manual_seed(seed: int, device: _device_module.Device = None) -> None:
+def manual_seed(seed: int, device: device_module.Device = None) -> None:
     _random.set_rng_state(seed, device)
 
 
@@ -80,5 +81,5 @@ def launch(
 ) -> None:
     """`tarry.launch`, with a process for each device."""
     # Scripts set CPU_NUM_DEVICES after their imports too.
-    count = _plugins.cpu_device_count() if HARDWARE == "CPU" else None
+    count = plugins.cpu_device_count() if HARDWARE == "CPU" else None
     tarry.launch(fn, args, 1 if debug_single_process else count, start_method)

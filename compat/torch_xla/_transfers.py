@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tarry._native import C
-from tarry._nested import rewritten
+from _tarry.native import C
+from tarry._device.nested import rewritten
 from torch_xla.utils.utils import for_each_instance
 
 

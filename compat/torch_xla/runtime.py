@@ -2,8 +2,9 @@
 
 import os
 
-from tarry import _cache, _environment, _replicas
-from tarry._native import C
+from _tarry import cache, environment
+from _tarry.native import C
+from tarry._distributed import replicas
 from torch_xla._top_level import HARDWARE
 from torch_xla._unsupported import absent_names, refuse
 from torch_xla.utils.utils import check_env_flag
@@ -32,26 +33,26 @@ def is_bf16_supported() -> bool:
 
 
 def world_size() -> int:
-    return _replicas.world_size()
+    return replicas.world_size()
 
 
 def global_ordinal() -> int:
-    return _replicas.rank()
+    return replicas.rank()
 
 
 def local_ordinal() -> int:
-    return _replicas.local_rank()
+    return replicas.local_rank()
 
 
 def local_process_count() -> int:
-    return _replicas.local_world_size()
+    return replicas.local_world_size()
 
 
 process_index, process_count = global_ordinal, world_size
 
 
 def host_index() -> int:
-    return _environment.count("GROUP_RANK", global_ordinal() // local_process_count())
+    return environment.count("GROUP_RANK", global_ordinal() // local_process_count())
 
 
 def addressable_device_count() -> int:
@@ -89,7 +90,7 @@ def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> No
         os.makedirs(path, exist_ok=True)
     os.environ["XLA_PERSISTENT_CACHE_PATH"] = os.path.abspath(path)
     os.environ["XLA_PERSISTENT_CACHE_READ_ONLY"] = str(int(bool(readonly)))
-    _cache.use_the_environments()
+    cache.use_the_environments()
 
 
 def get_num_cached_compilation_graph() -> int:

@@ -1,17 +1,18 @@
 """A lazy-tensor compiler for PyTorch. Importing it makes the device ``"xla"`` available."""
 
-from tarry import _install, _version, metrics
-from tarry._closures import add_step_closure
-from tarry._dumps import dump
+from _tarry.version import VERSION
+from tarry import _install, metrics
+from tarry._debug.dumps import dump
+from tarry._debug.explain import explain
+from tarry._device.closures import add_step_closure
+from tarry._device.loader import DeviceLoader
+from tarry._device.steps import device, eager_mode, sync
+from tarry._distributed.launch import launch
 from tarry._errors import GraphBreakError, GraphLimitError
-from tarry._explain import explain
 from tarry._export import export, load
-from tarry._launch import launch
-from tarry._loader import DeviceLoader
 from tarry._regions import compile
-from tarry._steps import device, eager_mode, sync
 
-__version__ = _version.VERSION
+__version__ = VERSION
 __all__ = [
     "DeviceLoader",
     "GraphBreakError",

@@ -14,12 +14,12 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import torch
 
-from tarry import _closures, _steps
+from _tarry.native import C
+from tarry._debug.log import python_frames
+from tarry._debug.xla_debug import report_graph_break
+from tarry._device import closures, steps
+from tarry._device.observers import everyone
 from tarry._errors import GraphBreakError
-from tarry._log import python_frames
-from tarry._native import C
-from tarry._observers import everyone
-from tarry._xla_debug import report_graph_break
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -67,9 +67,9 @@ class _Options:
 
 
 def _enter(trie: C.GraphTrie, name: str, full_graph: bool) -> C.Region:
-    if _closures.waiting and not C.in_region():
+    if closures.waiting and not C.in_region():
         C.sync()
-        _closures.run()
+        closures.run()
     return C.enter_region(trie, name, full_graph, True)
 
 
@@ -81,8 +81,8 @@ def _leave(region: C.Region, error: BaseException | None) -> None:
         ]
         report_graph_break([*inside[:0:-1], *python_frames()])
     region.leave(error is None)
-    if (everyone.observers or _closures.waiting) and not C.in_region():
-        _steps.end_step()
+    if (everyone.observers or closures.waiting) and not C.in_region():
+        steps.end_step()
 
 
 class Compiled(Generic[P, R]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tarry._native import C
+from _tarry.native import C
 
 __all__ = ["clear", "counter_names", "counter_value", "metric_data", "report"]
 

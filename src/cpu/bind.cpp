@@ -4,17 +4,17 @@
 #include <map>
 #include <utility>
 
-#include "cpu/attention.h"
-#include "cpu/convolution.h"
+#include "cpu/fusion/shortcut.h"
 #include "cpu/launcher.h"
-#include "cpu/matmul.h"
-#include "cpu/routines.h"
-#include "cpu/scatter.h"
-#include "cpu/shortcut.h"
-#include "cpu/streams.h"
-#include "cpu/tiles.h"
-#include "cpu/transposer.h"
-#include "cpu/winograd_transforms.h"
+#include "cpu/ops/attention/attention.h"
+#include "cpu/ops/conv/convolution.h"
+#include "cpu/ops/conv/winograd_transforms.h"
+#include "cpu/ops/matmul/matmul.h"
+#include "cpu/ops/matmul/streams.h"
+#include "cpu/ops/matmul/tiles.h"
+#include "cpu/ops/scatter.h"
+#include "cpu/ops/transposer.h"
+#include "cpu/support/routines.h"
 #include "ir/text.h"
 
 namespace tarry::cpu {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "cpu/kernel_cache.h"
+#include "cpu/codegen/kernel_cache.h"
 #include "cpu/program.h"
 #include "cpu/schedule.h"
 

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "cpu/bind.h"
-#include "cpu/emit.h"
+#include "cpu/codegen/emit.h"
 
 namespace tarry::cpu {
 

@@ -1,8 +1,8 @@
 // The native backend: fuse, plan memory, generate kernels, and bind them into a program.
 #pragma once
 
-#include "cpu/host.h"
-#include "cpu/kernel_cache.h"
+#include "cpu/codegen/kernel_cache.h"
+#include "cpu/support/host.h"
 #include "runtime/backend.h"
 
 namespace tarry::cpu {

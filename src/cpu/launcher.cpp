@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/routines.h"
+#include "cpu/support/routines.h"
 
 namespace tarry::cpu {
 namespace {

@@ -4,11 +4,11 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/kernel_cache.h"
-#include "cpu/parallel.h"
+#include "cpu/codegen/kernel_cache.h"
+#include "cpu/fusion/shortcut.h"
 #include "cpu/program.h"
-#include "cpu/runs.h"
-#include "cpu/shortcut.h"
+#include "cpu/support/parallel.h"
+#include "cpu/support/runs.h"
 #include "cpu/waves.h"
 
 namespace tarry::cpu {

@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
-#include "cpu/kernel.h"
-#include "cpu/memory_plan.h"
+#include "cpu/fusion/kernel.h"
+#include "cpu/fusion/memory_plan.h"
 #include "runtime/backend.h"
 #include "runtime/derivatives.h"
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "cpu/halves.h"
-#include "cpu/layouts.h"
-#include "cpu/loop_order.h"
-#include "cpu/recurrences.h"
-#include "cpu/reductions.h"
-#include "cpu/tiny_products.h"
+#include "cpu/fusion/loop_order.h"
+#include "cpu/passes/halves.h"
+#include "cpu/passes/layouts.h"
+#include "cpu/passes/recurrences.h"
+#include "cpu/passes/reductions.h"
+#include "cpu/passes/tiny_products.h"
 #include "ir/text.h"
 
 namespace tarry::cpu {

@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "cpu/kernel.h"
-#include "cpu/kernel_cache.h"
-#include "cpu/memory_plan.h"
+#include "cpu/codegen/kernel_cache.h"
+#include "cpu/fusion/kernel.h"
+#include "cpu/fusion/memory_plan.h"
 #include "runtime/backend.h"
 
 namespace tarry::cpu {

@@ -7,15 +7,15 @@
 
 #include <algorithm>
 
-#include "cpu/blocks.h"
-#include "cpu/parallel.h"
+#include "cpu/support/blocks.h"
+#include "cpu/support/parallel.h"
 
 namespace tarry::cpu {
 namespace {
 
 constexpr int64_t kBandsInCache = 8;
 // Seams find their rows cold, so they may be only this share of the whole.
-constexpr double kMostInSeams = 0.25;
+constexpr double kMaxInSeams = 0.25;
 
 double ratio(int64_t a, int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }
 
@@ -91,7 +91,7 @@ void run_in_waves(const Threads& threads, std::span<const Sweep> sweeps) {
     for (const Sweep::Touch& touch : sweeps[0].touches)
       bytes = std::max(bytes, extent(sweeps[0], touch));
     const double cached = std::min(1.0, ratio(block_bytes(), bytes));
-    const double most_lag = std::min(cached, kMostInSeams / 2 / threads.count());
+    const double most_lag = std::min(cached, kMaxInSeams / 2 / threads.count());
 
     std::vector<double> lags;
     for (const Sweep& next : sweeps) {

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "cpu/host.h"
+#include "cpu/support/host.h"
 
 namespace tarry::cpu {
 

@@ -12,7 +12,7 @@
 #include <utility>
 
 #include "hlo/primitives.h"
-#include "runtime/philox.h"
+#include "ir/philox.h"
 
 namespace tarry::hlo {
 namespace {
@@ -62,7 +62,7 @@ Array polynomial(const Array& x, std::initializer_list<double> coefficients) {
   return y;
 }
 
-// The fits of cpu/emit_math.cpp.
+// The fits of cpu/codegen/emit_math.cpp.
 Array erf_of_floats(const Array& x) {
   const Array a = abs(x);
   const Array near =
@@ -190,9 +190,9 @@ Array reduction(Prim prim, const Array& x, const Dims& dims) {
   return reduce(name_of(ir::combiner(prim), x.element()), x, identity, dims);
 }
 
-// runtime/philox.h, and the transform of cpu/routines.cpp.
+// ir/philox.h, and the transform of cpu/support/routines.cpp.
 Array random(Prim prim, const Shape& result, const Array& key, const Array& counter) {
-  namespace philox = runtime::philox;
+  namespace philox = ir::philox;
   const auto low = [](const Array& x) { return x & 0xffffffff; };
   const Array position = key.writer().iota({Element::U64, {ir::product(result.dims)}}, 0);
   Array left = position.reshape(result.dims) + counter.to(Element::U64);

@@ -128,14 +128,14 @@ int replacing(const Array& like) {
 
 // Whether a loop that XLA fuses to compute `update` could read `x`.
 bool may_read(const Array& update, Array x) {
-  constexpr size_t kMostVisited = 2048;
+  constexpr size_t kMaxVisited = 2048;
   Writer& w = x.writer();
   while (w.producer(x).op == Op::Reshape) x = Array{w, w.producer(x).operands[0]};
   std::unordered_set<const Instruction*> seen;
   for (Arrays open{update}; !open.empty();) {
     const Instruction& next = w.producer(open.back());
     open.pop_back();
-    if (&next == &w.producer(x) || seen.size() > kMostVisited) return true;
+    if (&next == &w.producer(x) || seen.size() > kMaxVisited) return true;
     if (next.op == Op::Dot || !seen.insert(&next).second) continue;
     for (const auto operand : next.operands) open.push_back(Array{w, operand});
   }

@@ -42,6 +42,9 @@ struct Value {
   int32_t node = 0;
 };
 
+// An extent this small is unrolled rather than looped over.
+inline constexpr int64_t kTinyExtent = 4;
+
 // Whether a graph stands for a family, whose other members are to need no code of their own.
 enum class Sizes : uint8_t {
   Fixed,

@@ -3,7 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <torch/csrc/Exceptions.h>
 
-#include "cpu/host.h"
+#include "cpu/support/host.h"
 #include "trace/tracer.h"
 
 namespace tarry::python {
@@ -12,7 +12,7 @@ namespace py = pybind11;
 
 // Frames whose file starts with one of `library_folders` are not the user's.
 trace::Frontend& make_frontend(std::vector<std::string> library_folders);
-// `load_compiler()` gives a `tarry._jit.Compiler`, and is called when the first kernel needs one.
+// `load_compiler()` gives a `_tarry.jit.Compiler`, and is called when the first kernel needs one.
 cpu::Jit& make_jit(py::object load_compiler);
 
 void bind_setup(py::module_& module);

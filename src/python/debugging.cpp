@@ -1,17 +1,17 @@
-// Dumps, and the reports of runs that python/tarry/_observers.py hands out.
+// Dumps, and the reports of runs that tarry/_device/observers.py hands out.
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <algorithm>
 
-#include "aten/device.h"
-#include "aten/storage.h"
+#include "aten/device/device.h"
+#include "aten/device/storage.h"
 #include "ir/text.h"
 #include "python/bindings.h"
-#include "trace/describe.h"
-#include "trace/drawing.h"
-#include "trace/listing.h"
-#include "trace/lower.h"
+#include "trace/debug/describe.h"
+#include "trace/debug/drawing.h"
+#include "trace/debug/listing.h"
+#include "trace/tape/lower.h"
 
 namespace tarry::python {
 namespace {
@@ -45,23 +45,23 @@ std::string dump(const trace::RunReport& run, const std::string& format) {
 
 std::string dump_pending(const py::list& tensors, const std::string& format) {
   std::vector<trace::Root> roots;
-  std::vector<const trace::Cell*> cells;
+  std::vector<const trace::LazyStorage*> storages;
   std::string text;
   try {
     for (const py::handle object : tensors) {
       const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
-      cells.push_back(&aten::cell_of(tensor));
-      roots.push_back({cells.back(), aten::Meta::of(tensor).type(), tensor.storage_offset()});
+      storages.push_back(&aten::lazy_storage(tensor));
+      roots.push_back({storages.back(), aten::Meta::of(tensor).type(), tensor.storage_offset()});
     }
   } catch (const c10::Error& error) {
     throw std::runtime_error(error.what_without_backtrace());
   }
   const auto print_tape = [&](const trace::Tape& tape, trace::Runner&) {
     text = is_for_xla(format) ? for_xla(tape, roots, false, format)
-           : format == "llvm" ? kernels(tape, tape.pending_among(cells), false)
+           : format == "llvm" ? kernels(tape, tape.pending_among(storages), false)
                               : print(draw(tape, roots, tracer().frontend()), format);
   };
-  tracer().with_lock(print_tape, cells.empty() ? 0 : cells[0]->device);
+  tracer().with_lock(print_tape, storages.empty() ? 0 : storages[0]->device);
   return text;
 }
 

@@ -83,7 +83,7 @@ class PythonFrontend final : public trace::Frontend {
 
  private:
   // Bounds the code objects that are kept alive to be recognised.
-  static constexpr size_t kMostCodes = 8192;
+  static constexpr size_t kMaxCodes = 8192;
 
   struct Code {
     py::object object;
@@ -104,7 +104,7 @@ class PythonFrontend final : public trace::Frontend {
     Code code{object, utf8(object.attr("co_name")), utf8(object.attr("co_filename"))};
     code.is_library = std::ranges::any_of(library_folders_,
                                           [&](const auto& f) { return code.file.starts_with(f); });
-    if (codes_.size() >= kMostCodes) std::exchange(codes_, {});
+    if (codes_.size() >= kMaxCodes) std::exchange(codes_, {});
     return codes_.try_emplace(object.ptr(), std::move(code)).first->second;
   }
 

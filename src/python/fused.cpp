@@ -2,8 +2,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/adam.h"
-#include "aten/recurrent.h"
+#include "aten/fused/adam.h"
+#include "aten/fused/recurrent.h"
 #include "python/bindings.h"
 
 namespace tarry::python {

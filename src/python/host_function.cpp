@@ -2,12 +2,12 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/device.h"
-#include "aten/host.h"
+#include "aten/device/device.h"
+#include "aten/device/host.h"
 #include "ir/hash.h"
 #include "python/objects.h"
 #include "runtime/metrics.h"
-#include "trace/capture.h"
+#include "trace/tape/capture.h"
 
 namespace tarry::python {
 namespace {
@@ -37,21 +37,21 @@ class HostFunction final : public trace::Signature,
 
   std::vector<at::Tensor> record(const std::vector<at::Tensor>& given) const {
     const aten::OnDevice guard(given.empty() ? aten::index_of() : given[0].get_device());
-    std::vector<trace::Cell*> cells;
+    std::vector<trace::LazyStorage*> lazy_storages;
     std::vector<runtime::Word> words;
     for (size_t i = 0; i < operands.size(); ++i) {
       TORCH_CHECK(Meta::of(given.at(i)) == operand_metas_[i], op_name,
                   " was prepared for other tensors");
-      cells.push_back(&aten::cell_of(given[i]));
+      lazy_storages.push_back(&aten::lazy_storage(given[i]));
       words.push_back(given[i].numel() == 0 ? 0 : given[i].storage_offset());
     }
     std::vector<at::Tensor> made;
     for (const Meta& meta : result_metas_)
-      cells.push_back(&aten::cell_of(made.emplace_back(aten::empty_on_device(meta))));
+      lazy_storages.push_back(&aten::lazy_storage(made.emplace_back(aten::empty_on_device(meta))));
     const trace::Capture* capture = trace::Capture::current();
     const bool is_placed = capture != nullptr && capture->site != trace::kNoSite;
     ++runtime::counter(op_name);
-    aten::tracer().record({shared_from_this(), cells, words,
+    aten::tracer().record({shared_from_this(), lazy_storages, words,
                            is_placed ? capture->site : aten::tracer().frontend().current_site()});
     return made;
   }

@@ -2,9 +2,9 @@
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/device.h"
-#include "aten/generator.h"
-#include "aten/storage.h"
+#include "aten/device/device.h"
+#include "aten/device/generator.h"
+#include "aten/device/storage.h"
 #include "python/bindings.h"
 #include "runtime/metrics.h"
 #include "runtime/pool.h"
@@ -45,7 +45,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("wait", [] { without_gil([] { tracer().wait(); }); });
   module.def("failures", [] { return trace::Job::failures.load(); });
   module.def("is_lost", [](const at::Tensor& x) {
-    return aten::on_device(x) && tracer().is_lost(aten::cell_of(x));
+    return aten::on_device(x) && tracer().is_lost(aten::lazy_storage(x));
   });
   module.def("device_count", [] { return tracer().device_count(); });
   module.def("end_optimizer_step",
@@ -55,10 +55,10 @@ PYBIND11_MODULE(_C, module) {
       py::arg("name"), py::arg("by") = 1);
   module.def("is_eager", [] { return tracer().eager.load(); });
   module.def("is_pending", [](const at::Tensor& x) {
-    const trace::Cell& cell = aten::cell_of(x);
+    const trace::LazyStorage& storage = aten::lazy_storage(x);
     bool pending = false;
-    tracer().with_lock([&](const trace::Tape& tape, auto&) { pending = tape.is_pending(cell); },
-                       cell.device);
+    tracer().with_lock([&](const trace::Tape& tape, auto&) { pending = tape.is_pending(storage); },
+                       storage.device);
     return pending;
   });
   module.def("set_eager", [](bool eager) { tracer().eager = eager; });

@@ -1,6 +1,6 @@
 #include <pybind11/stl.h>
 
-#include "aten/device.h"
+#include "aten/device/device.h"
 #include "python/bindings.h"
 
 namespace tarry::python {

@@ -3,14 +3,13 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include "aten/decomposer.h"
-#include "aten/device.h"
-#include "aten/replay.h"
-#include "cpu/reductions.h"
+#include "aten/device/device.h"
+#include "aten/record/decomposer.h"
+#include "aten/record/replay.h"
 #include "ir/hash.h"
 #include "python/bindings.h"
 #include "runtime/lru.h"
-#include "trace/capture.h"
+#include "trace/tape/capture.h"
 
 namespace tarry::python {
 namespace {
@@ -18,7 +17,7 @@ namespace {
 // Its state belongs to the GIL.
 class Replayer {
  public:
-  static constexpr size_t kMostLayouts = 256;
+  static constexpr size_t kMaxLayouts = 256;
 
   Replayer(py::object trace, std::string name, int device, std::vector<bool> on_host, bool absolute)
       : trace_(std::move(trace)),
@@ -133,7 +132,7 @@ class Replayer {
     ir::Sizes sizes = first_sizes_.value_or(ir::Sizes::Fixed);
     for (const py::handle x : arguments) {
       if (!PyLong_CheckExact(x.ptr())) continue;
-      const bool tiny = x > py::int_(1) && x <= py::int_(cpu::kTinyExtent);
+      const bool tiny = x > py::int_(1) && x <= py::int_(ir::kTinyExtent);
       sizes = std::max(sizes, tiny ? ir::Sizes::VaryingAndTiny : ir::Sizes::Varying);
     }
     if (!first_sizes_) first_sizes_ = sizes;
@@ -146,7 +145,7 @@ class Replayer {
   std::vector<bool> on_host_;
   bool absolute_;
   std::optional<ir::Sizes> first_sizes_;
-  runtime::Lru<std::vector<int64_t>, std::shared_ptr<Captured>, WordsHash> captures_{kMostLayouts};
+  runtime::Lru<std::vector<int64_t>, std::shared_ptr<Captured>, WordsHash> captures_{kMaxLayouts};
 };
 
 std::vector<at::Tensor> decompose(const c10::OperatorHandle& op,
@@ -157,7 +156,7 @@ std::vector<at::Tensor> decompose(const c10::OperatorHandle& op,
   py::object results;
   try {
     const c10::OperatorName& name = op.operator_name();
-    results = py::module_::import("tarry._decompositions")
+    results = py::module_::import("_tarry.torch_internals.decompositions")
                   .attr("run")(name.name, name.overload_name, given);
   } catch (const py::error_already_set& error) {
     if (error.matches(PyExc_Exception)) throw;

@@ -1,7 +1,7 @@
 // Choosing the backend, and the folder for compiled code.
 #include <pybind11/stl.h>
 
-#include "aten/device.h"
+#include "aten/install.h"
 #include "pjrt/backend.h"
 #include "python/bindings.h"
 

@@ -11,7 +11,7 @@
 namespace tarry::runtime {
 namespace {
 
-constexpr size_t kMostEntries = 64;
+constexpr size_t kMaxEntries = 64;
 
 // Nothing is allocated from the pool, or given back to it, under this lock.
 struct Registry {
@@ -27,7 +27,7 @@ Registry& registry() { return singleton<Registry>(); }
 Derivatives::Entry* Derivatives::entry_for(const Key& key) {
   const auto known = std::ranges::find(entries_, key, &Entry::key);
   if (known != entries_.end()) return &*known;
-  if (entries_.size() == kMostEntries) return nullptr;
+  if (entries_.size() == kMaxEntries) return nullptr;
   registry().listed.insert(this);
   is_listed_ = true;
   return &entries_.emplace_back(Entry{key});
@@ -42,7 +42,7 @@ BufferRef Derivatives::find(const Key& key, size_t bytes,
     if (entry == nullptr) return nullptr;
     if (entry->copy) return entry->copy;
     entry->requests = std::min(entry->requests + 1, kRequests);
-    if (entry->requests < kRequests || all.bytes + bytes > kMostBytes) return nullptr;
+    if (entry->requests < kRequests || all.bytes + bytes > kMaxBytes) return nullptr;
   }
   BufferRef copy;
   try {
@@ -54,7 +54,7 @@ BufferRef Derivatives::find(const Key& key, size_t bytes,
   ++counter("KeptWeights");
   const std::scoped_lock lock(all.mutex);
   Entry* const entry = entry_for(key);
-  if (entry != nullptr && !entry->copy && all.bytes + bytes <= kMostBytes) {
+  if (entry != nullptr && !entry->copy && all.bytes + bytes <= kMaxBytes) {
     entry->copy = copy;
     all.bytes += bytes;
   }

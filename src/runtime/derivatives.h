@@ -16,7 +16,7 @@ class Derivatives {
   using Key = std::vector<int64_t>;
 
   // Of all buffers together.
-  static constexpr size_t kMostBytes = size_t{256} << 20;
+  static constexpr size_t kMaxBytes = size_t{256} << 20;
   // A copy is made when it is asked for this often, since weights in training soon change.
   static constexpr int kRequests = 3;
 

@@ -71,7 +71,7 @@ std::vector<const TracedOp*> GraphTrie::Walk::expected() {
 
 void GraphTrie::Walk::commit() {
   if (knows_end()) return;
-  if (!trie_->limit && trie_->stored_ops_ + departed_.size() > kMostOps) {
+  if (!trie_->limit && trie_->stored_ops_ + departed_.size() > kMaxOps) {
     trie_->only_counted_.insert(hash_);
     return;
   }

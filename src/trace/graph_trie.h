@@ -12,8 +12,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "trace/frontend.h"
-#include "trace/signature.h"
+#include "trace/tape/frontend.h"
+#include "trace/tape/signature.h"
 
 namespace tarry::trace {
 
@@ -36,7 +36,7 @@ class GraphTrie {
 
  public:
   // With no limit to enforce, sequences past this many stored ops are only counted.
-  static constexpr size_t kMostOps = size_t{1} << 18;
+  static constexpr size_t kMaxOps = size_t{1} << 18;
 
   class Walk {
    public:

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "trace/journal.h"
-#include "trace/tape.h"
+#include "trace/tape/tape.h"
 
 namespace tarry::trace {
 

@@ -14,27 +14,27 @@ using runtime::BufferRef;
 class Values {
  public:
   explicit Values(Job& job) : buffers(job.data.size()), job_(job) {
-    const std::scoped_lock lock(Datum::moving);
+    const std::scoped_lock lock(FutureBuffer::moving);
     for (size_t s = 0; s < buffers.size(); ++s) {
-      const std::shared_ptr<Datum>& datum = job.data[s];
-      if (!datum) continue;
+      const std::shared_ptr<FutureBuffer>& future = job.data[s];
+      if (!future) continue;
       buffers[s] =
-          job.wanted[s] || datum.use_count() == 1 ? std::move(datum->buffer) : datum->buffer;
+          job.wanted[s] || future.use_count() == 1 ? std::move(future->buffer) : future->buffer;
     }
   }
   Values(const Values&) = delete;
   Values& operator=(const Values&) = delete;
 
   ~Values() {
-    const std::scoped_lock lock(Datum::moving);
+    const std::scoped_lock lock(FutureBuffer::moving);
     for (size_t s = 0; s < buffers.size(); ++s) {
-      Datum* datum = job_.data[s].get();
+      FutureBuffer* future = job_.data[s].get();
       if (job_.wanted[s]) {
-        if (buffers[s] || !datum->failure) datum->failure = buffers[s] ? nullptr : job_.failure;
-        std::swap(datum->buffer, buffers[s]);
-      } else if (datum != nullptr && !job_.tape->slots()[s].written && buffers[s] &&
+        if (buffers[s] || !future->failure) future->failure = buffers[s] ? nullptr : job_.failure;
+        std::swap(future->buffer, buffers[s]);
+      } else if (future != nullptr && !job_.tape->slots()[s].written && buffers[s] &&
                  !buffers[s]->is_on_host()) {
-        std::swap(datum->buffer, buffers[s]);
+        std::swap(future->buffer, buffers[s]);
       }
     }
   }

@@ -10,7 +10,7 @@ struct Job {
   std::vector<runtime::Word> words;
   std::vector<bool> wanted;
   // By slot: where an input comes from, and where a wanted value goes. Otherwise null.
-  std::vector<std::shared_ptr<Datum>> data;
+  std::vector<std::shared_ptr<FutureBuffer>> data;
   VariantRef variant;  // null to run op by op
   int device = 0;
   bool compiled = false;  // once it has run: whether that was as a program

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "trace/collective.h"
+#include "trace/tape/collective.h"
 
 namespace tarry::trace {
 

@@ -4,7 +4,7 @@
 #include <exception>
 #include <map>
 
-#include "trace/tape.h"
+#include "trace/tape/tape.h"
 
 namespace tarry::trace {
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "trace/debug/recompiles.h"
 #include "trace/program_cache.h"
-#include "trace/recompiles.h"
 
 namespace tarry::trace {
 

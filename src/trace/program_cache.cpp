@@ -43,15 +43,15 @@ VariantRef CachedGraph::covering(const std::vector<bool>& wanted) const {
 }
 
 VariantRef CachedGraph::add(Variant variant) {
-  if (variants.size() == kMostVariants) variants.erase(variants.begin());
+  if (variants.size() == kMaxVariants) variants.erase(variants.begin());
   return variants.emplace_back(std::make_shared<Variant>(std::move(variant)));
 }
 
 CachedGraph& ProgramCache::insert(const GraphKey& key, std::shared_ptr<const Outline> outline) {
   // A stream of shapes that never come again must not fill memory, so a graph takes its small share
   // only once it has been missed twice.
-  constexpr size_t kMostNewGraphs = 256;
-  const size_t least = kMostOps / (repeats(key.hash) ? kMostGraphs : kMostNewGraphs);
+  constexpr size_t kMaxNewGraphs = 256;
+  const size_t least = kMaxOps / (repeats(key.hash) ? kMaxGraphs : kMaxNewGraphs);
   const size_t weight = std::max(outline->ops.size(), least);
   return graphs_.insert(key, {std::move(outline)}, weight);
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/lru.h"
-#include "trace/recompiles.h"
+#include "trace/debug/recompiles.h"
 
 namespace tarry::trace {
 
@@ -35,7 +35,7 @@ struct Variant {
 using VariantRef = std::shared_ptr<const Variant>;
 
 struct CachedGraph {
-  static constexpr size_t kMostVariants = 8;
+  static constexpr size_t kMaxVariants = 8;
 
   // The variant that computes at least the `wanted` slots and least besides, or null.
   VariantRef covering(const std::vector<bool>& wanted) const;
@@ -47,9 +47,9 @@ struct CachedGraph {
 
 class ProgramCache {
  public:
-  // Each graph counts as its ops, and as no fewer than kMostOps / kMostGraphs.
-  static constexpr size_t kMostOps = size_t{1} << 19;
-  static constexpr size_t kMostGraphs = 2048;
+  // Each graph counts as its ops, and as no fewer than kMaxOps / kMaxGraphs.
+  static constexpr size_t kMaxOps = size_t{1} << 19;
+  static constexpr size_t kMaxGraphs = 2048;
 
   CachedGraph* find(const GraphKey& key) { return graphs_.find(key); }
   CachedGraph& insert(const GraphKey& key, std::shared_ptr<const Outline> outline);
@@ -60,8 +60,8 @@ class ProgramCache {
   void clear();
 
  private:
-  runtime::Lru<GraphKey, CachedGraph, GraphKey::Hash> graphs_{kMostOps};
-  runtime::Lru<uint64_t, bool> structures_{4 * kMostGraphs};
+  runtime::Lru<GraphKey, CachedGraph, GraphKey::Hash> graphs_{kMaxOps};
+  runtime::Lru<uint64_t, bool> structures_{4 * kMaxGraphs};
 };
 
 }  // namespace tarry::trace

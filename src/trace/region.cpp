@@ -2,7 +2,7 @@
 
 #include "ir/hash.h"
 #include "ir/text.h"
-#include "trace/describe.h"
+#include "trace/debug/describe.h"
 
 namespace tarry::trace {
 namespace {
@@ -30,7 +30,7 @@ void Region::admit(const Call& call, Frontend& frontend) {
   wiring_ = 0;
   const size_t operands = call.signature->operands.size();
   for (size_t i = 0; i < operands; ++i) {
-    const uint64_t serial = call.cells[i]->serial;
+    const uint64_t serial = call.storages[i]->serial;
     wiring_ = mix(wiring_, 1 + numbers_.try_emplace(serial, numbers_.size()).first->second);
   }
   known_ = walk_.knows(*call.signature, wiring_);
@@ -40,7 +40,7 @@ void Region::admit(const Call& call, Frontend& frontend) {
 }
 
 void Region::advance(const Call& call, Frontend& frontend) {
-  for (const Cell* result : call.cells.subspan(call.signature->operands.size())) {
+  for (const LazyStorage* result : call.storages.subspan(call.signature->operands.size())) {
     numbers_.try_emplace(result->serial, numbers_.size());
   }
   known_ ? walk_.follow(*call.signature, wiring_)

@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "trace/graph_trie.h"
-#include "trace/tape.h"
+#include "trace/tape/tape.h"
 
 namespace tarry::trace {
 

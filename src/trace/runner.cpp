@@ -5,7 +5,7 @@
 #include "ir/text.h"
 #include "runtime/metrics.h"
 #include "trace/interpreter.h"
-#include "trace/lower.h"
+#include "trace/tape/lower.h"
 
 namespace tarry::trace {
 namespace {

@@ -23,7 +23,7 @@ class Runner {
   Runner(Frontend& frontend, const Backends& backends, const Profiler& profiler)
       : frontend_(frontend), backends_(backends), profiler_(profiler) {}
 
-  // Gives the report its program, unless it has one or is to run op by op. Changes no cell.
+  // Gives the report its program, unless it has one or is to run op by op. Changes no storage.
   void prepare(RunReport& report);
   // Whether somebody wants to know how long each step of a program takes.
   bool is_timed() const { return profiler_.is_active() || (observer && observer->wants_times()); }

@@ -5,8 +5,8 @@
 
 #include "ir/text.h"
 #include "runtime/metrics.h"
-#include "trace/capture.h"
-#include "trace/collective.h"
+#include "trace/tape/capture.h"
+#include "trace/tape/collective.h"
 
 namespace tarry::trace {
 
@@ -50,15 +50,15 @@ namespace {
 thread_local std::vector<std::shared_ptr<Region>> open_regions;
 
 // A placeholder has not failed yet.
-bool has_failed(const Lane& lane, const Cell& cell) {
-  return cell.datum && lane.is_done(cell.datum->ticket) && cell.datum->failure;
+bool has_failed(const Stream& stream, const LazyStorage& storage) {
+  return storage.future && stream.is_done(storage.future->ticket) && storage.future->failure;
 }
 
 // The error that it came from goes first, if nobody has had it.
-void require_value(Lane& lane, const Cell& cell) {
-  if (!has_failed(lane, cell)) return;
-  lane.raise_any_failure();
-  throw std::runtime_error("This tensor has no value: " + *cell.datum->failure);
+void require_value(Stream& stream, const LazyStorage& storage) {
+  if (!has_failed(stream, storage)) return;
+  stream.raise_any_failure();
+  throw std::runtime_error("This tensor has no value: " + *storage.future->failure);
 }
 
 BufferRef zeros(int64_t bytes) {
@@ -67,7 +67,7 @@ BufferRef zeros(int64_t bytes) {
   return buffer;
 }
 
-int device_of(const Call& call) { return call.cells.empty() ? 0 : call.cells[0]->device; }
+int device_of(const Call& call) { return call.storages.empty() ? 0 : call.storages[0]->device; }
 
 }  // namespace
 
@@ -78,37 +78,37 @@ Tracer::Tracer(Frontend& frontend, const Backends& backends, const Profiler& pro
       used_(&backends.device != &backends.host),
       runner_(frontend, backends, profiler) {
   for (int device = 0; device < backends.device_count; ++device)
-    lanes_.emplace_back(frontend, device);
+    streams_.emplace_back(frontend, device);
 }
 
 void Tracer::record(const Call& call) {
   if (const Capture* capture = Capture::current()) return capture->tape->append(call);
   const Lock lock(*this);
   used_ = true;
-  Lane& lane = lanes_[device_of(call)];
+  Stream& stream = streams_[device_of(call)];
   const std::vector<std::shared_ptr<Region>>& regions = open_regions;
-  if (regions.empty() &&
-      (lane.tape().entries().size() >= kMostEntries || Cell::orphaned_bytes > kMostOrphanedBytes)) {
-    flush_lanes({Cause::Bound});
+  if (regions.empty() && (stream.tape().entries().size() >= kMaxEntries ||
+                          LazyStorage::orphaned_bytes > kMaxOrphanedBytes)) {
+    flush_streams({Cause::Bound});
   }
   const std::vector<Operand>& operands = call.signature->operands;
   bool revives = false;
   for (size_t i = 0; i < operands.size(); ++i) {
-    const Cell& cell = *call.cells[i];
-    if (!has_failed(lane, cell) || lane.tape().is_pending(cell)) continue;
-    if (!operands[i].overwrites(cell.bytes)) require_value(lane, cell);
+    const LazyStorage& storage = *call.storages[i];
+    if (!has_failed(stream, storage) || stream.tape().is_pending(storage)) continue;
+    if (!operands[i].overwrites(storage.bytes)) require_value(stream, storage);
     revives = true;
   }
-  if (revives) lane.raise_any_failure();
+  if (revives) stream.raise_any_failure();
   for (const auto& region : regions) region->admit(call, frontend_);
   for (const auto& region : regions) region->advance(call, frontend_);
-  for (Cell* cell : call.cells) {
-    if (revives && has_failed(lane, *cell)) cell->datum.reset();
+  for (LazyStorage* storage : call.storages) {
+    if (revives && has_failed(stream, *storage)) storage->future.reset();
   }
-  lane.tape().append(call);
+  stream.tape().append(call);
   if (runner_.observer && !call.signature->fragment && !is_collective(*call.signature))
     runner_.observer->met_unlowered(call.signature->name(), call.site);
-  if (eager && regions.empty()) flush_lane(lane, {Cause::Eager});
+  if (eager && regions.empty()) flush_stream(stream, {Cause::Eager});
 }
 
 void Tracer::note_unlowered(const std::string& op) {
@@ -123,74 +123,75 @@ Trigger Tracer::trigger(Cause cause, std::string_view op) {
 void Tracer::flush(Cause cause) {
   const Lock lock(*this);
   refuse_in_full_graph("a sync");
-  flush_lanes(trigger(cause));
+  flush_streams(trigger(cause));
 }
 
 void Tracer::wait() {
-  for (Lane& lane : lanes_) {
-    if (!disowned_ && !runtime::Queue::is_calling()) lane.wait(lane.last());
+  for (Stream& stream : streams_) {
+    if (!disowned_ && !runtime::Queue::is_calling()) stream.wait(stream.last());
     const Lock lock(*this);
-    lane.raise_any_failure();
+    stream.raise_any_failure();
   }
 }
 
-void Tracer::flush_lanes(const Trigger& trigger) {
-  for (Lane& lane : lanes_) flush_lane(lane, trigger);
+void Tracer::flush_streams(const Trigger& trigger) {
+  for (Stream& stream : streams_) flush_stream(stream, trigger);
 }
 
-void Tracer::flush_lane(Lane& lane, Trigger trigger) {
-  lane.raise_any_failure();
-  if (lane.tape().entries().empty()) return;
-  RunReport report{lane.tape(), lane.tape().live_results(), std::move(trigger)};
-  const auto take = [&] { return lane.take(report.wanted); };
+void Tracer::flush_stream(Stream& stream, Trigger trigger) {
+  stream.raise_any_failure();
+  if (stream.tape().entries().empty()) return;
+  RunReport report{stream.tape(), stream.tape().live_results(), std::move(trigger)};
+  const auto take = [&] { return stream.take(report.wanted); };
   const bool is_useful =
-      lane.tape().has_effects() ||
+      stream.tape().has_effects() ||
       std::find(report.wanted.begin(), report.wanted.end(), true) != report.wanted.end();
-  is_useful ? launch(lane, report, take) : void(take());
+  is_useful ? launch(stream, report, take) : void(take());
 }
 
-void Tracer::launch(Lane& lane, RunReport& report,
+void Tracer::launch(Stream& stream, RunReport& report,
                     const std::function<std::shared_ptr<Job>()>& make_job) {
   runner_.prepare(report);
   const bool timed = runner_.is_timed();
   const bool queued = asynchronous_ && !timed && report.trigger.cause != Cause::Eager;
-  queued ? lane.wait_for_room() : lane.wait(lane.last());
-  lane.raise_any_failure();
+  queued ? stream.wait_for_room() : stream.wait(stream.last());
+  stream.raise_any_failure();
   const std::shared_ptr<Job> job = make_job();
   job->variant = report.variant;
   report.compiled = report.variant != nullptr;
-  if (queued) lane.enqueue(job);
+  if (queued) stream.enqueue(job);
   runner_.finish(report, queued ? nullptr : runner_.execute(*job, report, timed));
 }
 
-void Tracer::replay(const std::shared_ptr<Job>& job, std::span<Cell* const> cells,
+void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
                     RunReport& report) {
   const Lock lock(*this);
   used_ = true;
-  Lane& lane = lanes_[job->device];
-  bool depends = lane.tape().has_effects();
-  for (size_t s = 0; s < cells.size(); ++s) {
-    const Cell* cell = cells[s];
-    depends |=
-        cell != nullptr && (lane.tape().is_pending(*cell) || (job->wanted[s] && cell->slot >= 0));
+  Stream& stream = streams_[job->device];
+  bool depends = stream.tape().has_effects();
+  for (size_t s = 0; s < storages.size(); ++s) {
+    const LazyStorage* storage = storages[s];
+    depends |= storage != nullptr &&
+               (stream.tape().is_pending(*storage) || (job->wanted[s] && storage->slot >= 0));
   }
   if (depends) {
     ++runtime::counter("DynamoSyncInputExecuteTime");
-    flush_lane(lane, {Cause::CompiledInputs});
+    flush_stream(stream, {Cause::CompiledInputs});
   }
-  for (const Cell* cell : cells) {
-    if (cell != nullptr) require_value(lane, *cell);
+  for (const LazyStorage* storage : storages) {
+    if (storage != nullptr) require_value(stream, *storage);
   }
-  launch(lane, report, [&] {
-    for (size_t s = 0; s < cells.size(); ++s) {
-      Cell* cell = cells[s];
-      if (cell == nullptr) continue;
-      if (!cell->datum) {
-        lane.tape().detach(*cell);
+  launch(stream, report, [&] {
+    for (size_t s = 0; s < storages.size(); ++s) {
+      LazyStorage* storage = storages[s];
+      if (storage == nullptr) continue;
+      if (!storage->future) {
+        stream.tape().detach(*storage);
         const bool is_input = job->tape->slots()[s].is_input;
-        cell->datum = std::make_shared<Datum>(is_input ? zeros(cell->bytes) : nullptr);
+        storage->future =
+            std::make_shared<FutureBuffer>(is_input ? zeros(storage->bytes) : nullptr);
       }
-      job->data[s] = cell->datum;
+      job->data[s] = storage->future;
     }
     return job;
   });
@@ -209,60 +210,61 @@ void Tracer::replay_on_host(Job& job, RunReport& report) {
   runner_.finish(report, error);
 }
 
-BufferRef Tracer::value(Cell& cell, std::string_view op, bool to_write) {
+BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write) {
   if (Capture::current() != nullptr) throw CaptureRefused(concat(op, " needs values"));
-  Lane& lane = lanes_[cell.device];
+  Stream& stream = streams_[storage.device];
   // It waits without the lock, so that other threads can record and dump meanwhile.
-  for (Lane::Ticket ticket = 0;; lane.wait(ticket)) {
+  for (Stream::Ticket ticket = 0;; stream.wait(ticket)) {
     const Lock lock(*this);
     refuse_in_full_graph(op);
-    lane.raise_any_failure();
-    if (lane.tape().is_pending(cell) || lane.tape().has_effects() || (to_write && cell.slot >= 0))
-      flush_lane(lane, trigger(Cause::Read, op));
-    ticket = to_write ? lane.last() : lane.ticket_for(cell.datum.get());
-    if (!lane.is_done(ticket)) continue;
-    lane.raise_any_failure();
-    require_value(lane, cell);
-    if (!cell.datum) {
-      lane.tape().detach(cell);
-      cell.datum = std::make_shared<Datum>(zeros(cell.bytes));
+    stream.raise_any_failure();
+    if (stream.tape().is_pending(storage) || stream.tape().has_effects() ||
+        (to_write && storage.slot >= 0))
+      flush_stream(stream, trigger(Cause::Read, op));
+    ticket = to_write ? stream.last() : stream.ticket_for(storage.future.get());
+    if (!stream.is_done(ticket)) continue;
+    stream.raise_any_failure();
+    require_value(stream, storage);
+    if (!storage.future) {
+      stream.tape().detach(storage);
+      storage.future = std::make_shared<FutureBuffer>(zeros(storage.bytes));
     }
-    if (to_write) runtime::make_exclusive(cell.datum->buffer);
-    const std::scoped_lock moving(Datum::moving);
-    return cell.datum->buffer;
+    if (to_write) runtime::make_exclusive(storage.future->buffer);
+    const std::scoped_lock moving(FutureBuffer::moving);
+    return storage.future->buffer;
   }
 }
 
-void Tracer::assign(Cell& cell, BufferRef buffer) {
-  auto datum = std::make_shared<Datum>(std::move(buffer));
+void Tracer::assign(LazyStorage& storage, BufferRef buffer) {
+  auto future = std::make_shared<FutureBuffer>(std::move(buffer));
   if (Capture::current() != nullptr) {
-    if (cell.slot >= 0) throw CaptureRefused("a copy from the host replaces a captured tensor");
-    cell.datum = std::move(datum);
+    if (storage.slot >= 0) throw CaptureRefused("a copy from the host replaces a captured tensor");
+    storage.future = std::move(future);
     return;
   }
   const Lock lock(*this);
   used_ = true;
-  lanes_[cell.device].tape().detach(cell);
-  cell.datum = std::move(datum);
+  streams_[storage.device].tape().detach(storage);
+  storage.future = std::move(future);
 }
 
-bool Tracer::has_value(const Cell& cell) {
+bool Tracer::has_value(const LazyStorage& storage) {
   if (const Capture* capture = Capture::current())
-    return cell.datum || capture->tape->is_pending(cell);
+    return storage.future || capture->tape->is_pending(storage);
   const Lock lock(*this);
-  return cell.datum || lanes_[cell.device].tape().is_pending(cell);
+  return storage.future || streams_[storage.device].tape().is_pending(storage);
 }
 
-bool Tracer::is_lost(const Cell& cell) {
+bool Tracer::is_lost(const LazyStorage& storage) {
   if (Capture::current() != nullptr) return false;
   const Lock lock(*this);
-  return has_failed(lanes_[cell.device], cell);
+  return has_failed(streams_[storage.device], storage);
 }
 
 void Tracer::enter(const std::shared_ptr<Region>& region) {
   const Lock lock(*this);
   if (open_regions.empty() && region->flushes)
-    flush_lanes({Cause::RegionEntry, {}, region->name + "_clear_pending"});
+    flush_streams({Cause::RegionEntry, {}, region->name + "_clear_pending"});
   open_regions.push_back(region);
 }
 
@@ -270,7 +272,7 @@ void Tracer::leave(Region& region, bool succeeded) {
   std::erase_if(open_regions, [&](const auto& open) { return open.get() == &region; });
   const Lock lock(*this);
   // As in eager, what ran before an exception has taken effect.
-  if (open_regions.empty() && region.flushes) flush_lanes({Cause::RegionExit, {}, region.name});
+  if (open_regions.empty() && region.flushes) flush_streams({Cause::RegionExit, {}, region.name});
   if (!succeeded) return;
   region.admit_end(frontend_);
   region.commit();
@@ -296,7 +298,7 @@ void Tracer::refuse_in_full_graph(std::string_view op) {
 
 void Tracer::with_lock(const std::function<void(const Tape&, Runner&)>& work, int device) {
   const Lock lock(*this);
-  work(lanes_.at(device).tape(), runner_);
+  work(streams_.at(device).tape(), runner_);
 }
 
 }  // namespace tarry::trace

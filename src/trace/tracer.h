@@ -9,22 +9,22 @@
 #include <string_view>
 #include <thread>
 
-#include "trace/lane.h"
 #include "trace/region.h"
 #include "trace/runner.h"
+#include "trace/stream.h"
 
 namespace tarry::trace {
 
 class Tracer {
  public:
   // Past either bound, the next op outside a region first runs what is pending.
-  static constexpr size_t kMostEntries = size_t{1} << 15;
-  static constexpr int64_t kMostOrphanedBytes = int64_t{512} << 20;
+  static constexpr size_t kMaxEntries = size_t{1} << 15;
+  static constexpr int64_t kMaxOrphanedBytes = int64_t{512} << 20;
 
   Tracer(Frontend& frontend, const Backends& backends, const Profiler& profiler);
 
   Frontend& frontend() const { return frontend_; }
-  int device_count() const { return static_cast<int>(lanes_.size()); }
+  int device_count() const { return static_cast<int>(streams_.size()); }
 
   void record(const Call& call);
   // Tells the observer of an op that runs at once.
@@ -34,22 +34,23 @@ class Tracer {
   // Waits for the programs that are queued, and raises any failure of theirs.
   void wait();
 
-  // The cell's value, for `op`, wherever it is.
-  runtime::BufferRef value(Cell& cell, std::string_view op, bool to_write = false);
+  // The storage's value, for `op`, wherever it is.
+  runtime::BufferRef value(LazyStorage& storage, std::string_view op, bool to_write = false);
   // Likewise, on the host. If `to_write`, nobody else has the buffer, and no pending op needs it.
-  runtime::BufferRef read(Cell& cell, std::string_view op, bool to_write = false) {
-    return runtime::on_host(value(cell, op, to_write));
+  runtime::BufferRef read(LazyStorage& storage, std::string_view op, bool to_write = false) {
+    return runtime::on_host(value(storage, op, to_write));
   }
-  // Gives the cell a value, and records nothing.
-  void assign(Cell& cell, runtime::BufferRef buffer);
-  // False for a cell that nothing has written or is going to.
-  bool has_value(const Cell& cell);
+  // Gives the storage a value, and records nothing.
+  void assign(LazyStorage& storage, runtime::BufferRef buffer);
+  // False for a storage that nothing has written or is going to.
+  bool has_value(const LazyStorage& storage);
   // Whether it was to be computed by or after an op that failed.
-  bool is_lost(const Cell& cell);
+  bool is_lost(const LazyStorage& storage);
 
-  // Runs a captured tape, whose `data` is still to be taken from the `cells`, by slot. Pending work
-  // runs first only if it has to. The report keeps the program for next time.
-  void replay(const std::shared_ptr<Job>& job, std::span<Cell* const> cells, RunReport& report);
+  // Runs a captured tape, whose `data` is still to be taken from the `storages`, by slot. Pending
+  // work runs first only if it has to. The report keeps the program for next time.
+  void replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
+              RunReport& report);
   // The same for a job whose data is the host's. Threads can do this at once.
   void replay_on_host(Job& job, RunReport& report);
 
@@ -73,10 +74,11 @@ class Tracer {
   class Lock;
 
   void refuse_in_full_graph(std::string_view op);
-  void flush_lanes(const Trigger& trigger);
-  void flush_lane(Lane& lane, Trigger trigger);
+  void flush_streams(const Trigger& trigger);
+  void flush_stream(Stream& stream, Trigger trigger);
   // `make_job` is called once nothing can interrupt.
-  void launch(Lane& lane, RunReport& report, const std::function<std::shared_ptr<Job>()>& make_job);
+  void launch(Stream& stream, RunReport& report,
+              const std::function<std::shared_ptr<Job>()>& make_job);
   static Trigger trigger(Cause cause, std::string_view op = {});
 
   Frontend& frontend_;
@@ -85,7 +87,7 @@ class Tracer {
   std::atomic<std::thread::id> owner_;
   bool used_;
   bool disowned_ = false;
-  std::deque<Lane> lanes_;
+  std::deque<Stream> streams_;
   Runner runner_;
 };
 

@@ -13,7 +13,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.spmd as xs
-from tarry._native import C
+from _tarry.native import C
 from torch_xla import stablehlo
 from torch_xla.amp import autocast, syncfree
 from torch_xla.core.dynamo_bridge import extract_compiled_graph
@@ -160,19 +160,19 @@ def test_checkpointing_keeps_gradients_and_saves_memory(reentrant):
     assert saving < plain / 2
 
 
-class LastProgram(tarry._observers.Observer):
+class LastProgram(tarry._device.observers.Observer):
     wants_times = True
 
     def __enter__(self):
         C.set_jit_mode(C.JitMode.always)
-        tarry._observers.everyone.add(self)
+        tarry._device.observers.everyone.add(self)
         return self
 
     def ran(self, run):
         self.temporaries, self.kernels = run.memory()[3], [step[0] for step in run.steps()]
 
     def __exit__(self, *exception):
-        tarry._observers.everyone.remove(self)
+        tarry._device.observers.everyone.remove(self)
         C.set_jit_mode(C.JitMode.auto)
 
 

@@ -12,7 +12,7 @@ from torch.testing._internal.common_device_type import precisionOverride, tolera
 from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tarry._native import C
+from _tarry.native import C
 
 DTYPES = {
     name: getattr(torch, name)

@@ -8,7 +8,7 @@ import checks
 import torch
 
 import tarry
-from tarry._native import C
+from _tarry.native import C
 
 
 def outcome(check, entry):

@@ -34,7 +34,7 @@ TEST(Derivatives, GoWhenTheSourceMayChange) {
 }
 
 TEST(Derivatives, ShareOneBudget) {
-  constexpr size_t kMoreThanHalf = Derivatives::kMostBytes / 2 + 1;
+  constexpr size_t kMoreThanHalf = Derivatives::kMaxBytes / 2 + 1;
   BufferRef first = allocate(8);
   const BufferRef second = allocate(8);
   EXPECT_TRUE(ask(first, Derivatives::kRequests, kMoreThanHalf));

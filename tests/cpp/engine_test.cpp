@@ -1,7 +1,7 @@
 // Fusion and the memory plan. The Python tests run the kernels.
-#include "cpu/kernel.h"
-#include "cpu/memory_plan.h"
-#include "cpu/reductions.h"
+#include "cpu/fusion/kernel.h"
+#include "cpu/fusion/memory_plan.h"
+#include "cpu/passes/reductions.h"
 #include "support.h"
 
 namespace tarry::cpu {

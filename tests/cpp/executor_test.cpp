@@ -41,19 +41,19 @@ class ExecutorTest : public testing::Test {
     tracer_.with_lock([](const Tape&, Runner& runner) { runner.jit_mode = JitMode::Never; });
   }
 
-  std::shared_ptr<Cell> zero(int device = 0) {
-    auto cell = std::make_shared<Cell>(1, device);
+  std::shared_ptr<LazyStorage> zero(int device = 0) {
+    auto storage = std::make_shared<LazyStorage>(1, device);
     const std::byte value{0};
-    tracer_.assign(*cell, runtime::copy_of(&value, 1));
-    return cell;
+    tracer_.assign(*storage, runtime::copy_of(&value, 1));
+    return storage;
   }
 
-  void add(const std::shared_ptr<Cell>& cell, Word n) {
-    tracer_.record({add_, std::array{cell.get()}, std::array<Word, 2>{0, n}});
+  void add(const std::shared_ptr<LazyStorage>& storage, Word n) {
+    tracer_.record({add_, std::array{storage.get()}, std::array<Word, 2>{0, n}});
   }
 
-  int read(const std::shared_ptr<Cell>& cell) {
-    return static_cast<int>(*tracer_.read(*cell, "read")->data());
+  int read(const std::shared_ptr<LazyStorage>& storage) {
+    return static_cast<int>(*tracer_.read(*storage, "read")->data());
   }
 
   Silent silent_;
@@ -65,12 +65,12 @@ TEST_F(ExecutorTest, ThreadsShareTheDevices) {
   std::vector<std::jthread> threads;
   for (int t = 0; t < 8; ++t) {
     threads.emplace_back([this, t] {
-      const auto cell = zero(t % 2);
+      const auto storage = zero(t % 2);
       for (int i = 1; i <= 200; ++i) {
-        add(cell, 1);
+        add(storage, 1);
         if (i % 3 == 0) tracer_.flush();
         if (i % 7 == 0) {
-          EXPECT_EQ(read(cell), i);
+          EXPECT_EQ(read(storage), i);
         }
       }
     });
@@ -78,25 +78,25 @@ TEST_F(ExecutorTest, ThreadsShareTheDevices) {
 }
 
 TEST_F(ExecutorTest, AValueThatWasReadIsNotOverwritten) {
-  const auto cell = zero();
-  const runtime::BufferRef before = tracer_.read(*cell, "read");
-  add(cell, 3);
-  EXPECT_EQ(read(cell), 3);
+  const auto storage = zero();
+  const runtime::BufferRef before = tracer_.read(*storage, "read");
+  add(storage, 3);
+  EXPECT_EQ(read(storage), 3);
   EXPECT_EQ(*before->data(), std::byte{0});
 }
 
 TEST_F(ExecutorTest, AFailureIsRaisedOnceAndStopsWhatCameAfter) {
-  const auto cell = zero();
+  const auto storage = zero();
   const auto steps = [&] {
     for (Word n : {2, -1, 10, 20}) {
-      add(cell, n);
+      add(storage, n);
       tracer_.flush();
     }
     tracer_.wait();
   };
   EXPECT_THROW(steps(), std::invalid_argument);
-  add(cell, 1);
-  EXPECT_EQ(read(cell), 3);
+  add(storage, 1);
+  EXPECT_EQ(read(storage), 3);
 }
 
 }  // namespace

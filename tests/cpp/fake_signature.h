@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "trace/signature.h"
+#include "trace/tape/signature.h"
 
 namespace tarry::trace {
 

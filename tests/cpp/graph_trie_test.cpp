@@ -67,7 +67,7 @@ TEST_F(GraphTrieTest, OverlappingWalksAgreeWithASetOfStrings) {
 }
 
 TEST_F(GraphTrieTest, WithoutALimitLongHistoriesAreOnlyCounted) {
-  const std::string tail(GraphTrie::kMostOps / 2 - 1, 'z');
+  const std::string tail(GraphTrie::kMaxOps / 2 - 1, 'z');
   for (const char* head : {"a", "b", "c", "d", "c"}) walk(head + tail).commit();
   EXPECT_EQ(trie_.graphs(), 4);
   EXPECT_EQ(trie_.nodes(), 3);

@@ -1,4 +1,4 @@
-#include "cpu/layouts.h"
+#include "cpu/passes/layouts.h"
 
 #include "ir/library.h"
 #include "support.h"

@@ -1,10 +1,10 @@
 #include <gtest/gtest.h>
 
+#include "ir/philox.h"
 #include "runtime/buffer.h"
 #include "runtime/free_list.h"
 #include "runtime/lru.h"
 #include "runtime/metrics.h"
-#include "runtime/philox.h"
 #include "runtime/pool.h"
 
 namespace tarry::runtime {

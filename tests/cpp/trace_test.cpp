@@ -11,27 +11,28 @@ namespace {
 
 class TraceTest : public testing::Test {
  protected:
-  static std::shared_ptr<Cell> zero() {
-    auto cell = std::make_shared<Cell>(1);
-    cell->datum = std::make_shared<Datum>(runtime::allocate(1));
-    *cell->datum->buffer->data() = std::byte{0};
-    return cell;
+  static std::shared_ptr<LazyStorage> zero() {
+    auto storage = std::make_shared<LazyStorage>(1);
+    storage->future = std::make_shared<FutureBuffer>(runtime::allocate(1));
+    *storage->future->buffer->data() = std::byte{0};
+    return storage;
   }
 
-  void add(const std::shared_ptr<Cell>& cell, Word n) {
-    tape_.append({add_, std::array{cell.get()}, std::array<Word, 2>{0, n}, static_cast<Site>(n)});
+  void add(const std::shared_ptr<LazyStorage>& storage, Word n) {
+    tape_.append(
+        {add_, std::array{storage.get()}, std::array<Word, 2>{0, n}, static_cast<Site>(n)});
   }
 
   GraphKey take_key() {
     GraphKey key(tape_);
-    tape_.release_cells();
+    tape_.release_storages();
     tape_ = {};
     return key;
   }
 
   SignatureRef add_ = std::make_shared<AddByte>();
-  std::shared_ptr<Cell> x_ = zero();
-  std::shared_ptr<Cell> y_ = zero();
+  std::shared_ptr<LazyStorage> x_ = zero();
+  std::shared_ptr<LazyStorage> y_ = zero();
   Tape tape_;
 };
 
@@ -58,7 +59,7 @@ TEST_F(TraceTest, AFailureStopsLaterUpdates) {
   add(x_, 5);
   add(y_, -1);
   add(x_, 5);
-  std::vector values{x_->datum->buffer, y_->datum->buffer};
+  std::vector values{x_->future->buffer, y_->future->buffer};
   const auto failure = interpret({tape_, tape_.words(), tape_.live_results(), values});
   ASSERT_TRUE(failure.has_value());
   EXPECT_EQ(failure->site, -1);

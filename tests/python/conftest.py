@@ -12,8 +12,8 @@ _CACHE = tempfile.TemporaryDirectory(prefix="tarry-tests-")
 os.environ["TARRY_CACHE_DIR"] = _CACHE.name
 
 import tarry  # noqa: E402
-from tarry import _cache  # noqa: E402
-from tarry._native import C  # noqa: E402
+from _tarry import cache  # noqa: E402
+from _tarry.native import C  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -46,9 +46,9 @@ def jit(request):
 @pytest.fixture
 def empty_caches(tmp_path_factory):
     C.clear_caches()
-    _cache.use(tmp_path_factory.mktemp("cache"))
+    cache.use(tmp_path_factory.mktemp("cache"))
     yield
-    _cache.use(_CACHE.name)
+    cache.use(_CACHE.name)
 
 
 @pytest.fixture(scope="session")

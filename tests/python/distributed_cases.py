@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import tarry
-from tarry._native import C
+from _tarry.native import C
 
 CASES = Cases()
 Op = dist.ReduceOp

@@ -14,11 +14,11 @@ import warnings
 import torch
 
 import tarry
-from tarry._native import C
+from _tarry.native import C
 
 DTYPES = [torch.float32] * 4 + [torch.float64, torch.int64, torch.int32, torch.bfloat16]
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 17, 33, 64, 130]
-MOST_ELEMENTS = 300_000
+MAX_ELEMENTS = 300_000
 
 
 def data(shape, dtype, low, high, seed, device):
@@ -79,7 +79,7 @@ class Program:
 
     def fresh(self):
         shape = self.random.choices(SIZES, k=self.random.randint(0, 4))
-        while math.prod(shape) > MOST_ELEMENTS // 8:
+        while math.prod(shape) > MAX_ELEMENTS // 8:
             shape.pop()
         return self.data(shape, self.random.choice(DTYPES))
 
@@ -111,7 +111,7 @@ class Program:
             f"reshape({list(t.shape)[::-1]})",
             "contiguous()",
         ]
-        if t.numel() * 5 < MOST_ELEMENTS and t.dim() < 5:
+        if t.numel() * 5 < MAX_ELEMENTS and t.dim() < 5:
             options.append(f"unsqueeze({dim}).expand({[*t.shape[:dim], 5, *t.shape[dim:]]})")
             options.append(f"unfold({dim}, {min(size, 3)}, {r.randint(1, 2)})")
         if t.dim() > 1:
@@ -177,7 +177,7 @@ class Program:
                 self.execute(f"{target}.copy_(-{source})")
 
     def index(self, x, dim, size):
-        if self[x].numel() * 2 > MOST_ELEMENTS:
+        if self[x].numel() * 2 > MAX_ELEMENTS:
             return
         i = self.data([self.random.randint(1, size + 1)], torch.int64, 0, size)
         self.names.remove(i)
@@ -195,7 +195,7 @@ class Program:
 
     def matmul(self, x, dim, size):
         columns = self.random.choice(SIZES)
-        if self[x].numel() // size * columns < MOST_ELEMENTS:
+        if self[x].numel() // size * columns < MAX_ELEMENTS:
             transposed = self.random.random() < 0.5
             w = self.data([columns, size] if transposed else [size, columns], torch.float32)
             self.define(f"({x}.float().movedim({dim}, -1) @ {w}{'.T' * transposed}) % 7")

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from _tarry.native import C
 from tarry import metrics
-from tarry._native import C
 
 ON_XLA = os.environ.get("TARRY_BACKEND") == "pjrt"
 ASYNCHRONOUS = ON_XLA or os.environ.get("TARRY_ASYNC") == "1"

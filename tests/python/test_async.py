@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from support import ASYNCHRONOUS, assert_same
 
 import tarry
-from tarry._dumps import FORMATS, GraphLog
-from tarry._observers import everyone
+from tarry._debug.dumps import FORMATS, GraphLog
+from tarry._device.observers import everyone
 
 pytestmark = pytest.mark.skipif(not ASYNCHRONOUS, reason="needs TARRY_ASYNC=1 or PJRT")
 gate = threading.Event()

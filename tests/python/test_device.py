@@ -7,7 +7,7 @@ import torch
 from support import assert_same, check, executions, unlowered
 
 import tarry
-from tarry._native import C
+from _tarry.native import C
 
 DRAWS = {
     "rand": lambda: torch.rand(50, 2000, device="xla"),

@@ -21,7 +21,7 @@ from support import (
 from torch.utils._pytree import tree_leaves
 
 import tarry
-from tarry._observers import Observer, everyone
+from tarry._device.observers import Observer, everyone
 
 X = torch.arange(12.0).view(3, 4)
 

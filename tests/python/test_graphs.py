@@ -5,7 +5,7 @@ import torch
 from support import assert_same, count, executions, unlowered
 
 import tarry
-from tarry._native import C
+from _tarry.native import C
 
 pytestmark = pytest.mark.usefixtures("empty_caches")
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from support import ON_XLA, count
 
 import tarry
-from tarry._native import C
+from _tarry.native import C
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Tarry keeps recompiling"),

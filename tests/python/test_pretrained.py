@@ -8,7 +8,7 @@ import transformers as hf
 from support import run_python
 
 import tarry
-from tarry._native import C
+from _tarry.native import C
 
 TEXTS = ["A lazy compiler waits.", "Nothing runs until somebody reads a value, and then all of it."]
 

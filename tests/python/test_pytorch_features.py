@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import tarry
-from tarry._observers import Observer, everyone
+from tarry._device.observers import Observer, everyone
 
 X = torch.randn(6, 8)
 

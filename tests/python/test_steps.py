@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import tarry
-from tarry import _closures
+from tarry._device import closures
 
 Pair = collections.namedtuple("Pair", "x name")
 
@@ -101,7 +101,7 @@ def test_an_asynchronous_closure_cuts_no_graph():
     tarry.sync()
     x = x.index_select(0, x.long())
     may_read.set()
-    _closures.background().wait()
+    closures.background().wait()
     assert (seen, executions()) == ([[0, 1, 2]], 1)
 
 
@@ -109,14 +109,14 @@ def test_an_asynchronous_closures_error_comes_back_once():
     seen = []
     tarry.add_step_closure(lambda: 1 / 0, run_async=True)
     tarry.sync()
-    _closures.background().wait()
+    closures.background().wait()
     tarry.add_step_closure(seen.append, [1], run_async=True)
     with pytest.raises(RuntimeError, match="previously raised exception") as raised:
         tarry.sync()
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
     tarry.add_step_closure(seen.append, [2], run_async=True)
     tarry.sync()
-    _closures.background().wait()
+    closures.background().wait()
     assert seen == [2]
 
 

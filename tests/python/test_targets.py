@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import run_python
 
-from tarry._jit import Compiler
+from _tarry.jit import Compiler
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the levels are x86's")

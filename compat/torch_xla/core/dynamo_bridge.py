@@ -8,8 +8,8 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from tarry._dynamo import compile_graph
-from tarry._dynamo_free import hidden_from_dynamo
+from _tarry.backend import compile_graph
+from _tarry.torch_internals.frames import hidden_from_dynamo
 from torch_xla._unsupported import absent_names
 
 __getattr__ = absent_names(__name__)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import tarry
-from tarry import _device_module, _steps, add_step_closure
-from tarry._device_module import Device
-from tarry._dynamo_free import hidden_from_dynamo
-from tarry._native import C
+from _tarry.native import C
+from _tarry.torch_internals.frames import hidden_from_dynamo
+from tarry import add_step_closure
+from tarry._device import device_module, steps
+from tarry._device.device_module import Device
 from torch_xla import _XLAC, _top_level, runtime, stablehlo
 from torch_xla._collectives import (
     REDUCE_AND,
@@ -119,7 +120,7 @@ def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
 
 def set_replication(device: Device, devices: Sequence[Device]) -> None:
     """Make `device` the current one. The replicas are the launched processes, in any case."""
-    _device_module.set_device(device)
+    device_module.set_device(device)
     # Accelerate reads this next. Without it no process is the main one, and Trainer logs nothing.
     os.environ.setdefault("LOCAL_RANK", str(runtime.local_ordinal()))
 
@@ -176,7 +177,7 @@ def optimizer_step(
     pin_layout: bool = True,
 ) -> Any:
     reduce_gradients(optimizer, groups)
-    _steps.leave_open_next_step_of(optimizer)
+    steps.leave_open_next_step_of(optimizer)
     result = optimizer.step(**(optimizer_args or {}))
     if barrier:
         _top_level.sync()
@@ -204,18 +205,18 @@ def do_on_ordinals(
 
 def get_memory_info(device: Device = None) -> dict[str, int]:
     """The bytes of live tensors, and the host's memory for a limit."""
-    index = _device_module.index_of(device)
+    index = device_module.index_of(device)
     return {
-        "bytes_used": _device_module.memory_allocated(index),
+        "bytes_used": device_module.memory_allocated(index),
         "bytes_limit": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        "peak_bytes_used": _device_module.max_memory_allocated(index),
+        "peak_bytes_used": device_module.max_memory_allocated(index),
     }
 
 
 def get_stablehlo(tensors: Sequence[Tensor] | None = None) -> str:
     """Return the pending graph of `tensors`, or of every live tensor."""
     if tensors is None or len(tensors) == 0:
-        return C.live_stablehlo(_device_module.current_device())
+        return C.live_stablehlo(device_module.current_device())
     return tarry.dump(tensors, "stablehlo")
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from _tarry.native import C
 from tarry import metrics
-from tarry._native import C
 
 _SHORT_COUNTERS = ("CachedCompile", "MarkStep", "DynamoSyncInputExecuteTime")
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")

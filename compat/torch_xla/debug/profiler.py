@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
 
-from tarry import _steps
+from tarry._device import steps
 from torch_xla._unsupported import absent_names
 
 P = ParamSpec("P")
@@ -51,7 +51,7 @@ class StepTrace(Trace):
     def __exit__(self, *exception: Any) -> None:
         try:
             set_tracer_marked_step(True)
-            _steps.sync_because("torch_xla.sync when exiting a profiler StepTrace region")
+            steps.sync_because("torch_xla.sync when exiting a profiler StepTrace region")
         finally:
             super().__exit__(*exception)
 

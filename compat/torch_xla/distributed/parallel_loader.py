@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 import tarry
-from tarry import _steps
+from tarry._device import steps
 from torch_xla.debug import profiler
 
 Device = torch.device | str
@@ -100,13 +100,13 @@ class ParallelLoader:
         )
         self._shares = [_Share(self) for _ in devices]
         self._loaders = {
-            _steps.resolved(device): MpDeviceLoader(share, device, *args, **kwargs)
+            steps.resolved(device): MpDeviceLoader(share, device, *args, **kwargs)
             for device, share in zip(devices, self._shares, strict=True)
         }
         self._passes: dict[torch.device, Iterator[Any]] = {}
 
     def per_device_loader(self, device: Device) -> Iterator[Any]:
-        if (device := _steps.resolved(device)) not in self._loaders:
+        if (device := steps.resolved(device)) not in self._loaders:
             raise ValueError(f"{device} is not one of this loader's devices")
         if device not in self._passes:
             self._passes[device] = iter(self._loaders[device])

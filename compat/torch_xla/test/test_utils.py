@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tarry._native import C
+from _tarry.native import C
 from torch_xla import runtime
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tarry._native import C
-from tarry._nested import rewritten
+from _tarry.native import C
+from tarry._device.nested import rewritten
 from torch_xla._transfers import is_plain_xla_tensor
 from torch_xla.core.xla_model import is_master_ordinal
 

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tarry._nested import rewritten
+from tarry._device.nested import rewritten
 from torch_xla._unsupported import absent_names
 
 __getattr__ = absent_names(

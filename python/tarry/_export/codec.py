@@ -10,9 +10,9 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils import _pytree as pytree
 
+from _tarry.graph import control
+from _tarry.graph.nodes import Graph, Layout, Node, Ref
 from tarry._export.model import Size, TensorInput, ValueInput
-from tarry._graph import control
-from tarry._graph.nodes import Graph, Layout, Node, Ref
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor not_"
 _OPERATORS += " lshift rshift getitem"

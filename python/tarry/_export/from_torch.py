@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from _tarry.graph import from_fx
+from _tarry.graph.nodes import Graph, Node, Ref, mapped
 from tarry._export import conditions
 from tarry._export.model import Model, Size, State, TensorInput, ValueInput
 from tarry._export.program import Exported
-from tarry._graph import from_fx
-from tarry._graph.nodes import Graph, Node, Ref, mapped
 
 _KINDS = {
     InputKind.PARAMETER: "parameter",

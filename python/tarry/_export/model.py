@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from _tarry.graph.nodes import Graph
 from tarry._export import conditions
-from tarry._graph.nodes import Graph
 
 
 @dataclass(frozen=True)

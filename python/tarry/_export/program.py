@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from tarry._dynamo_free import hidden_from_dynamo
+from _tarry.graph.function import CPU, Function, Refused
+from _tarry.torch_internals.frames import hidden_from_dynamo
 from tarry._export.model import Model, State
-from tarry._graph.function import CPU, Function, Refused
 
 
 class Listing(NamedTuple):

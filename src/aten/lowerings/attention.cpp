@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 #include "ir/library.h"
 
 namespace tarry::aten {

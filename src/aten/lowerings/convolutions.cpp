@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 #include "ir/library.h"
 #include "ir/text.h"
 
@@ -12,7 +12,7 @@ namespace {
 using ir::WindowAttrs;
 
 constexpr int64_t kLargestSetting = 1 << 20;
-constexpr int64_t kMostUnrolledTaps = 25;
+constexpr int64_t kMaxUnrolledTaps = 25;
 
 // A setting for each of `count` dimensions, from one for all or one for each.
 Dims settings(const Call& call, int i, int count, int64_t least) {
@@ -193,7 +193,7 @@ void unrolled_max_pool(Call& call, const WindowAttrs& w, const Dims& shape) {
 void max_pool(Call& call, int space) {
   ir::Type output;
   const WindowAttrs w = pooling_window(call, 0, space, output);
-  if (ir::product(w.size) <= kMostUnrolledTaps && ir::product(w.dilation) == 1) {
+  if (ir::product(w.size) <= kMaxUnrolledTaps && ir::product(w.dilation) == 1) {
     return unrolled_max_pool(call, w, output.shape);
   }
   output = in_order(output, w);

@@ -1,11 +1,11 @@
 // Ops that are lowered by capturing PyTorch's decomposition of them. All their numbers are fixed.
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include "aten/decomposer.h"
-#include "aten/device.h"
+#include "aten/device/device.h"
 #include "aten/lowerings/probed.h"
-#include "trace/capture.h"
-#include "trace/lower.h"
+#include "aten/record/decomposer.h"
+#include "trace/tape/capture.h"
+#include "trace/tape/lower.h"
 
 namespace tarry::aten {
 namespace {
@@ -61,7 +61,7 @@ constexpr std::array kOfFloats{"_addmm_activation",
 Decomposer the_decomposer = nullptr;
 
 trace::Root root_of(const at::Tensor& tensor) {
-  return {&cell_of(tensor), Meta::of(tensor).type(), tensor.storage_offset()};
+  return {&lazy_storage(tensor), Meta::of(tensor).type(), tensor.storage_offset()};
 }
 
 // A function of the call's operands, which gives the results that have elements.
@@ -82,7 +82,7 @@ ir::Graph capture(const Arguments& arguments, const Layouts& layouts) {
     const Dims sizes = operand->sizes().vec();
     operands.push_back(
         empty_on_device({operand->scalar_type(), sizes, ir::row_major_strides(sizes)}));
-    capture.add_input(cell_of(operands.back()));
+    capture.add_input(lazy_storage(operands.back()));
     inputs.push_back(root_of(operands.back()));
   }
   require(arguments.scalars.empty());

@@ -3,8 +3,8 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/native/TypeProperties.h>
 
-#include "aten/device.h"
-#include "aten/probe.h"
+#include "aten/device/device.h"
+#include "aten/record/probe.h"
 
 namespace tarry::aten {
 namespace {

@@ -2,7 +2,7 @@
 // settled here, by asking ATen.
 #pragma once
 
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 
 namespace tarry::aten {
 

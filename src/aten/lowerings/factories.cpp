@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 #include "ir/library.h"
 
 namespace tarry::aten {

@@ -1,7 +1,7 @@
 // Ops that gather or scatter. Those that take indices check them first.
 #include <algorithm>
 
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 
 namespace tarry::aten {
 namespace {

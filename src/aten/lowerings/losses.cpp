@@ -1,6 +1,6 @@
 #include <ATen/core/Reduction.h>
 
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 
 namespace tarry::aten {
 namespace {

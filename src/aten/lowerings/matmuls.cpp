@@ -1,4 +1,4 @@
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 
 namespace tarry::aten {
 namespace {

@@ -1,8 +1,8 @@
 // Softmax and the normalisation layers.
 #include <algorithm>
 
-#include "aten/lowering.h"
 #include "aten/lowerings/probed.h"
+#include "aten/record/lowering.h"
 #include "ir/library.h"
 
 namespace tarry::aten {

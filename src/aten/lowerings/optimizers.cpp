@@ -1,5 +1,5 @@
 // The fused optimizers. Each is one op on the tape, and one pass over each parameter's memory.
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 
 namespace tarry::aten {
 namespace {

@@ -5,7 +5,7 @@
 namespace tarry::aten {
 namespace {
 
-constexpr int64_t kMostUnrolled = 15;
+constexpr int64_t kMaxUnrolled = 15;
 
 // Element i of the result is the sum of `x` along `dim` from `starts[i]` to before `ends[i]`, which
 // is over no more than `most` elements.
@@ -56,7 +56,7 @@ struct Windows {
                      : size == stride && padding == 0 && size * outputs == inputs;
   }
 
-  bool unroll() const { return size > 0 && size <= kMostUnrolled; }
+  bool unroll() const { return size > 0 && size <= kMaxUnrolled; }
 
   // Past the padding, but not yet cut to the input.
   std::pair<Expr, Expr> bounds(ir::Builder& builder) const {

@@ -1,6 +1,6 @@
 #include "aten/lowerings/probed.h"
 
-#include "aten/probe.h"
+#include "aten/record/probe.h"
 
 namespace tarry::aten {
 

@@ -2,7 +2,7 @@
 // That costs one run of it for each signature, so the commonest ops do without.
 #pragma once
 
-#include "aten/lowering.h"
+#include "aten/record/lowering.h"
 
 namespace tarry::aten {
 

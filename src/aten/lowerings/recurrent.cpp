@@ -1,6 +1,6 @@
-// Some steps of a recurrent layer, unrolled. See aten/recurrent_steps.h for the two ops.
-#include "aten/lowering.h"
-#include "aten/recurrent_cells.h"
+// Some steps of a recurrent layer, unrolled. See aten/fused/recurrent_steps.h for the two ops.
+#include "aten/fused/recurrent_cells.h"
+#include "aten/record/lowering.h"
 
 namespace tarry::aten {
 namespace {

@@ -7,11 +7,11 @@
 namespace tarry::aten {
 namespace {
 
-constexpr int64_t kMostTransformedDims = 3;
+constexpr int64_t kMaxTransformedDims = 3;
 
 Expr fourier(Call& call, const Meta& result, bool inverse) {
   const Dims dims = call[1].toIntVector();
-  require(!dims.empty() && std::ssize(dims) <= kMostTransformedDims &&
+  require(!dims.empty() && std::ssize(dims) <= kMaxTransformedDims &&
           (inverse || call[3].toBool()));
   const Dims reals = inverse ? result.sizes : call.meta(0).sizes().vec();
   Dims order = ir::all_dims(static_cast<int>(reals.size()));

@@ -1,0 +1,17 @@
+"""Where compiled code is kept between processes."""
+
+import os
+
+from _tarry import environment
+from _tarry.native import C
+from _tarry.version import VERSION
+
+
+def use(folder: str | os.PathLike[str], read_only: bool = False) -> None:
+    C.set_cache(os.fsencode(os.path.abspath(os.path.expanduser(folder))), VERSION, read_only)
+
+
+def use_the_environments() -> None:
+    base = environment.text("XDG_CACHE_HOME") or "~/.cache"
+    folder = environment.text("XLA_PERSISTENT_CACHE_PATH") or environment.text("TARRY_CACHE_DIR")
+    use(folder or os.path.join(base, "tarry"), environment.flag("XLA_PERSISTENT_CACHE_READ_ONLY"))

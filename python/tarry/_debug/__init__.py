@@ -1,0 +1,1 @@
+"""Dumps, logs and explanations."""

@@ -1,0 +1,64 @@
+"""Hands the device's events to whichever tools are watching. With none, the device makes none."""
+
+import threading
+
+from _tarry.native import C
+from _tarry.torch_internals.frames import hidden_from_dynamo
+
+Place = tuple[str, int]
+
+
+class Observer:
+    """`ran` and `met_unlowered` are called with the device locked, and must not use it."""
+
+    # If not, `ran` may come as soon as the program is queued.
+    wants_times = False
+
+    def ran(self, run: C.Run) -> None:
+        """A program has run or failed. `run` is valid only during this call."""
+
+    def met_unlowered(self, op: str, place: Place) -> None:
+        """An op without a lowering was called."""
+
+    def ended_step(self) -> None:
+        """There was a sync, an optimizer step or a compiled region."""
+
+
+class _Everyone(Observer):
+    def __init__(self) -> None:
+        self.observers: tuple[Observer, ...] = ()
+        self._changing = threading.Lock()
+
+    def add(self, observer: Observer) -> None:
+        with self._changing:
+            self._become((*self.observers, observer))
+
+    def remove(self, observer: Observer) -> None:
+        with self._changing:
+            self._become(tuple(each for each in self.observers if each is not observer))
+
+    def _become(self, observers: tuple[Observer, ...]) -> None:
+        self.observers = observers
+        self.wants_times = any(observer.wants_times for observer in observers)
+        C.set_observer(self if observers else None)
+
+    @hidden_from_dynamo
+    def ran(self, run: C.Run) -> None:
+        for observer in self.observers:
+            observer.ran(run)
+
+    @hidden_from_dynamo
+    def met_unlowered(self, op: str, place: Place) -> None:
+        for observer in self.observers:
+            observer.met_unlowered(op, place)
+
+    def ended_step(self) -> None:
+        for observer in self.observers:
+            observer.ended_step()
+
+
+everyone = _Everyone()
+
+
+def hash_text(value: int) -> str:
+    return f"{value:016x}"

@@ -1,0 +1,127 @@
+"""Where one step's graph ends."""
+
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils._pytree import tree_leaves
+
+from _tarry import environment
+from _tarry.native import C
+from _tarry.torch_internals.frames import hidden_from_dynamo
+from tarry._device import closures, device_module
+from tarry._device.observers import everyone
+
+_process = os.getpid()
+_always_wait = environment.flag("XLA_SYNC_WAIT")
+_syncs = 0
+_syncing = threading.local()
+# How many syncs there had been when each optimizer last stepped.
+_syncs_at_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+
+
+_failures_at_step = _syncs_at_step.copy()
+
+
+def device(index: int | None = None) -> torch.device:
+    """Return the lazy device with this index, or the current one."""
+    return torch.device("xla", device_module.index_of(index))
+
+
+def resolved(name: torch.device | str) -> torch.device:
+    """Return the device with its index, which would otherwise depend on the thread."""
+    given = torch.device(name)
+    return device(given.index) if given.type == "xla" else given
+
+
+@hidden_from_dynamo
+def sync(wait: bool = False) -> None:
+    """Run everything that is pending, as one program for each device.
+
+    Calling this is optional: reading a value or stepping an optimizer does it too. Where execution
+    is asynchronous it returns once the program is queued, or with `wait` once it has finished.
+    """
+    sync_because(None, wait)
+
+
+@hidden_from_dynamo
+def sync_because(reason: str | None, wait: bool = False) -> None:
+    global _syncs
+    _syncs += 1
+    C.count("MarkStep")
+    _syncing.reason = reason
+    try:
+        C.sync()
+    finally:
+        _syncing.reason = None
+    if wait or _always_wait:
+        C.wait()
+    end_step()
+
+
+def reason_for_sync() -> str | None:
+    return getattr(_syncing, "reason", None)
+
+
+def end_step() -> None:
+    everyone.ended_step()
+    if closures.waiting:
+        closures.run()
+
+
+def finish_queued_work() -> None:
+    """Leave no program running at exit, no rank waiting, and no failure unreported."""
+    if os.getpid() != _process:
+        return
+    try:
+        C.finish_collectives()
+        C.wait()
+    except Exception as error:
+        print(f"Tarry: a program failed, and nothing read it: {error}", file=sys.stderr)
+
+
+@hidden_from_dynamo
+def eager_mode(enable: bool) -> None:
+    """Run each op as it is called, or stop doing so. Compiled regions stay whole."""
+    if enable:
+        C.sync()
+    C.set_eager(bool(enable))
+
+
+@hidden_from_dynamo
+def leave_open_next_step_of(optimizer: torch.optim.Optimizer) -> None:
+    _syncs_at_step[optimizer] = -1
+
+
+@hidden_from_dynamo
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # A program that has synced since this optimizer last stepped marks its own steps.
+    marks_its_own = _syncs_at_step.get(optimizer, 0) != _syncs
+    _syncs_at_step[optimizer] = _syncs
+    devices = (p.device.type for group in optimizer.param_groups for p in group["params"])
+    if not marks_its_own and "xla" in devices and not C.in_region():
+        C.end_optimizer_step()
+        end_step()
+
+
+@hidden_from_dynamo
+def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # State that a failed step was to create does not exist in eager, and is created anew.
+    if _failures_at_step.get(optimizer, 0) == (failures := C.failures()):
+        return
+    _failures_at_step[optimizer] = failures
+    for parameter, state in list(optimizer.state.items()):
+        if any(isinstance(x, torch.Tensor) and C.is_lost(x) for x in tree_leaves(state)):
+            del optimizer.state[parameter]
+
+
+def end_steps_at_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

@@ -1,0 +1,1 @@
+"""Starting several processes, and their process group."""

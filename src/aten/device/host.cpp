@@ -1,0 +1,116 @@
+#include "aten/device/host.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "runtime/pool.h"
+
+namespace tarry::aten {
+namespace {
+
+thread_local int host_scopes = 0;
+
+// Stands in front of PyTorch's CPU allocator, and changes nothing outside a HostScope. ATen's
+// kernels allocate their own results, and from malloc those would be fresh pages at every step.
+class PoolingAllocator final : public c10::Allocator {
+ public:
+  static void install() {
+    [[maybe_unused]] static const bool installed = [] {
+      original = c10::GetCPUAllocator();
+      if (original->raw_deleter() != nullptr) c10::SetCPUAllocator(new PoolingAllocator);
+      return true;
+    }();
+  }
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = host_scopes > 0 && bytes >= runtime::pool::kSmallest
+                     ? runtime::pool::allocate(bytes)
+                     : original->raw_allocate(bytes);
+    return {data, data, &release, c10::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  static void release(void* data) {
+    if (!runtime::pool::release(data)) original->raw_deallocate(data);
+  }
+
+  static inline c10::Allocator* original = nullptr;
+};
+
+class AdoptedBuffer final : public runtime::Buffer {
+ public:
+  AdoptedBuffer(c10::Storage storage, size_t bytes)
+      : Buffer(storage.mutable_data(), bytes), storage_(std::move(storage)) {}
+
+ private:
+  c10::Storage storage_;
+};
+
+c10::DispatchKeySet skipped_keys() {
+  return c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+}
+
+bool same_positions(const at::Tensor& tensor, const Meta& meta) {
+  for (size_t d = 0; d < meta.sizes.size(); ++d) {
+    if (meta.sizes[d] > 1 && tensor.strides()[d] != meta.strides[d]) return false;
+  }
+  return tensor.storage_offset() == 0;
+}
+
+}  // namespace
+
+HostScope::HostScope() : keys_(c10::default_included_set, skipped_keys()) {
+  PoolingAllocator::install();
+  ++host_scopes;
+}
+
+HostScope::~HostScope() { --host_scopes; }
+
+at::Tensor borrow(std::byte* data, const Meta& meta) {
+  const size_t bytes =
+      at::detail::computeStorageNbytes(meta.sizes, meta.strides, c10::elementSize(meta.dtype));
+  return tensor_on({c10::Storage::use_byte_size_t(), bytes, c10::DataPtr(data, c10::kCPU)}, meta,
+                   0);
+}
+
+c10::Storage share(runtime::BufferRef buffer) {
+  auto* owner = new runtime::BufferRef(std::move(buffer));
+  c10::DataPtr data((*owner)->data(), owner,
+                    [](void* p) { delete static_cast<runtime::BufferRef*>(p); }, c10::kCPU);
+  return {c10::Storage::use_byte_size_t(), (*owner)->size(), std::move(data),
+          c10::GetCPUAllocator(), true};
+}
+
+runtime::BufferRef to_buffer(at::Tensor tensor, const Meta& meta) {
+  TORCH_CHECK(tensor.defined() && tensor.sizes() == at::IntArrayRef(meta.sizes),
+              "The shape of this op's result depends on its values, which Tarry did not know");
+  const size_t bytes = c10::multiply_integers(meta.sizes) * c10::elementSize(meta.dtype);
+  if (tensor.scalar_type() == meta.dtype && same_positions(tensor, meta) && !tensor.is_conj() &&
+      !tensor.is_neg() && !tensor._is_zerotensor() && tensor.use_count() == 1 && bytes > 0) {
+    c10::Storage storage = tensor.storage();
+    tensor.reset();
+    const bool allocated = storage.data_ptr().get_context() == storage.data();
+    if (storage.use_count() == 1 && allocated)
+      return std::make_shared<AdoptedBuffer>(std::move(storage), bytes);
+    tensor = tensor_on(std::move(storage), meta, 0);
+  }
+  runtime::BufferRef buffer = runtime::allocate(bytes);
+  borrow(buffer->data(), meta).copy_(tensor);
+  return buffer;
+}
+
+Meta dense_meta(const at::Tensor& tensor) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+      "The xla device has no sparse, nested or quantized tensors");
+  Meta meta{tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec()};
+  if (!tensor.is_non_overlapping_and_dense()) meta.strides = ir::row_major_strides(meta.sizes);
+  return meta;
+}
+
+}  // namespace tarry::aten

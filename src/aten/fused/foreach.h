@@ -1,0 +1,7 @@
+#pragma once
+
+namespace tarry::aten {
+
+void register_foreach();
+
+}  // namespace tarry::aten

@@ -1,0 +1,126 @@
+#include "aten/record/immediate.h"
+
+#include <algorithm>
+
+#include "aten/device/device.h"
+#include "aten/device/generator.h"
+#include "aten/device/host.h"
+#include "aten/device/transfer.h"
+#include "runtime/metrics.h"
+#include "trace/tape/capture.h"
+
+namespace tarry::aten {
+namespace {
+
+using c10::IValue;
+
+template <class Convert>
+IValue map_tensors(IValue value, const Convert& convert) {
+  if (value.isTensor())
+    return value.toTensor().defined() ? convert(std::move(value).toTensor()) : std::move(value);
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  const c10::impl::GenericList list = value.toList().copy();
+  for (size_t i = 0; i < list.size(); ++i) list.set(i, map_tensors(list.get(i), convert));
+  return list;
+}
+
+// The device's tensors and storages in one call, each with its twin on the host.
+class Mirror {
+ public:
+  explicit Mirror(std::string_view op) : op_(op) {}
+
+  at::Tensor to_host(const at::Tensor& tensor, bool written) {
+    if (!on_device(tensor)) return tensor;
+    auto storage = std::ranges::find_if(
+        storages_, [&](const auto& s) { return s.device.is_alias_of(tensor.storage()); });
+    trace::LazyStorage& lazy = lazy_storage(tensor);
+    if (storage == storages_.end()) {
+      storage =
+          storages_.insert(storage, {tensor.storage(), share(tracer().read(lazy, op_, written))});
+    }
+    at::Tensor host = tensor_on(storage->host, Meta::of(tensor), tensor.storage_offset());
+    if (written) written_.push_back({tensor, host, storage->host.data()});
+    return host;
+  }
+
+  // Writes have landed in the buffers already, unless the kernel resized its output.
+  void write_back() const {
+    for (const auto& [device, host, data] : written_) {
+      const bool moved = host.storage().data() != data;
+      if (!moved && Meta::of(host) == Meta::of(device)) continue;
+      restride(device, host.sizes(), host.strides());
+      if (moved) device.copy_(host);
+    }
+  }
+
+  at::Tensor to_device(at::Tensor host) const {
+    for (const Written& each : written_) {
+      if (each.host.is_same(host)) return each.device;
+    }
+    for (const Storages& storage : storages_) {
+      if (host.has_storage() && storage.host.is_alias_of(host.storage())) {
+        return tensor_on(storage.device, Meta::of(host), host.storage_offset());
+      }
+    }
+    return on_device(host) ? host : upload(std::move(host));
+  }
+
+ private:
+  struct Storages {
+    c10::Storage device;
+    c10::Storage host;
+  };
+  struct Written {
+    at::Tensor device;
+    at::Tensor host;
+    const void* data;
+  };
+
+  std::string_view op_;
+  std::vector<Storages> storages_;
+  std::vector<Written> written_;
+};
+
+}  // namespace
+
+void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (trace::Capture::current() != nullptr)
+    throw trace::CaptureRefused(schema.name() + " cannot wait");
+  const size_t count = schema.arguments().size();
+  torch::jit::Stack call(stack.end() - static_cast<ptrdiff_t>(count), stack.end());
+  Mirror mirror(schema.name());
+  // Written storages go first, since they must be nobody else's.
+  for (bool written : {true, false}) {
+    for (size_t i = 0; i < count; ++i) {
+      if (schema.is_mutable({c10::SchemaArgType::input, i}) != written &&
+          !(written && schema.arguments()[i].name().starts_with("running_"))) {
+        continue;
+      }
+      call[i] = map_tensors(std::move(call[i]),
+                            [&](const at::Tensor& t) { return mirror.to_host(t, written); });
+    }
+  }
+  for (size_t i = 0; i < count; ++i) {
+    if (call[i].isDevice() && call[i].toDevice().type() == kDeviceType)
+      call[i] = c10::Device(c10::kCPU);
+    if (schema.arguments()[i].type()->isSubtypeOf(
+            *c10::OptionalType::create(c10::GeneratorType::get()))) {
+      call[i] = host_generator(reserve(call[i].toOptional<at::Generator>(), 1));
+    }
+  }
+  {
+    const HostScope scope;
+    op.callBoxed(call);
+  }
+  ++runtime::counter(schema.name());
+  tracer().note_unlowered(schema.name());
+  mirror.write_back();
+  torch::jit::drop(stack, count);
+  for (IValue& result : call) {
+    stack.push_back(map_tensors(std::move(result),
+                                [&](at::Tensor t) { return mirror.to_device(std::move(t)); }));
+  }
+}
+
+}  // namespace tarry::aten

@@ -1,0 +1,102 @@
+#include "aten/record/probe.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
+
+#include <cstring>
+
+#include "aten/device/host.h"
+
+namespace tarry::aten {
+namespace {
+
+at::Tensor stand_in(const Meta& meta, bool ones) {
+  const at::Tensor flat = at::empty({ir::Strided{meta.sizes, meta.strides}.span()}, meta.dtype);
+  if (ones) {
+    flat.fill_(1);
+  } else if (flat.numel() > 0) {
+    std::memset(flat.mutable_data_ptr(), 0, flat.nbytes());
+  }
+  return tensor_on(flat.storage(), meta, 0);
+}
+
+std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
+  auto signature = std::make_shared<Signature>(arguments);
+  const HostScope scope;
+  std::vector<at::Tensor> operands;
+  for (const Meta& meta : signature->operand_metas) operands.push_back(stand_in(meta, ones));
+  torch::jit::Stack stack = signature->arguments.fill(operands, arguments.scalars.data());
+  arguments.op.handle.callBoxed(stack);
+
+  for (int i = 0; i < std::ssize(operands); ++i) {
+    const Meta after = Meta::of(operands[i]);
+    if (after != signature->operand_metas[i]) signature->resizes.push_back({i, after});
+  }
+  for (size_t r = 0; r < stack.size(); ++r) {
+    if (arguments.op.returned_argument[r] >= 0) continue;
+    Signature::Return& returned = signature->returns[r];
+    returned.is_list = stack[r].isList();
+    for (const at::Tensor& tensor : tensors_in(stack[r])) {
+      returned.results.push_back(tensor.defined() ? signature->add_result(dense_meta(tensor)) : -1);
+    }
+  }
+  signature->effectful = arguments.op.checks_values;
+  return signature;
+}
+
+}  // namespace
+
+std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal) {
+  // Zeros are valid indices, and ones are valid divisors and weights.
+  std::exception_ptr first;
+  for (bool ones : {false, true}) {
+    try {
+      return probe(arguments, ones);
+    } catch (const std::exception&) {
+      if (!first) first = std::current_exception();
+    }
+  }
+  refusal = first;
+  return nullptr;
+}
+
+at::ScalarType probe_dtype(const c10::OperatorHandle& op, const Arguments& arguments) {
+  const HostScope scope;
+  std::vector<at::Tensor> operands;
+  for (const at::Tensor* operand : arguments.operands) {
+    operands.push_back(at::ones(ir::Dims(operand->dim(), 1), operand->scalar_type()));
+  }
+  torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
+  stack.resize(op.schema().arguments().size());
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (arguments.op.parameters[i].is_out) stack[i].toTensor().resize_({0});
+  }
+  op.callBoxed(stack);
+  return stack[0].toTensor().scalar_type();
+}
+
+std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
+                                               const Arguments& arguments) {
+  const HostScope scope;
+  std::vector<at::Tensor> operands;
+  for (const at::Tensor* operand : arguments.operands)
+    operands.push_back(stand_in(Meta::of(*operand), false));
+  torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
+  stack.resize(op.schema().arguments().size());
+  op.callBoxed(stack);
+  std::vector<std::optional<Meta>> metas;
+  for (const c10::IValue& result : stack) {
+    const at::Tensor& tensor = result.toTensor();
+    metas.push_back(tensor.defined() ? std::optional(dense_meta(tensor)) : std::nullopt);
+  }
+  return metas;
+}
+
+std::vector<at::Tensor> tensors_in(c10::IValue value) {
+  if (value.isTensorList()) return std::move(value).toTensorVector();
+  std::vector<at::Tensor> tensors(1);
+  if (value.isTensor()) tensors[0] = std::move(value).toTensor();
+  return tensors;
+}
+
+}  // namespace tarry::aten

@@ -1,0 +1,29 @@
+// Learns what an op returns by running its CPU kernel on stand-ins for the operands.
+//
+// Unlike a Meta kernel, this gives eager's own strides and eager's own refusals, and calls no
+// Python. It costs one extra run of the op for each new signature.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "aten/record/signature.h"
+
+namespace tarry::aten {
+
+// Null if the kernel refuses, which may be for the shapes or only for the stand-in values.
+std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal);
+
+// The dtype that `op` returns for one-element operands. `op` takes the leading arguments of the
+// call. Throws what the kernel throws.
+at::ScalarType probe_dtype(const c10::OperatorHandle& op, const Arguments& arguments);
+
+// The layouts of the tensors that `op`, which takes the leading arguments of the call and writes
+// none, returns. Nothing stands for an undefined one. Throws what the kernel throws.
+std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
+                                               const Arguments& arguments);
+
+// The tensors of one return value, with None as an undefined tensor.
+std::vector<at::Tensor> tensors_in(c10::IValue value);
+
+}  // namespace tarry::aten

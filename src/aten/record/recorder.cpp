@@ -1,0 +1,242 @@
+#include "aten/record/recorder.h"
+
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <c10/core/AutogradState.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/library.h>
+
+#include <algorithm>
+
+#include "aten/device/device.h"
+#include "aten/record/immediate.h"
+#include "aten/record/lowering.h"
+#include "aten/record/signature.h"
+#include "trace/tape/capture.h"
+
+namespace tarry::aten {
+namespace {
+
+using c10::DispatchKey;
+using torch::jit::Stack;
+
+thread_local int site_scopes = 0;
+thread_local const void* last_written = nullptr;  // only compared
+
+trace::Site current_site() {
+  const trace::Capture* capture = trace::Capture::current();
+  if (capture != nullptr && (capture->site != trace::kNoSite || capture->is_quiet))
+    return capture->site;
+  // On another thread, backward would only record while this one waits, and outside its regions.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+
+  // Every op of one backward pass has the line that started it.
+  thread_local int last_pass = -1;
+  thread_local trace::Site site = trace::kNoSite;
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (site_scopes == 0 && (pass < 0 || pass != last_pass))
+    site = tracer().frontend().current_site();
+  last_pass = pass;
+  return site;
+}
+
+ir::Strided bytes_of(const at::Tensor& tensor) {
+  const auto size = static_cast<int64_t>(tensor.itemsize());
+  ir::Strided region{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset() * size};
+  for (int64_t& stride : region.strides) stride *= size;
+  region.shape.push_back(size);
+  region.strides.push_back(1);
+  return region;
+}
+
+constexpr size_t kFewOperands = 16;
+
+bool writes_are_apart(const Arguments& arguments) {
+  std::vector<std::pair<const void*, bool>> uses;
+  uses.reserve(arguments.operands.size());
+  for (size_t i = 0; i < arguments.operands.size(); ++i)
+    uses.emplace_back(arguments.operands[i]->storage().unsafeGetStorageImpl(),
+                      arguments.written[i]);
+  std::ranges::sort(uses);
+  const auto clash = [](const auto& a, const auto& b) { return a.first == b.first && b.second; };
+  return std::ranges::adjacent_find(uses, clash) == uses.end();
+}
+
+// Whether the op writes memory that another of its operands covers. Eager then refuses, or its
+// result depends on the order in which its kernel works.
+bool has_hazard(const Arguments& arguments, const Signature& signature) {
+  const auto& operands = arguments.operands;
+  if (operands.size() > kFewOperands && writes_are_apart(arguments)) return false;
+  for (size_t w = 0; w < operands.size(); ++w) {
+    if (!arguments.written[w]) continue;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (i == w || !operands[i]->is_alias_of(*operands[w])) continue;
+      if (arguments.written[i]) return true;
+      const ir::Strided target = bytes_of(*operands[w]);
+      const ir::Strided source = bytes_of(*operands[i]);
+      if (!(signature.op.elementwise && source == target) && may_overlap(source, target))
+        return true;
+    }
+  }
+  return false;
+}
+
+bool can_wait(const Arguments& arguments, const Signature& signature) {
+  return !signature.immediate && !has_hazard(arguments, signature) &&
+         std::ranges::all_of(signature.guards,
+                             [&](const Guard& g) { return g.holds(arguments.scalars.data()); });
+}
+
+void append(const Arguments& arguments, std::shared_ptr<const Signature> signature, Stack& stack) {
+  c10::SmallVector<trace::LazyStorage*, 8> storages;
+  c10::SmallVector<runtime::Word, 16> words;
+  c10::SmallVector<at::Tensor, 4> results;
+  bool does_something = signature->effectful;
+  for (size_t i = 0; i < arguments.operands.size(); ++i) {
+    const at::Tensor& operand = *arguments.operands[i];
+    storages.push_back(&lazy_storage(operand));
+    words.push_back(operand.numel() == 0 ? 0 : operand.storage_offset());
+    does_something |= arguments.written[i] && operand.numel() > 0;
+    if (arguments.written[i]) last_written = operand.unsafeGetTensorImpl();
+  }
+  words.append(arguments.scalars);
+  for (const Meta& meta : signature->result_metas) {
+    storages.push_back(&lazy_storage(results.emplace_back(empty_on_device(meta))));
+    does_something |= results.back().numel() > 0;
+  }
+
+  const Op& op = arguments.op;
+  c10::SmallVector<c10::IValue, 4> returns;
+  for (size_t r = 0; r < op.returned_argument.size(); ++r) {
+    const Signature::Return& returned = signature->returns[r];
+    const auto result = [&](int index) { return index < 0 ? at::Tensor() : results[index]; };
+    if (op.returned_argument[r] >= 0) {
+      returns.push_back(arguments.values[op.returned_argument[r]]);
+    } else if (returned.is_list) {
+      returns.emplace_back(c10::fmap(returned.results, result));
+    } else {
+      returns.emplace_back(result(returned.results[0]));
+    }
+  }
+  if (does_something) {
+    const trace::Capture* capture = trace::Capture::current();
+    if (capture == nullptr || !capture->is_quiet)
+      ++*(signature->fragment ? op.traced : op.unlowered);
+    tracer().record({std::move(signature), storages, words, current_site()});
+  }
+  torch::jit::drop(stack, op.parameters.size());
+  for (c10::IValue& value : returns) stack.push_back(std::move(value));
+}
+
+void record_or_run(const Op& op, Stack& stack, bool may_resize) {
+  const Arguments arguments(op, std::span(stack).last(op.parameters.size()));
+  const bool predictable = !op.immediate && arguments.recordable;
+  std::exception_ptr refusal;
+  std::shared_ptr<const Signature> signature =
+      predictable ? signature_of(arguments, refusal) : nullptr;
+  // Where the real operands cannot be tried, the kernel's objection says more than a graph break.
+  if (refusal && trace::Tracer::full_graph_region() != nullptr) std::rethrow_exception(refusal);
+  // An op that resizes any other argument may also use what it held.
+  may_resize &= !op.parameters.empty() && op.parameters.back().is_out;
+  if (signature && !signature->resizes.empty() && may_resize) {
+    for (const auto& [operand, meta] : signature->resizes)
+      restride(*arguments.operands[operand], meta.sizes, meta.strides);
+    return record_or_run(op, stack, false);
+  }
+  if (signature && signature->resizes.empty() && can_wait(arguments, *signature)) {
+    return append(arguments, std::move(signature), stack);
+  }
+  // `arguments` points into the stack, so the call runs on a copy.
+  Stack call(arguments.values.begin(), arguments.values.end());
+  run_immediately(op.handle, call);
+  if (predictable && !signature) mark_immediate(arguments);
+  torch::jit::drop(stack, op.parameters.size());
+  stack.insert(stack.end(), call.begin(), call.end());
+}
+
+// That of the first tensor on a device, or else the one that the call names, or the current one.
+int device_of(const c10::OperatorHandle& op, const Stack& stack) {
+  if (tracer().device_count() == 1) return 0;
+  std::optional<c10::Device> named;
+  for (const c10::IValue& argument : std::span(stack).last(op.schema().arguments().size())) {
+    for (const c10::IValue& value :
+         argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
+      if (value.isTensor() && value.toTensor().defined() && on_device(value.toTensor()))
+        return index_of(value.toTensor().device());
+      if (value.isDevice() && value.toDevice().type() == kDeviceType) named = value.toDevice();
+    }
+  }
+  return index_of(named);
+}
+
+// In eager, the backward pass that was to make such a gradient never ran, and there is none.
+void forget_a_lost_gradient(const at::Tensor& tensor) {
+  if (torch::autograd::get_current_graph_task_id() < 0 || !on_device(tensor)) return;
+  const auto node = torch::autograd::get_current_node();
+  if (dynamic_cast<torch::autograd::AccumulateGrad*>(node.get()) != nullptr &&
+      tracer().is_lost(lazy_storage(tensor)))
+    tensor.zero_();
+}
+
+void fallback(const c10::OperatorHandle& handle, Stack* stack) {
+  if (handle.operator_name().name.starts_with("aten::")) return record(handle, stack);
+  const OnDevice guard(device_of(handle, *stack));
+  run_immediately(handle, *stack);
+}
+
+// An op with a composite kernel never reaches a fallback. That is right where the CPU runs the
+// same composite, and wrong where the CPU has a kernel of its own or the composite picks by device.
+bool needs_own_registration(const c10::OperatorHandle& op) {
+  if (op.hasKernelForDispatchKey(kKey)) return false;
+  const std::string& name = op.operator_name().name;
+  if (find_rule(op.operator_name()) != nullptr || name == "aten::_convolution" ||
+      name == "aten::convolution_backward" || name == "aten::mode" || name == "aten::_grouped_mm" ||
+      name.starts_with("aten::_grid_sampler_2d_cpu_fallback")) {
+    return true;
+  }
+  return name.starts_with("aten::") && op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+         (op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) ||
+          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
+}
+
+}  // namespace
+
+bool is_bare(const at::Tensor& tensor) {
+  return !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(0).defined();
+}
+
+bool was_just_written(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl() == last_written;
+}
+
+SiteScope::SiteScope() {
+  current_site();
+  ++site_scopes;
+}
+
+SiteScope::~SiteScope() { --site_scopes; }
+
+void record(const c10::OperatorHandle& handle, Stack* stack) {
+  const OnDevice guard(device_of(handle, *stack));
+  const Op& op = Op::of(handle);
+  if (op.may_accumulate)
+    forget_a_lost_gradient(torch::jit::peek(*stack, 0, op.parameters.size()).toTensor());
+  record_or_run(op, *stack, true);
+}
+
+void register_recorder() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  static auto* const registrations = new std::vector<c10::RegistrationHandleRAII>;
+  const auto recorder = c10::KernelFunction::makeFromBoxedFunction<&record>();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (!op || !needs_own_registration(*op)) continue;
+    registrations->push_back(
+        dispatcher.registerImpl(name, kKey, recorder, std::nullopt, nullptr, "Tarry"));
+  }
+  registrations->push_back(dispatcher.registerFallback(
+      kKey, c10::KernelFunction::makeFromBoxedFunction<&fallback>(), "Tarry"));
+}
+
+}  // namespace tarry::aten

@@ -1,0 +1,123 @@
+#include "aten/record/signature.h"
+
+#include <bit>
+#include <cmath>
+#include <mutex>
+#include <unordered_map>
+
+#include "aten/device/host.h"
+#include "aten/record/lowering.h"
+#include "aten/record/probe.h"
+#include "ir/hash.h"
+
+namespace tarry::aten {
+namespace {
+
+// Signatures that no tape or cached graph uses are dropped when there are this many.
+constexpr size_t kFirstSweep = 1024;
+
+class Table {
+ public:
+  static Table& instance() {
+    static auto* const table = new Table;
+    return *table;
+  }
+
+  std::shared_ptr<const Signature> find(const std::vector<int64_t>& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = signatures_.find(key);
+    return found == signatures_.end() ? nullptr : found->second;
+  }
+
+  std::shared_ptr<const Signature> insert(const std::vector<int64_t>& key,
+                                          const std::shared_ptr<Signature>& signature) {
+    const std::scoped_lock lock(mutex_);
+    if (signatures_.size() >= next_sweep_) {
+      std::erase_if(signatures_, [](const auto& entry) { return entry.second.use_count() == 1; });
+      next_sweep_ = signatures_.size() + kFirstSweep;
+    }
+
+    return signatures_.try_emplace(key, signature).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<std::vector<int64_t>, std::shared_ptr<const Signature>, WordsHash> signatures_;
+  size_t next_sweep_ = kFirstSweep;
+};
+
+}  // namespace
+
+bool Guard::holds(const runtime::Word* scalars) const {
+  const double value =
+      is_float ? std::bit_cast<double>(scalars[word]) : static_cast<double>(scalars[word]);
+  if (!std::isfinite(value)) return admits_non_finite;
+  return value >= lowest && value <= highest && (!excludes_zero || value != 0);
+}
+
+Signature::Signature(const Arguments& arguments)
+    : op(arguments.op), arguments(arguments), returns(op.returned_argument.size()) {
+  op_name = op.name;
+  op_id = op.id;
+  draw_word = arguments.draw_word;
+  fingerprint = WordsHash()(arguments.key);
+  scalar_words = static_cast<int>(arguments.scalars.size());
+  for (size_t i = 0; i < arguments.operands.size(); ++i) {
+    operand_metas.push_back(Meta::of(*arguments.operands[i]));
+    operands.push_back({operand_metas.back().type(), true, arguments.written[i]});
+  }
+}
+
+int Signature::add_result(const Meta& meta) {
+  result_metas.push_back(meta);
+  results.push_back(meta.type());
+  return static_cast<int>(results.size()) - 1;
+}
+
+void Signature::call(std::span<std::byte* const> storages, const runtime::Word* words,
+                     std::span<runtime::BufferRef> results) const {
+  const HostScope scope;
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    tensors.push_back(
+        borrow(storages[i] + words[i] * operands[i].type.element_bytes, operand_metas[i]));
+  }
+  torch::jit::Stack stack = arguments.fill(tensors, words + operands.size());
+  op.handle.callBoxed(stack);
+  for (size_t r = 0; r < returns.size(); ++r) {
+    if (returns[r].results.empty()) continue;
+    std::vector<at::Tensor> values = tensors_in(std::move(stack[r]));
+    for (size_t i = 0; i < returns[r].results.size(); ++i) {
+      const int result = returns[r].results[i];
+      if (result >= 0) results[result] = to_buffer(std::move(values.at(i)), result_metas[result]);
+    }
+  }
+}
+
+void Signature::rethrow(const std::exception_ptr& error, const std::string& note) const {
+  try {
+    std::rethrow_exception(error);
+  } catch (c10::Error& eagers) {
+    eagers.add_context(note);
+    throw;
+  } catch (const std::runtime_error& other) {
+    throw std::runtime_error(other.what() + (' ' + note));
+  }
+}
+
+std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
+                                              std::exception_ptr& refusal) {
+  if (auto known = Table::instance().find(arguments.key)) return known;
+  std::shared_ptr<Signature> signature = try_lowering(arguments);
+  if (!signature) signature = try_probe(arguments, refusal);
+  return signature ? Table::instance().insert(arguments.key, signature) : nullptr;
+}
+
+void mark_immediate(const Arguments& arguments) {
+  auto signature = std::make_shared<Signature>(arguments);
+  signature->immediate = true;
+  Table::instance().insert(arguments.key, signature);
+}
+
+}  // namespace tarry::aten

@@ -1,0 +1,66 @@
+#include "cpu/codegen/kernel_cache.h"
+
+#include <unordered_map>
+
+#include "cpu/codegen/emit.h"
+#include "runtime/metrics.h"
+
+namespace tarry::cpu {
+
+std::string KernelCache::object_of(const std::string& llvm_ir, int64_t functions) {
+  const std::string key = concat(jit_.identity(), '\n', llvm_ir);
+  if (std::optional<std::string> object = disk_.load(key)) return std::move(*object);
+  const runtime::Stopwatch stopwatch;
+  std::string object = jit_.compile(llvm_ir);
+  runtime::counter("KernelCompile") += functions;
+  runtime::metric("KernelCompileTime").add(stopwatch.nanoseconds());
+  disk_.store(key, object);
+  return object;
+}
+
+void KernelCache::link(const RoutineEmitter& emitter, RoutineKernels& kernels) {
+  const Module module =
+      jit_.load({object_of(emitter.module(), std::ssize(emitter.names()))}, emitter.names());
+  emitter.bind(module);
+  kernels = {emitter.lanes, module.code};
+}
+
+void KernelCache::clear() {
+  codes_.clear();
+  routines_.clear();
+}
+
+std::vector<Code> KernelCache::load(const std::vector<Kernel>& kernels) {
+  std::vector<Code> codes(kernels.size());
+  std::unordered_map<std::vector<int64_t>, size_t, WordsHash> missing;
+  std::vector<size_t> function_of(kernels.size());
+  std::vector<std::string> names;
+  std::vector<std::string> objects;
+  for (size_t k = 0; k < kernels.size(); ++k) {
+    std::vector<int64_t> key = kernels[k].key();
+    if (const Code* known = codes_.find(key)) {
+      codes[k] = *known;
+      continue;
+    }
+    const auto [entry, added] = missing.try_emplace(std::move(key), names.size());
+    function_of[k] = entry->second;
+    if (!added) continue;
+    names.push_back("kernel_" + hexadecimal(WordsHash()(entry->first)));
+    Writer writer;
+    emit_kernel(writer, kernels[k], names.back(), jit_.target());
+    objects.push_back(object_of(writer.module(), 1));
+  }
+  if (names.empty()) return codes;
+
+  const Module module = jit_.load(objects, names);
+  const auto code_of = [&](size_t index) {
+    return Code{reinterpret_cast<KernelFunction>(module.functions[index]), module.code};
+  };
+  for (const auto& [key, index] : missing) codes_.insert(key, code_of(index));
+  for (size_t k = 0; k < kernels.size(); ++k) {
+    if (codes[k].function == nullptr) codes[k] = code_of(function_of[k]);
+  }
+  return codes;
+}
+
+}  // namespace tarry::cpu

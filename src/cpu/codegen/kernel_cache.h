@@ -1,0 +1,56 @@
+// Machine code by kernel, in memory and on disk, so that each distinct kernel meets LLVM once.
+#pragma once
+
+#include <map>
+#include <typeindex>
+
+#include "cpu/codegen/routine_emitter.h"
+#include "cpu/fusion/kernel.h"
+#include "cpu/support/host.h"
+#include "ir/hash.h"
+#include "runtime/disk_cache.h"
+#include "runtime/lru.h"
+
+namespace tarry::cpu {
+
+struct Code {
+  KernelFunction function = nullptr;
+  std::shared_ptr<void> module;
+};
+
+class KernelCache {
+ public:
+  static constexpr size_t kCapacity = 4096;
+
+  KernelCache(Jit& jit, runtime::DiskCache& disk) : jit_(jit), disk_(disk) {}
+
+  std::vector<Code> load(const std::vector<Kernel>& kernels);
+  template <class Kernels>
+  std::shared_ptr<const Kernels> routines(ir::DType dtype) {
+    std::shared_ptr<const RoutineKernels>& known = routines_[{typeid(Kernels), dtype}];
+    if (!known) {
+      const auto made = std::make_shared<Kernels>();
+      RoutineEmitter emitter(dtype, target());
+      made->emit(emitter);
+      link(emitter, *made);
+      known = made;
+    }
+    return std::static_pointer_cast<const Kernels>(known);
+  }
+  Target target() { return jit_.target(); }
+  bool has(const Kernel& kernel) { return codes_.find(kernel.key()) != nullptr; }
+  void clear();
+
+ private:
+  // The object file of a module that defines this many functions.
+  std::string object_of(const std::string& llvm_ir, int64_t functions);
+
+  void link(const RoutineEmitter& emitter, RoutineKernels& kernels);
+
+  Jit& jit_;
+  runtime::DiskCache& disk_;
+  runtime::Lru<std::vector<int64_t>, Code, WordsHash> codes_{kCapacity};
+  std::map<std::pair<std::type_index, ir::DType>, std::shared_ptr<const RoutineKernels>> routines_;
+};
+
+}  // namespace tarry::cpu

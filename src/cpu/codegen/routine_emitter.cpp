@@ -1,0 +1,77 @@
+#include "cpu/codegen/routine_emitter.h"
+
+#include "cpu/codegen/emit.h"
+
+namespace tarry::cpu {
+
+RoutineEmitter::RoutineEmitter(ir::DType stored, const Target& target)
+    : target(target),
+      stored(stored),
+      dtype(math_type(stored)),
+      element(element_of(dtype)),
+      lanes(target.vector_bytes / size_of(dtype)) {}
+
+void RoutineEmitter::bind(const Module& module) const {
+  for (size_t i = 0; i < setters_.size(); ++i) setters_[i](module.functions[i]);
+}
+
+Reg RoutineEmitter::member(size_t offset, std::string_view type) {
+  Reg& known = members_[offset];
+  if (known) return known;
+  at_entry([&] {
+    known =
+        load(advance({"%arguments", "ptr"}, "i8", integer(static_cast<int64_t>(offset))), type, 1);
+  });
+  return known;
+}
+
+Reg RoutineEmitter::reread(size_t offset, std::string_view type) {
+  const Reg place = advance({"%arguments", "ptr"}, "i8", integer(static_cast<int64_t>(offset)));
+  return assign(type, 1, "load volatile ", type, ", ", place.typed());
+}
+
+void RoutineEmitter::prefetch(const Reg& address, int level) {
+  call("llvm.prefetch.p0", {},
+       {address, integer(0, "i32"), integer(4 - level, "i32"), integer(1, "i32")});
+}
+
+Reg RoutineEmitter::opaque(const Reg& x) {
+  return assign(x.element, 1, "call ", x.element, R"( asm "", "=r,0"()", x.typed(),
+                ") nounwind readnone");
+}
+
+Reg RoutineEmitter::first_lanes(const Reg& count) {
+  const Reg capped = cast("trunc", intrinsic("smin", {count, integer(lanes)}), "i32");
+  return compare("icmp slt", lane_numbers(lanes, "i32"), capped);
+}
+
+void RoutineEmitter::for_vectors(const Reg& count, const Masked& body) {
+  const Reg whole = op("and", count, integer(-lanes));
+  loop(integer(0), whole, lanes, [&](const Reg& i) { body(i, {}); });
+  when(compare("icmp slt", whole, count),
+       [&] { body(whole, first_lanes(op("sub", count, whole))); });
+}
+
+void RoutineEmitter::with_mask(const Reg& count, const std::function<void(const Reg&)>& body) {
+  when(compare("icmp sge", count, integer(lanes)), [&] { body({}); });
+  when(compare("icmp slt", count, integer(lanes)), [&] { body(first_lanes(count)); });
+}
+
+std::vector<Reg> RoutineEmitter::clamped(int count, const Reg& limit) {
+  const Reg last = op("sub", limit, integer(1));
+  std::vector<Reg> numbers;
+  for (int i = 0; i < count; ++i) numbers.push_back(intrinsic("smin", {integer(i), last}));
+  return numbers;
+}
+
+std::vector<Writer::Variable> RoutineEmitter::zeros(int count) {
+  std::vector<Variable> sums;
+  for (int i = 0; i < count; ++i) sums.push_back(variable(constant(0)));
+  return sums;
+}
+
+void RoutineEmitter::accumulate(const Variable& sum, const Reg& a, const Reg& b) {
+  set(sum, intrinsic("fmuladd", {a, b, get(sum)}));
+}
+
+}  // namespace tarry::cpu

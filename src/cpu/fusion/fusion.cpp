@@ -1,0 +1,295 @@
+#include "cpu/fusion/fusion.h"
+
+#include <algorithm>
+#include <climits>
+#include <memory_resource>
+
+#include "cpu/fusion/recompute.h"
+#include "ir/text.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Family;
+using ir::Graph;
+using ir::Node;
+using ir::Prim;
+using ir::ValueId;
+
+// Bounds the time that LLVM takes over one kernel, and the registers that it spills.
+constexpr size_t kMaxTerms = 256;
+constexpr size_t kMaxCopies = 16;
+constexpr size_t kUsualTerms = 16;
+// Repeated work is tolerated if it is this small a share of a nest, or the nest is this small.
+constexpr int64_t kAmortised = 16;
+constexpr int64_t kTinyNest = 64;
+
+constexpr int kNever = INT_MAX;
+constexpr int kAtTheEnd = INT_MAX - 1;
+
+struct Use {
+  int step;
+  int term;
+};
+
+class Fuser {
+ public:
+  explicit Fuser(const Graph& graph)
+      : graph_(graph),
+        cheap_(find_cheap_values(graph)),
+        uses_(graph.values.size(), &memory_),
+        first_read_(graph.values.size(), kNever),
+        overwritten_(graph.values.size(), kNever) {
+    for (ValueId output : graph.outputs) need_in_memory(output, kAtTheEnd);
+    for (int n = 0; n < std::ssize(graph.nodes); ++n) {
+      const Node& node = graph.nodes[n];
+      for (int i = 0; i < node.result_count && Graph::tied_operand(node, i) >= 0; ++i) {
+        int& first = overwritten_[graph.strip_aliases(node.operands[Graph::tied_operand(node, i)])];
+        first = std::min(first, n);
+      }
+    }
+  }
+
+  std::vector<Step> run() && {
+    steps_.reserve(graph_.nodes.size() / kUsualTerms * 2);
+    for (int n = static_cast<int>(graph_.nodes.size()); n-- > 0;) visit(n);
+    std::ranges::reverse(steps_);
+    return std::move(steps_);
+  }
+
+ private:
+  Nest& nest(int step) { return steps_[step].nest.value(); }
+  Term& term(Use use) { return nest(use.step).terms[use.term]; }
+  bool is_stored(ValueId value) const { return first_read_[value] != kNever; }
+
+  void need_in_memory(ValueId value, int position) {
+    int& first = first_read_[graph_.strip_aliases(value)];
+    first = std::min(first, position);
+  }
+
+  // Terms are loads until something turns them into more.
+  void visit(int n) {
+    const Node& node = graph_.nodes[n];
+    if (node.family() == Family::Library || node.family() == Family::Effect) return call(n);
+    const ValueId value = node.result;
+    if (uses_[value].empty() && !is_stored(value)) return;
+    switch (node.prim) {
+      case Prim::Input: return;
+      case Prim::Undefined: steps_.push_back({n}); return;
+      case Prim::Bitcast:
+        for (Use use : uses_[value]) need_in_memory(value, steps_[use.step].node);
+        return;
+      case Prim::View: return copy_view(n);
+      case Prim::Write: return write(n);
+      case Prim::Scalar:
+      case Prim::Constant:
+        for (Use use : uses_[value]) term(use).kind = Term::Compute;
+        if (is_stored(value)) root(n);
+        return;
+      default:
+        if (!try_inline(node) && !try_attach(node)) root(n);
+    }
+  }
+
+  // Reading a small view late would keep all of its base alive past an update in place.
+  bool must_copy_first(const Node& view, int position) const {
+    const ValueId base = graph_.strip_aliases(view.operands[0]);
+    return overwritten_[base] < position && graph_.values[view.result].node < overwritten_[base] &&
+           2 * graph_.type(view.result).bytes() < graph_.type(base).bytes();
+  }
+
+  Located locate(ValueId value, int position, bool may_stride) {
+    const Node& node = graph_.producer(value);
+    const ir::Dims& shape = graph_.type(value).shape;
+    if (may_stride && node.prim == Prim::View && !must_copy_first(node, position)) {
+      return {node.operands[0], graph_.region(node), Graph::shift(node)};
+    }
+    return {value, {shape, ir::row_major_strides(shape)}};
+  }
+
+  void call(int n) {
+    const Node& node = graph_.nodes[n];
+    Step step{n};
+    for (int i = 0; i < std::ssize(node.operands); ++i) {
+      if (graph_.type(node.operands[i]).dtype == ir::DType::Token) continue;
+      const bool whole = node.prim == Prim::HostCall || Graph::tied_operand(node, 0) == i;
+      step.operands.push_back(locate(node.operands[i], n, !whole));
+      need_in_memory(step.operands.back().value, n);
+    }
+    steps_.push_back(std::move(step));
+    if (node.prim != Prim::Check) next_call_ = n;
+  }
+
+  int add_term(int step, Term term) {
+    std::vector<Term>& terms = nest(step).terms;
+    terms.push_back(term);
+    return static_cast<int>(terms.size()) - 1;
+  }
+
+  // The term for `value` at `access`, looking through views where the access stays affine.
+  int request(int step, ValueId value, AccessId access, bool copying = false) {
+    const int position = steps_[step].node;
+    if (graph_.type(value).rank() == 0) access = Space::kFixed;
+    const Node& node = graph_.producer(value);
+    if (node.prim == Prim::View && (copying || !must_copy_first(node, position))) {
+      const ValueId shift = Graph::shift(node);
+      if (const auto inner = nest(step).space.through(access, graph_.region(node), shift)) {
+        if (shift == ir::kNoValue) return request(step, node.operands[0], *inner);
+        need_in_memory(node.operands[0], position);
+        return add_term(step, {Term::Load, node.operands[0], *inner});
+      }
+    }
+    const std::vector<Term>& terms = nest(step).terms;
+    const auto known = std::ranges::find_if(terms, [&](const Term& term) {
+      return term.value == value && term.access == access && term.kind == Term::Load;
+    });
+    if (known != terms.end()) return static_cast<int>(known - terms.begin());
+    uses_[value].push_back({step, add_term(step, {Term::Load, value, access})});
+    return uses_[value].back().term;
+  }
+
+  int open_nest(int n, const ir::Dims& shape, const ir::Dims& order) {
+    steps_.push_back({n, Nest{Space(shape, order, graph_.sizes)}});
+    const int step = static_cast<int>(steps_.size()) - 1;
+    nest(step).terms.reserve(kUsualTerms);
+    return step;
+  }
+
+  // Opens a nest that visits the node's result in order, and gives that access.
+  std::pair<int, AccessId> open_root(int n) {
+    const ir::Type& type = graph_.type(graph_.nodes[n].result);
+    const int step = open_nest(n, type.shape, ir::all_dims(type.rank()));
+    return {step, nest(step).space.enter({type.shape, ir::row_major_strides(type.shape)})};
+  }
+
+  void root(int n) {
+    const Node& node = graph_.nodes[n];
+    const auto [step, access] = open_root(n);
+    const Use use{step, add_term(step, {Term::Load, node.result, access})};
+    nest(step).stores.push_back({node.result, use.term, access});
+    ensure(compute(node, use), "a nest cannot compute its own root");
+  }
+
+  void copy_view(int n) {
+    const ValueId value = graph_.nodes[n].result;
+    const auto [step, access] = open_root(n);
+    const int source = request(step, value, access, true);
+    nest(step).stores.push_back({value, source, access});
+  }
+
+  void write(int n) {
+    const Node& node = graph_.nodes[n];
+    const ir::Strided region = graph_.region(node);
+    const int step = open_nest(n, region.shape, ir::memory_order(region.strides));
+    const AccessId target = nest(step).space.enter(region, Graph::shift(node));
+    const AccessId source =
+        nest(step).space.enter({region.shape, ir::row_major_strides(region.shape)});
+    const int update = request(step, node.operands[1], source);
+    nest(step).stores.push_back({node.result, update, target});
+    need_in_memory(node.operands[0], n);
+  }
+
+  bool has_room(const Node& node, Use use) {
+    // Left until after a call, a reduction would find its large operand cold, and keep it alive.
+    if (node.family() == Family::Reduction && next_call_ < steps_[use.step].node) return false;
+    return nest(use.step).terms.size() < kMaxTerms;
+  }
+
+  bool repeats_little(ValueId value) {
+    const int step = uses_[value][0].step;
+    const Space& space = nest(step).space;
+    int64_t evaluations = 0;
+    for (Use use : uses_[value]) {
+      if (use.step != step) return false;
+      evaluations += space.evaluations(term(use).access);
+    }
+    if (evaluations <= graph_.type(value).numel()) return true;
+    return graph_.sizes == ir::Sizes::Fixed &&
+           (space.iterations() <= kTinyNest || evaluations * kAmortised <= space.iterations());
+  }
+
+  bool try_inline(const Node& node) {
+    const ValueId value = node.result;
+    const auto& uses = uses_[value];
+    if (is_stored(value)) return false;
+    if (cheap_[value] != Cheapness::Free) {
+      // These two may turn out not to fit, which is harmless only before anything was inlined.
+      const bool may_fail = node.family() == Family::Reduction || node.prim == Prim::Gather;
+      if (uses.size() > (may_fail ? 1 : kMaxCopies)) return false;
+      if (!std::ranges::all_of(uses, [&](Use use) { return has_room(node, use); })) return false;
+      if (cheap_[value] != Cheapness::Cheap && !repeats_little(value)) return false;
+    }
+    return std::ranges::all_of(uses, [&](Use use) { return compute(node, use); });
+  }
+
+  bool try_attach(const Node& node) {
+    const ValueId value = node.result;
+    const auto& uses = uses_[value];
+    if (uses.empty()) return false;
+    const Use first = std::ranges::max(uses, {}, &Use::step);
+    const AccessId access = term(first).access;
+    if (std::ranges::count(uses, first.step, &Use::step) > 1 ||
+        first_read_[value] <= steps_[first.step].node || !has_room(node, first) ||
+        !nest(first.step).space.make_storable(access, graph_.type(value).numel()) ||
+        !compute(node, first)) {
+      return false;
+    }
+    nest(first.step).stores.push_back({value, first.term, access});
+    return true;
+  }
+
+  // Turns a load of the node's result into its computation, if the nest can express that.
+  bool compute(const Node& node, Use use) {
+    Term computed = term(use);
+    computed.kind = node.prim == Prim::Iota ? Term::Position : Term::Compute;
+    std::optional<AccessId> access = computed.access;
+    Space& space = nest(use.step).space;
+    if (node.prim == Prim::Gather) return gather(node, use);
+    if (node.family() == Family::Reduction) {
+      access =
+          space.through_reduction(computed.access, graph_.type(node.operands[0]).shape, node.attrs);
+    }
+    if (!access) return false;
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      computed.operands[i] = request(use.step, node.operands[i], *access);
+    }
+    if (node.prim == Prim::Uniform) {
+      computed.operands[2] = add_term(use.step, {Term::Position, node.result, *access});
+    }
+    term(use) = computed;
+    return true;
+  }
+
+  bool gather(const Node& node, Use use) {
+    const int position = steps_[use.step].node;
+    const int64_t dim = node.attrs[0];
+    const AccessId access = term(use).access;
+    const Located table = locate(node.operands[0], position, true);
+    ir::Strided start = table.region;
+    start.shape = graph_.type(node.result).shape;
+    start.strides[dim] = 0;
+    const auto inner = nest(use.step).space.through(access, start, table.shift);
+    if (!inner) return false;
+    need_in_memory(table.value, position);
+    const int index = request(use.step, node.operands[1], access);
+    term(use) = {
+        Term::Gather,           table.value, *inner, {index, -1, -1}, table.region.strides[dim],
+        table.region.shape[dim]};
+    return true;
+  }
+
+  const Graph& graph_;
+  std::vector<Cheapness> cheap_;
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::vector<std::pmr::vector<Use>> uses_;
+  std::vector<int> first_read_;   // the first position at which a value must be in memory
+  std::vector<int> overwritten_;  // the first position that updates it in place
+  std::vector<Step> steps_;       // last to first
+  int next_call_ = kNever;
+};
+
+}  // namespace
+
+std::vector<Step> fuse(const Graph& graph) { return Fuser(graph).run(); }
+
+}  // namespace tarry::cpu

@@ -1,0 +1,66 @@
+// Decides which values are stored, and which loop nest computes each.
+//
+// Nodes are visited last to first, so that all the uses of a value are known when its turn comes.
+// A use is a term: the value, in one nest, at one access. Views only change the access. Then the
+// value is, in order of preference:
+//   inlined    into its terms, if that repeats no work or only trivial work;
+//   attached   to the earliest nest that uses it, which stores it for the later ones;
+//   the root   of a new nest, which takes the node's place in the schedule.
+// A value only ever moves later, and never past its first use, so no choice can make a cycle.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "cpu/fusion/space.h"
+#include "ir/graph.h"
+
+namespace tarry::cpu {
+
+struct Term {
+  enum Kind : uint8_t {
+    Load,      // from `value` in memory
+    Gather,    // likewise, `step` further on for each unit of operand 0, clamped below `limit`
+    Position,  // the access itself, as a number
+    Compute,   // the producer of `value`, on the operand terms
+  };
+  Kind kind = Load;
+  ir::ValueId value = ir::kNoValue;
+  AccessId access = Space::kFixed;
+  std::array<int, 3> operands{-1, -1, -1};
+  int64_t step = 0;
+  int64_t limit = 0;
+
+  bool reads_memory() const { return kind == Load || kind == Gather; }
+};
+
+struct Store {
+  ir::ValueId value;
+  int term;
+  AccessId access;
+};
+
+struct Nest {
+  Space space;
+  std::vector<Term> terms;
+  std::vector<Store> stores;  // the root's comes first
+};
+
+// An operand of a node that is kept whole: a region of a value in memory.
+struct Located {
+  ir::ValueId value;
+  ir::Strided region;
+  ir::ValueId shift = ir::kNoValue;
+};
+
+// Runs `nest` if there is one, and otherwise the node on `operands`, which leave out tokens.
+struct Step {
+  int node;
+  std::optional<Nest> nest;
+  std::vector<Located> operands;
+};
+
+std::vector<Step> fuse(const ir::Graph& graph);
+
+}  // namespace tarry::cpu

@@ -1,0 +1,238 @@
+#include "cpu/fusion/kernel.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <memory_resource>
+#include <tuple>
+
+#include "cpu/fusion/loop_order.h"
+#include "runtime/free_list.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Prim;
+using ir::ValueId;
+
+// A short kernel that reduces down contiguous columns takes several vectors of rows at a time,
+// to use whole runs of cache lines and keep several sums in flight.
+constexpr int kWideVectors = 4;
+constexpr size_t kShortKernel = 24;
+
+class KernelMaker {
+ public:
+  KernelMaker(const ir::Graph& graph, const Nest& nest, bool staged, const Target& target,
+              std::optional<Variation> variation)
+      : graph_(graph), nest_(nest), term_access_(nest.terms.size(), -1) {
+    for (size_t t = 0; t < nest.terms.size(); ++t) {
+      if (nest.terms[t].kind != Term::Compute)
+        term_access_[t] = use(nest.space[nest.terms[t].access]);
+    }
+    for (const Store& store : nest.stores) {
+      const Access& access = nest.space[store.access];
+      store_access_.push_back(use(staged && store_access_.empty() ? densely(access) : access));
+    }
+    const int lanes = target.vector_bytes / 4;
+    order_ = order_loops(nest.space.axes(), accesses_, lanes, static_cast<int>(nest.terms.size()),
+                         variation.value_or(Variation()).vectorised);
+    shape_loops(lanes, variation);
+
+    kernel_.body.reserve(nest.terms.size());
+    kernel_.patterns.reserve(accesses_.size());
+    patterns_.reserve(accesses_.size());
+    launch_.pointers.reserve(nest.terms.size());
+    launch_.arguments.reserve(2 * nest.terms.size());
+    made_.assign(nest.terms.size() * order_.unrolled.axis.extent, -1);
+    for (size_t s = 0; s < nest.stores.size(); ++s) add_store(s, staged && s == 0);
+    int64_t cost = std::ssize(kernel_.stores);
+    for (const Instruction& instruction : kernel_.body) cost += info(instruction.prim).cost;
+    launch_.work = ir::product(launch_.extents) / lanes * cost;
+  }
+
+  std::pair<Kernel, Launch> result() && { return {std::move(kernel_), std::move(launch_)}; }
+
+ private:
+  int use(const Access& access) {
+    const auto index = std::ranges::find(accesses_, access) - accesses_.begin();
+    if (index == std::ssize(accesses_)) accesses_.push_back(access);
+    return static_cast<int>(index);
+  }
+
+  Access densely(const Access& access) const {
+    Access dense{access.strides};
+    int64_t unit = 1;
+    for (size_t a = dense.strides.size(); a-- > 0;) {
+      if (dense.strides[a] == 0) continue;
+      dense.strides[a] = unit;
+      unit *= nest_.space.axes()[a].extent;
+    }
+    return dense;
+  }
+
+  void shape_loops(int lanes, std::optional<Variation> variation) {
+    for (const Loop& loop : order_.loops) launch_.extents.push_back(loop.axis.extent);
+    kernel_.row_axes = order_.rows;
+    kernel_.axes = static_cast<int>(order_.loops.size());
+    kernel_.vector_axis = order_.vector_loop;
+    const int64_t extent = launch_.extents[order_.vector_loop];
+    const bool across_rows = order_.vector_loop < order_.rows;
+    kernel_.lanes = extent == 1 ? 1 : lanes;
+    if (across_rows && kernel_.axes > order_.rows && order_.all_contiguous &&
+        nest_.terms.size() <= kShortKernel &&
+        (variation ? variation->wide && extent > 1 : extent >= int64_t{2} * kWideVectors * lanes)) {
+      kernel_.lanes *= kWideVectors;
+    }
+    if (!across_rows) {
+      ir::Dims columns(launch_.extents.begin() + order_.rows, launch_.extents.end());
+      columns.back() = static_cast<int64_t>(runtime::round_up(columns.back(), lanes));
+      kernel_.has_scratch =
+          variation.value_or(Variation()).scratch && ir::product(columns) <= kScratchColumns;
+    }
+  }
+
+  int add_argument(int64_t value) {
+    launch_.arguments.push_back(value);
+    return static_cast<int>(launch_.arguments.size()) - 1;
+  }
+
+  int pattern_of(int access) {
+    ir::Dims strides;
+    for (const Loop& loop : order_.loops) strides.push_back(loop.strides[access]);
+    const auto known = std::ranges::find(patterns_, strides) - patterns_.begin();
+    if (known == std::ssize(patterns_)) {
+      patterns_.push_back(strides);
+      Pattern& pattern = kernel_.patterns.emplace_back();
+      for (int a = 0; a < kernel_.axes; ++a) {
+        const int64_t longest = graph_.sizes == ir::Sizes::VaryingAndTiny ? 1 : 2;
+        const bool is_short = strides[a] <= longest && strides[a] > 0 && a == kernel_.vector_axis;
+        pattern.push_back(strides[a] == 0   ? kZeroStride
+                          : !is_short       ? add_argument(strides[a])
+                          : strides[a] == 1 ? kUnitStride
+                                            : kDoubleStride);
+      }
+    }
+    return static_cast<int>(known);
+  }
+
+  int64_t offset_of(int access, int64_t copy) const {
+    return accesses_[access].offset + copy * order_.unrolled.strides[access];
+  }
+
+  int add_pointer(ValueId value, ir::DType dtype, int access, int64_t copy) {
+    const int argument = add_argument(offset_of(access, copy) * size_of(dtype));
+    launch_.pointers.push_back(
+        {argument, value, graph_.word_of(accesses_[access].shift), size_of(dtype)});
+    return argument;
+  }
+
+  void add_store(size_t index, bool staged) {
+    const Store& store = nest_.stores[index];
+    const int access = store_access_[index];
+    const int64_t copies = order_.unrolled.strides[access] == 0 ? 1 : order_.unrolled.axis.extent;
+    for (int64_t copy = 0; copy < copies; ++copy) {
+      const int instruction = make(store.term, copy);
+      const int pattern = pattern_of(access);
+      const ValueId target = staged ? ir::kNoValue : store.value;
+      kernel_.stores.push_back({instruction, pattern,
+                                add_pointer(target, graph_.type(store.value).dtype, access, copy)});
+    }
+  }
+
+  // A constant often comes from a shape, as a mean's divisor does, so it is an argument. Zero and
+  // one never do, and LLVM can make use of them.
+  void add_constant(Instruction& instruction, int64_t bits) {
+    const double value =
+        is_float(instruction.dtype) ? std::bit_cast<double>(bits) : static_cast<double>(bits);
+    if (value == 0 || value == 1) {
+      instruction.constant = bits;
+      return;
+    }
+    instruction.prim = Prim::Scalar;
+    const bool single = instruction.dtype == ir::DType::F32;
+    instruction.argument =
+        add_argument(single ? std::bit_cast<uint32_t>(static_cast<float>(value)) : bits);
+  }
+
+  // The instruction for a term in one copy of the unrolled body. Equal ones are made once.
+  int make(int index, int64_t copy) {
+    int& made = made_[copy * nest_.terms.size() + index];
+    if (made >= 0) return made;
+    const Term& term = nest_.terms[index];
+    const ir::Node& node = graph_.producer(term.value);
+    const int access = term_access_[index];
+    Instruction instruction{term.kind};
+    if (term.kind != Term::Position) instruction.dtype = graph_.type(term.value).dtype;
+    for (int i = 0; i < 3 && term.operands[i] >= 0; ++i) {
+      instruction.operands[i] = make(term.operands[i], copy);
+    }
+    Identity identity{term.kind, term.value, instruction.operands, -1, 0, 0, term.step, term.limit};
+    if (access >= 0) {
+      instruction.pattern = pattern_of(access);
+      std::get<3>(identity) = instruction.pattern;
+      std::get<4>(identity) = offset_of(access, copy);
+      std::get<5>(identity) = accesses_[access].shift;
+    }
+    const auto [entry, added] = instructions_.try_emplace(identity, kernel_.body.size());
+    made = entry->second;
+    if (!added) return made;
+
+    if (term.reads_memory()) {
+      instruction.argument = add_pointer(term.value, instruction.dtype, access, copy);
+      if (term.kind == Term::Gather)
+        launch_.arguments.insert(launch_.arguments.end(), {term.step, term.limit});
+    } else if (term.kind == Term::Position) {
+      instruction.argument = add_argument(offset_of(access, copy));
+    } else {
+      instruction.prim = node.prim;
+      if (node.prim == Prim::Constant) add_constant(instruction, node.attrs[0]);
+      if (node.prim == Prim::Scalar) {
+        instruction.argument = add_argument(0);
+        launch_.scalars.push_back({instruction.argument, graph_.word_of(term.value)});
+      }
+    }
+    kernel_.body.push_back(instruction);
+    return made;
+  }
+
+  // Kind, value, operands, pattern, offset, shift, step and limit.
+  using Identity =
+      std::tuple<Term::Kind, ValueId, std::array<int, 3>, int, int64_t, ValueId, int64_t, int64_t>;
+
+  const ir::Graph& graph_;
+  const Nest& nest_;
+  std::vector<Access> accesses_;
+  std::vector<int> term_access_;
+  std::vector<int> store_access_;
+  LoopOrder order_;
+  std::vector<ir::Dims> patterns_;
+  std::array<std::byte, 4096> room_;
+  std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
+  std::pmr::map<Identity, int> instructions_{&memory_};
+  std::vector<int> made_;
+  Kernel kernel_;
+  Launch launch_;
+};
+
+}  // namespace
+
+std::vector<int64_t> Kernel::key() const {
+  std::vector<int64_t> key;
+  key.reserve(7 + patterns.size() * axes + body.size() * 9 + stores.size() * 3);
+  key = {row_axes, axes, vector_axis, lanes, has_scratch, std::ssize(patterns), std::ssize(body)};
+  for (const Pattern& pattern : patterns) key.insert(key.end(), pattern.begin(), pattern.end());
+  for (const Instruction& i : body) {
+    key.insert(key.end(),
+               {i.kind, static_cast<int64_t>(i.prim), static_cast<int64_t>(i.dtype), i.operands[0],
+                i.operands[1], i.operands[2], i.pattern, i.argument, i.constant});
+  }
+  for (const Store& s : stores) key.insert(key.end(), {s.instruction, s.pattern, s.argument});
+  return key;
+}
+
+std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
+                                      const Target& target, std::optional<Variation> variation) {
+  return KernelMaker(graph, nest, staged, target, variation).result();
+}
+
+}  // namespace tarry::cpu

@@ -1,0 +1,95 @@
+// A nest, separated into a kernel, which holds all that shapes the machine code, and the
+// arguments of one launch, which hold extents, strides, addresses and scalars. Nests that differ
+// only in their sizes share a kernel.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cpu/fusion/fusion.h"
+#include "cpu/support/host.h"
+#include "cpu/support/kernel_abi.h"
+
+namespace tarry::cpu {
+
+// The stride along each axis: one of these, or the number of the argument that holds it.
+using Pattern = ir::SmallVector<int, 6>;
+inline constexpr int kZeroStride = -1;
+inline constexpr int kUnitStride = -2;
+inline constexpr int kDoubleStride = -3;
+
+struct Instruction {
+  Term::Kind kind = Term::Compute;
+  ir::Prim prim = ir::Prim::Undefined;  // of a Compute
+  ir::DType dtype = ir::DType::I64;
+  std::array<int, 3> operands{-1, -1, -1};
+  int pattern = -1;
+  // The argument with the address, first position or scalar. A Gather's step and limit follow.
+  int argument = -1;
+  int64_t constant = 0;
+
+  bool is_reduction() const {
+    return kind == Term::Compute && info(prim).family == ir::Family::Reduction;
+  }
+};
+
+struct Kernel {
+  struct Store {
+    int instruction;
+    int pattern;
+    int argument;
+  };
+
+  int row_axes = 0;
+  int axes = 0;
+  int vector_axis = 0;  // the last row axis or the last axis
+  int lanes = 1;
+  bool has_scratch = false;
+  std::vector<Pattern> patterns;
+  std::vector<Instruction> body;  // each after its operands
+  std::vector<Store> stores;
+
+  // Equal for kernels that are the same.
+  std::vector<int64_t> key() const;
+};
+
+// The run-time part of an offset, in elements. `word` is -1 if there is none.
+inline int64_t shift_in(std::span<const int64_t> words, int word) {
+  return word < 0 ? 0 : words[word];
+}
+
+struct Launch {
+  // An argument that holds a byte offset, to which the value's address is added.
+  struct Pointer {
+    int argument;
+    ir::ValueId value;  // kNoValue stands for the staging block
+    int shift_word;     // -1 if none
+    int element_bytes;
+  };
+  struct Scalar {
+    int argument;
+    int word;
+  };
+
+  std::vector<int64_t> arguments;
+  std::vector<Pointer> pointers;
+  std::vector<Scalar> scalars;
+  ir::Dims extents;
+  int64_t work = 0;  // roughly, in vector instructions
+};
+
+// Settles what the extents otherwise would.
+struct Variation {
+  int vectorised = -1;  // which loop
+  bool wide = false;
+  bool scratch = true;  // if the columns fit
+};
+
+// If `staged`, the root is stored densely in the staging block, in the order of its axes.
+std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
+                                      const Target& target,
+                                      std::optional<Variation> variation = {});
+
+}  // namespace tarry::cpu

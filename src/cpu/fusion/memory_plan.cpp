@@ -1,0 +1,213 @@
+#include "cpu/fusion/memory_plan.h"
+
+#include <algorithm>
+
+#include "cpu/support/host.h"
+#include "runtime/free_list.h"
+#include "runtime/pool.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Graph;
+using ir::Node;
+using ir::Prim;
+using ir::ValueId;
+
+class Planner {
+ public:
+  Planner(const Graph& graph, const std::vector<Step>& steps, const std::vector<bool>& donatable)
+      : graph_(graph),
+        steps_(steps),
+        donatable_(donatable),
+        holder_(graph.values.size()),
+        last_read_(graph.values.size(), -1),
+        vacated_(graph.values.size(), -1) {
+    plan_.block_of.assign(graph.values.size(), -1);
+    plan_.staging.assign(steps.size(), -1);
+    for (ValueId v = 0; v < std::ssize(graph.values); ++v) holder_[v] = graph.strip_aliases(v);
+    for (int s = 0; s < end(); ++s) find_reads(s);
+    for (ValueId output : graph.outputs) last_read_[holder_[output]] = end();
+  }
+
+  MemoryPlan run() && {
+    for (const Node& node : graph_.nodes) {
+      if (node.prim != Prim::Input) continue;
+      fresh(node.result, Block::Input);
+      plan_.blocks.back().input = static_cast<int>(node.attrs[0]);
+    }
+    for (now_ = 0; now_ < end(); ++now_) {
+      const Step& step = steps_[now_];
+      step.nest ? place_stores(graph_.nodes[step.node], *step.nest) : place_results(step);
+    }
+    for (size_t v = 0; v < holder_.size(); ++v) plan_.block_of[v] = plan_.block_of[holder_[v]];
+    for (Block& block : plan_.blocks) {
+      if (block.kind == Block::Arena && block.last_step == end()) block.kind = Block::Output;
+    }
+    pack_arena();
+    return std::move(plan_);
+  }
+
+ private:
+  int end() const { return static_cast<int>(steps_.size()); }
+
+  void find_reads(int s) {
+    const Step& step = steps_[s];
+    const Node& node = graph_.nodes[step.node];
+    if (node.can_fail()) last_failure_ = s;
+    if (node.prim == Prim::Write) last_read_[holder_[node.operands[0]]] = s;
+    for (const Located& operand : step.operands) last_read_[holder_[operand.value]] = s;
+    if (!step.nest) return;
+    for (const Term& term : step.nest->terms) {
+      if (term.reads_memory()) last_read_[holder_[term.value]] = s;
+    }
+  }
+
+  BlockId add_block(Block::Kind kind, int64_t bytes) {
+    plan_.blocks.push_back({kind, static_cast<size_t>(bytes), now_, now_});
+    return static_cast<BlockId>(plan_.blocks.size()) - 1;
+  }
+
+  void assign(ValueId value, BlockId id) {
+    plan_.block_of[value] = id;
+    plan_.blocks[id].last_step = std::max(now_, last_read_[value]);
+  }
+
+  void fresh(ValueId value, Block::Kind kind = Block::Arena) {
+    assign(value, add_block(kind, graph_.type(value).bytes()));
+  }
+
+  const Block& block(ValueId old) const { return plan_.blocks[plan_.block_of[old]]; }
+
+  bool may_overwrite(ValueId old) const {
+    if (last_read_[old] != now_) return false;
+    return block(old).kind != Block::Input ||
+           (now_ > last_failure_ && donatable_[block(old).input]);
+  }
+
+  void take_over(ValueId value, ValueId old) {
+    Block& taken = plan_.blocks[plan_.block_of[old]];
+    if (taken.kind == Block::Input && taken.donated_at < 0) taken.donated_at = now_;
+    assign(value, plan_.block_of[old]);
+    last_read_[old] = -1;
+  }
+
+  // Whether the nest reads each element of `old` only in the iteration that stores over it.
+  bool reads_in_step(const Nest& nest, ValueId old, const Store& store) const {
+    const int size = size_of(graph_.type(store.value).dtype);
+    return std::ranges::all_of(nest.terms, [&](const Term& term) {
+      return !term.reads_memory() || holder_[term.value] != old ||
+             (term.kind == Term::Load && term.access == store.access &&
+              size_of(graph_.type(term.value).dtype) == size);
+    });
+  }
+
+  // An array that is updated again and again goes back to the input's block that it left, so that
+  // it takes two places in the cache, and may end where it began.
+  void relocate(ValueId value, ValueId old) {
+    const BlockId id = vacated_[old];
+    if (id >= 0 && plan_.blocks[id].last_step < now_ && now_ > last_failure_ &&
+        donatable_[plan_.blocks[id].input]) {
+      if (plan_.blocks[id].donated_at < 0) plan_.blocks[id].donated_at = now_;
+      return assign(value, id);
+    }
+    fresh(value);
+    vacated_[value] = block(old).kind == Block::Input ? plan_.block_of[old] : id;
+  }
+
+  void place_write(const Node& node, const Nest& nest) {
+    const ValueId old = holder_[node.operands[0]];
+    const int64_t update_bytes = graph_.type(node.operands[1]).bytes();
+    const bool hazard = !reads_in_step(nest, old, nest.stores[0]);
+    if (!may_overwrite(old) || (hazard && 2 * update_bytes >= graph_.type(old).bytes())) {
+      relocate(node.result, old);
+      last_read_[old] = last_read_[old] == now_ ? -1 : last_read_[old];
+      return;
+    }
+    take_over(node.result, old);
+    vacated_[node.result] = vacated_[old];
+    if (hazard) plan_.staging[now_] = add_block(Block::Arena, update_bytes);
+  }
+
+  void place_stores(const Node& root, const Nest& nest) {
+    for (const Store& store : nest.stores) {
+      if (root.prim == Prim::Write && store.value == root.result) {
+        place_write(root, nest);
+        continue;
+      }
+      // An input's block suits an output best, since any other would have to be allocated.
+      const bool is_output = last_read_[store.value] == end();
+      ValueId best = ir::kNoValue;
+      for (const Term& term : nest.terms) {
+        if (term.kind != Term::Load || term.access != store.access) continue;
+        const ValueId old = holder_[term.value];
+        if (graph_.type(old).bytes() != graph_.type(store.value).bytes() || !may_overwrite(old) ||
+            !reads_in_step(nest, old, store)) {
+          continue;
+        }
+        if (best == ir::kNoValue || (block(old).kind == Block::Input) == is_output) best = old;
+      }
+      best == ir::kNoValue ? fresh(store.value) : take_over(store.value, best);
+    }
+  }
+
+  void place_results(const Step& step) {
+    const Node& node = graph_.nodes[step.node];
+    for (int i = 0; i < node.result_count; ++i) {
+      const ValueId value = node.result + i;
+      if (graph_.type(value).dtype == ir::DType::Token) continue;
+      const int tied = Graph::tied_operand(node, i);
+      if (tied < 0) {
+        const bool adopted = node.prim == Prim::HostCall || allocates_results(node.prim);
+        fresh(value, adopted ? Block::Adopted : Block::Arena);
+        continue;
+      }
+      const ValueId old = holder_[node.operands[tied]];
+      const auto readers = std::ranges::count(
+          step.operands, old, [&](const Located& operand) { return holder_[operand.value]; });
+      readers == 1 && may_overwrite(old) ? take_over(value, old) : fresh(value);
+    }
+  }
+
+  // Blocks were made in the order of their first steps.
+  void pack_arena() {
+    runtime::FreeList free;
+    std::vector<std::vector<const Block*>> dying(steps_.size());
+    const auto size_of = [](const Block& block) {
+      return runtime::round_up(std::max<size_t>(block.bytes, 1), runtime::kAlignment);
+    };
+    int freed_until = 0;
+    for (Block& block : plan_.blocks) {
+      if (block.kind != Block::Arena) continue;
+      for (; freed_until < block.first_step; ++freed_until) {
+        for (const Block* dead : dying[freed_until]) free.give(dead->offset, size_of(*dead));
+      }
+      if (const auto offset = free.take(size_of(block))) {
+        block.offset = *offset;
+      } else {
+        block.offset = plan_.arena_bytes - free.take_ending_at(plan_.arena_bytes);
+        plan_.arena_bytes = block.offset + size_of(block);
+      }
+      dying[block.last_step].push_back(&block);
+    }
+  }
+
+  const Graph& graph_;
+  const std::vector<Step>& steps_;
+  const std::vector<bool>& donatable_;
+  std::vector<ValueId> holder_;   // each value past its aliases
+  std::vector<int> last_read_;    // -1 once a value's block is spoken for
+  std::vector<BlockId> vacated_;  // by value: the input that held an earlier version, or -1
+  int last_failure_ = -1;
+  int now_ = 0;
+  MemoryPlan plan_;
+};
+
+}  // namespace
+
+MemoryPlan plan_memory(const Graph& graph, const std::vector<Step>& steps,
+                       const std::vector<bool>& donatable) {
+  return Planner(graph, steps, donatable).run();
+}
+
+}  // namespace tarry::cpu

@@ -1,0 +1,331 @@
+// Attention, a block of queries at a time, so that the scores never leave the cache. A task packs
+// one head's keys and values once, for all the query heads that share them.
+#include "cpu/ops/attention/attention.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "cpu/ops/attention/softmax.h"
+#include "cpu/ops/matmul/panels.h"
+#include "cpu/ops/matmul/streams.h"
+#include "cpu/support/parallel.h"
+#include "ir/library.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Dims;
+
+constexpr int64_t kMaxQueries = 16 * kTileRows;
+// So few queries would not repay the packing of the keys.
+constexpr int64_t kStreamedQueries = 2;
+
+// (batch, head, position, feature)
+template <class T>
+struct Heads {
+  T* data = nullptr;
+  std::array<int64_t, 4> strides{};
+
+  Matrix<T> of(int64_t batch, int64_t head, int64_t position = 0) const {
+    if (data == nullptr) return {};
+    return Matrix<T>{data + batch * strides[0] + head * strides[1], strides[2], strides[3]}.from(
+        position, 0);
+  }
+};
+
+struct Problem {
+  size_t mask_at() const { return is_forward ? 3 : 6; }
+
+  bool is_forward;
+  ir::AttentionAttrs attrs;
+  int64_t batch, key_heads, group, queries, keys, features;
+  std::vector<std::array<int64_t, 4>> strides;  // of the operands and then the results
+  std::vector<int64_t> result_bytes;
+  BlockKernels<> blocks;
+  std::shared_ptr<const Softmax> softmax;
+  std::shared_ptr<const Streams> streams;  // if the keys are not to be packed
+};
+
+// Queries of one head, and how many keys the last of them sees.
+struct Block {
+  int64_t head, start, rows, keys;
+};
+
+template <class T>
+class Task {
+ public:
+  // The task takes every `parts`th block of one key head's queries.
+  Task(const Problem& p, const Routine::Frame& frame, int64_t number, int64_t parts)
+      : p_(p),
+        frame_(frame),
+        tiles_(*p.blocks.tiles),
+        batch_(number / parts / p.key_heads),
+        key_head_(number / parts % p.key_heads),
+        part_(number % parts),
+        parts_(parts),
+        stride_(spread<T>(p.keys)) {
+    const int64_t fitting = block_bytes() / static_cast<int64_t>(2 * stride_ * sizeof(T));
+    // Smaller blocks skip more of what a causal mask hides.
+    const int64_t most = p.attrs.causal ? kMaxQueries / 2 : kMaxQueries;
+    const int64_t shared = p.group % parts == 0 ? p.queries : ceil_div(p.queries, parts);
+    height_ = even_part(shared, std::clamp(fitting, most / 2, most), kTileRows);
+    scores_ = block();
+  }
+
+  void forward() {
+    const Matrix<const T> k = operand(1).of(batch_, key_head_);
+    const Matrix<const T> v = operand(2).of(batch_, key_head_);
+    if (p_.streams) return for_blocks([&](const Block& b) { stream(b, k, v); });
+    const Panels<T> keys = packed(k.transposed(), p_.features, p_.keys);
+    const Panels<T> values = packed(v, p_.keys, p_.features);
+    for_blocks([&](const Block& b) {
+      keys.multiply(rows_of(operand(0), b), {}, scores_, b.rows, b.keys, p_.features);
+      weigh(b);
+      values.multiply(scores_.read(), {}, rows_of(result(0), b), b.rows, p_.features, b.keys);
+    });
+  }
+
+  void backward(Matrix<T> dk, Matrix<T> dv) {
+    const Matrix<const T> k = operand(2).of(batch_, key_head_);
+    const Panels<T> keys = packed(k.transposed(), p_.features, p_.keys);
+    const Panels<T> key_rows = packed(k, p_.keys, p_.features);
+    const Panels<T> values =
+        packed(operand(3).of(batch_, key_head_).transposed(), p_.features, p_.keys);
+    const Matrix<T> gradients = block();
+    T* const memory = workspace_.take<T>(height_ * round_up(p_.features, tiles_.lanes));
+    int64_t begun = 0;  // keys whose gradients hold a sum
+    for_blocks([&](const Block& b) {
+      const Matrix<const T> grad = rows_of(operand(0), b);
+      const Matrix<const T> q = rows_of(operand(1), b);
+      keys.multiply(q, {}, scores_, b.rows, b.keys, p_.features);
+      values.multiply(grad, {}, gradients, b.rows, b.keys, p_.features);
+      unweigh(b, gradients);
+      key_rows.multiply(gradients.read(), {}, rows_of(result(0), b), b.rows, p_.features, b.keys);
+      const auto gather = [&](Matrix<T> weights, Matrix<const T> rows, Matrix<T> sums) {
+        const Panels<T> panels(tiles_, memory, b.rows, p_.features);
+        const Matrix<const T> a = weights.read().transposed();
+        panels.fill(*p_.blocks.transposer, rows);
+        panels.multiply(a, sums.read(), sums, std::min(begun, b.keys));
+        panels.multiply(a.from(begun, 0), {}, sums.from(begun, 0), b.keys - begun);
+      };
+      gather(scores_, grad, dv);
+      gather(gradients, q, dk);
+      begun = std::max(begun, b.keys);
+    });
+    for (int64_t j = begun; j < p_.keys; ++j) {
+      for (const Matrix<T>& sums : {dk, dv}) std::fill_n(sums.at(j, 0), p_.features, T(0));
+    }
+  }
+
+  Matrix<T> key_result(size_t i) const { return result(i).of(batch_, key_head_); }
+
+ private:
+  Heads<const T> operand(size_t i) const {
+    if (i >= frame_.operands.size()) return {};
+    return {reinterpret_cast<const T*>(frame_.operands[i]), p_.strides[i]};
+  }
+  Heads<T> result(size_t i) const {
+    return {reinterpret_cast<T*>(frame_.allocated[i]->data()),
+            p_.strides[frame_.operands.size() + i]};
+  }
+  template <class U>
+  Matrix<U> rows_of(const Heads<U>& x, const Block& b) const {
+    return x.of(batch_, b.head, b.start);
+  }
+  Matrix<T> block() { return {workspace_.take<T>(height_ * stride_), stride_, 1}; }
+
+  Panels<T> packed(Matrix<const T> x, int64_t depth, int64_t columns) {
+    const Panels<T> panels(tiles_, workspace_, depth, columns);
+    panels.fill(*p_.blocks.transposer, x);
+    return panels;
+  }
+
+  // How many keys are left once those at the end that the mask hides from every query are dropped.
+  int64_t unmasked(const Block& b) {
+    const Matrix<const T> mask = rows_of(operand(p_.mask_at()), b);
+    if (mask.data == nullptr || mask.column != 1 || p_.streams) return b.keys;
+    int64_t end = 1;
+    for (int64_t i = b.rows; i-- > 0 && end < b.keys;) {
+      const size_t bytes = (b.keys - end) * sizeof(T);
+      if (i + 1 < b.rows && std::memcmp(mask.at(i, end), mask.at(i + 1, end), bytes) == 0) continue;
+      int64_t j = b.keys;
+      while (j > end && *mask.at(i, j - 1) == -std::numeric_limits<T>::infinity()) --j;
+      end = j;
+    }
+    // In eager, a key or value that is not finite gets past its mask.
+    for (; finite_from_ > end; --finite_from_) {
+      for (const size_t i : {1, 2}) {
+        if (!is_finite(operand(p_.is_forward ? i : i + 1).of(batch_, key_head_, finite_from_ - 1)))
+          return std::min(finite_from_, b.keys);
+      }
+    }
+    return end;
+  }
+
+  bool is_finite(Matrix<const T> row) const {
+    T sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t j = 0; j < p_.features; ++j) sum += row.data[j * row.column] * 0;
+    return sum == 0;
+  }
+
+  template <class Body>
+  void for_blocks(const Body& body) {
+    const int64_t each = ceil_div(p_.queries, height_);
+    for (int64_t i = part_; i < each * p_.group; i += parts_) {
+      const int64_t start = i / p_.group * height_;
+      const int64_t rows = std::min(height_, p_.queries - start);
+      Block b{key_head_ * p_.group + i % p_.group, start, rows,
+              p_.attrs.causal ? std::min(start + rows, p_.keys) : p_.keys};
+      b.keys = unmasked(b);
+      body(b);
+    }
+  }
+
+  Softmax::Rows rows(const Block& b, Matrix<const T> logsumexp) {
+    Matrix<const T> mask = rows_of(operand(p_.mask_at()), b);
+    if (mask.data != nullptr && mask.column != 1) {
+      if (mask_.data == nullptr) mask_ = block();
+      p_.blocks.transposer->transpose(mask.transposed(), b.keys, b.rows, mask_);
+      mask = mask_.read();
+    }
+    return {scores_.data,
+            stride_,
+            b.rows,
+            b.keys,
+            p_.attrs.causal ? b.start + 1 : b.keys,
+            p_.attrs.scale,
+            mask.data,
+            mask.row,
+            const_cast<T*>(logsumexp.data),
+            logsumexp.row};
+  }
+
+  void weigh(const Block& b) {
+    const Softmax::Rows call = rows(b, rows_of(result(1), b).read());
+    p_.softmax->forward(&call);
+  }
+
+  void unweigh(const Block& b, Matrix<T> gradients) {
+    const Matrix<const T> grad = rows_of(operand(0), b);
+    const Matrix<const T> out = rows_of(operand(4), b);
+    std::array<T, kMaxQueries> dots{};
+    for (int64_t i = 0; i < b.rows; ++i) {
+      T sum = 0;
+      if (grad.column == 1 && out.column == 1) {
+#pragma omp simd reduction(+ : sum)
+        for (int64_t j = 0; j < p_.features; ++j) sum += grad.at(i, 0)[j] * out.at(i, 0)[j];
+      } else {
+        for (int64_t j = 0; j < p_.features; ++j) sum += *grad.at(i, j) * *out.at(i, j);
+      }
+      dots[i] = sum;
+    }
+    Softmax::Rows call = rows(b, rows_of(operand(5), b));
+    call.gradients = gradients.data;
+    call.dots = dots.data();
+    p_.softmax->backward(&call);
+  }
+
+  void stream(const Block& b, Matrix<const T> k, Matrix<const T> v) {
+    const Matrix<const T> q = rows_of(operand(0), b);
+    const Matrix<T> out = rows_of(result(0), b);
+    const Streams::Call score{k.data, k.row,        b.keys,  p_.features, q.data,
+                              q.row,  scores_.data, stride_, b.rows};
+    p_.streams->dots(&score);
+    weigh(b);
+    for (int64_t i = 0; i < b.rows; ++i) std::fill_n(out.at(i, 0), p_.features, T(0));
+    const Streams::Call mix{v.data,  v.row,    b.keys,  p_.features, scores_.data,
+                            stride_, out.data, out.row, b.rows};
+    p_.streams->combine(&mix);
+  }
+
+  const Problem& p_;
+  const Routine::Frame& frame_;
+  const Tiles& tiles_;
+  int64_t batch_, key_head_, part_, parts_, stride_, height_;
+  int64_t finite_from_ = p_.keys;  // keys and values are known to be finite from here on
+  Workspace workspace_;
+  Matrix<T> scores_;
+  Matrix<T> mask_;
+};
+
+template <class T>
+void run(const Problem& p, const Routine::Frame& frame, const Threads& threads) {
+  for (size_t i = 0; i < p.result_bytes.size(); ++i)
+    frame.allocated[i] = runtime::allocate(p.result_bytes[i]);
+  const int64_t heads = p.batch * p.key_heads;
+  const int64_t team = team_for(
+      threads, heads * (p.group * p.queries + 8) * p.keys * (p.features + 16) / p.softmax->lanes);
+  const int64_t parts = p.streams ? 1 : shares(heads, team);
+  if (p.is_forward) {
+    return run_tasks(threads, team, heads * parts,
+                     [&](int64_t i) { Task<T>(p, frame, i, parts).forward(); });
+  }
+  // Tasks that share a key head keep their sums apart.
+  Workspace workspace;
+  const int64_t size = p.keys * p.features;
+  T* const apart = workspace.take<T>(heads * (parts - 1) * 2 * size);
+  const auto sums = [&](int64_t task, int64_t result) {
+    const int64_t place = 2 * (task - task / parts - 1) + result - 1;
+    return Matrix<T>{apart + place * size, p.features, 1};
+  };
+  run_tasks(threads, team, heads * parts, [&](int64_t i) {
+    Task<T> task(p, frame, i, parts);
+    i % parts == 0 ? task.backward(task.key_result(1), task.key_result(2))
+                   : task.backward(sums(i, 1), sums(i, 2));
+  });
+  for (int64_t i = 0; i < heads * parts; ++i) {
+    for (int64_t result = 1; result <= 2 && i % parts != 0; ++result) {
+      add_rows(sums(i, result).read(), p.keys, p.features,
+               Task<T>(p, frame, i, parts).key_result(result));
+    }
+  }
+}
+
+// A dimension of extent 1 broadcasts, or is contiguous if it is the last of one that does not.
+std::array<int64_t, 4> strides_of(const Dims& shape, const Dims& strides, int64_t columns) {
+  std::array<int64_t, 4> all{};
+  const size_t first = shape.size() == 2 ? 2 : 0;
+  for (size_t d = 0; d < shape.size(); ++d) all[first + d] = shape[d] == 1 ? 0 : strides[d];
+  if (columns == 1) all[3] = 1;
+  return all;
+}
+
+}  // namespace
+
+bool has_own_attention(const ir::Node& node, const std::vector<ArrayType>& operands) {
+  if (node.prim != ir::Prim::Attention && node.prim != ir::Prim::AttentionBackward) return false;
+  return !is_half(operands[0].dtype) && operands.back().dtype == operands[0].dtype;
+}
+
+Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& operands,
+                          const std::vector<ir::Type>& results, KernelCache& kernels,
+                          const Threads& threads) {
+  const bool forward = node.prim == ir::Prim::Attention;
+  const ir::DType dtype = operands[0].dtype;
+  const Dims& q = operands[0].shape;
+  const Dims& k = operands[2].shape;
+  Problem p{forward, ir::AttentionAttrs::unpack(node.attrs), q[0], k[1], q[1] / k[1], q[2], k[2],
+            q[3]};
+  for (const ArrayType& x : operands) {
+    p.strides.push_back(
+        strides_of(x.shape, x.strides, p.strides.size() == p.mask_at() ? p.keys : p.features));
+  }
+  for (const ir::Type& type : results) {
+    const ir::Strided layout = ir::transposed(type.shape, ir::inverse(p.attrs.order(type.rank())));
+    p.strides.push_back(strides_of(layout.shape, layout.strides, 1));
+    p.result_bytes.push_back(type.bytes());
+  }
+  p.blocks = {kernels.routines<Tiles>(dtype), kernels.routines<Transposer>(dtype)};
+  p.softmax = kernels.routines<Softmax>(dtype);
+  const bool has_rows = p.strides[0][3] == 1 && p.strides[1][3] == 1 && p.strides[2][3] == 1;
+  if (forward && has_rows && p.group * p.queries <= kStreamedQueries)
+    p.streams = kernels.routines<Streams>(dtype);
+  return {[p = std::move(p), threads = &threads,
+           body = dtype == ir::DType::F32 ? run<float> : run<double>](const Routine::Frame& frame) {
+    body(p, frame, *threads);
+  }};
+}
+
+}  // namespace tarry::cpu

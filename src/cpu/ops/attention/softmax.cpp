@@ -1,0 +1,128 @@
+#include "cpu/ops/attention/softmax.h"
+
+#include <cstddef>
+#include <limits>
+
+#include "cpu/codegen/emit.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Prim;
+using Rows = Softmax::Rows;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+class RowEmitter {
+ public:
+  RowEmitter(RoutineEmitter& e, const Reg& i)
+      : e_(e),
+        i_(i),
+        scores_(row_of(offsetof(Rows, scores), offsetof(Rows, row))),
+        logsumexp_(row_of(offsetof(Rows, logsumexp), offsetof(Rows, logsumexp_step))),
+        visible_(e.intrinsic("smin", {e.op("add", e.number(offsetof(Rows, visible)), i),
+                                      e.number(offsetof(Rows, columns))})),
+        padded_(e.op("and", e.op("add", visible_, integer(e.lanes - 1)), integer(-e.lanes))),
+        scale_(e.member(offsetof(Rows, scale), "double")) {
+    if (e.dtype == ir::DType::F32) scale_ = e.cast("fptrunc", scale_, e.element);
+    scale_ = e.splat(scale_, e.lanes);
+  }
+
+  void forward() {
+    const Writer::Variable peaks = e_.variable(e_.constant(-kInfinity));
+    for_scores([&](const Reg& j, const Reg& score) {
+      e_.store(e_.at(scores_, j), score);
+      e_.set(peaks, larger(score, e_.get(peaks)));
+    });
+    // A row that sees nothing gets weights of zero, as in eager.
+    const Reg peak =
+        unless(-kInfinity, 0, emit_horizontal(e_, Prim::ReduceMax, e_.dtype, e_.get(peaks)));
+    const Reg shift = e_.splat(peak, e_.lanes);
+    const Writer::Variable sums = e_.variable(e_.constant(0));
+    e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
+      const Reg weight = exp(e_.op("fsub", e_.vector(e_.at(scores_, j)), shift));
+      e_.store(e_.at(scores_, j), weight);
+      e_.set(sums, e_.op("fadd", e_.get(sums), weight));
+    });
+    const Reg sum = unless(0, 1, emit_horizontal(e_, Prim::ReduceSum, e_.dtype, e_.get(sums)));
+    const Reg share = e_.splat(e_.op("fdiv", real(1, e_.element), sum), e_.lanes);
+    e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
+      e_.store(e_.at(scores_, j), e_.op("fmul", e_.vector(e_.at(scores_, j)), share));
+    });
+    e_.store(logsumexp_, e_.op("fadd", peak, emit_math(e_, Prim::Log, {sum}, e_.target)));
+    clear_hidden(scores_);
+  }
+
+  void backward() {
+    const Reg gradients = row_of(offsetof(Rows, gradients), offsetof(Rows, row));
+    const Reg logsumexp = e_.broadcast(logsumexp_);
+    const Reg dot = e_.broadcast(e_.at(e_.pointer(offsetof(Rows, dots)), i_));
+    for_scores([&](const Reg& j, const Reg& score) {
+      const Reg weight = exp(e_.op("fsub", score, logsumexp));
+      const Reg excess = e_.op("fsub", e_.vector(e_.at(gradients, j)), dot);
+      e_.store(e_.at(scores_, j), weight);
+      e_.store(e_.at(gradients, j), e_.op("fmul", e_.op("fmul", weight, excess), scale_));
+    });
+    clear_hidden(scores_);
+    clear_hidden(gradients);
+  }
+
+ private:
+  Reg row_of(size_t base, size_t stride) { return e_.at(e_.pointer(base), i_, e_.number(stride)); }
+  Reg larger(const Reg& a, const Reg& b) { return e_.select(e_.compare("fcmp ogt", a, b), a, b); }
+
+  Reg unless(double unwanted, double instead, const Reg& x) {
+    return e_.select(e_.compare("fcmp oeq", x, real(unwanted, e_.element)),
+                     real(instead, e_.element), x);
+  }
+
+  // Never subnormal, which would slow the next product many times over on some processors.
+  Reg exp(const Reg& x) {
+    const Reg tiny =
+        e_.compare("fcmp olt", x, e_.constant(e_.dtype == ir::DType::F32 ? -87 : -708));
+    const Reg y = emit_bounded_exp(e_, e_.select(tiny, e_.constant(0), x), e_.target);
+    return e_.select(tiny, e_.constant(0), y);
+  }
+
+  // Scaled and masked, with minus infinity past the last that is visible.
+  void for_scores(const std::function<void(const Reg& j, const Reg& score)>& body) {
+    const Reg mask = row_of(offsetof(Rows, mask), offsetof(Rows, mask_row));
+    const Reg has_mask = e_.is_set(e_.pointer(offsetof(Rows, mask)));
+    e_.for_vectors(visible_, [&](const Reg& j, const Reg& lanes) {
+      const Writer::Variable score =
+          e_.variable(e_.op("fmul", e_.vector(e_.at(scores_, j)), scale_));
+      e_.when(has_mask, [&] {
+        e_.set(score, e_.op("fadd", e_.get(score), e_.vector(e_.at(mask, j), lanes)));
+      });
+      body(j, lanes ? e_.select(lanes, e_.get(score), e_.constant(-kInfinity)) : e_.get(score));
+    });
+  }
+
+  void clear_hidden(const Reg& row) {
+    e_.loop(padded_, e_.number(offsetof(Rows, columns)), e_.lanes,
+            [&](const Reg& j) { e_.store(e_.at(row, j), e_.constant(0)); });
+  }
+
+  RoutineEmitter& e_;
+  Reg i_;
+  Reg scores_;
+  Reg logsumexp_;
+  Reg visible_;
+  Reg padded_;
+  Reg scale_;
+};
+
+}  // namespace
+
+void Softmax::emit(RoutineEmitter& e) {
+  const auto each_row = [&](void (RowEmitter::*pass)()) {
+    e.loop(integer(0), e.number(offsetof(Rows, rows)), 1, [&](const Reg& i) {
+      RowEmitter row(e, i);
+      (row.*pass)();
+    });
+  };
+  e.define("softmax", forward, [&] { each_row(&RowEmitter::forward); });
+  e.define("softmax_backward", backward, [&] { each_row(&RowEmitter::backward); });
+}
+
+}  // namespace tarry::cpu

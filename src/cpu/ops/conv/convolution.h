@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "cpu/codegen/kernel_cache.h"
+#include "ir/graph.h"
+
+namespace tarry::cpu {
+
+// Whether `prepare_convolution` takes this Convolution or ConvolutionBackward.
+bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& operands);
+
+Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
+                            const std::vector<ir::Type>& results, KernelCache& kernels,
+                            const Threads& threads);
+
+}  // namespace tarry::cpu

@@ -1,0 +1,88 @@
+#include "cpu/ops/matmul/streams.h"
+
+#include <cstddef>
+
+#include "cpu/codegen/emit.h"
+
+namespace tarry::cpu {
+namespace {
+
+using Call = Streams::Call;
+
+constexpr int kRuns = 4;
+
+class StreamEmitter {
+ public:
+  explicit StreamEmitter(RoutineEmitter& e)
+      : e_(e), rows_(e.number(offsetof(Call, rows))), columns_(e.number(offsetof(Call, columns))) {}
+
+  void dots() {
+    for_rows([&](const std::vector<Reg>& rows, const Reg& x, const Reg& y) {
+      const std::vector<Writer::Variable> sums = e_.zeros(static_cast<int>(rows.size()));
+      e_.for_vectors(columns_, [&](const Reg& j, const Reg& mask) {
+        const Reg left = e_.vector(e_.at(x, j), mask);
+        for (size_t r = 0; r < rows.size(); ++r)
+          e_.accumulate(sums[r], left, widened(rows[r], j, mask));
+      });
+      for (size_t r = 0; r < rows.size(); ++r)
+        e_.store(e_.at(y, rows[r]),
+                 emit_horizontal(e_, ir::Prim::ReduceSum, e_.dtype, e_.get(sums[r])));
+    });
+  }
+
+  void combine() {
+    for_rows([&](const std::vector<Reg>& rows, const Reg& x, const Reg& y) {
+      std::vector<Reg> weights;
+      for (const Reg& row : rows) weights.push_back(e_.broadcast(e_.at(x, row)));
+      e_.for_vectors(columns_, [&](const Reg& j, const Reg& mask) {
+        Reg sum = e_.op("fmul", weights[0], widened(rows[0], j, mask));
+        for (size_t r = 1; r < rows.size(); ++r)
+          sum = e_.intrinsic("fmuladd", {weights[r], widened(rows[r], j, mask), sum});
+        e_.store(e_.at(y, j), e_.op("fadd", e_.vector(e_.at(y, j), mask), sum), mask);
+      });
+    });
+  }
+
+ private:
+  using Body = std::function<void(const std::vector<Reg>& rows, const Reg& x, const Reg& y)>;
+
+  // Takes a row from each run, and then those that are left over.
+  void for_rows(const Body& body) {
+    const auto for_each_vector = [&](const std::vector<Reg>& rows) {
+      e_.loop(integer(0), e_.number(offsetof(Call, count)), 1, [&](const Reg& v) {
+        body(rows, e_.at(e_.pointer(offsetof(Call, x)), v, e_.number(offsetof(Call, x_row))),
+             e_.at(e_.pointer(offsetof(Call, y)), v, e_.number(offsetof(Call, y_row))));
+      });
+    };
+    const Reg length = e_.op("udiv", rows_, integer(kRuns));
+    e_.loop(integer(0), length, 1, [&](const Reg& i) {
+      std::vector<Reg> rows;
+      for (int r = 0; r < kRuns; ++r)
+        rows.push_back(e_.op("add", i, e_.op("mul", length, integer(r))));
+      for_each_vector(rows);
+    });
+    e_.loop(e_.op("mul", length, integer(kRuns)), rows_, 1,
+            [&](const Reg& i) { for_each_vector({i}); });
+  }
+
+  Reg widened(const Reg& row, const Reg& column, const Reg& mask) {
+    const std::string_view element = element_of(e_.stored);
+    const Reg start = e_.advance(e_.pointer(offsetof(Call, matrix)), element,
+                                 e_.op("mul", row, e_.number(offsetof(Call, matrix_row))));
+    const Reg x = e_.load(e_.advance(start, element, column), element, e_.lanes, mask);
+    return emit_pointwise(e_, ir::Prim::Convert, e_.stored, e_.dtype, {x}, e_.target);
+  }
+
+  RoutineEmitter& e_;
+  Reg rows_;
+  Reg columns_;
+};
+
+}  // namespace
+
+void Streams::emit(RoutineEmitter& e) {
+  e.define("dots", dots, [&] { StreamEmitter(e).dots(); });
+  e.define("combine", combine, [&] { StreamEmitter(e).combine(); });
+}
+
+}  // namespace tarry::cpu

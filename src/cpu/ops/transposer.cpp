@@ -1,0 +1,128 @@
+#include "cpu/ops/transposer.h"
+
+#include <cstddef>
+#include <cstring>
+
+namespace tarry::cpu {
+namespace {
+
+using Squares = Transposer::Squares;
+
+// Interleaving the two halves of n rows log2(n) times transposes them. That is done to elements
+// within 16 bytes, and then to such blocks, since either is one instruction.
+std::vector<Reg> transposed(RoutineEmitter& e, std::vector<Reg> square) {
+  const int block = 16 / size_of(e.dtype);
+  for (const auto& [unit, count] : {std::pair(1, block), std::pair(block, e.lanes / block)}) {
+    for (int round = 1; round < count; round *= 2) {
+      std::vector<Reg> next;
+      for (int r = 0; r < e.lanes; ++r) {
+        const int place = r / unit % count;
+        const int first = r + (place / 2 - place) * unit;
+        std::vector<int> picks(e.lanes);
+        for (int i = 0; i < e.lanes; ++i) {
+          const int at = i / unit % count;
+          picks[i] = i + (place % 2 * count / 2 + at / 2 - at) * unit + at % 2 * e.lanes;
+        }
+        next.push_back(e.shuffle(square[first], square[first + count / 2 * unit], picks));
+      }
+      square = std::move(next);
+    }
+  }
+  return square;
+}
+
+void emit_squares(RoutineEmitter& e, bool whole) {
+  const Reg rows = e.number(offsetof(Squares, rows));
+  const Reg columns = e.number(offsetof(Squares, columns));
+  const Reg from_row = e.number(offsetof(Squares, from_row));
+  const Reg to_row = e.number(offsetof(Squares, to_row));
+  const auto square_at = [&](const Reg& i, const Reg& j) {
+    const Reg from = e.at(e.at(e.pointer(offsetof(Squares, from)), i, from_row), j);
+    const Reg to = e.at(e.at(e.pointer(offsetof(Squares, to)), j, to_row), i);
+    const Reg rows_left = whole ? integer(e.lanes) : e.op("sub", rows, i);
+    const Reg columns_left = whole ? integer(e.lanes) : e.op("sub", columns, j);
+    const Reg loaded = whole ? Reg() : e.first_lanes(columns_left);
+    std::vector<Reg> square = e.clamped(e.lanes, rows_left);
+    for (Reg& row : square) row = e.vector(e.at(from, row, from_row), loaded);
+    square = transposed(e, std::move(square));
+    const std::vector<Reg> targets = e.clamped(e.lanes, columns_left);
+    // Backwards, so that the last row replaces those that were stored in its place.
+    e.with_mask(rows_left, [&](const Reg& mask) {
+      for (int r = e.lanes; r-- > 0;) e.store(e.at(to, targets[r], to_row), square[r], mask);
+    });
+  };
+  e.loop(integer(0), rows, e.lanes, [&](const Reg& i) {
+    e.loop(integer(0), columns, e.lanes, [&](const Reg& j) { square_at(i, j); });
+  });
+}
+
+}  // namespace
+
+void Transposer::emit(RoutineEmitter& e) {
+  e.define("transpose", whole_, [&] { emit_squares(e, true); });
+  e.define("transpose_edge", partial_, [&] { emit_squares(e, false); });
+}
+
+template <class T>
+void Transposer::transpose(Matrix<const T> from, int64_t rows, int64_t columns,
+                           Matrix<T> to) const {
+  const auto squares = [&](int64_t i, int64_t height, int64_t j, int64_t length) {
+    const Squares call{from.at(i, j), from.row, to.at(j, i), to.row, height, length};
+    (((height | length) & (lanes - 1)) == 0 ? whole_ : partial_)(&call);
+  };
+  if (from.column != 1 || rows * columns < 2 * lanes) {
+    for (int64_t j = 0; j < columns; ++j) {
+      for (int64_t i = 0; i < rows; ++i) *to.at(j, i) = *from.at(i, j);
+    }
+    return;
+  }
+  // The last squares overlap those before them.
+  const int64_t height = std::min(rows, lanes);
+  for (int64_t i = 0; i < rows; i += lanes) {
+    const int64_t top = std::min(i, rows - height);
+    squares(top, height, 0, columns < lanes ? columns : columns & -lanes);
+    if (columns > lanes && columns % lanes != 0) squares(top, height, columns - lanes, lanes);
+  }
+}
+
+Rearrangement::Rearrangement(const ir::Dims& shape, const ir::Dims& from, const ir::Dims& to) {
+  for (int64_t d : ir::memory_order(to)) {
+    if (shape[d] == 1) continue;
+    Dim dim{shape[d], from[d], to[d]};
+    if (!outer_.empty() && outer_.back().from == dim.extent * dim.from &&
+        outer_.back().to == dim.extent * dim.to) {
+      dim.extent *= outer_.back().extent;
+      outer_.pop_back();
+    }
+    outer_.push_back(dim);
+  }
+  if (outer_.empty()) return;
+  written_ = outer_.back();
+  outer_.pop_back();
+  const auto contiguous = std::ranges::find(outer_, 1, &Dim::from);
+  if (written_.from == 1 || written_.to != 1 || contiguous == outer_.end()) return;
+  read_ = *contiguous;
+  outer_.erase(contiguous);
+}
+
+template <class T>
+void Rearrangement::run(const Transposer& transposer, const T* from, T* to, size_t dim) const {
+  if (dim < outer_.size()) {
+    for (int64_t i = 0; i < outer_[dim].extent; ++i)
+      run(transposer, from + i * outer_[dim].from, to + i * outer_[dim].to, dim + 1);
+  } else if (read_.extent > 1) {
+    transposer.transpose<T>({from, written_.from, 1}, written_.extent, read_.extent,
+                            {to, read_.to, 1});
+  } else if (written_.from == 1 && written_.to == 1) {
+    std::memcpy(to, from, written_.extent * sizeof(T));
+  } else {
+    for (int64_t i = 0; i < written_.extent; ++i) to[i * written_.to] = from[i * written_.from];
+  }
+}
+
+template void Transposer::transpose(Matrix<const float>, int64_t, int64_t, Matrix<float>) const;
+template void Transposer::transpose(Matrix<const double>, int64_t, int64_t, Matrix<double>) const;
+template void Rearrangement::run(const Transposer&, const float*, float*, size_t) const;
+template void Rearrangement::run(const Transposer&, const double*, double*, size_t) const;
+
+}  // namespace tarry::cpu

@@ -1,0 +1,238 @@
+#include "cpu/passes/recurrences.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ir/expr.h"
+#include "ir/passes.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Expr;
+using ir::Graph;
+using ir::Node;
+using ir::Prim;
+using ir::ValueId;
+
+constexpr size_t kMinProducts = 4;
+constexpr int64_t kThin = 64;
+// A smaller matrix stays in the cache, and copies would cost more than they save.
+constexpr int64_t kSmallestMatrix = 4096;
+
+Expr stacked(const std::vector<Expr>& parts) {
+  ir::Type type = parts[0].type();
+  type.shape[0] = 0;
+  for (const Expr& part : parts) type.shape[0] += part.size(0);
+  ir::Builder& builder = parts[0].builder();
+  Expr all(builder, builder.add(Prim::Undefined, {}, type));
+  int64_t row = 0;
+  for (const Expr& part : parts) {
+    all = paste(all, 0, row, part);
+    row += part.size(0);
+  }
+  return all;
+}
+
+class Joiner {
+ public:
+  explicit Joiner(const Graph& graph)
+      : graph_(graph),
+        first_use_(graph.values.size(), std::ssize(graph.nodes)),
+        uses_(graph.values.size()) {
+    for (int64_t n = std::ssize(graph.nodes); n-- > 0;) {
+      for (ValueId operand : graph.nodes[n].operands) {
+        if (graph.nodes[n].prim != Prim::View)
+          first_use_[operand] = n;
+        else
+          first_use_[operand] = std::min(first_use_[operand], first_use_[graph.nodes[n].result]);
+        ++uses_[operand];
+      }
+    }
+    for (ValueId output : graph.outputs) ++uses_[output];
+    find_sums();
+    find_rows();
+  }
+
+  bool found_any() const { return !sums_.empty() || !rows_.empty(); }
+
+  Graph rewrite() && {
+    image_.assign(graph_.values.size(), ir::kNoValue);
+    // The products of a group, and views of them, wait for their first use.
+    for (const Node& node : graph_.nodes) {
+      if (!group_of_.contains(graph_.nodes[ready_at(node.result)].result)) translate(node.result);
+    }
+    std::vector<ValueId> outputs;
+    for (ValueId output : graph_.outputs) outputs.push_back(translate(output).id());
+    Graph joined = ir::remove_dead_code(std::move(builder_).finish(outputs));
+    joined.sizes = graph_.sizes;
+    return joined;
+  }
+
+ private:
+  struct Term {
+    ValueId product;
+    ValueId factor;  // kNoValue for 1
+  };
+  struct Sum {
+    ValueId start;  // kNoValue for 0
+    std::vector<Term> terms;
+  };
+
+  // A Matmul of matrices of floats or doubles, or null.
+  const Node* product(ValueId value) const {
+    const Node& node = graph_.producer(value);
+    const ir::Type& type = graph_.type(value);
+    return node.prim == Prim::Matmul && type.rank() == 2 && !is_half(type.dtype) ? &node : nullptr;
+  }
+
+  // The matrix that `value` is the transpose of, if it is one, and whether it is.
+  std::pair<ValueId, bool> untransposed(ValueId value) const {
+    const Node& node = graph_.producer(value);
+    if (node.prim != Prim::View || node.operands.size() > 1 || uses_[value] > 1)
+      return {value, false};
+    const ir::Dims& shape = graph_.type(node.operands[0]).shape;
+    const bool transposes = shape.size() == 2 &&
+                            graph_.region(node) == ir::Strided{{shape[1], shape[0]}, {1, shape[1]}};
+    return {transposes ? node.operands[0] : value, transposes};
+  }
+
+  bool is_shallow(ValueId value) const {
+    const ValueId inner = untransposed(value).first;
+    const Node* node = product(inner);
+    return node != nullptr && node->operands.size() == 2 && uses_[value] == 1 &&
+           uses_[inner] == 1 && graph_.type(node->operands[0]).shape[1] <= kThin &&
+           graph_.type(value).numel() >= kSmallestMatrix;
+  }
+
+  void find_sums() {
+    for (const Node& node : graph_.nodes) {
+      if (node.prim != Prim::Fma) continue;
+      const bool scales_first = graph_.type(node.operands[0]).rank() == 0;
+      const Term term{node.operands[scales_first ? 1 : 0], node.operands[scales_first ? 0 : 1]};
+      const ValueId before = node.operands[2];
+      if (graph_.type(term.factor).rank() != 0 || !is_shallow(term.product)) continue;
+      Sum sum{before, {}};
+      if (is_shallow(before)) sum = {ir::kNoValue, {{before, ir::kNoValue}}};
+      if (uses_[before] == 1 && sums_.contains(before))
+        sum = std::move(sums_.extract(before).mapped());
+      sum.terms.push_back(term);
+      sums_[node.result] = std::move(sum);
+    }
+    std::erase_if(sums_,
+                  [](const auto& entry) { return entry.second.terms.size() < kMinProducts; });
+  }
+
+  // The node after which a value could be had, since a view can be taken at any time.
+  int64_t ready_at(ValueId value) const {
+    const Node& node = graph_.producer(value);
+    return node.prim == Prim::View ? ready_at(node.operands[0]) : graph_.values[value].node;
+  }
+
+  void find_rows() {
+    struct Run {
+      std::vector<ValueId> products;
+      int64_t needed_at = 0;
+    };
+    std::map<std::pair<ValueId, ValueId>, Run> runs;
+    const auto close = [&](Run& run) {
+      if (run.products.size() >= kMinProducts) {
+        for (ValueId value : run.products) group_of_[value] = rows_.size();
+        rows_.push_back(std::move(run.products));
+      }
+      run = {};
+    };
+    for (const Node& node : graph_.nodes) {
+      if (product(node.result) == nullptr || graph_.type(node.result).shape[0] > kThin ||
+          graph_.type(node.operands[1]).numel() < kSmallestMatrix) {
+        continue;
+      }
+      const ValueId bias = node.operands.size() == 3 ? node.operands[2] : ir::kNoValue;
+      const Node& source = graph_.producer(node.operands.back());
+      if (bias != ir::kNoValue &&
+          (source.prim != Prim::View || graph_.region(source).strides[0] != 0))
+        continue;
+      // The result of a product that waits could be needed too soon.
+      if (std::ranges::any_of(node.operands, [&](ValueId x) {
+            return graph_.nodes[ready_at(x)].prim == Prim::Matmul;
+          }))
+        continue;
+      Run& run = runs[{node.operands[1], bias}];
+      if (ready_at(node.operands[0]) >= run.needed_at) close(run);
+      run.needed_at = run.products.empty() ? first_use_[node.result]
+                                           : std::min(run.needed_at, first_use_[node.result]);
+      run.products.push_back(node.result);
+    }
+    for (auto& entry : runs) close(entry.second);
+  }
+
+  Expr translate(ValueId value) {
+    if (image_[value] == ir::kNoValue) {
+      const Node& node = graph_.producer(value);
+      if (const auto group = group_of_.find(value); group != group_of_.end()) {
+        join_rows(rows_[group->second]);
+      } else if (const auto sum = sums_.find(value); sum != sums_.end()) {
+        image_[value] = join_sum(sum->second, node.origin).id();
+      } else {
+        Node copy{node.prim, node.operands, node.attrs, node.callee, node.origin};
+        for (ValueId& operand : copy.operands) operand = translate(operand).id();
+        builder_.set_origin(node.origin);
+        const ValueId first = node.prim == Prim::Token
+                                  ? builder_.token()
+                                  : builder_.add(std::move(copy), graph_.result_types(node));
+        for (int i = 0; i < node.result_count; ++i) image_[node.result + i] = first + i;
+      }
+    }
+    return {builder_, image_[value]};
+  }
+
+  void join_rows(const std::vector<ValueId>& products) {
+    const Node& first = graph_.producer(products[0]);
+    std::vector<Expr> parts;
+    for (ValueId value : products) parts.push_back(translate(graph_.producer(value).operands[0]));
+    const Expr b = translate(first.operands[1]);
+    const Expr bias =
+        first.operands.size() == 3 ? translate(first.operands[2]).narrow(0, 0, 1) : Expr();
+    builder_.set_origin(first.origin);
+    const Expr all = matmul(stacked(parts), b, bias);
+    for (int64_t i = 0, row = 0; i < std::ssize(parts); row += parts[i++].size(0))
+      image_[products[i]] = all.narrow(0, row, parts[i].size(0)).id();
+  }
+
+  Expr join_sum(const Sum& sum, int32_t origin) {
+    std::vector<Expr> lefts;
+    std::vector<Expr> rights;
+    for (const Term& term : sum.terms) {
+      const auto [inner, transposed] = untransposed(term.product);
+      const Node& node = graph_.producer(inner);
+      Expr left = translate(node.operands[0]).permute({1, 0});
+      Expr right = translate(node.operands[1]);
+      if (transposed) std::swap(left, right);
+      lefts.push_back(left);
+      rights.push_back(term.factor == ir::kNoValue ? right : right * translate(term.factor));
+    }
+    const Expr start = sum.start == ir::kNoValue ? Expr() : translate(sum.start);
+    builder_.set_origin(origin);
+    const Expr left = stacked(lefts);
+    const Expr total = matmul(left.permute({1, 0}), stacked(rights));
+    return start ? start + total : total;
+  }
+
+  const Graph& graph_;
+  std::vector<int64_t> first_use_;  // through views
+  std::vector<int> uses_;
+  std::map<ValueId, Sum> sums_;  // by their last partial sum
+  std::vector<std::vector<ValueId>> rows_;
+  std::map<ValueId, size_t> group_of_;
+  ir::Builder builder_;
+  std::vector<ValueId> image_;
+};
+
+}  // namespace
+
+Graph join_products(Graph graph) {
+  Joiner joiner(graph);
+  return joiner.found_any() ? std::move(joiner).rewrite() : std::move(graph);
+}
+
+}  // namespace tarry::cpu

@@ -1,0 +1,119 @@
+#include "cpu/support/parallel.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <memory>
+#include <utility>
+
+namespace tarry::cpu {
+namespace {
+
+// In vector instructions: a few microseconds, which is what waking and joining threads costs.
+constexpr int64_t kWorkPerTask = 12'000;
+constexpr int64_t kTasksPerThread = 8;
+// Every axis has an extent of at least 2, and their product fits 63 bits.
+constexpr size_t kMaxAxes = 64;
+
+void* scratch() {
+  struct alignas(64) Scratch {
+    std::array<std::byte, kScratchSlots * kScratchSlotBytes> bytes;
+  };
+  thread_local const auto memory = std::make_unique_for_overwrite<Scratch>();
+  return memory.get();
+}
+
+}  // namespace
+
+int64_t task_count(const Threads& threads, int64_t work) {
+  const int64_t count = work < 2 * kWorkPerTask ? 1 : threads.count();
+  if (count == 1) return 1;
+  const int64_t tasks = std::min(work / kWorkPerTask, count * kTasksPerThread);
+  return tasks < count ? tasks : tasks / count * count;
+}
+
+int64_t team_for(const Threads& threads, int64_t work) {
+  return std::min<int64_t>(task_count(threads, work), threads.count());
+}
+
+int64_t Tasks::next() {
+  const int64_t team = std::ssize(shares_);
+  for (; turn_ < team; ++turn_) {
+    const int64_t owner = (self_ + turn_) % team;
+    const int64_t task = count_ * owner / team + shares_[owner].taken++;
+    if (task < count_ * (owner + 1) / team) return task;
+  }
+  return -1;
+}
+
+void run_team(const Threads& threads, int64_t team, int64_t count,
+              const std::function<void(Tasks&)>& member) {
+  Tasks::Share only;
+  std::vector<Tasks::Share> several(team > 1 && count > 1 ? threads.count() : 0);
+  const auto join = [&](int self) {
+    Tasks tasks(several.empty() ? std::span(&only, 1) : std::span(several), count, self);
+    member(tasks);
+  };
+  several.empty() ? join(0) : threads.run(std::cref(join));
+}
+
+void run_ranges(const Threads& threads, int64_t count, double work_per_item,
+                const std::function<void(int64_t, int64_t)>& part) {
+  const auto work = static_cast<int64_t>(static_cast<double>(count) * work_per_item);
+  const int64_t tasks = std::clamp<int64_t>(count, 1, task_count(threads, work));
+  run_tasks(threads, tasks, tasks,
+            [&](int64_t i) { part(count * i / tasks, count * (i + 1) / tasks); });
+}
+
+// A task takes one index of each outer axis, a piece of the next, and all of the rest.
+void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,
+                const int64_t* arguments) {
+  const int64_t wanted = task_count(threads, grid.work);
+  const auto unit_of = [&](int axis) { return axis == grid.vector_axis ? grid.lanes : 1; };
+  const auto units_of = [&](int axis) {
+    return (grid.extents[axis] + unit_of(axis) - 1) / unit_of(axis);
+  };
+  int cut = 0;
+  int64_t outer = 1;
+  while (cut + 1 < grid.row_axes && outer * units_of(cut) < wanted) outer *= grid.extents[cut++];
+  const int64_t units = units_of(cut);
+  const int64_t pieces = std::min(units, (wanted + outer - 1) / outer);
+
+  const auto run_task = [&](int64_t task) {
+    std::array<int64_t, 2 * kMaxAxes> bounds;
+    const int64_t piece = task % pieces;
+    task /= pieces;
+    for (size_t axis = grid.extents.size(); axis-- > 0;) {
+      int64_t start = 0;
+      int64_t end = grid.extents[axis];
+      if (std::cmp_equal(axis, cut)) {
+        start = units * piece / pieces * unit_of(cut);
+        end = std::min(end, units * (piece + 1) / pieces * unit_of(cut));
+      } else if (std::cmp_less(axis, cut)) {
+        start = task % end;
+        task /= end;
+        end = start + 1;
+      }
+      bounds[2 * axis] = start;
+      bounds[2 * axis + 1] = end;
+    }
+    function(arguments, bounds.data(), scratch());
+  };
+  run_tasks(threads, wanted, outer * pieces, run_task);
+}
+
+void run_rows(KernelFunction function, const Grid& grid, const int64_t* arguments, int64_t start,
+              int64_t end, int64_t head) {
+  std::array<int64_t, 2 * kMaxAxes> bounds{start, end};
+  for (size_t axis = 1; axis < grid.extents.size(); ++axis)
+    bounds[2 * axis + 1] = grid.extents[axis];
+  const size_t along = size_t{2} * grid.vector_axis;
+  bounds[along] += head;
+  function(arguments, bounds.data(), scratch());
+  if (head == 0) return;
+  bounds[along] = 0;
+  bounds[along + 1] = head;
+  function(arguments, bounds.data(), scratch());
+}
+
+}  // namespace tarry::cpu

@@ -1,0 +1,51 @@
+#include "cpu/support/runs.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/support/indices.h"
+
+namespace tarry::cpu {
+
+Runs::Runs(const ir::Strided& region, int size) : length_(size) {
+  const ir::Dims order = ir::memory_order(region.strides);
+  starts_ = ir::coalesce({ir::permuted(region.shape, order), ir::permuted(region.strides, order),
+                          region.offset * size});
+  if (!starts_.shape.empty() && starts_.strides.back() == 1) {
+    length_ *= starts_.shape.back();
+    starts_.shape.pop_back();
+    starts_.strides.pop_back();
+  }
+  for (int64_t& stride : starts_.strides) stride *= size;
+  count_ = ir::product(starts_.shape);
+}
+
+int64_t Runs::start_of(int64_t run) const {
+  int64_t start = starts_.offset;
+  for (size_t d = starts_.shape.size(); d-- > 1; run /= starts_.shape[d])
+    start += run % starts_.shape[d] * starts_.strides[d];
+  return starts_.shape.empty() ? start : start + run * starts_.strides[0];
+}
+
+void Runs::paste(const std::byte* from, std::byte* to) const {
+  for_each_index<1>(starts_.shape, starts_.shape.size(), {&starts_.strides}, {starts_.offset},
+                    [&](const auto& at) {
+                      std::memcpy(to + at[0], from, length_);
+                      from += length_;
+                    });
+}
+
+void Runs::copy_around(const std::byte* from, std::byte* to, int64_t start, int64_t end) const {
+  int64_t run = 0;  // the first that ends after `start`
+  for (int64_t limit = count_; run < limit;) {
+    const int64_t middle = (run + limit) / 2;
+    start_of(middle) + length_ <= start ? run = middle + 1 : limit = middle;
+  }
+  for (; start < end; ++run) {
+    const int64_t next = run < count_ ? start_of(run) : end;
+    if (start < next) std::memcpy(to + start, from + start, std::min(next, end) - start);
+    start = next + length_;
+  }
+}
+
+}  // namespace tarry::cpu

@@ -1,0 +1,18 @@
+// A tape as the text of a program for XLA.
+#pragma once
+
+#include "trace/tape/tape.h"
+
+namespace tarry::trace {
+
+struct Listing {
+  std::string text;
+  std::vector<int> parameters;  // the slot of each
+};
+
+// HLO text, or else StableHLO, with source lines. See `lower_standalone`.
+Listing list_for_xla(const Tape& tape, const std::vector<Root>& inputs,
+                     const std::vector<Root>& results, bool with_effects, bool as_hlo,
+                     Frontend& frontend);
+
+}  // namespace tarry::trace

@@ -1,0 +1,125 @@
+#include "trace/debug/recompiles.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "ir/text.h"
+#include "trace/debug/describe.h"
+
+namespace tarry::trace {
+namespace {
+
+using Op = Outline::Op;
+
+template <class Iterator, class Same>
+size_t common_run(const Iterator& a, const Iterator& a_end, const Iterator& b,
+                  const Iterator& b_end, const Same& same) {
+  return std::mismatch(a, a_end, b, b_end, same).first - a;
+}
+
+// How many ops two graphs have in common at their two ends.
+template <class Same>
+size_t common_ends(const Outline& a, const Outline& b, const Same& same) {
+  const size_t front = common_run(a.ops.begin(), a.ops.end(), b.ops.begin(), b.ops.end(), same);
+  const size_t back = common_run(a.ops.rbegin(), a.ops.rend(), b.ops.rbegin(), b.ops.rend(), same);
+  return std::min({front + back, a.ops.size(), b.ops.size()});
+}
+
+// Empty if op `i` is the same in both.
+std::string difference_at(const Outline& known, const Outline& got, size_t i) {
+  const Signature& signature = *got.ops[i].signature;
+  if (known.ops[i].signature != got.ops[i].signature)
+    return describe_difference(*known.ops[i].signature, signature);
+  for (size_t k = 0; k < signature.operands.size(); ++k) {
+    const int slot = got.operands[got.ops[i].first_operand + k];
+    if (slot != known.operands[known.ops[i].first_operand + k])
+      return describe_difference(signature, signature);
+    if (got.storage_bytes[slot] != known.storage_bytes[slot]) {
+      return concat("operand ", k, " is a view of a storage of ", got.storage_bytes[slot],
+                    " bytes, not ", known.storage_bytes[slot]);
+    }
+  }
+  return {};
+}
+
+Departure compare(const std::shared_ptr<const Outline>& known,
+                  const std::shared_ptr<const Outline>& got) {
+  const size_t common = std::min(known->ops.size(), got->ops.size());
+  for (size_t i = 0; i < common; ++i) {
+    std::string what = difference_at(*known, *got, i);
+    if (!what.empty()) return {known, got, i, got->ops[i].site, std::move(what)};
+  }
+  if (got->ops.size() > common)
+    return {known, got, common, got->ops[common].site, "the known graph ends before it"};
+  if (known->ops.size() > common) {
+    return {known, got, common, got->flushed_at,
+            concat("the graph ends, where the known one goes on with ",
+                   known->ops[common].signature->name())};
+  }
+  return {known, got, 0, got->ops[0].site,
+          "a tensor has data in one graph and is uninitialised in the other"};
+}
+
+}  // namespace
+
+Outline::Outline(const Tape& tape, uint64_t hash, Site flushed_at)
+    : hash(hash), flushed_at(flushed_at) {
+  for (const Entry& entry : tape.entries()) {
+    ops.push_back({entry.signature, entry.site, static_cast<uint32_t>(operands.size())});
+    operands.insert(operands.end(), tape.operands(entry).begin(), tape.operands(entry).end());
+  }
+  for (const Slot& slot : tape.slots()) storage_bytes.push_back(slot.bytes);
+}
+
+Departure explain_new_results(const std::shared_ptr<const Outline>& outline, const Tape& tape,
+                              const std::vector<bool>& wanted, const std::vector<bool>& computed) {
+  const auto is_new = [&](int slot) { return wanted[slot] && !computed[slot]; };
+  const auto entry = std::ranges::find_if(
+      tape.entries(), [&](const Entry& e) { return std::ranges::any_of(tape.outputs(e), is_new); });
+  return {outline, outline, static_cast<size_t>(entry - tape.entries().begin()), entry->site,
+          "its result is still referenced, and was not before"};
+}
+
+void Recompiles::remember(const std::shared_ptr<const Outline>& outline) {
+  if (!recent_.empty() && recent_.front() == outline) return;
+  std::erase(recent_, outline);
+  recent_.push_front(outline);
+  if (recent_.size() > kRemembered) recent_.pop_back();
+}
+
+std::optional<Departure> Recompiles::explain(const std::shared_ptr<const Outline>& outline) const {
+  const auto same_op = [](const Op& a, const Op& b) {
+    return a.signature->op_id == b.signature->op_id;
+  };
+  const auto same_line = [](const Op& a, const Op& b) { return a.site == b.site; };
+  const auto identical = [](const Op& a, const Op& b) { return a.signature == b.signature; };
+  std::shared_ptr<const Outline> nearest;
+  std::tuple<double, bool, size_t> best;
+  for (const auto& known : recent_) {
+    if (known->hash == outline->hash) continue;
+    const size_t ops = common_ends(*known, *outline, same_op);
+    const size_t lines = common_ends(*known, *outline, same_line);
+    const size_t longest = std::max(known->ops.size(), outline->ops.size());
+    const bool same_flush = known->flushed_at == outline->flushed_at;
+    if (ops < longest && lines == 0 && !same_flush) continue;
+    const size_t exact = common_run(known->ops.begin(), known->ops.end(), outline->ops.begin(),
+                                    outline->ops.end(), identical);
+    const std::tuple score{static_cast<double>(ops + lines) / static_cast<double>(longest),
+                           same_flush, exact};
+    if (nearest && score <= best) continue;
+    nearest = known;
+    best = score;
+  }
+  return nearest ? std::optional(compare(nearest, outline)) : std::nullopt;
+}
+
+bool Recompiles::is_time_to_warn(const Departure& departure) {
+  if (++counts_[departure.site] != kTolerated) return false;
+  // The loop's other graphs have been recompiling too, and one warning is enough.
+  for (auto& [site, count] : counts_) {
+    if (2 * count >= kTolerated) count = kTolerated;
+  }
+  return true;
+}
+
+}  // namespace tarry::trace

@@ -1,0 +1,64 @@
+// Explains a cache miss by the known graph that is most like it.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trace/tape/tape.h"
+
+namespace tarry::trace {
+
+// What is kept of a tape that has run.
+struct Outline {
+  struct Op {
+    SignatureRef signature;
+    Site site;
+    uint32_t first_operand;
+  };
+
+  Outline(const Tape& tape, uint64_t hash, Site flushed_at);
+
+  uint64_t hash;
+  Site flushed_at;
+  std::vector<Op> ops;
+  std::vector<int32_t> operands;       // slots
+  std::vector<int64_t> storage_bytes;  // by slot
+};
+
+struct Departure {
+  std::shared_ptr<const Outline> known;
+  std::shared_ptr<const Outline> got;
+  size_t op;  // the first that differs; one past the last of a graph that ends there
+  Site site;
+  std::string what;
+};
+
+// For a known graph that is now wanted with more results than any of its programs `computed`.
+Departure explain_new_results(const std::shared_ptr<const Outline>& outline, const Tape& tape,
+                              const std::vector<bool>& wanted, const std::vector<bool>& computed);
+
+class Recompiles {
+ public:
+  static constexpr size_t kRemembered = 64;
+  // A line that has caused this many recompiles is not warming up.
+  static constexpr int kTolerated = 8;
+
+  // Notes that a graph has run.
+  void remember(const std::shared_ptr<const Outline>& outline);
+  // Nothing if no recent graph has its ops, one of its lines, or the line that flushed it.
+  std::optional<Departure> explain(const std::shared_ptr<const Outline>& outline) const;
+  // Counts a recompile, and is true once for a loop that keeps making them.
+  bool is_time_to_warn(const Departure& departure);
+
+  void clear() { *this = {}; }
+
+ private:
+  std::deque<std::shared_ptr<const Outline>> recent_;  // the latest first
+  std::map<Site, int> counts_;                         // past kTolerated once warned of
+};
+
+}  // namespace tarry::trace

@@ -1,0 +1,24 @@
+#include "trace/tape/capture.h"
+
+#include <utility>
+
+namespace tarry::trace {
+namespace {
+
+thread_local Capture* innermost = nullptr;
+
+}  // namespace
+
+Capture::Capture() : outer_(std::exchange(innermost, this)) {}
+
+Capture::~Capture() { innermost = outer_; }
+
+Capture* Capture::current() { return innermost; }
+
+void Capture::add_input(LazyStorage& storage) {
+  storage.future = std::make_shared<FutureBuffer>();
+  tape->slot_of(storage);
+  storage.held_by_tape = false;
+}
+
+}  // namespace tarry::trace

@@ -1,0 +1,40 @@
+// Recording without running: how graphs and decompositions become tapes that can be used again.
+#pragma once
+
+#include <stdexcept>
+
+#include "trace/tape/tape.h"
+
+namespace tarry::trace {
+
+// An op needed values while it was being captured.
+struct CaptureRefused : std::runtime_error {
+  // Python knows it by these words, since PyTorch's bindings keep nothing else of an exception.
+  static constexpr const char* kPrefix = "Tarry cannot capture this: ";
+  explicit CaptureRefused(const std::string& why) : std::runtime_error(kPrefix + why) {}
+};
+
+// While one lives, this thread's ops go to its tape and to no device.
+class Capture {
+ public:
+  Capture();
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+  ~Capture();
+
+  // The innermost on this thread, or null.
+  static Capture* current();
+
+  // Makes a new storage the next slot, as if it had a value.
+  void add_input(LazyStorage& storage);
+
+  const std::shared_ptr<Tape> tape = std::make_shared<Tape>();
+  int64_t draws = 0;      // random numbers reserved so far; counters start at 0
+  bool is_quiet = false;  // its ops are not the user's, and are not counted
+  Site site = kNoSite;    // if set, the line of every op
+
+ private:
+  Capture* outer_;
+};
+
+}  // namespace tarry::trace

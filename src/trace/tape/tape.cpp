@@ -1,0 +1,93 @@
+#include "trace/tape/tape.h"
+
+namespace tarry::trace {
+
+void Tape::append(const Call& call) {
+  const std::vector<Operand>& operands = call.signature->operands;
+  entries_.push_back({call.signature, static_cast<uint32_t>(uses_.size()),
+                      static_cast<uint32_t>(words_.size()), call.site});
+  words_.insert(words_.end(), call.words.begin(), call.words.end());
+  has_effects_ |= call.signature->effectful;
+  for (size_t i = 0; i < call.storages.size(); ++i) {
+    const int slot = slot_of(*call.storages[i]);
+    slots_[slot].written |= i >= operands.size() || operands[i].written;
+    uses_.push_back(slot);
+  }
+}
+
+int Tape::slot_of(LazyStorage& storage) {
+  if (storage.slot >= 0) return storage.slot;
+  slots_.push_back({storage.shared_from_this(), storage.bytes, storage.future != nullptr});
+  if (storage.future) storage.held_by_tape = true;
+  return storage.slot = static_cast<int>(slots_.size()) - 1;
+}
+
+void Tape::detach(LazyStorage& storage) {
+  if (storage.slot < 0) return;
+  auto stand_in = std::make_shared<LazyStorage>(storage.bytes);
+  stand_in->alive = false;
+  stand_in->future = std::move(storage.future);
+  if (storage.held_by_tape.exchange(false)) LazyStorage::orphaned_bytes += storage.bytes;
+  slots_[storage.slot].storage = std::move(stand_in);
+  storage.slot = -1;
+}
+
+void Tape::release_storages() {
+  for (const Slot& slot : slots_) {
+    slot.storage->slot = -1;
+    slot.storage->held_by_tape = false;
+  }
+  LazyStorage::orphaned_bytes = 0;
+}
+
+void Tape::reserve_like(const Tape& other) {
+  entries_.reserve(other.entries_.size());
+  slots_.reserve(other.slots_.size());
+  uses_.reserve(other.uses_.size());
+  words_.reserve(other.words_.size());
+}
+
+std::vector<int32_t> Tape::outputs(const Entry& entry) const {
+  std::vector<int32_t> slots(results(entry).begin(), results(entry).end());
+  for (size_t i = 0; i < entry.signature->operands.size(); ++i) {
+    if (entry.signature->operands[i].written) slots.push_back(operands(entry)[i]);
+  }
+  return slots;
+}
+
+std::vector<bool> Tape::pending_among(const std::vector<const LazyStorage*>& storages) const {
+  std::vector<bool> pending(slots_.size());
+  for (const LazyStorage* storage : storages) {
+    if (is_pending(*storage)) pending[storage->slot] = true;
+  }
+  return pending;
+}
+
+std::vector<bool> Tape::live_results() const {
+  std::vector<bool> live(slots_.size());
+  for (size_t s = 0; s < live.size(); ++s) live[s] = slots_[s].written && slots_[s].storage->alive;
+  return live;
+}
+
+std::vector<bool> Tape::needed_entries(std::vector<bool> wanted, bool with_effects) const {
+  std::vector<bool> needed(entries_.size());
+  for (size_t e = entries_.size(); e-- > 0;) {
+    const Signature& signature = *entries_[e].signature;
+    const auto slots = operands(entries_[e]);
+    bool used = with_effects && signature.effectful;
+    for (int slot : results(entries_[e])) used |= wanted[slot];
+    for (size_t i = 0; i < slots.size(); ++i)
+      used |= signature.operands[i].written && wanted[slots[i]];
+    if (!used) continue;
+    needed[e] = true;
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (signature.operands[i].overwrites(slots_[slots[i]].bytes)) wanted[slots[i]] = false;
+    }
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (signature.operands[i].read) wanted[slots[i]] = true;
+    }
+  }
+  return needed;
+}
+
+}  // namespace tarry::trace
