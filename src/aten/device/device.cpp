@@ -26,13 +26,14 @@ cpu::Engine* the_engine = nullptr;
 }  // namespace
 
 void create_device(const Setup& setup) {
-  TORCH_CHECK(the_tracer == nullptr, "Tarry is already installed in this process");
-  the_engine = new cpu::Engine({setup.jit, threads(), library()}, setup.disk);
+  if (the_engine == nullptr) {
+    the_engine = new cpu::Engine({setup.jit, threads(), library()}, setup.disk);
+    pthread_atfork(nullptr, nullptr, [] { the_tracer->disown(); });
+  }
   runtime::Backend& backend = setup.backend != nullptr ? *setup.backend : *the_engine;
   the_tracer = new trace::Tracer(setup.frontend,
                                  {backend, *the_engine, setup.device_count, setup.asynchronous},
                                  *new TorchProfiler);
-  pthread_atfork(nullptr, nullptr, [] { the_tracer->disown(); });
 }
 
 cpu::Engine& engine() { return *the_engine; }

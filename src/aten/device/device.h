@@ -44,7 +44,8 @@ struct Setup {
   bool asynchronous;
 };
 
-// Makes the engine and the tracer, once. What `setup` refers to must outlive the last tensor.
+// Makes the engine, unless there is one, and a tracer. That replaces any earlier tracer, which must
+// have run only graphs of CPU tensors. What `setup` refers to must outlive the last tensor.
 void create_device(const Setup& setup);
 cpu::Engine& engine();
 trace::Tracer& tracer();
