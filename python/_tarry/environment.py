@@ -1,26 +1,34 @@
-"""Reads our environment variables. An empty one counts as unset."""
+"""Reads our environment variables, less any spaces around them. An empty one counts as unset."""
 
 import os
 from collections.abc import Collection
 
-_FLAGS = {"1": True, "true": True, "0": False, "false": False}
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "yes", "y", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "n", "off"), False),
+}
 
 
 def text(name: str) -> str | None:
-    return os.environ.get(name) or None
+    return os.environ.get(name, "").strip() or None
+
+
+def switch(value: str | None) -> bool | None:
+    """Return whether `value` means on or off, or None if it means neither."""
+    return _SWITCHES.get((value or "").strip().lower())
 
 
 def choice(name: str, allowed: Collection[str], default: str, complaint: str = "") -> str:
+    """`allowed` is in lower case, and so is the result."""
     value = text(name) or default
-    if value not in allowed:
+    if value.lower() not in allowed:
         lead = f"{complaint}: {value}. " if complaint else ""
         raise ValueError(f"{lead}{name} is {value!r}, but must be one of: {', '.join(allowed)}")
-    return value
+    return value.lower()
 
 
 def flag(name: str) -> bool:
-    value = (text(name) or "0").lower()
-    return _FLAGS[value if value in _FLAGS else choice(name, _FLAGS, "0")]
+    return _SWITCHES[choice(name, _SWITCHES, "0")]
 
 
 def count(name: str, default: int) -> int:

@@ -19,4 +19,11 @@ _check_torch()
 
 import _tarry._C as C  # noqa: E402
 
-__all__ = ["C"]
+__all__ = ["DEVICE", "C", "is_on_device"]
+
+# The device, by the name that it has whether or not `import tarry` has made it "xla".
+DEVICE = torch.device("privateuseone")
+
+
+def is_on_device(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, torch.UntypedStorage)) and value.device.type == "xla"

@@ -1,5 +1,7 @@
 #include "aten/install.h"
 
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
 #include "aten/fused/foreach.h"
 #include "aten/fused/packed_sequences.h"
 #include "aten/fused/recurrent.h"
@@ -8,22 +10,45 @@
 #include "aten/record/recorder.h"
 
 namespace tarry::aten {
+namespace {
 
-void install(const Setup& setup) {
-  create_device(setup);
-  register_hooks();
+// PyTorch calls no op on a device type that has no guard, so stand-ins need one. It counts no
+// devices, because autograd would start a thread for each.
+class StandInGuard final : public c10::impl::NoOpDeviceGuardImpl<kDeviceType> {
+ public:
+  c10::DeviceIndex deviceCount() const noexcept override { return 0; }
+  c10::Device getDevice() const override { return device_at(0); }
+  c10::Device exchangeDevice(c10::Device) const override { return device_at(0); }
+};
+
+const Setup* engine_setup = nullptr;
+
+}  // namespace
+
+void start_engine(trace::Frontend& frontend, cpu::Jit& jit, runtime::DiskCache& disk) {
+  TORCH_CHECK(engine_setup == nullptr, "Tarry's engine has already started in this process");
+  engine_setup = new Setup{frontend, jit, disk, nullptr, 1, false};
+  create_device(*engine_setup);
+  c10::impl::registerDeviceGuard(kDeviceType, new StandInGuard);
   register_storage();
   register_transfers();
   register_random();
   register_composites();
   register_packed_sequences();
   recurrent::define_ops();
-  // XLA compiles PyTorch's composites twice as quickly.
-  if (setup.backend == nullptr) register_recurrent();
-  register_autocast();
   register_foreach();
   register_lowerings();
   register_recorder();
+}
+
+void install_device(runtime::Backend* backend, int device_count, bool asynchronous) {
+  TORCH_CHECK(engine_setup != nullptr, "Tarry's engine has not started");
+  const Setup& engine = *engine_setup;
+  create_device({engine.frontend, engine.jit, engine.disk, backend, device_count, asynchronous});
+  register_hooks();
+  register_autocast();
+  // XLA compiles PyTorch's composites twice as quickly.
+  if (backend == nullptr) register_recurrent();
 }
 
 }  // namespace tarry::aten

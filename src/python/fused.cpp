@@ -1,4 +1,6 @@
 // The entries through which Python replaces many of PyTorch's ops with one.
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -28,6 +30,10 @@ void bind_fused(py::module_& module) {
       torch::wrap_pybind_function([](Cell cell, at::Tensor input, Tensors first, Tensors weights,
                                      bool has_biases, int64_t layers, double dropout, bool train,
                                      bool bidirectional, bool batch_first) {
+        // Recording turns autograd's threads off for its caller, but this only traces.
+        const auto restore = c10::make_scope_exit([state = c10::AutogradState::get_tls_state()] {
+          c10::AutogradState::set_tls_state(state);
+        });
         return aten::recurrent::try_run({cell, std::move(input), std::move(first),
                                          std::move(weights), has_biases, layers, dropout, train,
                                          bidirectional, batch_first, true});

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -192,11 +193,13 @@ def reloaded(value, **options):
     return torch.load(file, **options)
 
 
+@pytest.mark.patches("copies_keep_aliasing", "write_from_host", "read_through_host")
 @pytest.mark.parametrize(
     "duplicate,device",
     [
         (copy.deepcopy, "xla"),
         (reloaded, "xla"),
+        (lambda value: pickle.loads(ForkingPickler.dumps(value)), "xla"),
         (lambda value: reloaded(value, zipped=False), "xla"),
         (lambda value: reloaded(value, map_location="cpu"), "cpu"),
         (
@@ -243,6 +246,7 @@ def test_safetensors(tmp_path):
     assert_same(other(X.to("xla")), net(X.to("xla")).cpu())
 
 
+@pytest.mark.patches("dlpack_copies", "to_dlpack_copies", "dlpack_names_host")
 def test_dlpack_gives_a_copy_on_the_host():
     x = X.to("xla").t() * 2
     capsule = torch.utils.dlpack.to_dlpack(x)
@@ -250,6 +254,7 @@ def test_dlpack_gives_a_copy_on_the_host():
         torch.from_dlpack(x),
         torch.from_numpy(np.from_dlpack(x).copy()),
         torch.from_dlpack(capsule),
+        torch.from_dlpack(torch.to_dlpack(data=x)),
     ):
         assert_same(other, X.t() * 2)
     with pytest.raises(BufferError, match="only as a copy"):

@@ -1,79 +1,109 @@
 """Where PyTorch takes a device named "xla" for one without storage, or needs an address."""
 
-import functools
-from collections.abc import Callable
+import types
+import warnings
 from typing import Any
 
 import torch
-import torch.utils.dlpack
 from torch.utils.dlpack import DLDeviceType
 
-from _tarry.imports import when_imported
+from _tarry.native import is_on_device
+from _tarry.torch_internals.patching import patch, require, rewrite
 
 
-def _without_xla(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_without_xla, value))
-    return "not xla" if isinstance(value, str) and value == "xla" else value
+def _without_xla(constant: Any) -> Any:
+    if isinstance(constant, tuple | frozenset):
+        return type(constant)(map(_without_xla, constant))
+    return "not xla" if isinstance(constant, str) and constant == "xla" else constant
 
 
-def _treat_like_any_device(function: Any) -> None:
-    """Take "xla" out of the function's lists of devices, so that its general code runs."""
-    code = function.__code__
-    function.__code__ = code.replace(co_consts=_without_xla(code.co_consts))
+def _like_any_device(code: types.CodeType) -> types.CodeType:
+    """Take "xla" out of a function's lists of devices, so that its general code runs."""
+    constants = _without_xla(code.co_consts)
+    require(constants != code.co_consts, f"{code.co_qualname} naming the device 'xla'")
+    return code.replace(co_consts=constants)
 
 
-def _instead(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Call the decorated function, with the original first, for a first argument on the device."""
-    original = getattr(owner, name)
-
-    def patch(ours: Callable[..., Any]) -> None:
-        @functools.wraps(original)
-        def either(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if self.device.type == "xla":
-                return ours(original, self, *args, **kwargs)
-            return original(self, *args, **kwargs)
-
-        setattr(owner, name, either)
-
-    return patch
+@rewrite("torch", "Tensor.__deepcopy__.__code__", "Tensor._reduce_ex_internal.__code__")
+def copies_keep_aliasing(code: types.CodeType) -> types.CodeType:
+    """Both would copy each tensor apart from those that share its storage."""
+    return _like_any_device(code)
 
 
-def _shard_with_dtensor(module: Any) -> None:
-    _treat_like_any_device(module.distribute_tensor)
-    _treat_like_any_device(module.distribute_module)
+@rewrite("torch.distributed.device_mesh", "DeviceMesh.__init__.__code__")
+def mesh_makes_groups(code: types.CodeType) -> types.CodeType:
+    """A mesh would make no process groups, which PyTorch/XLA does not need."""
+    return _like_any_device(code)
 
 
-def apply() -> None:
-    # Both would copy each tensor apart from those that share its storage.
-    _treat_like_any_device(torch.Tensor.__deepcopy__)
-    _treat_like_any_device(torch.Tensor._reduce_ex_internal)
+@rewrite(
+    "torch.distributed.tensor._api", "distribute_tensor.__code__", "distribute_module.__code__"
+)
+def dtensor_shards(code: types.CodeType) -> types.CodeType:
+    """These would hand sharding to PyTorch/XLA's SPMD."""
+    return _like_any_device(code)
 
-    # These would make no process groups, and hand sharding to PyTorch/XLA's SPMD.
-    when_imported(
-        "torch.distributed.device_mesh",
-        lambda module: _treat_like_any_device(module.DeviceMesh.__init__),
-    )
-    when_imported("torch.distributed.tensor._api", _shard_with_dtensor)
 
-    @_instead(torch.UntypedStorage, "_write_file")
-    def write(original: Any, storage: Any, *args: Any) -> None:
-        original(storage.cpu(), *args)
+@patch("torch", "UntypedStorage._write_file")
+def write_from_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -> None:
+    """The format before zip files writes from the storage's address."""
+    original(self.cpu() if is_on_device(self) else self, *args)
 
-    @_instead(torch.UntypedStorage, "_set_from_file")
-    def read(original: Any, storage: Any, *args: Any) -> Any:
-        return storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
 
-    # A buffer may move or be shared at any time, so DLPack gets a copy on the host.
-    @_instead(torch.Tensor, "__dlpack_device__")
-    def host(original: Any, tensor: torch.Tensor) -> tuple[DLDeviceType, int]:
-        return DLDeviceType.kDLCPU, 0
+@patch("torch", "UntypedStorage._set_from_file")
+def read_through_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -> Any:
+    """The format before zip files reads to the storage's address."""
+    if not is_on_device(self):
+        return original(self, *args)
+    return self.copy_(original(torch.UntypedStorage(self.nbytes()), *args))
 
-    def export(original: Any, tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
-        if options.get("copy") is False:
-            raise BufferError("A tensor on the xla device can be exported only as a copy")
-        return original(tensor.cpu(), *args, **options)
 
-    _instead(torch.Tensor, "__dlpack__")(export)
-    _instead(torch.utils.dlpack, "to_dlpack")(export)
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack  # type: ignore[attr-defined]
+@patch("torch", "UntypedStorage.share_memory_")
+def sharing_warns(original: Any, self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch silently does nothing, and workers that share a model would each train a copy."""
+    if is_on_device(self):
+        warnings.warn(
+            "Tensors on the xla device cannot be shared between processes. A worker gets a copy, "
+            "and neither side sees what the other writes afterwards.",
+            stacklevel=1,
+        )
+    return original(self, *args, **kwargs)
+
+
+def _for_dlpack(tensor: Any, copy: bool | None) -> Any:
+    if not is_on_device(tensor):
+        return tensor
+    if copy is False:
+        raise BufferError("A tensor on the xla device can be exported only as a copy")
+    return tensor.cpu()
+
+
+@patch("torch", "Tensor.__dlpack__", keywords=["copy"])
+def dlpack_copies(original: Any, self: torch.Tensor, **options: Any) -> Any:
+    """A buffer may move or be shared at any time, so DLPack gets a copy on the host."""
+    return original(_for_dlpack(self, options.get("copy")), **options)
+
+
+@patch("torch", "to_dlpack", "utils.dlpack.to_dlpack")
+def to_dlpack_copies(original: Any, data: torch.Tensor, *args: Any, **options: Any) -> Any:
+    """This function does not go through ``__dlpack__``."""
+    return original(_for_dlpack(data, options.get("copy")), *args, **options)
+
+
+@patch("torch", "Tensor.__dlpack_device__")
+def dlpack_names_host(original: Any, self: torch.Tensor) -> Any:
+    """That is where the exported copy is. PyTorch would ask PyTorch/XLA."""
+    return (DLDeviceType.kDLCPU, 0) if is_on_device(self) else original(self)
+
+
+PATCHES = (
+    copies_keep_aliasing,
+    mesh_makes_groups,
+    dtensor_shards,
+    write_from_host,
+    read_through_host,
+    sharing_warns,
+    dlpack_copies,
+    to_dlpack_copies,
+    dlpack_names_host,
+)

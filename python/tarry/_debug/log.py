@@ -1,7 +1,6 @@
 """Where debugging output goes, and the frames that it quotes."""
 
 import contextlib
-import importlib.util
 import os
 import sys
 import traceback
@@ -9,26 +8,19 @@ import warnings
 
 from _tarry.folders import TARRY_FOLDERS
 
-
-def compat_folders() -> list[str]:
-    """Return where ``torch_xla`` is, if it is installed."""
-    try:
-        spec = importlib.util.find_spec("torch_xla")
-    except ValueError:  # somebody's stand-in is in sys.modules
-        return []
-    return [folder + os.sep for folder in (spec and spec.submodule_search_locations) or []]
+_STREAMS = ("STDOUT", "STDERR")
 
 
 class Log:
     """Appends to a file, or to the stream that STDOUT or STDERR names."""
 
     def __init__(self, path: str) -> None:
-        self._path = path if path in ("STDOUT", "STDERR") else os.path.abspath(path)
+        self._path = path.upper() if path.upper() in _STREAMS else os.path.abspath(path)
         self._warned = False
 
     def write(self, text: str, suffix: str = "") -> None:
         try:
-            if self._path in ("STDOUT", "STDERR"):
+            if self._path in _STREAMS:
                 print(text, end="", file=getattr(sys, self._path.lower()), flush=True)
                 return
             with open(

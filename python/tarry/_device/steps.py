@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import weakref
 from typing import Any
 
 import torch
@@ -11,23 +10,33 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from _tarry import environment
 from _tarry.native import C
+from _tarry.torch_internals.aliases import pytree
 from _tarry.torch_internals.frames import hidden_from_dynamo
 from tarry._device import closures, device_module
 from tarry._device.observers import everyone
 
 _process = os.getpid()
 _always_wait = environment.flag("XLA_SYNC_WAIT")
-_syncs = 0
-_syncing = threading.local()
-# How many syncs there had been when each optimizer last stepped.
-_syncs_at_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+# Optimizers are told apart by identity: a class may define equality, and so have no hash.
+_failures_at_step = WeakIdKeyDictionary()
 
 
-_failures_at_step = _syncs_at_step.copy()
+class _Syncs(threading.local):
+    """Each thread has its own tape, so one thread's sync ends no step of another's."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        # What `count` was when each optimizer last stepped on this thread.
+        self.count_at_step = WeakIdKeyDictionary()
+        # Why the one that is under way was called.
+        self.reason: str | None = None
+
+
+_syncs = _Syncs()
 
 
 def device(index: int | None = None) -> torch.device:
@@ -53,21 +62,20 @@ def sync(wait: bool = False) -> None:
 
 @hidden_from_dynamo
 def sync_because(reason: str | None, wait: bool = False) -> None:
-    global _syncs
-    _syncs += 1
+    _syncs.count += 1
     C.count("MarkStep")
-    _syncing.reason = reason
+    _syncs.reason = reason
     try:
         C.sync()
     finally:
-        _syncing.reason = None
+        _syncs.reason = None
     if wait or _always_wait:
         C.wait()
     end_step()
 
 
 def reason_for_sync() -> str | None:
-    return getattr(_syncing, "reason", None)
+    return _syncs.reason
 
 
 def end_step() -> None:
@@ -97,14 +105,14 @@ def eager_mode(enable: bool) -> None:
 
 @hidden_from_dynamo
 def leave_open_next_step_of(optimizer: torch.optim.Optimizer) -> None:
-    _syncs_at_step[optimizer] = -1
+    _syncs.count_at_step[optimizer] = -1
 
 
 @hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    # A program that has synced since this optimizer last stepped marks its own steps.
-    marks_its_own = _syncs_at_step.get(optimizer, 0) != _syncs
-    _syncs_at_step[optimizer] = _syncs
+    # A thread that has synced since this optimizer last stepped marks its own steps.
+    marks_its_own = _syncs.count_at_step.get(optimizer, 0) != _syncs.count
+    _syncs.count_at_step[optimizer] = _syncs.count
     devices = (p.device.type for group in optimizer.param_groups for p in group["params"])
     if not marks_its_own and "xla" in devices and not C.in_region():
         C.end_optimizer_step()
@@ -118,7 +126,7 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         return
     _failures_at_step[optimizer] = failures
     for parameter, state in list(optimizer.state.items()):
-        if any(isinstance(x, torch.Tensor) and C.is_lost(x) for x in tree_leaves(state)):
+        if any(isinstance(x, torch.Tensor) and C.is_lost(x) for x in pytree.tree_leaves(state)):
             del optimizer.state[parameter]
 
 

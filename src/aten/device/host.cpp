@@ -3,29 +3,50 @@
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <atomic>
+#include <mutex>
+
 #include "runtime/pool.h"
+#include "runtime/singleton.h"
 
 namespace tarry::aten {
 namespace {
 
 thread_local int host_scopes = 0;
 
-// Stands in front of PyTorch's CPU allocator, and changes nothing outside a HostScope. ATen's
-// kernels allocate their own results, and from malloc those would be fresh pages at every step.
+// ATen's kernels allocate their own results and temporaries, and from malloc those would be fresh
+// pages at every step. So while a HostScope lives, this stands in for PyTorch's CPU allocator and
+// serves that thread from our pool. Afterwards PyTorch's own is back, and other tensors pay
+// nothing.
 class PoolingAllocator final : public c10::Allocator {
  public:
-  static void install() {
-    [[maybe_unused]] static const bool installed = [] {
-      original = c10::GetCPUAllocator();
-      if (original->raw_deleter() != nullptr) c10::SetCPUAllocator(new PoolingAllocator);
-      return true;
-    }();
+  static PoolingAllocator& instance() { return runtime::singleton<PoolingAllocator>(); }
+
+  // It stays in place while it has users: scopes, and blocks from the pool that ATen still holds.
+  // oneDNN frees a block through whichever allocator is in place by then.
+  void add_user() {
+    const std::scoped_lock lock(mutex);
+    if (users_++ > 0 || c10::GetCPUAllocator() == this) return;
+    original_ = c10::GetCPUAllocator();
+    if (original_.load()->raw_deleter() != nullptr) c10::SetCPUAllocator(this);
+  }
+
+  void remove_user() {
+    const std::scoped_lock lock(mutex);
+    if (--users_ == 0 && c10::GetCPUAllocator() == this) c10::SetCPUAllocator(original_);
+  }
+
+  // Notes that `block` has left ATen, and will be freed by its own deleter.
+  void hand_over(c10::DataPtr& block) {
+    if (block.compare_exchange_deleter(&release, [](void* p) { runtime::pool::release(p); }))
+      remove_user();
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* data = host_scopes > 0 && bytes >= runtime::pool::kSmallest
-                     ? runtime::pool::allocate(bytes)
-                     : original->raw_allocate(bytes);
+    if (host_scopes == 0 || bytes < runtime::pool::kSmallest)
+      return original_.load()->allocate(bytes);
+    void* data = runtime::pool::allocate(bytes);
+    add_user();
     return {data, data, &release, c10::kCPU};
   }
 
@@ -34,18 +55,27 @@ class PoolingAllocator final : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
+  std::mutex mutex;
+
  private:
   static void release(void* data) {
-    if (!runtime::pool::release(data)) original->raw_deallocate(data);
+    if (runtime::pool::release(data)) {
+      instance().remove_user();
+    } else {
+      instance().original_.load()->raw_deallocate(data);
+    }
   }
 
-  static inline c10::Allocator* original = nullptr;
+  int64_t users_ = 0;
+  std::atomic<c10::Allocator*> original_ = nullptr;
 };
 
 class AdoptedBuffer final : public runtime::Buffer {
  public:
   AdoptedBuffer(c10::Storage storage, size_t bytes)
-      : Buffer(storage.mutable_data(), bytes), storage_(std::move(storage)) {}
+      : Buffer(storage.mutable_data(), bytes), storage_(std::move(storage)) {
+    PoolingAllocator::instance().hand_over(storage_.mutable_data_ptr());
+  }
 
  private:
   c10::Storage storage_;
@@ -65,11 +95,12 @@ bool same_positions(const at::Tensor& tensor, const Meta& meta) {
 }  // namespace
 
 HostScope::HostScope() : keys_(c10::default_included_set, skipped_keys()) {
-  PoolingAllocator::install();
-  ++host_scopes;
+  if (host_scopes++ == 0) PoolingAllocator::instance().add_user();
 }
 
-HostScope::~HostScope() { --host_scopes; }
+HostScope::~HostScope() {
+  if (--host_scopes == 0) PoolingAllocator::instance().remove_user();
+}
 
 at::Tensor borrow(std::byte* data, const Meta& meta) {
   const size_t bytes =

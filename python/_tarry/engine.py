@@ -1,0 +1,48 @@
+"""Starts what compiling needs. Nothing here changes how PyTorch treats any other tensor."""
+
+import threading
+from typing import TYPE_CHECKING
+
+from _tarry import cache, environment
+from _tarry.folders import library_folders
+from _tarry.native import C
+from _tarry.torch_internals import accelerator
+from _tarry.torch_internals.frames import hidden_from_dynamo
+
+if TYPE_CHECKING:
+    from _tarry.jit import Compiler
+
+_starting = threading.Lock()
+_has_started = False
+
+
+@hidden_from_dynamo
+def _load_compiler() -> "Compiler":
+    # Programs that never compile do not pay for loading LLVM.
+    from _tarry.jit import Compiler
+
+    level = environment.text("_TARRY_CPU")
+    return Compiler(level and level.lower())
+
+
+def jit_mode() -> C.JitMode:
+    if (is_on := environment.switch(environment.text("TARRY_JIT"))) is not None:
+        return C.JitMode.auto if is_on else C.JitMode.never
+    name = environment.choice("TARRY_JIT", ("always", "auto", "never"), "auto")
+    return C.JitMode.__members__[name]
+
+
+@hidden_from_dynamo
+def start() -> None:
+    """Any thread may call this, any number of times."""
+    global _has_started
+    with _starting:
+        if _has_started:
+            return
+        # Graphs are recorded on stand-ins that have the outside device's dispatch key.
+        accelerator.check_that_the_slot_is_free()
+        mode = jit_mode()
+        cache.use_the_environments()
+        C.start_engine(library_folders(), _load_compiler)
+        C.set_jit_mode(mode)
+        _has_started = True

@@ -1,0 +1,112 @@
+"""Makes the device PyTorch's accelerator, and mends where PyTorch takes that for a GPU."""
+
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.backend_registration import rename_privateuse1_backend
+
+from _tarry.native import is_on_device
+from _tarry.torch_internals.patching import Patch, patch, require, rewrite
+
+# What `torch.accelerator` meant before the device took its place.
+_displaced = "cpu"
+
+
+def check_that_the_slot_is_free() -> None:
+    owner = torch._C._get_privateuse1_backend_name()
+    if owner != "privateuseone":
+        raise ImportError(
+            f"PyTorch has room for one outside device, and {owner!r} has taken it in this process"
+        )
+
+
+def register(device_module: types.ModuleType) -> None:
+    global _displaced
+    if before := torch.accelerator.current_accelerator():
+        _displaced = before.type
+    rename_privateuse1_backend("xla")
+    torch._register_device_module("xla", device_module)
+
+
+@patch("torch.nn.parallel.data_parallel", "_get_available_device_type")
+def data_parallel_only_wraps(original: Any) -> Any:
+    """`DataParallel` would move any model to the device, and scatter with CUDA's functions.
+
+    Without a GPU it only calls the model, wherever that is.
+    """
+    return None if (kind := original()) == "xla" else kind
+
+
+@patch("torch.optim.swa_utils", "_get_foreach_kernels_supported_devices")
+def averaging_as_on_cpu(original: Any) -> list[str]:
+    """The code for GPUs fails on integer buffers, and reads the count of models at every update."""
+    return [kind for kind in original() if kind != "xla"]
+
+
+@rewrite("torch.nn.attention.flex_attention", "create_mask", "create_block_mask")
+def masks_stay_where_they_were(function: Any) -> Any:
+    """Without a `device` these use the accelerator, though the program's tensors are elsewhere.
+
+    The function is changed in place, since programs import it by name, often before Tarry.
+    """
+    signature = inspect.signature(function)
+    names = [name for name, each in signature.parameters.items() if each.default is not each.empty]
+    require("device" in names and function.__defaults__, f"{function.__name__} having a `device`")
+    defaults = dict(zip(names, function.__defaults__, strict=False)) | {"device": _displaced}
+    function.__defaults__, function.__signature__ = tuple(defaults.values()), signature
+    return function
+
+
+def _would_drop_padding(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
+    """Whether the encoder would use a nested tensor, given a padding mask and no other."""
+    tensors = (src, *encoder.layers[0].parameters())
+    return (
+        not (getattr(encoder, "mask_check", True) and torch.compiler.is_compiling())
+        and torch.backends.mha.get_fastpath_enabled()
+        and getattr(encoder, "use_nested_tensor", False)
+        and not encoder.layers[0].training
+        and src.dim() == 3
+        and not torch.is_autocast_enabled()
+        and not torch.overrides.has_torch_function(tensors)
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
+    )
+
+
+@patch("torch.nn.modules.transformer", "TransformerEncoder.forward")
+def encoder_keeps_padding(
+    original: Any,
+    self: nn.TransformerEncoder,
+    src: Tensor,
+    mask: Tensor | None = None,
+    src_key_padding_mask: Tensor | None = None,
+    is_causal: bool | None = None,
+) -> Any:
+    """In inference the encoder drops padding with a nested tensor, and the device has none.
+
+    This gives the same result with the padding in place, down to the zeros there.
+    """
+    if (
+        src_key_padding_mask is None
+        or mask is not None
+        or not is_on_device(src)
+        or not _would_drop_padding(self, src)
+    ):
+        return original(self, src, mask, src_key_padding_mask, is_causal)
+    for layer in self.layers:
+        src = layer(src, src_key_padding_mask=src_key_padding_mask, is_causal=is_causal is True)
+    padding = src_key_padding_mask != 0
+    # PyTorch drops nothing if any token follows padding.
+    has_gaps = (padding[:, :-1] & ~padding[:, 1:]).any()
+    src = src.masked_fill((padding & ~has_gaps).unsqueeze(-1), 0)
+    return src if self.norm is None else self.norm(src)
+
+
+PATCHES: tuple[Patch, ...] = (
+    data_parallel_only_wraps,
+    averaging_as_on_cpu,
+    masks_stay_where_they_were,
+    encoder_keeps_padding,
+)
