@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 
 import tarry
-from _tarry.native import C
-from tarry._device.device_module import index_of
+from tarry._compat import C, index_of, storage_id
 from torch_xla import _top_level
 from torch_xla._unsupported import absent_names
 from torch_xla.backends import set_mat_mul_precision
@@ -45,7 +44,7 @@ def _get_xla_tensor_dimension_size(tensor: torch.Tensor, dim: int) -> torch.Tens
 
 def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
     """Return a number that tensors share if they share a storage."""
-    return int(tensor.untyped_storage()._cdata)
+    return storage_id(tensor)
 
 
 def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:

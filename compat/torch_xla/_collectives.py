@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from _tarry.torch_internals.frames import hidden_from_dynamo
-from tarry._device import steps
-from tarry._distributed import replicas
+import tarry
+from tarry._compat import hidden_from_dynamo, replicas
 from torch_xla._groups import Groups, group_of, members
 from torch_xla._transfers import _maybe_convert_to_cpu
 
@@ -199,11 +198,11 @@ def collective_broadcast(
 
 def broadcast_master_param(model: torch.nn.Module) -> None:
     collective_broadcast([*model.parameters(), *model.buffers()])
-    steps.sync()
+    tarry.sync()
 
 
 def _everyones(value: Any) -> list[Any]:
-    steps.sync()
+    tarry.sync()
     ranks = members()
     values = [value] * len(ranks)
     if len(ranks) > 1:

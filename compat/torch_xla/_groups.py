@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from tarry._distributed import process_group, replicas
+from tarry._compat import default_store, private_group, replicas
 
 Groups = Sequence[Sequence[int]] | None
 
@@ -25,7 +25,7 @@ def members(groups: Groups = None) -> tuple[int, ...]:
 @functools.cache
 def _store() -> dist.Store:
     if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
+        return default_store()
     store: dist.Store = next(dist.rendezvous("env://"))[0]
     return store
 
@@ -33,4 +33,4 @@ def _store() -> dist.Store:
 @functools.cache
 def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
     store = dist.PrefixStore(f"torch_xla{ranks}", _store())
-    return process_group.private_group(store, ranks.index(replicas.rank()), len(ranks))
+    return private_group(store, ranks.index(replicas.rank()), len(ranks))

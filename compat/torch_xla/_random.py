@@ -4,25 +4,26 @@ import contextlib
 import operator
 from collections.abc import Iterator
 
-from tarry._device.device_module import Device, _generator
+from tarry import _compat
+from tarry._compat import Device
 
 _SEEDS = 2**64
 
 
 def get_rng_state(device: Device = None) -> int:
-    generator = _generator(device)
+    generator = _compat.generator(device)
     return generator.get_offset() * _SEEDS + generator.initial_seed()
 
 
 def set_rng_state(seed: int, device: Device = None) -> None:
     draws, seed = divmod(operator.index(seed), _SEEDS)
-    _generator(device).manual_seed(seed).set_offset(max(draws, 0))
+    _compat.generator(device).manual_seed(seed).set_offset(max(draws, 0))
 
 
 @contextlib.contextmanager
 def fork_rng(device: Device = None, enabled: bool = True) -> Iterator[None]:
     """Put the generator back as it was when the block ends."""
-    generator = _generator(device)
+    generator = _compat.generator(device)
     state = generator.get_state()
     try:
         yield

@@ -17,7 +17,6 @@ def start(version: str) -> None:
     wanted = version.partition("+tarry.")[2]
     if importlib.util.find_spec("tarry") is None:
         raise ImportError(f"This torch_xla needs Tarry {wanted}: run `pip install .` in its clone")
-    _read_the_environment()
 
     import tarry
 
@@ -27,18 +26,22 @@ def start(version: str) -> None:
             "Install both from one clone, with `pip install . ./compat`."
         )
 
-    from torch_xla import _patches
+    from tarry._compat import act_as_builtin_xla
 
-    _patches.apply()
+    _read_the_environment()
+    act_as_builtin_xla()
     _unsupported.let_the_rest_import()
 
 
 def _read_the_environment() -> None:
-    if "PJRT_DEVICE" not in os.environ and os.environ.get("PJRT_SELECT_DEFAULT_DEVICE") != "0":
+    from tarry._compat import environment
+
+    may_select = environment.switch(environment.text("PJRT_SELECT_DEFAULT_DEVICE")) is not False
+    if "PJRT_DEVICE" not in os.environ and may_select:
         logging.getLogger("torch_xla").warning("PJRT_DEVICE is not set, and becomes CPU")
         os.environ["PJRT_DEVICE"] = "CPU"
     for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
-        if os.environ.get(name, "").lower() not in ("", "0", "false"):
+        if environment.switch(environment.text(name) or "0") is not False:
             warnings.warn(
                 f"{name} has no effect on Tarry, where float32 stays float32. "
                 "Use model.to(torch.bfloat16) or torch.autocast.",

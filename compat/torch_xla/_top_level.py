@@ -8,24 +8,31 @@ from typing import Any
 import torch
 
 import tarry
-from _tarry.torch_internals.frames import hidden_from_dynamo
-from tarry import _regions
-from tarry._device import device_module, plugins, steps
+from tarry._compat import (
+    Compiled,
+    Device,
+    Scope,
+    checked_options,
+    cpu_device_count,
+    device_type,
+    hidden_from_dynamo,
+    index_of,
+)
 from torch_xla import _random
 
 # Tarry chose its backend on import, whatever the variable becomes.
-HARDWARE = plugins.device_type()
+HARDWARE = device_type()
 
 
 def device(index: int | None = None) -> torch.device:
     """Return the current device. An index makes that device the current one."""
     if index is not None:
-        device_module.set_device(index)
+        torch.accelerator.set_device_index(index_of(index))
     return tarry.device()
 
 
 def device_count() -> int:
-    return device_module.device_count()
+    return torch.accelerator.device_count()
 
 
 def devices() -> list[torch.device]:
@@ -38,10 +45,10 @@ def real_devices() -> list[str]:
 
 @hidden_from_dynamo
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    steps.sync(wait)
+    tarry.sync(wait)
 
 
-def manual_seed(seed: int, device: device_module.Device = None) -> None:
+def manual_seed(seed: int, device: Device = None) -> None:
     _random.set_rng_state(seed, device)
 
 
@@ -65,12 +72,12 @@ def compile(
     elif num_different_graphs_allowed not in (None, max_different_graphs):
         raise ValueError("max_different_graphs and num_different_graphs_allowed disagree")
     set_custom_compile_options(custom_compile_options)
-    options = _regions.checked_options(full_graph, name, max_different_graphs)
-    return _regions.Scope(options, sys._getframe(1)) if f is None else _regions.Compiled(f, options)
+    options = checked_options(full_graph, name, max_different_graphs)
+    return Scope(options, sys._getframe(1)) if f is None else Compiled(f, options)
 
 
-def step() -> _regions.Scope:
-    return _regions.Scope(_regions.checked_options(False, None, None), sys._getframe(1))
+def step() -> Scope:
+    return Scope(checked_options(False, None, None), sys._getframe(1))
 
 
 def launch(
@@ -81,5 +88,5 @@ def launch(
 ) -> None:
     """`tarry.launch`, with a process for each device."""
     # Scripts set CPU_NUM_DEVICES after their imports too.
-    count = plugins.cpu_device_count() if HARDWARE == "CPU" else None
+    count = cpu_device_count() if HARDWARE == "CPU" else None
     tarry.launch(fn, args, 1 if debug_single_process else count, start_method)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from _tarry.native import C
-from tarry._device.nested import rewritten
+from tarry._compat import C, rewritten
 from torch_xla.utils.utils import for_each_instance
 
 

@@ -2,9 +2,7 @@
 
 import os
 
-from _tarry import cache, environment
-from _tarry.native import C
-from tarry._distributed import replicas
+from tarry._compat import C, cache, environment, replicas
 from torch_xla._top_level import HARDWARE
 from torch_xla._unsupported import absent_names, refuse
 from torch_xla.utils.utils import check_env_flag
@@ -15,12 +13,12 @@ __getattr__ = absent_names(
 
 
 def device_type() -> str | None:
-    name = os.environ.get("PJRT_DEVICE")
-    return name and name.partition("_")[0]
+    name = environment.text("PJRT_DEVICE")
+    return name and name.partition("_")[0].upper()
 
 
 def set_device_type(pjrt_device: str) -> None:
-    if pjrt_device.partition("_")[0].upper().replace("GPU", "CUDA") != HARDWARE:
+    if pjrt_device.strip().partition("_")[0].upper().replace("GPU", "CUDA") != HARDWARE:
         raise RuntimeError(
             f"The device became {HARDWARE} when torch_xla was imported. "
             f"Set PJRT_DEVICE={pjrt_device} before that."

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 import tarry
+from tarry._compat import bytecode, pytree, save_bundle, stablehlo_text
 from torch_xla._unsupported import absent_names
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from tarry._export.program import Exported
+    from tarry._compat import Exported
 
 Folder = str | os.PathLike[str]
 
@@ -39,8 +39,6 @@ class StableHLOExportOptions:
 
 
 def serialised(text: str) -> bytes:
-    from tarry._export.stablehlo_files import bytecode
-
     if (result := bytecode(text)) is None:
         raise ImportError("StableHLO's bytecode needs jaxlib: run `pip install jaxlib`")
     return result
@@ -61,11 +59,11 @@ class StableHLOGraphModule:
             self._options.override_tracing_kwargs or {},
         )
         # A program that StableHLO cannot express is refused here.
-        self._text = exported._listing(*self._example).text
+        self._text = stablehlo_text(exported, self._example)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         device = tarry.device()
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
         return self._exported.module()(*args, **kwargs)
 
     def evaluate(self, method_name: str, args: tuple[Any, ...]) -> Any:
@@ -84,7 +82,9 @@ class StableHLOGraphModule:
         if not options.include_human_readable_text:
             # Without jaxlib there would be no function at all.
             self.get_stablehlo_bytecode()
-        self._exported._save(directory_path, self._example, options.include_human_readable_text)
+        save_bundle(
+            self._exported, directory_path, self._example, options.include_human_readable_text
+        )
         if not (options.save_weights and self._options.export_weights):
             for file in Path(directory_path, "data").iterdir():
                 file.unlink()

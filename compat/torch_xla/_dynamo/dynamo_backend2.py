@@ -1,5 +1,5 @@
 """PyTorch/XLA's second Dynamo backend, which here is the same as the first."""
 
-from torch_xla._patches import dynamo_backend
+from tarry._compat import dynamo_backend
 
 __all__ = ["dynamo_backend"]

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
-from _tarry.backend import compile_graph
-from _tarry.torch_internals.frames import hidden_from_dynamo
+from tarry._compat import (
+    compile_graph,
+    hidden_from_dynamo,
+    pytree,
+    reparametrize_module,
+    trace_on_fakes,
+)
 from torch_xla._unsupported import absent_names
 
 __getattr__ = absent_names(__name__)
@@ -53,7 +56,7 @@ class _Extracted:
             unused = iter(fakes)
             given = [next(unused) if isinstance(each, torch.Tensor) else each for each in inputs]
             state, args = pytree.tree_unflatten(given, layout)
-            with torch.nn.utils.stateless._reparametrize_module(self._module, state, True):
+            with reparametrize_module(self._module, state, True):
                 outputs, structure = pytree.tree_flatten(
                     fx.Interpreter(self._module).run(*args, enable_io_processing=False)
                 )
@@ -63,8 +66,8 @@ class _Extracted:
         # Detached, a tensor that is passed twice is still two inputs.
         examples = [tensor.detach() for tensor in tensors]
         with torch.no_grad():
-            graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-        return compile_graph(graph, examples, functional=False), structures[0]
+            graph = trace_on_fakes(flat, examples)
+        return compile_graph(graph, examples), structures[0]
 
 
 @hidden_from_dynamo

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 
 import tarry
-from _tarry.native import C
-from _tarry.torch_internals.frames import hidden_from_dynamo
 from tarry import add_step_closure
-from tarry._device import device_module, steps
-from tarry._device.device_module import Device
+from tarry._compat import C, Device, hidden_from_dynamo, index_of, leave_open_next_step_of
 from torch_xla import _XLAC, _top_level, runtime, stablehlo
 from torch_xla._collectives import (
     REDUCE_AND,
@@ -120,7 +117,7 @@ def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
 
 def set_replication(device: Device, devices: Sequence[Device]) -> None:
     """Make `device` the current one. The replicas are the launched processes, in any case."""
-    device_module.set_device(device)
+    torch.accelerator.set_device_index(index_of(device))
     # Accelerate reads this next. Without it no process is the main one, and Trainer logs nothing.
     os.environ.setdefault("LOCAL_RANK", str(runtime.local_ordinal()))
 
@@ -177,7 +174,7 @@ def optimizer_step(
     pin_layout: bool = True,
 ) -> Any:
     reduce_gradients(optimizer, groups)
-    steps.leave_open_next_step_of(optimizer)
+    leave_open_next_step_of(optimizer)
     result = optimizer.step(**(optimizer_args or {}))
     if barrier:
         _top_level.sync()
@@ -205,18 +202,18 @@ def do_on_ordinals(
 
 def get_memory_info(device: Device = None) -> dict[str, int]:
     """The bytes of live tensors, and the host's memory for a limit."""
-    index = device_module.index_of(device)
+    index = index_of(device)
     return {
-        "bytes_used": device_module.memory_allocated(index),
+        "bytes_used": torch.accelerator.memory_allocated(index),
         "bytes_limit": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        "peak_bytes_used": device_module.max_memory_allocated(index),
+        "peak_bytes_used": torch.accelerator.max_memory_allocated(index),
     }
 
 
 def get_stablehlo(tensors: Sequence[Tensor] | None = None) -> str:
     """Return the pending graph of `tensors`, or of every live tensor."""
     if tensors is None or len(tensors) == 0:
-        return C.live_stablehlo(device_module.current_device())
+        return C.live_stablehlo(index_of(None))
     return tarry.dump(tensors, "stablehlo")
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from _tarry.native import C
-from tarry import metrics
+from tarry import _compat, metrics
+from tarry._compat import C
 
 _SHORT_COUNTERS = ("CachedCompile", "MarkStep", "DynamoSyncInputExecuteTime")
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")
@@ -34,4 +34,4 @@ def short_metrics_report(
     counter_names: Collection[str] | None = None, metric_names: Collection[str] | None = None
 ) -> str:
     counters, timings = counter_names or _SHORT_COUNTERS, metric_names or _SHORT_METRICS
-    return metrics._report({*counters, *timings, *executed_fallback_ops()}.__contains__)
+    return _compat.metrics_report({*counters, *timings, *executed_fallback_ops()})

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 import torch
 
-from tarry._device import steps
+from tarry._compat import sync_because
 from torch_xla._unsupported import absent_names
 
 P = ParamSpec("P")
@@ -51,7 +51,7 @@ class StepTrace(Trace):
     def __exit__(self, *exception: Any) -> None:
         try:
             set_tracer_marked_step(True)
-            steps.sync_because("torch_xla.sync when exiting a profiler StepTrace region")
+            sync_because("torch_xla.sync when exiting a profiler StepTrace region")
         finally:
             super().__exit__(*exception)
 

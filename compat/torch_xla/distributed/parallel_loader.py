@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import torch
 
-import tarry
-from tarry._device import steps
+from tarry._compat import SteppingLoader, resolved
 from torch_xla.debug import profiler
 
 Device = torch.device | str
@@ -32,7 +31,14 @@ class PerDeviceLoader:
         return len(self._source)
 
 
-class MpDeviceLoader(tarry.DeviceLoader):
+def _step_is_open() -> bool:
+    """A `StepTrace` may have ended it."""
+    was_marked = profiler.get_tracer_marked_step()
+    profiler.set_tracer_marked_step(False)
+    return not was_marked
+
+
+class MpDeviceLoader(SteppingLoader):
     """Of the options, only `batches_per_execution` and `device_prefetch_size` have an effect."""
 
     def __init__(
@@ -50,25 +56,12 @@ class MpDeviceLoader(tarry.DeviceLoader):
             raise ValueError(
                 f"batches_per_execution is {batches_per_execution!r}, but must be at least 1"
             )
-        super().__init__(loader, device, device_prefetch_size)
-        self._batches_per_step = batches_per_execution
+        super().__init__(loader, device, device_prefetch_size, batches_per_execution, _step_is_open)
         # Transformers writes a sharding here.
         self._parallel_loader_kwargs = {"input_sharding": input_sharding}
 
     def __iter__(self) -> Iterator[Any]:
         return PerDeviceLoader(super().__iter__(), self)
-
-    def __getattr__(self, name: str) -> Any:
-        # Accelerate looks for `dataset` and the like here when it saves its state.
-        if name.startswith("_"):
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
-        return getattr(self._loader, name)
-
-    def _end_step(self) -> None:
-        if profiler.get_tracer_marked_step():
-            profiler.set_tracer_marked_step(False)
-        else:
-            super()._end_step()
 
 
 class _Share:
@@ -100,13 +93,13 @@ class ParallelLoader:
         )
         self._shares = [_Share(self) for _ in devices]
         self._loaders = {
-            steps.resolved(device): MpDeviceLoader(share, device, *args, **kwargs)
+            resolved(device): MpDeviceLoader(share, device, *args, **kwargs)
             for device, share in zip(devices, self._shares, strict=True)
         }
         self._passes: dict[torch.device, Iterator[Any]] = {}
 
     def per_device_loader(self, device: Device) -> Iterator[Any]:
-        if (device := steps.resolved(device)) not in self._loaders:
+        if (device := resolved(device)) not in self._loaders:
             raise ValueError(f"{device} is not one of this loader's devices")
         if device not in self._passes:
             self._passes[device] = iter(self._loaders[device])
@@ -118,7 +111,7 @@ class ParallelLoader:
     def close(self) -> None:
         self._rounds = iter(())
         for loader in self._loaders.values():
-            loader._close()
+            loader.stop_prefetching()
 
     def _fill(self, wanting: _Share) -> bool:
         with self._dealing:

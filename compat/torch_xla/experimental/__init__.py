@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from _tarry.native import C
 from tarry import eager_mode
+from tarry._compat import C
 
 __all__ = ["eager_mode", "eager_mode_context", "is_eager_mode"]
 

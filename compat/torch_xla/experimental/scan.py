@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+
+from tarry._compat import pytree
 
 
 def _copied(tree: Any) -> Any:

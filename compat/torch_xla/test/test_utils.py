@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from _tarry.native import C
+from tarry._compat import C
 from torch_xla import runtime
 
 

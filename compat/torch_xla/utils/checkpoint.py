@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.utils._pytree import tree_map_only
+
+from tarry._compat import pytree
 
 
 def opaque(tensor: torch.Tensor) -> torch.Tensor:
@@ -21,7 +22,7 @@ def checkpoint(
     """PyTorch's `checkpoint`. Otherwise the recomputation would be merged with the forward pass."""
 
     def apart(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, opaque, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(torch.Tensor, opaque, (args, kwargs))
         return function(*args, **kwargs)
 
     return torch.utils.checkpoint.checkpoint(apart, *args, use_reentrant=use_reentrant, **kwargs)

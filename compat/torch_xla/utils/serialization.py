@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from _tarry.native import C
-from tarry._device.nested import rewritten
+from tarry._compat import C, rewritten
 from torch_xla._transfers import is_plain_xla_tensor
 from torch_xla.core.xla_model import is_master_ordinal
 

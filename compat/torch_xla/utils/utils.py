@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tarry._device.nested import rewritten
+from tarry._compat import environment, rewritten
 from torch_xla._unsupported import absent_names
 
 __getattr__ = absent_names(
@@ -82,11 +82,14 @@ def as_list(t: Any) -> Any:
 def getenv_as(name: str, type: Callable[[Any], Any], defval: Any = None) -> Any:
     if (text := os.environ.get(name)) is None:
         return defval
-    return int(text) != 0 if type is bool else type(text)
+    if type is not bool:
+        return type(text)
+    is_on = environment.switch(text)
+    return int(text) != 0 if is_on is None else is_on
 
 
 def check_env_flag(name: str, default: str = "") -> bool:
-    return os.environ.get(name, default).lower() in ("1", "on", "true", "y", "yes")
+    return bool(environment.switch(os.environ.get(name, default)))
 
 
 def get_free_tcp_ports(n: int = 1) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tarry._compat import disabled_torch_function
 from torch_xla import _XLAC, runtime
 from torch_xla._unsupported import absent_names, refuse
 
@@ -89,7 +90,7 @@ def get_1d_mesh(axis_name: str | None = None) -> Mesh:
 class XLAShardedTensor(torch.Tensor):
     """An alias of `global_tensor`. Ops on it give plain tensors."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function  # type: ignore[assignment]
 
     global_tensor: torch.Tensor
     mesh_shape: tuple[int, ...]

@@ -1,0 +1,145 @@
+"""All that the ``torch_xla`` distribution uses of Tarry beyond its public API.
+
+The two are released together and check each other's version, so this may change with them.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from _tarry import cache, environment
+from _tarry.native import C
+from _tarry.torch_internals import builtin_xla
+from _tarry.torch_internals.aliases import (
+    default_store,
+    disabled_torch_function,
+    pytree,
+    reparametrize_module,
+    storage_id,
+    trace_on_fakes,
+)
+from _tarry.torch_internals.frames import hidden_from_dynamo
+from tarry import metrics
+from tarry._device.device_module import Device, index_of
+from tarry._device.device_module import _generator as generator
+from tarry._device.loader import DeviceLoader
+from tarry._device.nested import rewritten
+from tarry._device.plugins import cpu_device_count, device_type
+from tarry._device.steps import leave_open_next_step_of, resolved, sync_because
+from tarry._distributed import replicas
+from tarry._distributed.process_group import private_group
+from tarry._regions import Compiled, Scope, checked_options
+
+if TYPE_CHECKING:
+    from tarry._export.program import Exported
+
+__all__ = [
+    "C",
+    "Compiled",
+    "Device",
+    "Exported",
+    "Scope",
+    "SteppingLoader",
+    "act_as_builtin_xla",
+    "bytecode",
+    "cache",
+    "checked_options",
+    "compile_graph",
+    "cpu_device_count",
+    "default_store",
+    "device_type",
+    "disabled_torch_function",
+    "dynamo_backend",
+    "environment",
+    "generator",
+    "hidden_from_dynamo",
+    "index_of",
+    "leave_open_next_step_of",
+    "metrics_report",
+    "private_group",
+    "pytree",
+    "reparametrize_module",
+    "replicas",
+    "resolved",
+    "rewritten",
+    "save_bundle",
+    "stablehlo_text",
+    "storage_id",
+    "sync_because",
+    "trace_on_fakes",
+]
+
+# Positional and keyword arguments, which are both empty for those that a program was exported with.
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class SteppingLoader(DeviceLoader):
+    """Ends a step every few batches, if `ends_step()` says so, and has its source's attributes."""
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: torch.device | str,
+        prefetch: int,
+        batches_per_step: int,
+        ends_step: Callable[[], bool],
+    ) -> None:
+        super().__init__(loader, device, prefetch)
+        self._batches_per_step, self._ends_step = batches_per_step, ends_step
+
+    def __getattr__(self, name: str) -> Any:
+        # Accelerate looks for `dataset` and the like here when it saves its state.
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return getattr(self._loader, name)
+
+    def stop_prefetching(self) -> None:
+        self._close()
+
+    def _end_step(self) -> None:
+        if self._ends_step():
+            super()._end_step()
+
+
+def metrics_report(names: Collection[str]) -> str:
+    return metrics._report(names.__contains__)
+
+
+def stablehlo_text(exported: "Exported", example: Example) -> str:
+    return exported._listing(*example).text
+
+
+def save_bundle(
+    exported: "Exported", folder: str | os.PathLike[str], example: Example, with_text: bool
+) -> None:
+    exported._save(folder, example, with_text)
+
+
+def act_as_builtin_xla() -> None:
+    builtin_xla.apply(dynamo_backend)
+
+
+# These import Dynamo or torch.export, which takes seconds, only when they are called.
+
+
+def dynamo_backend(module: Any, examples: Any, **settings: Any) -> Any:
+    from _tarry.backend import backend
+
+    return backend(module, examples, **settings)
+
+
+def compile_graph(
+    module: torch.fx.GraphModule, examples: Sequence[Any]
+) -> Callable[[list[Any]], list[Any]]:
+    """Compile a graph of ATen ops that may write their operands."""
+    from _tarry import backend
+
+    return backend.compile_graph(module, examples, functional=False)
+
+
+def bytecode(text: str) -> bytes | None:
+    from tarry._export import stablehlo_files
+
+    return stablehlo_files.bytecode(text)
