@@ -4,17 +4,18 @@
 #include <map>
 #include <utility>
 
-#include "cpu/fusion/shortcut.h"
+#include "cpu/fusion/specialisation.h"
 #include "cpu/launcher.h"
 #include "cpu/ops/attention/attention.h"
 #include "cpu/ops/conv/convolution.h"
 #include "cpu/ops/conv/winograd_transforms.h"
+#include "cpu/ops/matmul/gemv.h"
 #include "cpu/ops/matmul/matmul.h"
-#include "cpu/ops/matmul/streams.h"
 #include "cpu/ops/matmul/tiles.h"
 #include "cpu/ops/scatter.h"
 #include "cpu/ops/transposer.h"
 #include "cpu/support/routines.h"
+#include "ir/library.h"
 #include "ir/text.h"
 
 namespace tarry::cpu {
@@ -25,11 +26,31 @@ using ir::Node;
 using ir::Prim;
 using ir::ValueId;
 
+// A matrix that this many products of one program share is packed once for them all. The first few
+// still pack their own (see PackedWeights), so fewer would gain little.
 constexpr size_t kManyProducts = 6;
+// The library may copy each array into its own layout, and widen 16-bit floats as it does.
+constexpr int64_t kLibraryCopies = 4;
 
-using Sweeper = std::function<Sweep(Run&)>;
+// Gives an action in the form that a wavefront needs, once its addresses are known.
+using RowLoopMaker = std::function<RowLoop(Run&)>;
 
-// Turns the steps of a planned graph into actions, which hold all that they need of it.
+// An upper estimate, since the library does not say.
+int64_t library_scratch_bytes(const Node& node, const std::vector<ArrayType>& operands,
+                              const std::vector<ir::Type>& results) {
+  int64_t bytes = 0;
+  for (const ArrayType& x : operands)
+    bytes +=
+        std::min(ir::product(x.shape), ir::Strided{x.shape, x.strides}.span()) * size_of(x.dtype);
+  for (const ir::Type& type : results) bytes += type.bytes();
+  if (node.prim != Prim::Convolution && node.prim != Prim::ConvolutionBackward)
+    return kLibraryCopies * bytes;
+  // Its fallback for convolutions (im2col) copies the image once for each tap.
+  const ir::Dims& weights = operands[node.prim == Prim::Convolution ? 1 : 2].shape;
+  return (kLibraryCopies + ir::product({weights.begin() + 2, weights.end()})) * bytes;
+}
+
+// Turns the steps of a schedule into actions, which copy all that they need of it.
 class Binder {
  public:
   Binder(const Schedule& schedule, std::span<const runtime::Word> sample, const Host& host,
@@ -46,180 +67,197 @@ class Binder {
     }
   }
 
-  // Also gives the actions as sweepers, if they could be part of a wave.
-  std::vector<Action> nest(const Node& root, BlockId staging, const Kernel& kernel, Launch launch,
-                           Code code, std::vector<Sweeper>& sweepers) const {
-    std::vector<Address> addresses;
-    addresses.reserve(launch.pointers.size());
-    for (const Launch::Pointer& p : launch.pointers) {
-      addresses.push_back({p.value == ir::kNoValue ? staging : block(p.value),
-                           launch.arguments[p.argument], p.shift_word, p.element_bytes});
-    }
-    // Sizes that vary are to need no more kernels.
-    std::optional<Shortcut> shortcut;
-    if (graph_.sizes == ir::Sizes::Fixed) shortcut = Shortcut::find(kernel, launch, sample_);
-    Launcher launcher(*threads_, kernel, std::move(launch), std::move(code), std::move(addresses));
-    if (shortcut)
-      launcher.add_shortcut(kernels_.load({shortcut->kernel})[0], std::move(shortcut->conditions));
-
-    const bool can_sweep = staging < 0 && launcher.can_sweep();
-    std::vector<Action> actions;
+  // Returns the same actions as row loops, or none if they cannot be part of a wavefront.
+  std::vector<RowLoopMaker> bind_nest(const Node& root, AllocationId staging, const Kernel& kernel,
+                                      Launch launch, Code code, Program::Step& bound) const {
+    Launcher launcher = make_launcher(staging, kernel, std::move(launch), std::move(code));
+    const bool can_join = staging < 0 && launcher.can_join_wavefront();
+    std::vector<RowLoopMaker> row_loops;
     const auto add = [&](auto action) {
-      if (can_sweep) sweepers.emplace_back([action](Run& run) { return action.sweep(run); });
-      actions.emplace_back(std::move(action));
+      if (can_join) row_loops.emplace_back([action](Run& run) { return action.row_loop(run); });
+      bound.actions.emplace_back(std::move(action));
     };
     const ir::Type& type = graph_.type(root.result);
-    if (root.prim == Prim::Write && block(root.result) != block(root.operands[0])) {
-      add(KeepTheRest{threads_, block(root.operands[0]), block(root.result), type.bytes(),
-                      size_of(type.dtype), shifted_region(root)});
+    const AllocationId result = allocation(root.result);
+    if (root.prim == Prim::Write && result != allocation(root.operands[0])) {
+      add(CopyUnwritten{threads_, allocation(root.operands[0]), result, type.bytes(),
+                        size_of(type.dtype), shifted_region(root)});
     }
     add(std::move(launcher));
     if (staging >= 0) {
-      actions.emplace_back([staging, to = block(root.result), region = shifted_region(root),
-                            size = size_of(type.dtype)](Run& run) {
-        Runs(region.in(run), size).paste(run.addresses[staging], run.addresses[to]);
-      });
+      bound.actions.emplace_back(
+          [staging, result, region = shifted_region(root), size = size_of(type.dtype)](Run& run) {
+            ByteRanges(region.in(run), size).paste(run.addresses[staging], run.addresses[result]);
+          });
     }
-    return actions;
+    return row_loops;
   }
 
-  // Whether `later` reads a large array that `earlier` stores.
+  // For a step that has no nest: a routine, a host call or a check.
+  void bind_call(const Step& step, Program::Step& bound) const {
+    const Node& node = graph_.nodes[step.node];
+    std::vector<Address> addresses;
+    for (const StridedOperand& operand : step.operands) {
+      const int size = size_of(graph_.type(operand.value).dtype);
+      addresses.push_back({allocation(operand.value), operand.region.offset * size,
+                           graph_.word_of(operand.shift), size});
+    }
+    std::vector<AllocationId> dynamic;
+    for (int i = 0; i < node.result_count; ++i) {
+      const AllocationId result = allocation(node.result + i);
+      if (const int tied = Graph::tied_operand(node, i); tied >= 0) {
+        // The call updates this operand in place, so it gets the result's memory instead.
+        const AllocationId operand = std::exchange(addresses[tied].allocation, result);
+        if (operand != result) bound.actions.push_back(copy(operand, result));
+      } else if (result >= 0 && plan_.allocations[result].kind == Allocation::Dynamic) {
+        dynamic.push_back(result);
+      }
+    }
+    if (node.prim == Prim::Check) {
+      bound.actions.emplace_back([ok = addresses[0]](Run& run) {
+        if (*ok.in(run) == std::byte{0}) throw runtime::CheckFailed();
+      });
+    } else if (node.prim == Prim::HostCall) {
+      bound.actions.push_back(framed(call_host(node), std::move(addresses), std::move(dynamic)));
+    } else if (node.prim != Prim::Undefined) {
+      if (dynamic.empty()) addresses.push_back({allocation(node.result)});
+      Routine routine = prepare_routine(step);
+      bound.scratch_bytes = routine.scratch_bytes;
+      bound.actions.push_back(
+          framed(call_routine(step, std::move(routine)), std::move(addresses), std::move(dynamic)));
+    }
+  }
+
+  // Whether `later` reads an array that `earlier` stores, and that is too large for the caches.
   bool feeds(const Nest& earlier, const Nest& later) const {
     return std::ranges::any_of(earlier.stores, [&](const Store& store) {
       return outgrows_caches(*threads_, graph_.type(store.value).bytes()) &&
              std::ranges::any_of(later.terms, [&](const Term& term) {
-               return term.reads_memory() && block(term.value) == block(store.value);
+               return term.reads_memory() && allocation(term.value) == allocation(store.value);
              });
     });
   }
 
-  std::vector<Action> call(const Step& step) const {
-    const Node& node = graph_.nodes[step.node];
-    std::vector<Action> actions;
-    std::vector<Address> operands;
-    for (const Located& operand : step.operands) {
-      const int size = size_of(graph_.type(operand.value).dtype);
-      operands.push_back({block(operand.value), operand.region.offset * size,
-                          graph_.word_of(operand.shift), size});
-    }
-    std::vector<BlockId> adopted;
-    for (int i = 0; i < node.result_count; ++i) {
-      const BlockId to = block(node.result + i);
-      if (const int tied = Graph::tied_operand(node, i); tied >= 0) {
-        const BlockId from = std::exchange(operands[tied].block, to);
-        if (from != to) actions.push_back(copy(from, to));
-      } else if (to >= 0 && plan_.blocks[to].kind == Block::Adopted) {
-        adopted.push_back(to);
-      }
-    }
-    if (node.prim == Prim::Check) {
-      actions.emplace_back([ok = operands[0]](Run& run) {
-        if (*ok.in(run) == std::byte{0}) throw runtime::CheckFailed();
-      });
-    } else if (node.prim != Prim::Undefined) {
-      actions.push_back(invoke(step, std::move(operands), std::move(adopted)));
-    }
-    return actions;
-  }
-
  private:
-  BlockId block(ValueId value) const { return plan_.block_of[value]; }
+  AllocationId allocation(ValueId value) const { return plan_.allocation_of[value]; }
 
   ShiftedRegion shifted_region(const Node& write) const {
     return {graph_.region(write), graph_.word_of(Graph::shift(write))};
   }
 
-  Action copy(BlockId from, BlockId to) const {
-    return [threads = threads_, from, to, bytes = plan_.blocks[to].bytes](Run& run) {
+  Launcher make_launcher(AllocationId staging, const Kernel& kernel, Launch launch,
+                         Code code) const {
+    std::vector<Address> addresses;
+    addresses.reserve(launch.pointers.size());
+    for (const Launch::Pointer& p : launch.pointers) {
+      addresses.push_back({p.value == ir::kNoValue ? staging : allocation(p.value),
+                           launch.arguments[p.argument], p.shift_word, p.element_bytes});
+    }
+    // Whether a nest is specialised depends on its size, and sizes that vary must not compile.
+    std::optional<Specialisation> special;
+    if (graph_.sizes == ir::Sizes::Fixed) special = Specialisation::find(kernel, launch, sample_);
+    Launcher launcher(*threads_, kernel, std::move(launch), std::move(code), std::move(addresses));
+    if (special)
+      launcher.specialise(kernels_.load({special->kernel})[0], std::move(special->guards));
+    return launcher;
+  }
+
+  Action copy(AllocationId from, AllocationId to) const {
+    return [threads = threads_, from, to, bytes = plan_.allocations[to].bytes](Run& run) {
       copy_bytes(*threads, run.addresses[from], run.addresses[to], bytes);
     };
   }
 
+  // A routine picks its method by size. This loads the other methods' code too, so that a later
+  // call with other sizes compiles nothing.
   void load_for_other_sizes(const Node& node, const std::vector<ArrayType>& operands) const {
     const bool is_matmul = node.prim == Prim::Matmul && has_own_matmul(operands);
     if (is_matmul || has_own_attention(node, operands)) {
-      kernels_.routines<Tiles>(operands[0].dtype);
+      kernels_.routines<TileKernels>(operands[0].dtype);
       kernels_.routines<Transposer>(operands[0].dtype);
-      kernels_.routines<Streams>(operands[0].dtype);
+      kernels_.routines<GemvKernels>(operands[0].dtype);
     } else if (has_own_convolution(node, operands) && operands[0].dtype == ir::DType::F32) {
-      kernels_.routines<Tiles>(ir::DType::F32);
+      kernels_.routines<TileKernels>(ir::DType::F32);
       kernels_.routines<WinogradTransforms>(ir::DType::F32);
     }
   }
 
-  Routine prepare(const Step& step) const {
+  Routine prepare_routine(const Step& step) const {
     const Node& node = graph_.nodes[step.node];
-    std::vector<ArrayType> operands = operand_types(graph_, step);
+    const std::vector<ArrayType> operands = operand_types(graph_, step);
+    const std::vector<ir::Type> results = graph_.result_types(node);
     if (graph_.sizes != ir::Sizes::Fixed) load_for_other_sizes(node, operands);
     if (node.prim == Prim::Scatter) return prepare_scatter(node, operands, *threads_);
-    if (node.prim == Prim::Matmul && has_own_matmul(operands)) {
-      return prepare_matmul(operands, shares_weights(step), kernels_, *threads_);
-    }
-    if (has_own_convolution(node, operands)) {
-      return prepare_convolution(node, operands, graph_.result_types(node), kernels_, *threads_);
-    }
+    if (node.prim == Prim::Normal) return prepare_normal(results[0]);
+    if (node.prim == Prim::Matmul && has_own_matmul(operands))
+      return prepare_matmul(operands, shares_matrix(step), kernels_, *threads_);
+    if (has_own_convolution(node, operands))
+      return prepare_convolution(node, operands, results, kernels_, *threads_);
     if (has_own_attention(node, operands))
-      return prepare_attention(node, operands, graph_.result_types(node), kernels_, *threads_);
-    if (node.prim != Prim::Normal)
-      return host_.library.prepare(node, std::move(operands), graph_.result_types(node));
-    return {[threads = threads_, type = graph_.type(node.result)](const Routine::Frame& frame) {
+      return prepare_attention(node, operands, results, kernels_, *threads_);
+    Routine routine = host_.library.prepare(node, operands, results);
+    routine.scratch_bytes = library_scratch_bytes(node, operands, results);
+    return routine;
+  }
+
+  Routine prepare_normal(const ir::Type& type) const {
+    return {[threads = threads_, type](const Routine::Frame& frame) {
       const auto word = [&](int i) { return *reinterpret_cast<const int64_t*>(frame.operands[i]); };
       fill_normal(*threads, type.dtype, frame.results[0], type.numel(), word(0), word(1));
     }};
   }
 
-  // The input that a product takes its weights from and the program leaves as it is, or -1.
-  int weights_of(const Step& step) const {
+  // The input that holds a product's or convolution's weights, if the program only reads it; or -1.
+  int constant_weights_of(const Step& step) const {
     const Prim prim = graph_.nodes[step.node].prim;
     if (prim != Prim::Matmul && prim != Prim::Convolution) return -1;
-    const Block& weights = plan_.blocks[block(step.operands[1].value)];
-    return weights.kind == Block::Input && weights.donated_at < 0 ? weights.input : -1;
+    const Allocation& weights = plan_.allocations[allocation(step.operands[1].value)];
+    return weights.kind == Allocation::Input && weights.donated_at < 0 ? weights.input : -1;
   }
 
   ValueId matrix_of(const Step& product) const {
     return graph_.strip_aliases(product.operands[1].value);
   }
 
-  // Whether it is one of many products with the same matrix, as in a recurrent layer.
-  bool shares_weights(const Step& step) const {
+  // Whether it is one of many products with the same right-hand matrix, as in a recurrent layer.
+  bool shares_matrix(const Step& step) const {
     return graph_.nodes[step.node].prim == Prim::Matmul && step.operands[1].shift == ir::kNoValue &&
            products_.at(matrix_of(step)).size() >= kManyProducts;
   }
 
-  // Weights that cannot be kept from run to run may be kept until their last product.
-  std::function<void(Run&)> call_routine(const Step& step) const {
-    const ValueId shared = shares_weights(step) ? matrix_of(step) : ir::kNoValue;
-    return
-        [routine = prepare(step), count = step.operands.size(), input = weights_of(step), shared,
-         is_last = shared != ir::kNoValue && products_.at(shared).back() == step.node](Run& run) {
-          auto* kept = input < 0 ? nullptr : runtime::Derivatives::of(*run.given.inputs[input]);
-          if (kept == nullptr && shared != ir::kNoValue) kept = &run.packed[shared];
-          const std::span pointers(run.pointers);
-          routine.run({pointers.first(count), pointers.subspan(count), run.results, kept});
-          if (is_last) run.packed.erase(shared);
-        };
+  // Packed weights are cached with the input's buffer if they can be. Failing that, a shared matrix
+  // stays packed within the run, until its last product.
+  Action call_routine(const Step& step, Routine routine) const {
+    const ValueId shared = shares_matrix(step) ? matrix_of(step) : ir::kNoValue;
+    const bool is_last = shared != ir::kNoValue && products_.at(shared).back() == step.node;
+    return [routine = std::move(routine), operands = step.operands.size(),
+            input = constant_weights_of(step), shared, is_last](Run& run) {
+      auto* packed = input < 0 ? nullptr : runtime::PackedWeights::of(*run.given.inputs[input]);
+      if (packed == nullptr && shared != ir::kNoValue) packed = &run.packed[shared];
+      const std::span pointers(run.pointers);
+      routine.run({pointers.first(operands), pointers.subspan(operands), run.results, packed});
+      if (is_last) run.packed.erase(shared);
+    };
   }
 
-  Action invoke(const Step& step, std::vector<Address> addresses,
-                std::vector<BlockId> adopted) const {
-    const Node& node = graph_.nodes[step.node];
-    std::function<void(Run&)> body;
-    if (node.prim == Prim::HostCall) {
-      body = [op = std::static_pointer_cast<const runtime::HostOp>(node.callee),
-              origin = node.origin, word = node.attrs[0]](Run& run) {
-        run.given.call(*op, origin, run.pointers, word, run.results);
-      };
-    } else {
-      if (adopted.empty()) addresses.push_back({block(node.result)});
-      body = call_routine(step);
-    }
-    return [body = std::move(body), addresses = std::move(addresses),
-            adopted = std::move(adopted)](Run& run) {
+  static Action call_host(const Node& node) {
+    return [op = std::static_pointer_cast<const runtime::HostOp>(node.callee), origin = node.origin,
+            first_word = node.attrs[0]](Run& run) {
+      run.given.call(*op, origin, run.pointers, first_word, run.results);
+    };
+  }
+
+  // Surrounds a call: puts its addresses in `run.pointers`, and afterwards takes over the buffers
+  // that it leaves in `run.results`.
+  static Action framed(Action call, std::vector<Address> addresses,
+                       std::vector<AllocationId> dynamic) {
+    return [call = std::move(call), addresses = std::move(addresses),
+            dynamic = std::move(dynamic)](Run& run) {
       run.pointers.clear();
       for (const Address& address : addresses) run.pointers.push_back(address.in(run));
-      run.results.resize(adopted.size());
-      body(run);
-      for (size_t i = 0; i < adopted.size(); ++i) run.adopt(adopted[i], std::move(run.results[i]));
+      run.results.resize(dynamic.size());
+      call(run);
+      for (size_t i = 0; i < dynamic.size(); ++i) run.adopt(dynamic[i], std::move(run.results[i]));
     };
   }
 
@@ -229,24 +267,27 @@ class Binder {
   const Host& host_;
   const Threads* threads_;
   KernelCache& kernels_;
-  std::map<ValueId, std::vector<int>> products_;  // the nodes that multiply by each value
+  std::map<ValueId, std::vector<int>> products_;  // by right-hand matrix: the nodes that use it
 };
 
-// The first of the steps does the work of all.
-void join_in_wave(const Threads& threads, std::span<Program::Step> steps,
-                  std::span<std::vector<Sweeper>> sweepers) {
-  std::vector<Sweeper> all;
+// The first of the steps gets one action that does the work of all, and the rest get none. It also
+// answers for the inputs that any of them overwrites.
+void join_in_wavefront(const Threads& threads, std::span<Program::Step> steps,
+                       std::span<std::vector<RowLoopMaker>> row_loops) {
+  std::vector<RowLoopMaker> all;
   std::vector<int> origins;
   for (size_t s = 0; s < steps.size(); ++s) {
-    std::ranges::move(sweepers[s], std::back_inserter(all));
+    std::ranges::move(row_loops[s], std::back_inserter(all));
     std::ranges::copy(steps[s].info.origins, std::back_inserter(origins));
     steps[s].actions.clear();
+    if (s > 0)
+      std::ranges::copy(std::exchange(steps[s].donated, {}), std::back_inserter(steps[0].donated));
   }
   steps[0].info = {concat(steps[0].info.name, " and ", steps.size() - 1, " more"), origins};
   steps[0].actions.emplace_back([threads = &threads, all = std::move(all)](Run& run) {
-    std::vector<Sweep> sweeps;
-    for (const Sweeper& sweeper : all) sweeps.push_back(sweeper(run));
-    run_in_waves(*threads, sweeps);
+    std::vector<RowLoop> loops;
+    for (const RowLoopMaker& make_loop : all) loops.push_back(make_loop(run));
+    run_wavefronts(*threads, loops);
   });
 }
 
@@ -255,33 +296,36 @@ void join_in_wave(const Threads& threads, std::span<Program::Step> steps,
 std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Word> sample,
                                 const Host& host, KernelCache& kernels) {
   std::vector<Code> codes = kernels.load(schedule.kernels);
-  kernels.load(schedule.spares);
+  kernels.load(schedule.for_other_sizes);
   const Binder binder(schedule, sample, host, kernels);
   const std::vector<Step>& steps = schedule.steps;
-  std::vector<Program::Step> bound;
-  bound.reserve(steps.size());
-  std::vector<std::vector<Sweeper>> sweepers(steps.size());
+  std::vector<Program::Step> bound(steps.size());
+  std::vector<std::vector<RowLoopMaker>> row_loops(steps.size());
   for (size_t s = 0, k = 0; s < steps.size(); ++s) {
-    bound.push_back({describe(schedule.graph, steps[s])});
+    bound[s].info = describe(schedule.graph, steps[s]);
     if (!steps[s].nest) {
-      bound.back().actions = binder.call(steps[s]);
+      binder.bind_call(steps[s], bound[s]);
       continue;
     }
-    bound.back().actions = binder.nest(
-        schedule.graph.nodes[steps[s].node], schedule.plan.staging[s], schedule.kernels[k],
-        std::move(schedule.launches[k]), std::move(codes[k]), sweepers[s]);
+    row_loops[s] = binder.bind_nest(schedule.graph.nodes[steps[s].node], schedule.plan.staging[s],
+                                    schedule.kernels[k], std::move(schedule.launches[k]),
+                                    std::move(codes[k]), bound[s]);
     ++k;
   }
+  for (AllocationId id = 0; id < std::ssize(schedule.plan.allocations); ++id) {
+    if (const int s = schedule.plan.allocations[id].donated_at; s >= 0)
+      bound[s].donated.push_back(id);
+  }
 
-  const auto continues = [&](size_t s) {
-    return s < steps.size() && !sweepers[s - 1].empty() && !sweepers[s].empty() &&
+  const auto continues_wavefront = [&](size_t s) {
+    return s < steps.size() && !row_loops[s - 1].empty() && !row_loops[s].empty() &&
            binder.feeds(steps[s - 1].nest.value(), steps[s].nest.value());
   };
   for (size_t first = 0, end = 1; first < steps.size(); first = end++) {
-    while (continues(end)) ++end;
+    while (continues_wavefront(end)) ++end;
     if (const size_t count = end - first; count > 1) {
-      join_in_wave(host.threads, std::span(bound).subspan(first, count),
-                   std::span(sweepers).subspan(first, count));
+      join_in_wavefront(host.threads, std::span(bound).subspan(first, count),
+                        std::span(row_loops).subspan(first, count));
     }
   }
   return bound;

@@ -14,11 +14,12 @@ std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
   Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
   std::vector<Program::Step> steps = cpu::bind(schedule, sample, host_, kernels_);
   // A size may turn tiny later, and the graph's own tiny extents are then not unrolled either.
-  if (schedule.graph.sizes == ir::Sizes::Varying && !schedule.spares.empty()) {
+  if (schedule.graph.sizes == ir::Sizes::Varying && !schedule.for_other_sizes.empty()) {
     source.sizes = ir::Sizes::VaryingAndTiny;
-    kernels_.load(Schedule(std::move(source), donatable, host_.jit, kernels_).spares);
+    kernels_.load(Schedule(std::move(source), donatable, host_.jit, kernels_).for_other_sizes);
   }
-  return std::make_shared<Program>(schedule.plan, schedule.graph.outputs, std::move(steps));
+  return std::make_shared<Program>(schedule.plan, schedule.graph.outputs, std::move(steps),
+                                   host_.threads);
 }
 
 // One module, under a comment that lists the steps.

@@ -1,4 +1,9 @@
-// The native backend: fuse, plan memory, generate kernels, and bind them into a program.
+// The native backend. Compiling a graph goes through these, in order:
+//   passes/     rewrite the graph into forms that suit this engine;
+//   fusion/     groups nodes into loop nests, plans memory, and describes a kernel for each nest;
+//   codegen/    writes each kernel as LLVM IR, and caches its machine code;
+//   bind.h      gives each step its code, or a routine from ops/, and its addresses;
+//   program.h   holds the steps, and runs them.
 #pragma once
 
 #include "cpu/codegen/kernel_cache.h"
@@ -7,6 +12,8 @@
 
 namespace tarry::cpu {
 
+// Only one thread at a time may call its methods. Its programs share nothing mutable with it, so
+// any thread may run or destroy them meanwhile.
 class Engine final : public runtime::Backend {
  public:
   Engine(Host host, runtime::DiskCache& disk) : host_(host), kernels_(host.jit, disk) {}

@@ -11,8 +11,8 @@ constexpr int64_t kLongRow = 16;  // in vectors
 // Below this, skipping a run costs more than copying it.
 constexpr int64_t kShortRunBytes = 256;
 
-Sweep::Touch touch_of(const Launch& launch, const Pattern& pattern, int argument, ir::DType dtype,
-                      bool writes) {
+RowLoop::Footprint footprint_of(const Launch& launch, const Pattern& pattern, int argument,
+                                ir::DType dtype, bool writes) {
   const auto stride = [&](size_t axis) -> int64_t {
     const int code = pattern[axis];
     return code >= 0             ? launch.arguments[code]
@@ -25,17 +25,18 @@ Sweep::Touch touch_of(const Launch& launch, const Pattern& pattern, int argument
   return {argument, span * size_of(dtype), stride(0) * size_of(dtype), writes};
 }
 
-std::vector<Sweep::Touch> touches_of(const Kernel& kernel, const Launch& launch) {
-  std::vector<Sweep::Touch> touches;
+std::vector<RowLoop::Footprint> footprints_of(const Kernel& kernel, const Launch& launch) {
+  std::vector<RowLoop::Footprint> footprints;
   for (const Instruction& i : kernel.body) {
     if (i.kind == Term::Load)
-      touches.push_back(touch_of(launch, kernel.patterns[i.pattern], i.argument, i.dtype, false));
+      footprints.push_back(
+          footprint_of(launch, kernel.patterns[i.pattern], i.argument, i.dtype, false));
   }
   for (const Kernel::Store& store : kernel.stores) {
-    touches.push_back(touch_of(launch, kernel.patterns[store.pattern], store.argument,
-                               kernel.body[store.instruction].dtype, true));
+    footprints.push_back(footprint_of(launch, kernel.patterns[store.pattern], store.argument,
+                                      kernel.body[store.instruction].dtype, true));
   }
-  return touches;
+  return footprints;
 }
 
 // A vector that crosses a cache line costs two. Long rows that all start at the same place in a
@@ -68,18 +69,18 @@ Launcher::Launcher(const Threads& threads, const Kernel& kernel, Launch launch, 
       grid_{launch_.extents, kernel.row_axes, kernel.vector_axis, kernel.lanes, launch_.work} {
   if (!outgrows_caches(threads, ir::product(launch_.extents) * 8)) return;
   if (std::ranges::count(kernel.body, Term::Gather, &Instruction::kind) > 0) return;
-  std::vector<Sweep::Touch> touches = touches_of(kernel, launch_);
-  const auto is_large = [&](const Sweep::Touch& touch) {
-    return outgrows_caches(threads, touch.stride * launch_.extents[0]);
+  std::vector<RowLoop::Footprint> footprints = footprints_of(kernel, launch_);
+  const auto is_large = [&](const RowLoop::Footprint& footprint) {
+    return outgrows_caches(threads, footprint.stride * launch_.extents[0]);
   };
-  if (std::ranges::none_of(touches, is_large)) return;
-  touches_ = std::move(touches);
+  if (std::ranges::none_of(footprints, is_large)) return;
+  footprints_ = std::move(footprints);
   aligned_size_ = size_to_align(kernel, launch_);
 }
 
-void Launcher::add_shortcut(Code code, Shortcut::Conditions conditions) {
-  shortcut_ = std::move(code);
-  conditions_ = std::move(conditions);
+void Launcher::specialise(Code code, Specialisation::Guards guards) {
+  specialised_ = std::move(code);
+  guards_ = std::move(guards);
 }
 
 KernelFunction Launcher::fill(std::vector<int64_t>& arguments, const Run& run) const {
@@ -87,7 +88,7 @@ KernelFunction Launcher::fill(std::vector<int64_t>& arguments, const Run& run) c
   for (size_t i = 0; i < addresses_.size(); ++i)
     arguments[launch_.pointers[i].argument] = number_of(addresses_[i].in(run));
   for (const auto& [index, word] : launch_.scalars) arguments[index] = run.words[word];
-  return (shortcut_.function != nullptr && conditions_.hold(arguments) ? shortcut_ : code_)
+  return (specialised_.function != nullptr && guards_.hold(arguments) ? specialised_ : code_)
       .function;
 }
 
@@ -96,36 +97,38 @@ void Launcher::operator()(Run& run) const {
   run_kernel(*threads_, function, grid_, run.arguments.data());
 }
 
-Sweep Launcher::sweep(Run& run) const {
+RowLoop Launcher::row_loop(Run& run) const {
   std::vector<int64_t> arguments;
   const KernelFunction function = fill(arguments, run);
-  Sweep sweep{grid_.extents[0], grid_.vector_axis == 0 ? grid_.lanes : 1, touches_};
-  for (Sweep::Touch& touch : sweep.touches) touch.start = arguments[touch.start];
+  RowLoop row_loop{grid_.extents[0], grid_.vector_axis == 0 ? grid_.lanes : 1, footprints_};
+  for (RowLoop::Footprint& footprint : row_loop.footprints)
+    footprint.start = arguments[footprint.start];
   const int64_t vector_bytes = int64_t{grid_.lanes} * aligned_size_;
   const int64_t head =
-      aligned_size_ == 0 ? 0 : (-sweep.touches.back().start & (vector_bytes - 1)) / aligned_size_;
-  sweep.run_rows = [this, function, head, arguments = std::move(arguments)](int64_t start,
-                                                                            int64_t end) {
+      aligned_size_ == 0 ? 0
+                         : (-row_loop.footprints.back().start & (vector_bytes - 1)) / aligned_size_;
+  row_loop.run_rows = [this, function, head, arguments = std::move(arguments)](int64_t start,
+                                                                               int64_t end) {
     run_rows(function, grid_, arguments.data(), start, end, head);
   };
-  sweep.run_whole = [this, &run] { (*this)(run); };
-  return sweep;
+  row_loop.run_whole = [this, &run] { (*this)(run); };
+  return row_loop;
 }
 
-Runs KeepTheRest::skipped(const Run& run) const {
-  const Runs runs(replaced.in(run), element_bytes);
+ByteRanges CopyUnwritten::skipped(const Run& run) const {
+  const ByteRanges runs(replaced.in(run), element_bytes);
   const bool is_mostly_replaced = 2 * runs.count() * runs.length() >= bytes;
-  return is_mostly_replaced && runs.length() >= kShortRunBytes ? runs : Runs();
+  return is_mostly_replaced && runs.length() >= kShortRunBytes ? runs : ByteRanges();
 }
 
-void KeepTheRest::operator()(Run& run) const {
-  const Runs runs = skipped(run);
+void CopyUnwritten::operator()(Run& run) const {
+  const ByteRanges runs = skipped(run);
   if (runs.count() == 0) return copy_bytes(*threads, run.addresses[from], run.addresses[to], bytes);
   runs.copy_around(run.addresses[from], run.addresses[to], 0, bytes);
 }
 
 // Each byte is a row.
-Sweep KeepTheRest::sweep(Run& run) const {
+RowLoop CopyUnwritten::row_loop(Run& run) const {
   return {
       bytes,
       1,

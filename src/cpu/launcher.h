@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "cpu/codegen/kernel_cache.h"
-#include "cpu/fusion/shortcut.h"
+#include "cpu/fusion/specialisation.h"
 #include "cpu/program.h"
+#include "cpu/support/byte_ranges.h"
 #include "cpu/support/parallel.h"
-#include "cpu/support/runs.h"
-#include "cpu/waves.h"
+#include "cpu/wavefront.h"
 
 namespace tarry::cpu {
 
@@ -19,11 +19,11 @@ class Launcher {
   Launcher(const Threads& threads, const Kernel& kernel, Launch launch, Code code,
            std::vector<Address> addresses);
 
-  void add_shortcut(Code code, Shortcut::Conditions conditions);
+  void specialise(Code code, Specialisation::Guards guards);
 
   void operator()(Run& run) const;
-  bool can_sweep() const { return !touches_.empty(); }
-  Sweep sweep(Run& run) const;
+  bool can_join_wavefront() const { return !footprints_.empty(); }
+  RowLoop row_loop(Run& run) const;
 
  private:
   // Gives the function to call with them.
@@ -31,12 +31,13 @@ class Launcher {
 
   const Threads* threads_;
   Code code_;
-  Code shortcut_;
-  Shortcut::Conditions conditions_;
+  Code specialised_;
+  Specialisation::Guards guards_;
   Launch launch_;
   std::vector<Address> addresses_;
   Grid grid_;
-  std::vector<Sweep::Touch> touches_;  // each starts at the number of its pointer's argument
+  std::vector<RowLoop::Footprint>
+      footprints_;  // each starts at the number of its pointer's argument
   int aligned_size_ = 0;
 };
 
@@ -51,17 +52,17 @@ struct ShiftedRegion {
 };
 
 // Copies what a Write leaves as it was, to the block of its result.
-struct KeepTheRest {
+struct CopyUnwritten {
   const Threads* threads;
-  BlockId from;
-  BlockId to;
+  AllocationId from;
+  AllocationId to;
   int64_t bytes;
   int element_bytes;
   ShiftedRegion replaced;
 
   void operator()(Run& run) const;
-  Sweep sweep(Run& run) const;
-  Runs skipped(const Run& run) const;
+  RowLoop row_loop(Run& run) const;
+  ByteRanges skipped(const Run& run) const;
 };
 
 }  // namespace tarry::cpu

@@ -1,4 +1,7 @@
-// A compiled graph: a list of actions on blocks of memory.
+// A compiled graph: a list of steps, each a few actions on the allocations of its memory plan.
+//
+// A program never changes once it is built, and all the state of a run is in its Run. So several
+// threads may run one program at once, on inputs that they share.
 #pragma once
 
 #include <functional>
@@ -8,7 +11,7 @@
 #include "cpu/fusion/kernel.h"
 #include "cpu/fusion/memory_plan.h"
 #include "runtime/backend.h"
-#include "runtime/derivatives.h"
+#include "runtime/packed_weights.h"
 
 namespace tarry::cpu {
 
@@ -16,30 +19,31 @@ namespace tarry::cpu {
 struct Run {
   const runtime::Arguments& given;
   std::span<const runtime::Word> words;
-  std::vector<std::byte*> addresses;                   // by block
-  std::vector<runtime::BufferRef> buffers;             // by block, for those that the run owns
-  std::map<ir::ValueId, runtime::Derivatives> packed;  // of weights that many products share
+  std::vector<std::byte*> addresses;        // by allocation
+  std::vector<runtime::BufferRef> buffers;  // by allocation; null unless the run owns it
+  // Packed copies, for this run alone, of matrices that many of its products share.
+  std::map<ir::ValueId, runtime::PackedWeights> packed;
 
-  // Kept from action to action, to save allocating them.
+  // Reused from action to action, to save allocating them.
   std::vector<int64_t> arguments;
   std::vector<std::byte*> pointers;
   std::vector<runtime::BufferRef> results;
 
-  void adopt(BlockId block, runtime::BufferRef buffer) {
-    addresses[block] = buffer->data();
-    buffers[block] = std::move(buffer);
+  void adopt(AllocationId allocation, runtime::BufferRef buffer) {
+    addresses[allocation] = buffer->data();
+    buffers[allocation] = std::move(buffer);
   }
 };
 
-// A place in memory, found when the program runs.
+// A place in memory, which becomes a pointer when the program runs.
 struct Address {
-  BlockId block;
-  int64_t bytes = 0;
-  int shift_word = -1;
+  AllocationId allocation;
+  int64_t bytes = 0;    // the fixed part of the offset
+  int shift_word = -1;  // the word that holds its run-time part, in elements, or -1
   int element_bytes = 0;
 
   std::byte* in(const Run& run) const {
-    return run.addresses[block] + bytes + shift_in(run.words, shift_word) * element_bytes;
+    return run.addresses[allocation] + bytes + shift_in(run.words, shift_word) * element_bytes;
   }
 };
 
@@ -50,21 +54,30 @@ class Program final : public runtime::Executable {
   struct Step {
     runtime::StepInfo info;
     std::vector<Action> actions;
-    std::vector<BlockId> donated;  // inputs that it is the first to overwrite
-    std::vector<BlockId> released;
+    std::vector<AllocationId> donated;  // inputs that this step is the first to overwrite
+    int64_t scratch_bytes = 0;          // of its routine
+
+    // The constructor works these out.
+    std::vector<AllocationId> released;  // dynamic allocations that it is the last to read
+    int64_t bytes_to_finish = 0;         // the most that routines allocate from this step on
   };
 
-  // Takes the plan's steps with their info and actions, and works out the rest.
-  Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs, std::vector<Step> steps);
+  Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs, std::vector<Step> steps,
+          const Threads& threads);
 
   std::vector<runtime::BufferRef> run(const runtime::Arguments& arguments) const override;
   runtime::MemoryUse memory() const override;
 
  private:
-  std::vector<Block> blocks_;
+  void estimate_bytes_to_finish();
+  // Allocates the outputs and finds every fixed address. Returns the arena.
+  runtime::BufferRef allocate(Run& run) const;
+
+  std::vector<Allocation> allocations_;
   size_t arena_bytes_;
   std::vector<Step> steps_;
-  std::vector<BlockId> outputs_;
+  std::vector<AllocationId> outputs_;
+  const Threads& threads_;
 };
 
 }  // namespace tarry::cpu

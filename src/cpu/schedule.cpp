@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/fusion/loop_order.h"
-#include "cpu/passes/halves.h"
+#include "cpu/passes/half_precision.h"
 #include "cpu/passes/layouts.h"
 #include "cpu/passes/recurrences.h"
 #include "cpu/passes/reductions.h"
@@ -22,8 +22,10 @@ constexpr int64_t kSmallNest = 20'000;
 // whose sizes vary, which the first time also orders the kernels that suit it when it is large.
 std::pair<Kernel, Launch> choose_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
                                         const Target& target, KernelCache& known,
-                                        std::vector<Kernel>& spares) {
-  const auto make = [&](Variation how) { return make_kernel(graph, nest, staged, target, how); };
+                                        std::vector<Kernel>& for_other_sizes) {
+  const auto make = [&](KernelOptions how) {
+    return make_kernel(graph, nest, staged, target, how);
+  };
   auto best = make_kernel(graph, nest, staged, target);
   if (graph.sizes != ir::Sizes::Fixed) {
     auto general = make({kBestIfLong, true, false});
@@ -31,8 +33,8 @@ std::pair<Kernel, Launch> choose_kernel(const ir::Graph& graph, const Nest& nest
     if (!is_new && known.has(best.first)) return best;
     auto usual = make({kBestIfLong, true, true});
     if (!is_new) return known.has(usual.first) ? std::move(usual) : std::move(general);
-    spares.push_back(std::move(general.first));
-    spares.push_back(std::move(usual.first));
+    for_other_sizes.push_back(std::move(general.first));
+    for_other_sizes.push_back(std::move(usual.first));
     return best;
   }
   if (best.second.work > kSmallNest || known.has(best.first)) return best;
@@ -66,8 +68,8 @@ Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& ji
   launches.reserve(steps.size());
   for (size_t s = 0; s < steps.size(); ++s) {
     if (!steps[s].nest) continue;
-    auto [kernel, launch] =
-        choose_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target(), known, spares);
+    auto [kernel, launch] = choose_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target(),
+                                          known, for_other_sizes);
     kernels.push_back(std::move(kernel));
     launches.push_back(std::move(launch));
   }
@@ -105,7 +107,7 @@ runtime::StepInfo describe(const ir::Graph& graph, const Step& step) {
 
 std::vector<ArrayType> operand_types(const ir::Graph& graph, const Step& step) {
   std::vector<ArrayType> types;
-  for (const Located& operand : step.operands) {
+  for (const StridedOperand& operand : step.operands) {
     types.push_back(
         {graph.type(operand.value).dtype, operand.region.shape, operand.region.strides});
   }

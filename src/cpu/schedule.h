@@ -19,7 +19,7 @@ struct Schedule {
   // One of each for every step that has a nest.
   std::vector<Kernel> kernels;
   std::vector<Launch> launches;
-  std::vector<Kernel> spares;  // for other sizes
+  std::vector<Kernel> for_other_sizes;  // for other sizes
 };
 
 // A nest is named for its costliest primitives, like `fused(exp, reduce_sum, div)`.

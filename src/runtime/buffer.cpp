@@ -3,7 +3,7 @@
 #include <cstring>
 #include <new>
 
-#include "runtime/derivatives.h"
+#include "runtime/packed_weights.h"
 #include "runtime/pool.h"
 
 namespace tarry::runtime {
@@ -24,14 +24,14 @@ class OwnedBuffer final : public Buffer {
     }
   }
 
-  Derivatives derivatives;
+  PackedWeights packed_weights;
 };
 
 }  // namespace
 
-Derivatives* Derivatives::of(Buffer& buffer) {
+PackedWeights* PackedWeights::of(Buffer& buffer) {
   auto* const owned = dynamic_cast<OwnedBuffer*>(&buffer);
-  return owned != nullptr ? &owned->derivatives : nullptr;
+  return owned != nullptr ? &owned->packed_weights : nullptr;
 }
 
 BufferRef allocate(size_t bytes) { return std::make_shared<OwnedBuffer>(bytes); }
@@ -45,7 +45,10 @@ BufferRef copy_of(const std::byte* data, size_t bytes) {
 void make_exclusive(BufferRef& buffer) {
   if (!buffer->is_on_host()) buffer = buffer->download();
   if (buffer.use_count() > 1) buffer = copy_of(buffer->data(), buffer->size());
-  if (Derivatives* const stale = Derivatives::of(*buffer)) stale->clear();
+  // Reading the count orders nothing, but changing it does. This puts the caller's writes after
+  // the reads of a thread that has just dropped its reference.
+  BufferRef(buffer).reset();
+  if (PackedWeights* const stale = PackedWeights::of(*buffer)) stale->clear();
 }
 
 }  // namespace tarry::runtime

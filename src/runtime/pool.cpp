@@ -4,26 +4,34 @@
 
 #include <algorithm>
 #include <mutex>
+#include <new>
 #include <unordered_map>
 #include <vector>
 
 #include "ir/text.h"
-#include "runtime/derivatives.h"
 #include "runtime/free_list.h"
+#include "runtime/headroom.h"
+#include "runtime/packed_weights.h"
 #include "runtime/singleton.h"
 
 namespace tarry::runtime::pool {
 namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20;
-constexpr size_t kSegment = size_t{64} << 20;
 // Idle segments beyond this are unmapped before another is mapped.
-constexpr size_t kIdleBytes = kSegment;
+constexpr size_t kIdleBytes = kSegmentBytes;
+// A segment for one large request is this fraction larger, so that a slowly growing one still fits.
+constexpr size_t kGrowthDivisor = 16;
+// The pool never takes the process's last memory, without which not even an error can be reported.
+constexpr size_t kLeftForMalloc = size_t{4} << 20;
 
 struct Segment {
   void* mapping;
   size_t start;  // aligned to a huge page
   size_t size;
+
+  // The slack that aligns a segment also keeps its free ranges from merging with a neighbour's.
+  size_t mapped_bytes() const { return size + 2 * kHugePage; }
 };
 
 struct Pool {
@@ -42,22 +50,33 @@ struct Pool {
         return false;
       }
       free.take_ending_at(segment.start + segment.size);
-      munmap(segment.mapping, segment.size + 2 * kHugePage);
+      munmap(segment.mapping, segment.mapped_bytes());
       return true;
     });
   }
 
-  // The slack that aligns a segment also keeps its free ranges from merging with a neighbour's.
-  bool map(size_t bytes) {
-    const size_t size = std::max(kSegment, round_up(bytes + bytes / 16, kHugePage));
-    void* mapping = mmap(nullptr, size + 2 * kHugePage, PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED) return false;
-    madvise(mapping, size + 2 * kHugePage, MADV_HUGEPAGE);
-    const size_t start = round_up(reinterpret_cast<size_t>(mapping), kHugePage);
-    segments.push_back({mapping, start, size});
-    free.give(start, size);
+  bool add_segment(size_t bytes) {
+    Segment segment{.size = round_up(bytes, kHugePage)};
+    segment.mapping = mmap(nullptr, segment.mapped_bytes(), PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (segment.mapping == MAP_FAILED) return false;
+    if (!has_headroom(kLeftForMalloc)) {
+      munmap(segment.mapping, segment.mapped_bytes());
+      return false;
+    }
+    madvise(segment.mapping, segment.mapped_bytes(), MADV_HUGEPAGE);
+    segment.start = round_up(reinterpret_cast<size_t>(segment.mapping), kHugePage);
+    segments.push_back(segment);
+    free.give(segment.start, segment.size);
     return true;
+  }
+
+  // Adds a free range of at least `bytes`, with room to spare if the system has it.
+  bool grow(size_t bytes) {
+    unmap_idle(kIdleBytes);
+    if (add_segment(std::max(kSegmentBytes, bytes + bytes / kGrowthDivisor))) return true;
+    unmap_idle(0);
+    return add_segment(bytes);
   }
 };
 
@@ -68,11 +87,7 @@ void* try_allocate(size_t bytes) {
   const size_t size = round_up(std::max<size_t>(bytes, 1), kAlignment);
   const std::scoped_lock lock(pool.mutex);
   auto start = pool.free.take(size);
-  for (size_t keep : {kIdleBytes, size_t{0}}) {
-    if (start) break;
-    pool.unmap_idle(keep);
-    if (pool.map(size)) start = pool.free.take(size);
-  }
+  if (!start && pool.grow(size)) start = pool.free.take(size);
   if (!start) return nullptr;
   void* data = reinterpret_cast<void*>(*start);  // NOLINT(performance-no-int-to-ptr)
   pool.in_use.emplace(data, size);
@@ -83,7 +98,7 @@ void* try_allocate(size_t bytes) {
 
 void* allocate(size_t bytes) {
   if (void* data = try_allocate(bytes)) return data;
-  Derivatives::clear_all();
+  PackedWeights::clear_all();
   if (void* data = try_allocate(bytes)) return data;
   throw OutOfMemory(concat("Tarry is out of memory: cannot allocate ", bytes, " bytes"));
 }
@@ -93,13 +108,17 @@ bool release(void* data) {
   const std::scoped_lock lock(pool.mutex);
   const auto block = pool.in_use.find(data);
   if (block == pool.in_use.end()) return false;
-  pool.free.give(reinterpret_cast<size_t>(data), block->second);
+  try {
+    pool.free.give(reinterpret_cast<size_t>(data), block->second);
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+    // Destructors call this, so it is better to leak the range than to throw.
+  }
   pool.in_use.erase(block);
   return true;
 }
 
 void trim() {
-  Derivatives::clear_all();
+  PackedWeights::clear_all();
   const std::scoped_lock lock(instance().mutex);
   instance().unmap_idle(0);
 }

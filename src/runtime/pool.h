@@ -1,4 +1,5 @@
-// Host memory that is kept for reuse, since faulting in fresh pages costs more than most kernels.
+// Host memory that is reused and not freed, since faulting in fresh pages costs more than most
+// kernels. Any thread may call these.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +17,10 @@ namespace pool {
 
 // Requests below this size are not worth pooling, and malloc keeps them anyway.
 inline constexpr size_t kSmallest = size_t{32} << 10;
+// The pool grows by at least this much at a time, unless memory is short.
+inline constexpr size_t kSegmentBytes = size_t{64} << 20;
 
+// Gives up idle memory and packed weights before it throws OutOfMemory.
 void* allocate(size_t bytes);
 // Returns false, and does nothing, if `data` did not come from `allocate`.
 bool release(void* data);

@@ -23,7 +23,7 @@ class EngineTest : public GraphTest {
   }
 
   bool is_in_place(size_t output) const {
-    return plan_.blocks[plan_.block_of[graph_.outputs[output]]].kind == Block::Input;
+    return plan_.allocations[plan_.allocation_of[graph_.outputs[output]]].kind == Allocation::Input;
   }
 
   Expr product(const Expr& a, const Expr& b) {

@@ -15,14 +15,14 @@ from _tarry.jit import Compiler
 def test_narrower_vectors_give_the_same_results(level, width):
     if width >= Compiler().vector_bytes:
         pytest.skip("the other tests run at this width, or the host lacks it")
-    tests = "float32 or halves or vector_math or test_products or test_kept or every_tier"
+    tests = "float32 or halves or vector_math or test_products or test_packed_weights or every_tier"
     run = run_python(
         "-m",
         "pytest",
         "-qx",
         "test_ops.py",
         "test_products.py",
-        "test_kept_weights.py",
+        "test_packed_weights.py",
         "test_device.py",
         "-k",
         tests,

@@ -3,13 +3,29 @@
 #include <unordered_map>
 
 #include "cpu/codegen/emit.h"
+#include "runtime/headroom.h"
 #include "runtime/metrics.h"
+#include "runtime/pool.h"
 
 namespace tarry::cpu {
+namespace {
+
+// LLVM ends the process if an allocation fails. This leaves a wide margin over one module's needs.
+constexpr size_t kLlvmBytes = size_t{64} << 20;
+
+void require_memory_for_llvm() {
+  if (runtime::has_headroom(kLlvmBytes)) return;
+  runtime::pool::trim();
+  if (!runtime::has_headroom(kLlvmBytes))
+    throw runtime::OutOfMemory("Tarry is out of memory: there is too little left to compile");
+}
+
+}  // namespace
 
 std::string KernelCache::object_of(const std::string& llvm_ir, int64_t functions) {
   const std::string key = concat(jit_.identity(), '\n', llvm_ir);
   if (std::optional<std::string> object = disk_.load(key)) return std::move(*object);
+  require_memory_for_llvm();
   const runtime::Stopwatch stopwatch;
   std::string object = jit_.compile(llvm_ir);
   runtime::counter("KernelCompile") += functions;
@@ -19,6 +35,7 @@ std::string KernelCache::object_of(const std::string& llvm_ir, int64_t functions
 }
 
 void KernelCache::link(const RoutineEmitter& emitter, RoutineKernels& kernels) {
+  require_memory_for_llvm();
   const Module module =
       jit_.load({object_of(emitter.module(), std::ssize(emitter.names()))}, emitter.names());
   emitter.bind(module);
@@ -52,6 +69,7 @@ std::vector<Code> KernelCache::load(const std::vector<Kernel>& kernels) {
   }
   if (names.empty()) return codes;
 
+  require_memory_for_llvm();
   const Module module = jit_.load(objects, names);
   const auto code_of = [&](size_t index) {
     return Code{reinterpret_cast<KernelFunction>(module.functions[index]), module.code};

@@ -36,7 +36,7 @@ class Fuser {
  public:
   explicit Fuser(const Graph& graph)
       : graph_(graph),
-        cheap_(find_cheap_values(graph)),
+        cost_(recompute_costs(graph)),
         uses_(graph.values.size(), &memory_),
         first_read_(graph.values.size(), kNever),
         overwritten_(graph.values.size(), kNever) {
@@ -98,7 +98,7 @@ class Fuser {
            2 * graph_.type(view.result).bytes() < graph_.type(base).bytes();
   }
 
-  Located locate(ValueId value, int position, bool may_stride) {
+  StridedOperand locate(ValueId value, int position, bool may_stride) {
     const Node& node = graph_.producer(value);
     const ir::Dims& shape = graph_.type(value).shape;
     if (may_stride && node.prim == Prim::View && !must_copy_first(node, position)) {
@@ -212,12 +212,12 @@ class Fuser {
     const ValueId value = node.result;
     const auto& uses = uses_[value];
     if (is_stored(value)) return false;
-    if (cheap_[value] != Cheapness::Free) {
+    if (cost_[value] != RecomputeCost::Free) {
       // These two may turn out not to fit, which is harmless only before anything was inlined.
       const bool may_fail = node.family() == Family::Reduction || node.prim == Prim::Gather;
       if (uses.size() > (may_fail ? 1 : kMaxCopies)) return false;
       if (!std::ranges::all_of(uses, [&](Use use) { return has_room(node, use); })) return false;
-      if (cheap_[value] != Cheapness::Cheap && !repeats_little(value)) return false;
+      if (cost_[value] != RecomputeCost::Cheap && !repeats_little(value)) return false;
     }
     return std::ranges::all_of(uses, [&](Use use) { return compute(node, use); });
   }
@@ -264,7 +264,7 @@ class Fuser {
     const int position = steps_[use.step].node;
     const int64_t dim = node.attrs[0];
     const AccessId access = term(use).access;
-    const Located table = locate(node.operands[0], position, true);
+    const StridedOperand table = locate(node.operands[0], position, true);
     ir::Strided start = table.region;
     start.shape = graph_.type(node.result).shape;
     start.strides[dim] = 0;
@@ -279,7 +279,7 @@ class Fuser {
   }
 
   const Graph& graph_;
-  std::vector<Cheapness> cheap_;
+  std::vector<RecomputeCost> cost_;
   std::pmr::monotonic_buffer_resource memory_;
   std::pmr::vector<std::pmr::vector<Use>> uses_;
   std::vector<int> first_read_;   // the first position at which a value must be in memory

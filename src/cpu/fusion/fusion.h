@@ -48,7 +48,7 @@ struct Nest {
 };
 
 // An operand of a node that is kept whole: a region of a value in memory.
-struct Located {
+struct StridedOperand {
   ir::ValueId value;
   ir::Strided region;
   ir::ValueId shift = ir::kNoValue;
@@ -58,7 +58,7 @@ struct Located {
 struct Step {
   int node;
   std::optional<Nest> nest;
-  std::vector<Located> operands;
+  std::vector<StridedOperand> operands;
 };
 
 std::vector<Step> fuse(const ir::Graph& graph);

@@ -23,7 +23,7 @@ constexpr size_t kShortKernel = 24;
 class KernelMaker {
  public:
   KernelMaker(const ir::Graph& graph, const Nest& nest, bool staged, const Target& target,
-              std::optional<Variation> variation)
+              std::optional<KernelOptions> options)
       : graph_(graph), nest_(nest), term_access_(nest.terms.size(), -1) {
     for (size_t t = 0; t < nest.terms.size(); ++t) {
       if (nest.terms[t].kind != Term::Compute)
@@ -35,8 +35,8 @@ class KernelMaker {
     }
     const int lanes = target.vector_bytes / 4;
     order_ = order_loops(nest.space.axes(), accesses_, lanes, static_cast<int>(nest.terms.size()),
-                         variation.value_or(Variation()).vectorised);
-    shape_loops(lanes, variation);
+                         options.value_or(KernelOptions()).vectorised);
+    shape_loops(lanes, options);
 
     kernel_.body.reserve(nest.terms.size());
     kernel_.patterns.reserve(accesses_.size());
@@ -70,7 +70,7 @@ class KernelMaker {
     return dense;
   }
 
-  void shape_loops(int lanes, std::optional<Variation> variation) {
+  void shape_loops(int lanes, std::optional<KernelOptions> options) {
     for (const Loop& loop : order_.loops) launch_.extents.push_back(loop.axis.extent);
     kernel_.row_axes = order_.rows;
     kernel_.axes = static_cast<int>(order_.loops.size());
@@ -80,14 +80,14 @@ class KernelMaker {
     kernel_.lanes = extent == 1 ? 1 : lanes;
     if (across_rows && kernel_.axes > order_.rows && order_.all_contiguous &&
         nest_.terms.size() <= kShortKernel &&
-        (variation ? variation->wide && extent > 1 : extent >= int64_t{2} * kWideVectors * lanes)) {
+        (options ? options->wide && extent > 1 : extent >= int64_t{2} * kWideVectors * lanes)) {
       kernel_.lanes *= kWideVectors;
     }
     if (!across_rows) {
       ir::Dims columns(launch_.extents.begin() + order_.rows, launch_.extents.end());
       columns.back() = static_cast<int64_t>(runtime::round_up(columns.back(), lanes));
       kernel_.has_scratch =
-          variation.value_or(Variation()).scratch && ir::product(columns) <= kScratchColumns;
+          options.value_or(KernelOptions()).scratch && ir::product(columns) <= kScratchColumns;
     }
   }
 
@@ -231,8 +231,8 @@ std::vector<int64_t> Kernel::key() const {
 }
 
 std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
-                                      const Target& target, std::optional<Variation> variation) {
-  return KernelMaker(graph, nest, staged, target, variation).result();
+                                      const Target& target, std::optional<KernelOptions> options) {
+  return KernelMaker(graph, nest, staged, target, options).result();
 }
 
 }  // namespace tarry::cpu

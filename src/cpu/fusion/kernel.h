@@ -81,7 +81,7 @@ struct Launch {
 };
 
 // Settles what the extents otherwise would.
-struct Variation {
+struct KernelOptions {
   int vectorised = -1;  // which loop
   bool wide = false;
   bool scratch = true;  // if the columns fit
@@ -90,6 +90,6 @@ struct Variation {
 // If `staged`, the root is stored densely in the staging block, in the order of its axes.
 std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
                                       const Target& target,
-                                      std::optional<Variation> variation = {});
+                                      std::optional<KernelOptions> options = {});
 
 }  // namespace tarry::cpu

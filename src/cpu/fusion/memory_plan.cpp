@@ -23,7 +23,7 @@ class Planner {
         holder_(graph.values.size()),
         last_read_(graph.values.size(), -1),
         vacated_(graph.values.size(), -1) {
-    plan_.block_of.assign(graph.values.size(), -1);
+    plan_.allocation_of.assign(graph.values.size(), -1);
     plan_.staging.assign(steps.size(), -1);
     for (ValueId v = 0; v < std::ssize(graph.values); ++v) holder_[v] = graph.strip_aliases(v);
     for (int s = 0; s < end(); ++s) find_reads(s);
@@ -33,16 +33,18 @@ class Planner {
   MemoryPlan run() && {
     for (const Node& node : graph_.nodes) {
       if (node.prim != Prim::Input) continue;
-      fresh(node.result, Block::Input);
-      plan_.blocks.back().input = static_cast<int>(node.attrs[0]);
+      fresh(node.result, Allocation::Input);
+      plan_.allocations.back().input = static_cast<int>(node.attrs[0]);
     }
     for (now_ = 0; now_ < end(); ++now_) {
       const Step& step = steps_[now_];
       step.nest ? place_stores(graph_.nodes[step.node], *step.nest) : place_results(step);
     }
-    for (size_t v = 0; v < holder_.size(); ++v) plan_.block_of[v] = plan_.block_of[holder_[v]];
-    for (Block& block : plan_.blocks) {
-      if (block.kind == Block::Arena && block.last_step == end()) block.kind = Block::Output;
+    for (size_t v = 0; v < holder_.size(); ++v)
+      plan_.allocation_of[v] = plan_.allocation_of[holder_[v]];
+    for (Allocation& allocation : plan_.allocations) {
+      if (allocation.kind == Allocation::Arena && allocation.last_step == end())
+        allocation.kind = Allocation::Output;
     }
     pack_arena();
     return std::move(plan_);
@@ -56,39 +58,41 @@ class Planner {
     const Node& node = graph_.nodes[step.node];
     if (node.can_fail()) last_failure_ = s;
     if (node.prim == Prim::Write) last_read_[holder_[node.operands[0]]] = s;
-    for (const Located& operand : step.operands) last_read_[holder_[operand.value]] = s;
+    for (const StridedOperand& operand : step.operands) last_read_[holder_[operand.value]] = s;
     if (!step.nest) return;
     for (const Term& term : step.nest->terms) {
       if (term.reads_memory()) last_read_[holder_[term.value]] = s;
     }
   }
 
-  BlockId add_block(Block::Kind kind, int64_t bytes) {
-    plan_.blocks.push_back({kind, static_cast<size_t>(bytes), now_, now_});
-    return static_cast<BlockId>(plan_.blocks.size()) - 1;
+  AllocationId add_allocation(Allocation::Kind kind, int64_t bytes) {
+    plan_.allocations.push_back({kind, static_cast<size_t>(bytes), now_, now_});
+    return static_cast<AllocationId>(plan_.allocations.size()) - 1;
   }
 
-  void assign(ValueId value, BlockId id) {
-    plan_.block_of[value] = id;
-    plan_.blocks[id].last_step = std::max(now_, last_read_[value]);
+  void assign(ValueId value, AllocationId id) {
+    plan_.allocation_of[value] = id;
+    plan_.allocations[id].last_step = std::max(now_, last_read_[value]);
   }
 
-  void fresh(ValueId value, Block::Kind kind = Block::Arena) {
-    assign(value, add_block(kind, graph_.type(value).bytes()));
+  void fresh(ValueId value, Allocation::Kind kind = Allocation::Arena) {
+    assign(value, add_allocation(kind, graph_.type(value).bytes()));
   }
 
-  const Block& block(ValueId old) const { return plan_.blocks[plan_.block_of[old]]; }
+  const Allocation& allocation(ValueId old) const {
+    return plan_.allocations[plan_.allocation_of[old]];
+  }
 
   bool may_overwrite(ValueId old) const {
     if (last_read_[old] != now_) return false;
-    return block(old).kind != Block::Input ||
-           (now_ > last_failure_ && donatable_[block(old).input]);
+    return allocation(old).kind != Allocation::Input ||
+           (now_ > last_failure_ && donatable_[allocation(old).input]);
   }
 
   void take_over(ValueId value, ValueId old) {
-    Block& taken = plan_.blocks[plan_.block_of[old]];
-    if (taken.kind == Block::Input && taken.donated_at < 0) taken.donated_at = now_;
-    assign(value, plan_.block_of[old]);
+    Allocation& taken = plan_.allocations[plan_.allocation_of[old]];
+    if (taken.kind == Allocation::Input && taken.donated_at < 0) taken.donated_at = now_;
+    assign(value, plan_.allocation_of[old]);
     last_read_[old] = -1;
   }
 
@@ -105,14 +109,14 @@ class Planner {
   // An array that is updated again and again goes back to the input's block that it left, so that
   // it takes two places in the cache, and may end where it began.
   void relocate(ValueId value, ValueId old) {
-    const BlockId id = vacated_[old];
-    if (id >= 0 && plan_.blocks[id].last_step < now_ && now_ > last_failure_ &&
-        donatable_[plan_.blocks[id].input]) {
-      if (plan_.blocks[id].donated_at < 0) plan_.blocks[id].donated_at = now_;
+    const AllocationId id = vacated_[old];
+    if (id >= 0 && plan_.allocations[id].last_step < now_ && now_ > last_failure_ &&
+        donatable_[plan_.allocations[id].input]) {
+      if (plan_.allocations[id].donated_at < 0) plan_.allocations[id].donated_at = now_;
       return assign(value, id);
     }
     fresh(value);
-    vacated_[value] = block(old).kind == Block::Input ? plan_.block_of[old] : id;
+    vacated_[value] = allocation(old).kind == Allocation::Input ? plan_.allocation_of[old] : id;
   }
 
   void place_write(const Node& node, const Nest& nest) {
@@ -126,7 +130,7 @@ class Planner {
     }
     take_over(node.result, old);
     vacated_[node.result] = vacated_[old];
-    if (hazard) plan_.staging[now_] = add_block(Block::Arena, update_bytes);
+    if (hazard) plan_.staging[now_] = add_allocation(Allocation::Arena, update_bytes);
   }
 
   void place_stores(const Node& root, const Nest& nest) {
@@ -145,7 +149,8 @@ class Planner {
             !reads_in_step(nest, old, store)) {
           continue;
         }
-        if (best == ir::kNoValue || (block(old).kind == Block::Input) == is_output) best = old;
+        if (best == ir::kNoValue || (allocation(old).kind == Allocation::Input) == is_output)
+          best = old;
       }
       best == ir::kNoValue ? fresh(store.value) : take_over(store.value, best);
     }
@@ -159,12 +164,13 @@ class Planner {
       const int tied = Graph::tied_operand(node, i);
       if (tied < 0) {
         const bool adopted = node.prim == Prim::HostCall || allocates_results(node.prim);
-        fresh(value, adopted ? Block::Adopted : Block::Arena);
+        fresh(value, adopted ? Allocation::Dynamic : Allocation::Arena);
         continue;
       }
       const ValueId old = holder_[node.operands[tied]];
-      const auto readers = std::ranges::count(
-          step.operands, old, [&](const Located& operand) { return holder_[operand.value]; });
+      const auto readers =
+          std::ranges::count(step.operands, old,
+                             [&](const StridedOperand& operand) { return holder_[operand.value]; });
       readers == 1 && may_overwrite(old) ? take_over(value, old) : fresh(value);
     }
   }
@@ -172,32 +178,32 @@ class Planner {
   // Blocks were made in the order of their first steps.
   void pack_arena() {
     runtime::FreeList free;
-    std::vector<std::vector<const Block*>> dying(steps_.size());
-    const auto size_of = [](const Block& block) {
-      return runtime::round_up(std::max<size_t>(block.bytes, 1), runtime::kAlignment);
+    std::vector<std::vector<const Allocation*>> dying(steps_.size());
+    const auto size_of = [](const Allocation& allocation) {
+      return runtime::round_up(std::max<size_t>(allocation.bytes, 1), runtime::kAlignment);
     };
     int freed_until = 0;
-    for (Block& block : plan_.blocks) {
-      if (block.kind != Block::Arena) continue;
-      for (; freed_until < block.first_step; ++freed_until) {
-        for (const Block* dead : dying[freed_until]) free.give(dead->offset, size_of(*dead));
+    for (Allocation& allocation : plan_.allocations) {
+      if (allocation.kind != Allocation::Arena) continue;
+      for (; freed_until < allocation.first_step; ++freed_until) {
+        for (const Allocation* dead : dying[freed_until]) free.give(dead->offset, size_of(*dead));
       }
-      if (const auto offset = free.take(size_of(block))) {
-        block.offset = *offset;
+      if (const auto offset = free.take(size_of(allocation))) {
+        allocation.offset = *offset;
       } else {
-        block.offset = plan_.arena_bytes - free.take_ending_at(plan_.arena_bytes);
-        plan_.arena_bytes = block.offset + size_of(block);
+        allocation.offset = plan_.arena_bytes - free.take_ending_at(plan_.arena_bytes);
+        plan_.arena_bytes = allocation.offset + size_of(allocation);
       }
-      dying[block.last_step].push_back(&block);
+      dying[allocation.last_step].push_back(&allocation);
     }
   }
 
   const Graph& graph_;
   const std::vector<Step>& steps_;
   const std::vector<bool>& donatable_;
-  std::vector<ValueId> holder_;   // each value past its aliases
-  std::vector<int> last_read_;    // -1 once a value's block is spoken for
-  std::vector<BlockId> vacated_;  // by value: the input that held an earlier version, or -1
+  std::vector<ValueId> holder_;        // each value past its aliases
+  std::vector<int> last_read_;         // -1 once a value's block is spoken for
+  std::vector<AllocationId> vacated_;  // by value: the input that held an earlier version, or -1
   int last_failure_ = -1;
   int now_ = 0;
   MemoryPlan plan_;

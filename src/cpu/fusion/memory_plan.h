@@ -9,14 +9,14 @@
 
 namespace tarry::cpu {
 
-using BlockId = int;
+using AllocationId = int;
 
-struct Block {
+struct Allocation {
   enum Kind : uint8_t {
     Input,    // the caller's buffer
     Arena,    // at `offset` in the arena
     Output,   // allocated before the first step
-    Adopted,  // allocated by the call that makes it
+    Dynamic,  // allocated by the call that makes it
   };
   Kind kind = Arena;
   size_t bytes = 0;
@@ -28,10 +28,10 @@ struct Block {
 };
 
 struct MemoryPlan {
-  std::vector<Block> blocks;
-  std::vector<BlockId> block_of;  // by value, aliases included; -1 if never stored
+  std::vector<Allocation> allocations;
+  std::vector<AllocationId> allocation_of;  // by value, aliases included; -1 if never stored
   // By step: where a Write that reads what it replaces puts its update first, or -1.
-  std::vector<BlockId> staging;
+  std::vector<AllocationId> staging;
   size_t arena_bytes = 0;
 };
 

@@ -34,9 +34,9 @@ std::vector<bool> find_stored(const ir::Graph& graph) {
 
 }  // namespace
 
-std::vector<Cheapness> find_cheap_values(const ir::Graph& graph) {
+std::vector<RecomputeCost> recompute_costs(const ir::Graph& graph) {
   const std::vector<bool> stored = find_stored(graph);
-  std::vector<Cheapness> cheap(graph.values.size(), Cheapness::Costly);
+  std::vector<RecomputeCost> cheap(graph.values.size(), RecomputeCost::Costly);
   std::vector<Effort> efforts(graph.values.size());
   const bool sizes_vary = graph.sizes != ir::Sizes::Fixed;
   for (const ir::Node& node : graph.nodes) {
@@ -67,9 +67,9 @@ std::vector<Cheapness> find_cheap_values(const ir::Graph& graph) {
       const int64_t bytes = graph.type(value).bytes();
       if (sizes_vary && node.prim == Prim::Gather) effort.bytes_read = 2 * bytes;
       if (graph.type(value).rank() == 0 && effort.bytes_read == 0 && effort.cost <= kFreeCost) {
-        cheap[value] = Cheapness::Free;
+        cheap[value] = RecomputeCost::Free;
       } else if (effort.cost <= kCheapCost && effort.bytes_read <= bytes + bytes / 4) {
-        cheap[value] = Cheapness::Cheap;
+        cheap[value] = RecomputeCost::Cheap;
       }
       efforts[value] = {std::min(effort.cost, kFreeCost + 1),
                         std::min(effort.bytes_read, 2 * bytes)};

@@ -8,12 +8,12 @@
 
 namespace tarry::cpu {
 
-enum class Cheapness : uint8_t {
+enum class RecomputeCost : uint8_t {
   Costly,
   Cheap,  // a few instructions, on no more memory than the value itself would take
   Free,   // a few instructions on scalars alone, outside every loop
 };
 
-std::vector<Cheapness> find_cheap_values(const ir::Graph& graph);
+std::vector<RecomputeCost> recompute_costs(const ir::Graph& graph);
 
 }  // namespace tarry::cpu

@@ -41,7 +41,7 @@ struct Scatter {
     const int64_t team = team_for(*threads, ir::product(shape) * (moves_rows ? 1 : 4) / 2);
     std::vector<Part> all(team, {shape, {}, 0, limit});
     for (int64_t d = 0; d + 1 < std::ssize(shape); ++d) {
-      if (d == dim || shares(shape[d], team) > 1) continue;
+      if (d == dim || splits_per_job(shape[d], team) > 1) continue;
       for (int64_t t = 0; t < team; ++t) {
         const int64_t first = shape[d] * t / team;
         all[t].shape[d] = shape[d] * (t + 1) / team - first;

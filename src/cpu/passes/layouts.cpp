@@ -66,9 +66,9 @@ bool is_convolution(const Node& node) {
   return node.prim == Prim::Convolution || node.prim == Prim::ConvolutionBackward;
 }
 
-class Survey {
+class LayoutAnalysis {
  public:
-  explicit Survey(const ir::Graph& graph)
+  explicit LayoutAnalysis(const ir::Graph& graph)
       : graph_(graph),
         turned_(graph.values.size()),
         leader_(graph.values.size()),
@@ -277,14 +277,14 @@ Expr turn_loop(const ir::Graph& graph, const Node& node, std::vector<Expr> opera
 
 ir::Graph carry_channels_last(ir::Graph graph) {
   if (std::ranges::none_of(graph.nodes, is_convolution)) return graph;
-  Survey survey(graph);
+  LayoutAnalysis analysis(graph);
   return rewrite(
-      graph, [&](const Node& node) { return survey.turns(node); },
+      graph, [&](const Node& node) { return analysis.turns(node); },
       [&](const Node& node, const std::vector<Expr>& operands) {
         return node.family() == Family::Library
                    ? turn_windows(graph, node, operands)
                    : std::vector{
-                         turn_loop(graph, node, operands, order_of(survey.layout(node.result)))};
+                         turn_loop(graph, node, operands, order_of(analysis.layout(node.result)))};
       });
 }
 

@@ -57,7 +57,7 @@ class Joiner {
   bool found_any() const { return !sums_.empty() || !rows_.empty(); }
 
   Graph rewrite() && {
-    image_.assign(graph_.values.size(), ir::kNoValue);
+    new_id_.assign(graph_.values.size(), ir::kNoValue);
     // The products of a group, and views of them, wait for their first use.
     for (const Node& node : graph_.nodes) {
       if (!group_of_.contains(graph_.nodes[ready_at(node.result)].result)) translate(node.result);
@@ -167,12 +167,12 @@ class Joiner {
   }
 
   Expr translate(ValueId value) {
-    if (image_[value] == ir::kNoValue) {
+    if (new_id_[value] == ir::kNoValue) {
       const Node& node = graph_.producer(value);
       if (const auto group = group_of_.find(value); group != group_of_.end()) {
         join_rows(rows_[group->second]);
       } else if (const auto sum = sums_.find(value); sum != sums_.end()) {
-        image_[value] = join_sum(sum->second, node.origin).id();
+        new_id_[value] = join_sum(sum->second, node.origin).id();
       } else {
         Node copy{node.prim, node.operands, node.attrs, node.callee, node.origin};
         for (ValueId& operand : copy.operands) operand = translate(operand).id();
@@ -180,10 +180,10 @@ class Joiner {
         const ValueId first = node.prim == Prim::Token
                                   ? builder_.token()
                                   : builder_.add(std::move(copy), graph_.result_types(node));
-        for (int i = 0; i < node.result_count; ++i) image_[node.result + i] = first + i;
+        for (int i = 0; i < node.result_count; ++i) new_id_[node.result + i] = first + i;
       }
     }
-    return {builder_, image_[value]};
+    return {builder_, new_id_[value]};
   }
 
   void join_rows(const std::vector<ValueId>& products) {
@@ -196,7 +196,7 @@ class Joiner {
     builder_.set_origin(first.origin);
     const Expr all = matmul(stacked(parts), b, bias);
     for (int64_t i = 0, row = 0; i < std::ssize(parts); row += parts[i++].size(0))
-      image_[products[i]] = all.narrow(0, row, parts[i].size(0)).id();
+      new_id_[products[i]] = all.narrow(0, row, parts[i].size(0)).id();
   }
 
   Expr join_sum(const Sum& sum, int32_t origin) {
@@ -225,7 +225,7 @@ class Joiner {
   std::vector<std::vector<ValueId>> rows_;
   std::map<ValueId, size_t> group_of_;
   ir::Builder builder_;
-  std::vector<ValueId> image_;
+  std::vector<ValueId> new_id_;
 };
 
 }  // namespace

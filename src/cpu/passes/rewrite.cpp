@@ -12,17 +12,17 @@ ir::Graph rewrite(ir::Graph& graph, const std::function<bool(const ir::Node&)>& 
   if (std::ranges::none_of(graph.nodes, applies)) return std::move(graph);
   ir::Builder builder;
   builder.reserve(graph.nodes.size());
-  std::vector<ir::ValueId> image(graph.values.size());
+  std::vector<ir::ValueId> new_id(graph.values.size());
   for (const ir::Node& node : graph.nodes) {
     builder.set_origin(node.origin);
     ir::Node copy{node.prim, node.operands, node.attrs, node.callee, node.origin};
-    for (ir::ValueId& operand : copy.operands) operand = image[operand];
+    for (ir::ValueId& operand : copy.operands) operand = new_id[operand];
     std::vector<ir::Expr> values;
     if (applies(node)) {
       for (ir::ValueId operand : copy.operands) values.emplace_back(builder, operand);
       values = replace(node, values);
     }
-    const auto results = image.begin() + node.result;
+    const auto results = new_id.begin() + node.result;
     if (!values.empty()) {
       std::ranges::transform(values, results, &ir::Expr::id);
     } else if (node.prim == ir::Prim::Token) {
@@ -35,7 +35,7 @@ ir::Graph rewrite(ir::Graph& graph, const std::function<bool(const ir::Node&)>& 
     }
   }
   ir::ValueIds outputs = graph.outputs;
-  for (ir::ValueId& output : outputs) output = image[output];
+  for (ir::ValueId& output : outputs) output = new_id[output];
   ir::Graph rewritten = ir::remove_dead_code(std::move(builder).finish(outputs));
   rewritten.sizes = graph.sizes;
   return rewritten;

@@ -17,18 +17,18 @@ inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t round_up(int64_t a, int64_t unit) { return ceil_div(a, unit) * unit; }
 
 // The size of each of the fewest equal parts, in whole units, that are no larger than `most`.
-inline int64_t even_part(int64_t total, int64_t most, int64_t unit) {
+inline int64_t even_part_size(int64_t total, int64_t most, int64_t unit) {
   const int64_t units = ceil_div(total, unit);
   return ceil_div(units, ceil_div(units, std::max<int64_t>(most / unit, 1))) * unit;
 }
 
 // Where part `i` starts, of `parts` that share `total` in whole units.
-inline int64_t edge_of(int64_t total, int64_t unit, int64_t i, int64_t parts) {
+inline int64_t part_start(int64_t total, int64_t unit, int64_t i, int64_t parts) {
   return std::min(total, ceil_div(total, unit) * i / parts * unit);
 }
 
 // As much as stays in a core's own cache beside what streams past it.
-inline int64_t block_bytes() {
+inline int64_t cache_block_bytes() {
   static const int64_t cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
   return std::clamp<int64_t>(cache / 2, 128 << 10, 1 << 20);
 }
@@ -36,7 +36,7 @@ inline int64_t block_bytes() {
 // A stride of at least `count` elements that is an odd number of cache lines, so that the rows that
 // it parts fall in different sets of the cache.
 template <class T>
-int64_t spread(int64_t count) {
+int64_t conflict_free_stride(int64_t count) {
   constexpr int64_t kLine = 64 / sizeof(T);
   return (ceil_div(count, kLine) | 1) * kLine;
 }
@@ -65,9 +65,9 @@ class Workspace {
   T* take(int64_t count) {
     Stack& stack = own();
     const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), 64);
-    if (stack.used + bytes > 4 * block_bytes())
+    if (stack.used + bytes > 4 * cache_block_bytes())
       return reinterpret_cast<T*>(large_.emplace_back(runtime::allocate(bytes))->data());
-    if (!stack.memory) stack.memory = runtime::allocate(4 * block_bytes());
+    if (!stack.memory) stack.memory = runtime::allocate(4 * cache_block_bytes());
     stack.used += bytes;
     return reinterpret_cast<T*>(stack.memory->data() + stack.used - bytes);
   }

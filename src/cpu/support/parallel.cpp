@@ -6,15 +6,19 @@
 #include <memory>
 #include <utility>
 
+#include "cpu/support/team.h"
+
 namespace tarry::cpu {
 namespace {
 
 // In vector instructions: a few microseconds, which is what waking and joining threads costs.
 constexpr int64_t kWorkPerTask = 12'000;
+// Enough for stealing to even out threads that run at different speeds.
 constexpr int64_t kTasksPerThread = 8;
 // Every axis has an extent of at least 2, and their product fits 63 bits.
 constexpr size_t kMaxAxes = 64;
 
+// See kernel_abi.h.
 void* scratch() {
   struct alignas(64) Scratch {
     std::array<std::byte, kScratchSlots * kScratchSlotBytes> bytes;
@@ -37,10 +41,10 @@ int64_t team_for(const Threads& threads, int64_t work) {
 }
 
 int64_t Tasks::next() {
-  const int64_t team = std::ssize(shares_);
-  for (; turn_ < team; ++turn_) {
-    const int64_t owner = (self_ + turn_) % team;
-    const int64_t task = count_ * owner / team + shares_[owner].taken++;
+  const int64_t team = std::ssize(ranges_);
+  for (; ranges_finished_ < team; ++ranges_finished_) {
+    const int64_t owner = (member_ + ranges_finished_) % team;
+    const int64_t task = count_ * owner / team + ranges_[owner].taken++;
     if (task < count_ * (owner + 1) / team) return task;
   }
   return -1;
@@ -48,13 +52,17 @@ int64_t Tasks::next() {
 
 void run_team(const Threads& threads, int64_t team, int64_t count,
               const std::function<void(Tasks&)>& member) {
-  Tasks::Share only;
-  std::vector<Tasks::Share> several(team > 1 && count > 1 ? threads.count() : 0);
-  const auto join = [&](int self) {
-    Tasks tasks(several.empty() ? std::span(&only, 1) : std::span(several), count, self);
-    member(tasks);
-  };
-  several.empty() ? join(0) : threads.run(std::cref(join));
+  if (team > 1 && count > 1) {
+    std::vector<Tasks::Range> ranges(threads.count());
+    const auto join = [&](int number) {
+      Tasks tasks(ranges, count, number);
+      member(tasks);
+    };
+    if (try_run_on_team(threads, std::cref(join))) return;
+  }
+  Tasks::Range all;
+  Tasks tasks({&all, 1}, count, 0);
+  member(tasks);
 }
 
 void run_ranges(const Threads& threads, int64_t count, double work_per_item,
@@ -65,7 +73,8 @@ void run_ranges(const Threads& threads, int64_t count, double work_per_item,
             [&](int64_t i) { part(count * i / tasks, count * (i + 1) / tasks); });
 }
 
-// A task takes one index of each outer axis, a piece of the next, and all of the rest.
+// The `cut` axis is the outermost at which there are enough tasks. A task takes one index of each
+// axis before it, a piece of it, and the whole of each axis after it.
 void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,
                 const int64_t* arguments) {
   const int64_t wanted = task_count(threads, grid.work);
@@ -103,16 +112,16 @@ void run_kernel(const Threads& threads, KernelFunction function, const Grid& gri
 }
 
 void run_rows(KernelFunction function, const Grid& grid, const int64_t* arguments, int64_t start,
-              int64_t end, int64_t head) {
+              int64_t end, int64_t peeled) {
   std::array<int64_t, 2 * kMaxAxes> bounds{start, end};
   for (size_t axis = 1; axis < grid.extents.size(); ++axis)
     bounds[2 * axis + 1] = grid.extents[axis];
   const size_t along = size_t{2} * grid.vector_axis;
-  bounds[along] += head;
+  bounds[along] += peeled;
   function(arguments, bounds.data(), scratch());
-  if (head == 0) return;
+  if (peeled == 0) return;
   bounds[along] = 0;
-  bounds[along + 1] = head;
+  bounds[along + 1] = peeled;
   function(arguments, bounds.data(), scratch());
 }
 

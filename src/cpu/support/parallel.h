@@ -1,4 +1,5 @@
-// Shares loops among threads. Results never depend on which thread ran which part.
+// Divides loops into tasks, and shares those among a team of threads. Results never depend on
+// which thread ran which task. Work is estimated in vector instructions throughout.
 #pragma once
 
 #include <atomic>
@@ -10,42 +11,49 @@
 
 namespace tarry::cpu {
 
-// Into how many tasks it pays to divide this many vector instructions.
+// Into how many tasks it pays to divide this much work.
 int64_t task_count(const Threads& threads, int64_t work);
 
-// The numbers below some count, for a team to take. A member starts on its own share, so that
-// consecutive kernels find their data in its cache, and then helps the others.
+// How many threads it pays to use for this much work.
+int64_t team_for(const Threads& threads, int64_t work);
+
+// With this many jobs for each thread, one job more or less hardly unbalances a team.
+inline constexpr int64_t kJobsToBalance = 4;
+
+// Into how many tasks to split each of `jobs` equal jobs, so that a team has even loads.
+inline int64_t splits_per_job(int64_t jobs, int64_t team) {
+  return jobs % team == 0 || jobs >= kJobsToBalance * team ? 1 : team;
+}
+
+// One team member's source of task numbers, with work stealing. Each member owns a range of the
+// numbers and starts there, so that consecutive kernels find their data in its cache. Then it takes
+// what is left of the others' ranges.
 class Tasks {
  public:
-  struct alignas(64) Share {
+  // On a cache line of its own.
+  struct alignas(64) Range {
     std::atomic<int64_t> taken{0};
   };
 
-  Tasks(std::span<Share> shares, int64_t count, int64_t self)
-      : shares_(shares), count_(count), self_(self) {}
+  Tasks(std::span<Range> ranges, int64_t count, int64_t member)
+      : ranges_(ranges), count_(count), member_(member) {}
 
-  // Gives -1 when none is left.
+  // Returns -1 when none is left.
   int64_t next();
 
  private:
-  std::span<Share> shares_;
+  std::span<Range> ranges_;
   int64_t count_;
-  int64_t self_;
-  int64_t turn_ = 0;
+  int64_t member_;
+  int64_t ranges_finished_ = 0;
 };
 
-// Calls `member` on each thread, or on the calling one alone if `team` is 1.
+// Calls `member` on each thread, to take tasks until all `count` are done. It runs on the calling
+// thread alone if `team` is 1, or if the others cannot help: see team.h.
 void run_team(const Threads& threads, int64_t team, int64_t count,
               const std::function<void(Tasks&)>& member);
 
-// How many threads it pays to wake for this many vector instructions.
-int64_t team_for(const Threads& threads, int64_t work);
-
-// How many tasks should share each of `count` equal jobs, so that a team has even loads.
-inline int64_t shares(int64_t count, int64_t team) {
-  return count % team == 0 || count >= 4 * team ? 1 : team;
-}
-
+// Calls `task(i)` for each i below `count`.
 template <class Task>
 void run_tasks(const Threads& threads, int64_t team, int64_t count, const Task& task) {
   if (count == 1) return task(0);
@@ -54,11 +62,11 @@ void run_tasks(const Threads& threads, int64_t team, int64_t count, const Task& 
   });
 }
 
-// Runs `part(start, end)` on ranges that cover `count` items, each costing about `work_per_item`
-// vector instructions.
+// Calls `part(start, end)` on ranges that together cover `count` items.
 void run_ranges(const Threads& threads, int64_t count, double work_per_item,
                 const std::function<void(int64_t, int64_t)>& part);
 
+// The iterations of a kernel. Only the first `row_axes` axes may be divided among tasks.
 struct Grid {
   ir::Dims extents;
   int row_axes = 0;
@@ -70,9 +78,10 @@ struct Grid {
 void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,
                 const int64_t* arguments);
 
-// Runs a range of the outermost axis, on the calling thread. The first `head` elements along the
-// vectorised axis, which must then be a later row axis, are run apart.
+// Runs a range of the outermost axis on the calling thread. The first `peeled` elements of the
+// vectorised axis get a call of their own, so that the rest start aligned. Unless `peeled` is 0,
+// that axis must be a row axis other than the outermost.
 void run_rows(KernelFunction function, const Grid& grid, const int64_t* arguments, int64_t start,
-              int64_t end, int64_t head);
+              int64_t end, int64_t peeled);
 
 }  // namespace tarry::cpu

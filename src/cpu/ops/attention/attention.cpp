@@ -7,8 +7,8 @@
 #include <limits>
 
 #include "cpu/ops/attention/softmax.h"
+#include "cpu/ops/matmul/gemv.h"
 #include "cpu/ops/matmul/panels.h"
-#include "cpu/ops/matmul/streams.h"
 #include "cpu/support/parallel.h"
 #include "ir/library.h"
 
@@ -43,12 +43,12 @@ struct Problem {
   std::vector<std::array<int64_t, 4>> strides;  // of the operands and then the results
   std::vector<int64_t> result_bytes;
   BlockKernels<> blocks;
-  std::shared_ptr<const Softmax> softmax;
-  std::shared_ptr<const Streams> streams;  // if the keys are not to be packed
+  std::shared_ptr<const SoftmaxKernels> softmax;
+  std::shared_ptr<const GemvKernels> gemv;  // if the keys are not to be packed
 };
 
 // Queries of one head, and how many keys the last of them sees.
-struct Block {
+struct QueryBlock {
   int64_t head, start, rows, keys;
 };
 
@@ -64,22 +64,22 @@ class Task {
         key_head_(number / parts % p.key_heads),
         part_(number % parts),
         parts_(parts),
-        stride_(spread<T>(p.keys)) {
-    const int64_t fitting = block_bytes() / static_cast<int64_t>(2 * stride_ * sizeof(T));
+        stride_(conflict_free_stride<T>(p.keys)) {
+    const int64_t fitting = cache_block_bytes() / static_cast<int64_t>(2 * stride_ * sizeof(T));
     // Smaller blocks skip more of what a causal mask hides.
     const int64_t most = p.attrs.causal ? kMaxQueries / 2 : kMaxQueries;
     const int64_t shared = p.group % parts == 0 ? p.queries : ceil_div(p.queries, parts);
-    height_ = even_part(shared, std::clamp(fitting, most / 2, most), kTileRows);
+    height_ = even_part_size(shared, std::clamp(fitting, most / 2, most), kTileRows);
     scores_ = block();
   }
 
   void forward() {
     const Matrix<const T> k = operand(1).of(batch_, key_head_);
     const Matrix<const T> v = operand(2).of(batch_, key_head_);
-    if (p_.streams) return for_blocks([&](const Block& b) { stream(b, k, v); });
+    if (p_.gemv) return for_blocks([&](const QueryBlock& b) { stream(b, k, v); });
     const Panels<T> keys = packed(k.transposed(), p_.features, p_.keys);
     const Panels<T> values = packed(v, p_.keys, p_.features);
-    for_blocks([&](const Block& b) {
+    for_blocks([&](const QueryBlock& b) {
       keys.multiply(rows_of(operand(0), b), {}, scores_, b.rows, b.keys, p_.features);
       weigh(b);
       values.multiply(scores_.read(), {}, rows_of(result(0), b), b.rows, p_.features, b.keys);
@@ -95,7 +95,7 @@ class Task {
     const Matrix<T> gradients = block();
     T* const memory = workspace_.take<T>(height_ * round_up(p_.features, tiles_.lanes));
     int64_t begun = 0;  // keys whose gradients hold a sum
-    for_blocks([&](const Block& b) {
+    for_blocks([&](const QueryBlock& b) {
       const Matrix<const T> grad = rows_of(operand(0), b);
       const Matrix<const T> q = rows_of(operand(1), b);
       keys.multiply(q, {}, scores_, b.rows, b.keys, p_.features);
@@ -130,7 +130,7 @@ class Task {
             p_.strides[frame_.operands.size() + i]};
   }
   template <class U>
-  Matrix<U> rows_of(const Heads<U>& x, const Block& b) const {
+  Matrix<U> rows_of(const Heads<U>& x, const QueryBlock& b) const {
     return x.of(batch_, b.head, b.start);
   }
   Matrix<T> block() { return {workspace_.take<T>(height_ * stride_), stride_, 1}; }
@@ -142,9 +142,9 @@ class Task {
   }
 
   // How many keys are left once those at the end that the mask hides from every query are dropped.
-  int64_t unmasked(const Block& b) {
+  int64_t unmasked(const QueryBlock& b) {
     const Matrix<const T> mask = rows_of(operand(p_.mask_at()), b);
-    if (mask.data == nullptr || mask.column != 1 || p_.streams) return b.keys;
+    if (mask.data == nullptr || mask.column != 1 || p_.gemv) return b.keys;
     int64_t end = 1;
     for (int64_t i = b.rows; i-- > 0 && end < b.keys;) {
       const size_t bytes = (b.keys - end) * sizeof(T);
@@ -176,14 +176,14 @@ class Task {
     for (int64_t i = part_; i < each * p_.group; i += parts_) {
       const int64_t start = i / p_.group * height_;
       const int64_t rows = std::min(height_, p_.queries - start);
-      Block b{key_head_ * p_.group + i % p_.group, start, rows,
-              p_.attrs.causal ? std::min(start + rows, p_.keys) : p_.keys};
+      QueryBlock b{key_head_ * p_.group + i % p_.group, start, rows,
+                   p_.attrs.causal ? std::min(start + rows, p_.keys) : p_.keys};
       b.keys = unmasked(b);
       body(b);
     }
   }
 
-  Softmax::Rows rows(const Block& b, Matrix<const T> logsumexp) {
+  SoftmaxKernels::Rows rows(const QueryBlock& b, Matrix<const T> logsumexp) {
     Matrix<const T> mask = rows_of(operand(p_.mask_at()), b);
     if (mask.data != nullptr && mask.column != 1) {
       if (mask_.data == nullptr) mask_ = block();
@@ -202,12 +202,12 @@ class Task {
             logsumexp.row};
   }
 
-  void weigh(const Block& b) {
-    const Softmax::Rows call = rows(b, rows_of(result(1), b).read());
+  void weigh(const QueryBlock& b) {
+    const SoftmaxKernels::Rows call = rows(b, rows_of(result(1), b).read());
     p_.softmax->forward(&call);
   }
 
-  void unweigh(const Block& b, Matrix<T> gradients) {
+  void unweigh(const QueryBlock& b, Matrix<T> gradients) {
     const Matrix<const T> grad = rows_of(operand(0), b);
     const Matrix<const T> out = rows_of(operand(4), b);
     std::array<T, kMaxQueries> dots{};
@@ -221,28 +221,28 @@ class Task {
       }
       dots[i] = sum;
     }
-    Softmax::Rows call = rows(b, rows_of(operand(5), b));
+    SoftmaxKernels::Rows call = rows(b, rows_of(operand(5), b));
     call.gradients = gradients.data;
     call.dots = dots.data();
     p_.softmax->backward(&call);
   }
 
-  void stream(const Block& b, Matrix<const T> k, Matrix<const T> v) {
+  void stream(const QueryBlock& b, Matrix<const T> k, Matrix<const T> v) {
     const Matrix<const T> q = rows_of(operand(0), b);
     const Matrix<T> out = rows_of(result(0), b);
-    const Streams::Call score{k.data, k.row,        b.keys,  p_.features, q.data,
-                              q.row,  scores_.data, stride_, b.rows};
-    p_.streams->dots(&score);
+    const GemvKernels::Call score{k.data, k.row,        b.keys,  p_.features, q.data,
+                                  q.row,  scores_.data, stride_, b.rows};
+    p_.gemv->dots(&score);
     weigh(b);
     for (int64_t i = 0; i < b.rows; ++i) std::fill_n(out.at(i, 0), p_.features, T(0));
-    const Streams::Call mix{v.data,  v.row,    b.keys,  p_.features, scores_.data,
-                            stride_, out.data, out.row, b.rows};
-    p_.streams->combine(&mix);
+    const GemvKernels::Call mix{v.data,  v.row,    b.keys,  p_.features, scores_.data,
+                                stride_, out.data, out.row, b.rows};
+    p_.gemv->combine(&mix);
   }
 
   const Problem& p_;
   const Routine::Frame& frame_;
-  const Tiles& tiles_;
+  const TileKernels& tiles_;
   int64_t batch_, key_head_, part_, parts_, stride_, height_;
   int64_t finite_from_ = p_.keys;  // keys and values are known to be finite from here on
   Workspace workspace_;
@@ -257,7 +257,7 @@ void run(const Problem& p, const Routine::Frame& frame, const Threads& threads) 
   const int64_t heads = p.batch * p.key_heads;
   const int64_t team = team_for(
       threads, heads * (p.group * p.queries + 8) * p.keys * (p.features + 16) / p.softmax->lanes);
-  const int64_t parts = p.streams ? 1 : shares(heads, team);
+  const int64_t parts = p.gemv ? 1 : splits_per_job(heads, team);
   if (p.is_forward) {
     return run_tasks(threads, team, heads * parts,
                      [&](int64_t i) { Task<T>(p, frame, i, parts).forward(); });
@@ -281,6 +281,17 @@ void run(const Problem& p, const Routine::Frame& frame, const Threads& threads) 
                Task<T>(p, frame, i, parts).key_result(result));
     }
   }
+}
+
+// Each thread packs up to three matrices of keys or values, and holds up to three blocks of scores.
+// In the backward pass it may also sum the gradients of every head's keys and values on its own.
+int64_t scratch_elements(const Problem& p, int64_t team) {
+  const int64_t lanes = p.softmax->lanes;
+  const int64_t heads = p.batch * p.key_heads;
+  const int64_t matrix = round_up(p.keys, lanes) * round_up(p.features, lanes);
+  const int64_t scores = kMaxQueries * conflict_free_stride<float>(p.keys);
+  const int64_t sums = p.is_forward ? 0 : (splits_per_job(heads, team) - 1) * heads * 2 * matrix;
+  return team * 3 * (matrix + scores) + sums;
 }
 
 // A dimension of extent 1 broadcasts, or is contiguous if it is the last of one that does not.
@@ -317,15 +328,17 @@ Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& op
     p.strides.push_back(strides_of(layout.shape, layout.strides, 1));
     p.result_bytes.push_back(type.bytes());
   }
-  p.blocks = {kernels.routines<Tiles>(dtype), kernels.routines<Transposer>(dtype)};
-  p.softmax = kernels.routines<Softmax>(dtype);
+  p.blocks = {kernels.routines<TileKernels>(dtype), kernels.routines<Transposer>(dtype)};
+  p.softmax = kernels.routines<SoftmaxKernels>(dtype);
   const bool has_rows = p.strides[0][3] == 1 && p.strides[1][3] == 1 && p.strides[2][3] == 1;
   if (forward && has_rows && p.group * p.queries <= kStreamedQueries)
-    p.streams = kernels.routines<Streams>(dtype);
+    p.gemv = kernels.routines<GemvKernels>(dtype);
+  const int64_t scratch_bytes = scratch_elements(p, threads.count()) * size_of(dtype);
   return {[p = std::move(p), threads = &threads,
            body = dtype == ir::DType::F32 ? run<float> : run<double>](const Routine::Frame& frame) {
-    body(p, frame, *threads);
-  }};
+            body(p, frame, *threads);
+          },
+          scratch_bytes};
 }
 
 }  // namespace tarry::cpu

@@ -9,7 +9,7 @@ namespace tarry::cpu {
 namespace {
 
 using ir::Prim;
-using Rows = Softmax::Rows;
+using Rows = SoftmaxKernels::Rows;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -114,7 +114,7 @@ class RowEmitter {
 
 }  // namespace
 
-void Softmax::emit(RoutineEmitter& e) {
+void SoftmaxKernels::emit(RoutineEmitter& e) {
   const auto each_row = [&](void (RowEmitter::*pass)()) {
     e.loop(integer(0), e.number(offsetof(Rows, rows)), 1, [&](const Reg& i) {
       RowEmitter row(e, i);

@@ -5,7 +5,7 @@
 
 namespace tarry::cpu {
 
-class Softmax : public RoutineKernels {
+class SoftmaxKernels : public RoutineKernels {
  public:
   // Rows are padded to whole vectors. Row i sees min(`visible` + i, `columns`) scores, and the rest
   // of its `columns` become zero.

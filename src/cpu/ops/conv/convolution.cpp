@@ -6,8 +6,8 @@
 #include <numeric>
 #include <optional>
 
-#include "cpu/ops/conv/contraction.h"
-#include "cpu/ops/conv/lanewise.h"
+#include "cpu/ops/conv/depthwise.h"
+#include "cpu/ops/conv/implicit_gemm.h"
 #include "cpu/ops/conv/winograd.h"
 #include "cpu/support/blocks.h"
 #include "cpu/support/parallel.h"
@@ -23,23 +23,23 @@ using ir::Strided;
 constexpr int64_t kMinChannels = 4;
 constexpr int64_t kMaxMembers = 8;
 
-void extend(Walk& walk, int64_t extent, int64_t stride) {
+void extend(Axes& walk, int64_t extent, int64_t stride) {
   walk.shape.push_back(extent);
   walk.strides.push_back(stride);
 }
 
 // Reorders two walks of the same dimensions to follow the second through memory.
-void follow(Walk& other, Walk& leader) {
+void follow(Axes& other, Axes& leader) {
   Dims sizes = leader.strides;
   for (int64_t& size : sizes) size = std::abs(size);
   const Dims order = ir::memory_order(sizes);
-  for (Walk* walk : {&other, &leader})
+  for (Axes* walk : {&other, &leader})
     *walk = {ir::permuted(walk->shape, order), ir::permuted(walk->strides, order), walk->offset};
 }
 
 // The batch and the places of an array, each `steps` apart.
-Walk places_of(const Strided& array, const Dims& counts, const Dims& steps) {
-  Walk walk{{array.shape[0]}, {array.strides[0]}, array.offset};
+Axes places_of(const Strided& array, const Dims& counts, const Dims& steps) {
+  Axes walk{{array.shape[0]}, {array.strides[0]}, array.offset};
   for (size_t d = 0; d < counts.size(); ++d)
     extend(walk, counts[d], array.strides[d + 2] * steps[d]);
   return walk;
@@ -49,8 +49,8 @@ Dims space_of(const Strided& array) { return {array.shape.begin() + 2, array.sha
 
 // Those that the convolution has no use for are null.
 struct Kernels {
-  BlockKernels<IndexedTiles> blocks;
-  std::shared_ptr<const Lanewise> lanewise;
+  BlockKernels<IndexedTileKernels> blocks;
+  std::shared_ptr<const DepthwiseKernels> depthwise;
   std::optional<Winograd> winograd;
 };
 
@@ -67,7 +67,7 @@ class Convolver {
         zeros_(rank_),
         kernels_(kernels),
         threads_(threads),
-        canvases_{*kernels.blocks.transposer, threads} {}
+        padder_{*kernels.blocks.transposer, threads} {}
 
   void features(const In& given, const In& weights, const T* bias, const Out& result) const {
     if (by_winograd(&Winograd::features, given, weights, bias, result)) return;
@@ -76,7 +76,7 @@ class Convolver {
     const Out stage = staged(result);
     const Out out = by_members(stage, rank_ + 2);
     const int64_t outputs = kernel.layout.shape[0] / w_.groups;
-    Contraction c = patches(image.layout, kernel.layout, space_of(out.layout));
+    ImplicitGemm c = patches(image.layout, kernel.layout, space_of(out.layout));
     c.x.result = places_of(out.layout, space_of(out.layout), ones_);
     c.y.own = {{outputs}, {kernel.layout.strides[0]}};
     c.y.result = {{outputs}, {out.layout.strides[1]}};
@@ -89,12 +89,12 @@ class Convolver {
   void kernel(const In& given, const In& gradient, const Out& result) const {
     if (by_winograd(&Winograd::kernel, given, gradient, result)) return;
     const In image = padded(given, w_.padding, w_.padding);
-    const In features = kernels_.lanewise ? padded(gradient, zeros_, zeros_) : gradient;
+    const In features = kernels_.depthwise ? padded(gradient, zeros_, zeros_) : gradient;
     const Out stage = staged(with_first_two_swapped(result));
     const Out out = with_first_two_swapped(by_members(stage, rank_ + 2));
     const int64_t outputs = out.layout.shape[0] / w_.groups;
     const Strided& f = features.layout;
-    Contraction c = patches(image.layout, out.layout, space_of(f));
+    ImplicitGemm c = patches(image.layout, out.layout, space_of(f));
     std::swap(c.x.own, c.x.depth);
     c.x.result = c.y.depth;
     c.y = {{{outputs}, {f.strides[1]}},
@@ -122,14 +122,14 @@ class Convolver {
                                   0);
     }
     const In features = padded(given, low, high);
-    std::vector<Contraction> phases;
+    std::vector<ImplicitGemm> phases;
     bool has_gaps = false;
     for (int64_t p = 0; p < ir::product(w_.stride); ++p) {
       phases.push_back(phase(p, features.layout, low, kernel.layout, out.layout));
       has_gaps |= ir::product(phases.back().x.depth.shape) == 0;
     }
     if (has_gaps) fill(out, bias);
-    for (const Contraction& c : phases) {
+    for (const ImplicitGemm& c : phases) {
       if (ir::product(c.x.depth.shape) > 0 && ir::product(c.x.own.shape) > 0)
         run(c, features.data, kernel, bias, out.data);
     }
@@ -145,42 +145,42 @@ class Convolver {
     return false;
   }
 
-  void run(const Contraction& c, const T* x, const In& y, const T* bias, T* out) const {
-    if (kernels_.lanewise) return kernels_.lanewise->contract(c, x, y.data, bias, out, threads_);
-    contract(c, x, y.data, bias, out, kernels_.blocks, threads_, y.derivatives);
+  void run(const ImplicitGemm& c, const T* x, const In& y, const T* bias, T* out) const {
+    if (kernels_.depthwise) return kernels_.depthwise->contract(c, x, y.data, bias, out, threads_);
+    contract(c, x, y.data, bias, out, kernels_.blocks, threads_, y.packed_weights);
   }
 
   In padded(const In& x, const Dims& low, const Dims& high) const {
-    if (kernels_.lanewise)
-      return by_members(canvases_.padded(by_groups(x, w_.groups), low, high, true), rank_ + 2);
+    if (kernels_.depthwise)
+      return by_members(padder_.padded(by_groups(x, w_.groups), low, high, true), rank_ + 2);
     const Strided& layout = x.layout;
     const bool channels_last = layout.strides[1] == 1 && layout.shape[1] * sizeof(T) >= 64;
-    return canvases_.padded(x, low, high, channels_last);
+    return padder_.padded(x, low, high, channels_last);
   }
 
   // Vectors across the groups need those adjacent in the kernel and in the result too.
   In laid_out(const In& kernel) const {
-    if (!kernels_.lanewise) return kernel;
+    if (!kernels_.depthwise) return kernel;
     return with_first_two_swapped(padded(with_first_two_swapped(kernel), zeros_, zeros_));
   }
   Out staged(const Out& result) const {
-    if (!kernels_.lanewise) return result;
+    if (!kernels_.depthwise) return result;
     const Out grouped = by_groups(result, w_.groups);
-    return canvases_.stage_for(grouped, grouped.layout.shape);
+    return padder_.output_for(grouped, grouped.layout.shape);
   }
   void deliver(const Out& stage, const Out& result) const {
-    if (kernels_.lanewise) canvases_.deliver(stage, by_groups(result, w_.groups));
+    if (kernels_.depthwise) padder_.deliver(stage, by_groups(result, w_.groups));
   }
 
   // Of `x`, all but its result; of `y`, its depth.
-  Contraction patches(const Strided& image, const Strided& kernel, const Dims& counts) const {
+  ImplicitGemm patches(const Strided& image, const Strided& kernel, const Dims& counts) const {
     const int64_t inputs = kernel.shape[1];
-    Contraction c{.x = {places_of(image, counts, w_.stride),
-                        {{inputs}, {image.strides[1]}},
-                        {},
-                        inputs * image.strides[1]},
-                  .y = {.depth = {{inputs}, {kernel.strides[1]}}},
-                  .groups = w_.groups};
+    ImplicitGemm c{.x = {places_of(image, counts, w_.stride),
+                         {{inputs}, {image.strides[1]}},
+                         {},
+                         inputs * image.strides[1]},
+                   .y = {.depth = {{inputs}, {kernel.strides[1]}}},
+                   .groups = w_.groups};
     for (size_t d = 0; d < rank_; ++d) {
       extend(c.x.depth, kernel.shape[d + 2], image.strides[d + 2] * w_.dilation[d]);
       extend(c.y.depth, kernel.shape[d + 2], kernel.strides[d + 2]);
@@ -189,20 +189,20 @@ class Convolver {
     return c;
   }
 
-  Contraction phase(int64_t number, const Strided& features, const Dims& low, const Strided& kernel,
-                    const Strided& out) const {
+  ImplicitGemm phase(int64_t number, const Strided& features, const Dims& low,
+                     const Strided& kernel, const Strided& out) const {
     const int64_t outputs = kernel.shape[0] / w_.groups;
     const int64_t inputs = kernel.shape[1];
-    Contraction c{{{{out.shape[0]}, {features.strides[0]}},
-                   {{outputs}, {features.strides[1]}},
-                   {{out.shape[0]}, {out.strides[0]}},
-                   outputs * features.strides[1]},
-                  {{{inputs}, {kernel.strides[1]}},
-                   {{outputs}, {kernel.strides[0]}},
-                   {{inputs}, {out.strides[1]}},
-                   outputs * kernel.strides[0]},
-                  w_.groups,
-                  inputs * out.strides[1]};
+    ImplicitGemm c{{{{out.shape[0]}, {features.strides[0]}},
+                    {{outputs}, {features.strides[1]}},
+                    {{out.shape[0]}, {out.strides[0]}},
+                    outputs * features.strides[1]},
+                   {{{inputs}, {kernel.strides[1]}},
+                    {{outputs}, {kernel.strides[0]}},
+                    {{inputs}, {out.strides[1]}},
+                    outputs * kernel.strides[0]},
+                   w_.groups,
+                   inputs * out.strides[1]};
     for (size_t d = 0; d < rank_; number /= w_.stride[d++]) {
       const int64_t stride = w_.stride[d];
       const int64_t start = number % stride;
@@ -228,7 +228,7 @@ class Convolver {
 
   // Every element of a dense array becomes its channel's bias, or zero.
   void fill(const Out& out, const T* bias) const {
-    if (kernels_.lanewise)
+    if (kernels_.depthwise)
       return void(std::fill_n(out.data, out.layout.shape[0] * out.layout.strides[0], T(0)));
     const int64_t run =
         out.layout.shape[1] == 1 ? ir::product(out.layout.shape) : out.layout.strides[1];
@@ -248,12 +248,12 @@ class Convolver {
   Dims zeros_;
   const Kernels& kernels_;
   const Threads& threads_;
-  Canvases<T> canvases_;
+  Padder<T> padder_;
 };
 
 // Whether its groups fill so much more of a vector than the channels of one do, that it pays to
 // rearrange every array.
-bool goes_lanewise(const ir::WindowAttrs& w, const ArrayType& kernel) {
+bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& kernel) {
   const int64_t members = std::max(kernel.shape[0] / w.groups, kernel.shape[1]);
   return kMinChannels * members <= w.groups && members <= kMaxMembers && !w.transposed;
 }
@@ -261,16 +261,31 @@ bool goes_lanewise(const ir::WindowAttrs& w, const ArrayType& kernel) {
 Kernels kernels_for(const ir::WindowAttrs& w, const ArrayType& kernel, const Dims& image,
                     KernelCache& cache, const Threads& threads) {
   const auto transposer = cache.routines<Transposer>(kernel.dtype);
-  if (goes_lanewise(w, kernel))
-    return {{nullptr, transposer}, cache.routines<Lanewise>(kernel.dtype)};
-  Kernels kernels{{cache.routines<IndexedTiles>(kernel.dtype), transposer}};
+  if (is_depthwise(w, kernel))
+    return {{nullptr, transposer}, cache.routines<DepthwiseKernels>(kernel.dtype)};
+  Kernels kernels{{cache.routines<IndexedTileKernels>(kernel.dtype), transposer}};
   if (Winograd::suits(w, kernel, image)) {
     kernels.winograd = {w.padding,
-                        {cache.routines<Tiles>(kernel.dtype), transposer},
+                        {cache.routines<TileKernels>(kernel.dtype), transposer},
                         cache.routines<WinogradTransforms>(kernel.dtype),
                         &threads};
   }
   return kernels;
+}
+
+// Counts a padded copy of every array, and the weights in Winograd's basis for every thread.
+int64_t scratch_elements(const ir::WindowAttrs& w, const Dims& weights,
+                         std::initializer_list<Dims> arrays, int64_t team) {
+  constexpr int64_t kMostLanes = 16;
+  constexpr int64_t kWinogradGrowth = 4;
+  int64_t total = kWinogradGrowth * (team + 1) * ir::product(weights);
+  for (const Dims& shape : arrays) {
+    int64_t padded = shape[0] * round_up(shape[1], kMostLanes);
+    for (size_t d = 0; d < w.padding.size(); ++d)
+      padded *= shape[d + 2] + 2 * std::max(w.padding[d], w.dilation[d] * weights[d + 2]);
+    total += padded;
+  }
+  return total;
 }
 
 template <class T>
@@ -281,33 +296,37 @@ Routine prepare(const ir::Node& node, const std::vector<ArrayType>& operands,
   for (const ir::Type& type : results)
     outputs.push_back(ir::transposed(type.shape, ir::inverse(w.order(type.rank()))));
   const bool forward = node.prim == ir::Prim::Convolution;
-  return {[=,
-           kernels = kernels_for(w, operands[forward ? 1 : 2], operands[0].shape, cache, threads),
-           threads = &threads](const Routine::Frame& frame) {
-    const auto in = [&](size_t i) {
-      return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
-                            {operands[i].shape, operands[i].strides},
-                            nullptr,
-                            i == 1 ? frame.of_weights : nullptr};
-    };
-    size_t made = 0;
-    const auto out = [&] {
-      const runtime::BufferRef& buffer = frame.allocated[made] =
-          runtime::allocate(ir::product(outputs[made].shape) * sizeof(T));
-      return Array<T>{reinterpret_cast<T*>(buffer->data()), outputs[made++]};
-    };
-    const Convolver<T> c(w, kernels, *threads);
-    if (forward) {
-      const T* bias = operands.size() == 3 ? in(2).data : nullptr;
-      return w.transposed ? c.image(in(0), in(1), bias, out())
-                          : c.features(in(0), in(1), bias, out());
-    }
-    if ((w.wanted & 1) != 0)
-      w.transposed ? c.features(in(0), in(2), nullptr, out())
-                   : c.image(in(0), in(2), nullptr, out());
-    if ((w.wanted & 2) != 0)
-      w.transposed ? c.kernel(in(0), in(1), out()) : c.kernel(in(1), in(0), out());
-  }};
+  const int64_t scratch = scratch_elements(
+      w, operands[forward ? 1 : 2].shape,
+      {operands[0].shape, forward ? outputs[0].shape : operands[1].shape}, threads.count());
+  return {
+      [=, kernels = kernels_for(w, operands[forward ? 1 : 2], operands[0].shape, cache, threads),
+       threads = &threads](const Routine::Frame& frame) {
+        const auto in = [&](size_t i) {
+          return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
+                                {operands[i].shape, operands[i].strides},
+                                nullptr,
+                                i == 1 ? frame.packed_weights : nullptr};
+        };
+        size_t made = 0;
+        const auto out = [&] {
+          const runtime::BufferRef& buffer = frame.allocated[made] =
+              runtime::allocate(ir::product(outputs[made].shape) * sizeof(T));
+          return Array<T>{reinterpret_cast<T*>(buffer->data()), outputs[made++]};
+        };
+        const Convolver<T> c(w, kernels, *threads);
+        if (forward) {
+          const T* bias = operands.size() == 3 ? in(2).data : nullptr;
+          return w.transposed ? c.image(in(0), in(1), bias, out())
+                              : c.features(in(0), in(1), bias, out());
+        }
+        if ((w.wanted & 1) != 0)
+          w.transposed ? c.features(in(0), in(2), nullptr, out())
+                       : c.image(in(0), in(2), nullptr, out());
+        if ((w.wanted & 2) != 0)
+          w.transposed ? c.kernel(in(0), in(1), out()) : c.kernel(in(1), in(0), out());
+      },
+      scratch * int64_t{sizeof(T)}};
 }
 
 }  // namespace
@@ -322,7 +341,7 @@ bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& ope
   const bool is_thin =
       w.groups > 1 && std::min(kernel.shape[0] / w.groups, kernel.shape[1]) < kMinChannels;
   return (kernel.dtype == ir::DType::F32 || kernel.dtype == ir::DType::F64) && has_plain_bias &&
-         (!is_thin || goes_lanewise(w, kernel));
+         (!is_thin || is_depthwise(w, kernel));
 }
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,

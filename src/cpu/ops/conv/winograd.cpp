@@ -6,7 +6,7 @@
 #include <atomic>
 #include <cmath>
 
-#include "cpu/ops/matmul/kept.h"
+#include "cpu/ops/matmul/packed_copy.h"
 #include "cpu/support/parallel.h"
 
 namespace tarry::cpu {
@@ -27,7 +27,7 @@ constexpr int64_t kSlab = 8 * kTileRows;
 struct Planes {
   Planes(float* data, int64_t row, int64_t plane) : data(data), row(row), plane(plane) {}
   Planes(Workspace& workspace, int64_t rows, int64_t row)
-      : row(row), plane(spread<float>(rows * row)) {
+      : row(row), plane(conflict_free_stride<float>(rows * row)) {
     data = workspace.take<float>(kPlanes * plane);
   }
 
@@ -56,8 +56,8 @@ struct Convolution {
   }
 
   template <class Fill>
-  Kept<float> keep(Form form, int64_t count, const Fill& fill) const {
-    return {kernel.derivatives,
+  PackedCopy<float> keep(PackedFormat form, int64_t count, const Fill& fill) const {
+    return {kernel.packed_weights,
             form,
             kernel.data,
             {kernel.layout.shape, kernel.layout.strides, {flips}},
@@ -65,12 +65,12 @@ struct Convolution {
             fill};
   }
 
-  Lookahead taps(int64_t panel, int64_t input) const {
+  Prefetcher taps(int64_t panel, int64_t input) const {
     const int64_t rows = std::min(kPanel, inputs - input);
     if (rows <= 0) return {};
     const Matrix<const float> runs{block(panel, input), kernel.layout.strides[flips ? 1 : 0], 1};
-    return flips ? Lookahead(runs, rows, 9 * columns(panel))
-                 : Lookahead(runs, columns(panel), 9 * rows);
+    return flips ? Prefetcher(runs, rows, 9 * columns(panel))
+                 : Prefetcher(runs, columns(panel), 9 * rows);
   }
 };
 
@@ -83,7 +83,7 @@ class Pass {
         tiles_(*w.blocks.tiles),
         transforms_(*w.transforms),
         threads_(*w.threads),
-        canvases_{*w.blocks.transposer, threads_},
+        padder_{*w.blocks.transposer, threads_},
         down_(ceil_div(features[2], 2)),
         across_(ceil_div(features[3], 2)),
         squares_(features[0] * down_ * across_) {}
@@ -95,7 +95,7 @@ class Pass {
     Convolution c{covered(given, padding, 2),
                   kernel,
                   flips,
-                  canvases_.stage_for(out, {out.layout.shape[0], outputs, 2 * down_, 2 * across_}),
+                  padder_.output_for(out, {out.layout.shape[0], outputs, 2 * down_, 2 * across_}),
                   std::vector<float>(round_up(outputs, kPanel)),
                   inputs,
                   outputs,
@@ -103,7 +103,7 @@ class Pass {
                   team_of(inputs, outputs)};
     if (bias != nullptr) std::copy_n(bias, outputs, c.biases.begin());
     squares_ > outputs ? share_kernel(c) : share_image(c);
-    if (finite_) canvases_.deliver(c.features, out);
+    if (finite_) padder_.deliver(c.features, out);
     return finite_;
   }
 
@@ -117,11 +117,11 @@ class Pass {
     if (squares_ <= team * outputs) {
       const Planes patches = all_of_image(shared, image, inputs);
       const int64_t height =
-          even_part(outputs, std::min(kSlab, ceil_div(outputs, team)), tiles_.lanes);
+          even_part_size(outputs, std::min(kSlab, ceil_div(outputs, team)), tiles_.lanes);
       run_tasks(threads_, team, ceil_div(outputs, height), [&](int64_t task) {
         const int64_t rows = std::min(height, outputs - task * height);
         Workspace own;
-        const Planes gradients(own, squares_, spread<float>(rows));
+        const Planes gradients(own, squares_, conflict_free_stride<float>(rows));
         const Planes sums(own, rows, kPanel);
         enter(transforms_.of_features, features, 0, squares_, task * height, rows, gradients);
         for (int64_t c = 0; c < inputs; c += kPanel) {
@@ -139,10 +139,10 @@ class Pass {
     run_tasks(threads_, team, team, [&](int64_t part) {
       const int64_t first = squares_ * part / team;
       const int64_t end = squares_ * (part + 1) / team;
-      const int64_t depth = even_part(end - first, kPanel, 1);
+      const int64_t depth = even_part_size(end - first, kPanel, 1);
       Workspace own;
-      const Planes patches(own, depth, spread<float>(inputs));
-      const Planes gradients(own, depth, spread<float>(outputs));
+      const Planes patches(own, depth, conflict_free_stride<float>(inputs));
+      const Planes gradients(own, depth, conflict_free_stride<float>(outputs));
       for (int64_t start = first; start < end; start += depth) {
         const int64_t count = std::min(depth, end - start);
         enter(transforms_.of_image, image, start, count, 0, inputs, patches);
@@ -165,7 +165,7 @@ class Pass {
 
  private:
   void share_kernel(const Convolution& c) {
-    const int64_t plane = spread<float>(c.panels * c.inputs * kPanel);
+    const int64_t plane = conflict_free_stride<float>(c.panels * c.inputs * kPanel);
     const int64_t blocks = ceil_div(c.inputs, kPanel / 2);
     const auto transform = [&](float* memory) {
       run_tasks(threads_, c.team, c.panels * blocks, [&](int64_t task) {
@@ -175,17 +175,17 @@ class Pass {
                   Planes(memory, kPanel, plane).from(panel * c.inputs + input, 0));
       });
     };
-    const Kept<float> kept = c.keep(Form::WinogradWhole, kPlanes * plane, transform);
+    const PackedCopy<float> kept = c.keep(PackedFormat::WinogradWhole, kPlanes * plane, transform);
     Workspace shared;
     const Planes weights(kept.data() ? kept.data() : shared.take<float>(kPlanes * plane), kPanel,
                          plane);
     if (kept.data() == nullptr) transform(weights.data);
     const int64_t height =
-        even_part(squares_, std::min(kSlab, ceil_div(squares_, c.team)), kTileRows);
+        even_part_size(squares_, std::min(kSlab, ceil_div(squares_, c.team)), kTileRows);
     run_tasks(threads_, c.team, ceil_div(squares_, height), [&](int64_t task) {
       const int64_t count = std::min(height, squares_ - task * height);
       Workspace own;
-      const Planes patches(own, count, spread<float>(c.inputs));
+      const Planes patches(own, count, conflict_free_stride<float>(c.inputs));
       const Planes sums(own, count, kPanel);
       enter(transforms_.of_image, c.image, task * height, count, 0, c.inputs, patches);
       for (int64_t panel = 0; panel < c.panels; ++panel) {
@@ -200,22 +200,22 @@ class Pass {
     Workspace shared;
     const Planes patches = all_of_image(shared, c.image, c.inputs);
     const int64_t blocks = ceil_div(c.inputs, kPanel);
-    const int64_t plane = spread<float>(kPanel * kPanel);
+    const int64_t plane = conflict_free_stride<float>(kPanel * kPanel);
     const int64_t size = kPlanes * plane;
     const auto transform = [&](int64_t panel, int64_t input, float* to) {
       of_kernel(c, panel, input, std::min(kPanel, c.inputs - input), {to, kPanel, plane});
     };
-    const Kept<float> kept =
-        c.keep(Form::WinogradBlocks, c.panels * blocks * size, [&](float* memory) {
+    const PackedCopy<float> kept =
+        c.keep(PackedFormat::WinogradBlocks, c.panels * blocks * size, [&](float* memory) {
           run_tasks(threads_, c.team, c.panels * blocks, [&](int64_t i) {
             transform(i / blocks, i % blocks * kPanel, memory + i * size);
           });
         });
-    const int64_t parts = std::max(ceil_div(squares_, 3 * kSlab), shares(c.panels, c.team));
+    const int64_t parts = std::max(ceil_div(squares_, 3 * kSlab), splits_per_job(c.panels, c.team));
     run_tasks(threads_, c.team, parts * c.panels, [&](int64_t task) {
       const int64_t panel = task / parts;
-      const int64_t start = edge_of(squares_, 2, task % parts, parts);
-      const int64_t count = edge_of(squares_, 2, task % parts + 1, parts) - start;
+      const int64_t start = part_start(squares_, 2, task % parts, parts);
+      const int64_t count = part_start(squares_, 2, task % parts + 1, parts) - start;
       Workspace own;
       const Planes sums(own, count, kPanel);
       float* block = kept.data() ? kept.data() + panel * blocks * size : own.take<float>(size);
@@ -230,7 +230,7 @@ class Pass {
             patches.from(start, input), false, weights, input > 0, sums, count, c.columns(panel),
             std::min(kPanel, c.inputs - input),
             kept.data()
-                ? Lookahead(Matrix<const float>{block, 0, 1}, 1, size).keep_up_with(tiles_, count)
+                ? Prefetcher(Matrix<const float>{block, 0, 1}, 1, size).keep_up_with(tiles_, count)
                 : c.taps(panel, input + kPanel));
       }
       to_features(c, sums, start, count, panel);
@@ -255,7 +255,7 @@ class Pass {
   In covered(const In& x, const Dims& low, int64_t halo) const {
     const Dims high{2 * down_ + halo - low[0] - x.layout.shape[2],
                     2 * across_ + halo - low[1] - x.layout.shape[3]};
-    return canvases_.padded(x, low, high, true);
+    return padder_.padded(x, low, high, true);
   }
 
   // Calls `function` on each row of squares, with its two sides set.
@@ -292,7 +292,7 @@ class Pass {
   }
 
   Planes all_of_image(Workspace& workspace, const In& image, int64_t inputs) const {
-    const Planes patches(workspace, squares_, spread<float>(inputs));
+    const Planes patches(workspace, squares_, conflict_free_stride<float>(inputs));
     run_ranges(
         threads_, squares_, 4.0 * static_cast<double>(inputs), [&](int64_t start, int64_t end) {
           enter(transforms_.of_image, image, start, end - start, 0, inputs, patches.from(start, 0));
@@ -309,7 +309,7 @@ class Pass {
     if (outputs % tiles_.lanes != 0) std::fill_n(taps, inputs * 9 * kPanel, 0.F);
     Rearrangement({outputs, inputs, 3, 3}, c.kernel.layout.strides,
                   {1, 9 * kPanel, 3 * kPanel, kPanel})
-        .run(canvases_.transposer, c.block(panel, input), taps);
+        .run(padder_.transposer, c.block(panel, input), taps);
     const int64_t step = c.flips ? -kPanel : kPanel;
     const Transforms::Call call{{c.flips ? taps + 8 * kPanel : taps, 3 * step, step, 9 * kPanel},
                                 to.squares(),
@@ -330,12 +330,12 @@ class Pass {
     });
     const Dims& strides = out.layout.strides;
     Rearrangement({outputs, inputs, 3, 3}, {9 * kPanel, 1, 3 * kPanel, kPanel}, strides)
-        .run<float>(canvases_.transposer, taps, out.data + k * strides[0] + c * strides[1]);
+        .run<float>(padder_.transposer, taps, out.data + k * strides[0] + c * strides[1]);
   }
 
   // Whole vectors are written, so that no lane is left undefined.
   void multiply(const Planes& a, bool transposes, const Planes& b, bool adds, const Planes& c,
-                int64_t rows, int64_t columns, int64_t depth, Lookahead ahead = {}) const {
+                int64_t rows, int64_t columns, int64_t depth, Prefetcher prefetch = {}) const {
     columns = round_up(columns, tiles_.lanes);
     for (int64_t p = 0; p < kPlanes; ++p) {
       const Matrix<const float> left = transposes ? a[p].read().transposed() : a[p].read();
@@ -344,17 +344,17 @@ class Pass {
         for (int64_t i = 0; i < rows; i += kTileRows) {
           run_tile(tiles_, left.from(i, 0), b[p].read().from(0, j), addend.from(i, j),
                    c[p].from(i, j), std::min(kTileRows, rows - i),
-                   std::min(tiles_.width, columns - j), depth, ahead.next(depth));
+                   std::min(tiles_.width, columns - j), depth, prefetch.next(depth));
         }
       }
     }
   }
 
   const Winograd& w_;
-  const Tiles& tiles_;
+  const TileKernels& tiles_;
   const Transforms& transforms_;
   const Threads& threads_;
-  Canvases<float> canvases_;
+  Padder<float> padder_;
   int64_t down_;
   int64_t across_;
   int64_t squares_;

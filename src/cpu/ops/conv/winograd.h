@@ -1,7 +1,7 @@
 // 3 x 3 convolutions of floats with a stride of 1, in 16 products for each 2 x 2 results, not 36.
 #pragma once
 
-#include "cpu/ops/conv/canvas.h"
+#include "cpu/ops/conv/padding.h"
 #include "cpu/ops/conv/winograd_transforms.h"
 #include "cpu/ops/matmul/panels.h"
 #include "ir/library.h"

@@ -10,7 +10,7 @@ namespace tarry::cpu {
 bool has_own_matmul(const std::vector<ArrayType>& operands);
 
 // Whether the product reads `b` once where it lies. It may then be of halves, and the rest floats.
-bool streams_matmul(const ArrayType& a, const ArrayType& b, const Target& target);
+bool uses_gemv(const ArrayType& a, const ArrayType& b, const Target& target);
 
 // `shares_b` says that many products of the program have the same `b`.
 Routine prepare_matmul(const std::vector<ArrayType>& operands, bool shares_b, KernelCache& kernels,

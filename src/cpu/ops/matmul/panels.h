@@ -11,9 +11,9 @@
 namespace tarry::cpu {
 
 // How far ahead short rows are prefetched.
-inline constexpr int64_t kRowsAhead = 16;
+inline constexpr int64_t kPrefetchRows = 16;
 
-template <class Kind = Tiles>
+template <class Kind = TileKernels>
 struct BlockKernels {
   std::shared_ptr<const Kind> tiles;
   std::shared_ptr<const Transposer> transposer;
@@ -24,7 +24,7 @@ void copy_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to
                bool prefetches = true) {
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < columns && prefetches; j += 64 / sizeof(T))
-      __builtin_prefetch(from.at(i + kRowsAhead, j));
+      __builtin_prefetch(from.at(i + kPrefetchRows, j));
     // A narrow panel's row is one line, which costs less to copy than a call does.
     columns * sizeof(T) == 64 ? std::memcpy(to.at(i, 0), from.at(i, 0), 64)
                               : std::memcpy(to.at(i, 0), from.at(i, 0), columns * sizeof(T));
@@ -41,12 +41,12 @@ void add_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to)
 }
 
 // Runs of memory that will soon be read, which tiles fetch while they compute.
-class Lookahead {
+class Prefetcher {
  public:
-  Lookahead() = default;
+  Prefetcher() = default;
   // Nothing is fetched of a matrix that has neither rows nor columns.
   template <class T>
-  Lookahead(Matrix<const T> x, int64_t rows, int64_t columns) {
+  Prefetcher(Matrix<const T> x, int64_t rows, int64_t columns) {
     if (x.column != 1) {
       x = x.transposed();
       std::swap(rows, columns);
@@ -59,27 +59,27 @@ class Lookahead {
   }
 
   // For when it is as large as the `b` that tiles of this many rows are reading now.
-  Lookahead& keep_up_with(const Tiles& tiles, int64_t rows) {
+  Prefetcher& keep_up_with(const TileKernels& tiles, int64_t rows) {
     const int64_t lines = tiles.bytes / 64;
-    pace_ = 2 * ceil_div(rows, kTileRows) < 3 * lines ? Ahead::kHurry : 1;
+    rate_ = 2 * ceil_div(rows, kTileRows) < 3 * lines ? Prefetch::kFastRate : 1;
     return *this;
   }
 
   // The share of a tile of this depth.
-  Ahead next(int64_t depth) {
+  Prefetch next(int64_t depth) {
     if (runs_ <= 0) return {};
     const std::byte* const place = data_ + done_;
-    done_ += 32 * pace_ * depth;
-    if (done_ + 16 * pace_ * depth > length_) {
+    done_ += 32 * rate_ * depth;
+    if (done_ + 16 * rate_ * depth > length_) {
       done_ = 0;
       data_ += stride_;
       --runs_;
     }
-    return {place, pace_};
+    return {place, rate_};
   }
 
  private:
-  int64_t pace_ = 1;
+  int64_t rate_ = 1;
   const std::byte* data_ = nullptr;
   int64_t runs_ = 0;
   int64_t stride_ = 0;
@@ -89,24 +89,24 @@ class Lookahead {
 
 // The addend may have no data.
 template <class T>
-[[gnu::always_inline]] inline void run_tile(const Tiles& tiles, Matrix<const T> a,
+[[gnu::always_inline]] inline void run_tile(const TileKernels& tiles, Matrix<const T> a,
                                             Matrix<const T> b, Matrix<const T> addend, Matrix<T> c,
                                             int64_t rows, int64_t columns, int64_t depth,
-                                            Ahead ahead = {}, const void* next_a = nullptr) {
+                                            Prefetch prefetch = {}, const void* next_a = nullptr) {
   tiles.run({a.data, a.row, a.column, b.data, b.row, addend.data, addend.row, c.data, c.row, rows,
-             columns, depth, ahead, next_a});
+             columns, depth, prefetch, next_a});
 }
 
 template <class T>
 class Panels {
  public:
-  Panels(const Tiles& tiles, T* memory, int64_t depth, int64_t columns)
+  Panels(const TileKernels& tiles, T* memory, int64_t depth, int64_t columns)
       : tiles_(&tiles),
         data_(memory),
         depth_(depth),
         columns_(columns),
-        width_(even_part(columns, tiles.width, tiles.lanes)) {}
-  Panels(const Tiles& tiles, Workspace& workspace, int64_t depth, int64_t columns)
+        width_(even_part_size(columns, tiles.width, tiles.lanes)) {}
+  Panels(const TileKernels& tiles, Workspace& workspace, int64_t depth, int64_t columns)
       : Panels(tiles, workspace.take<T>(depth * round_up(columns, tiles.lanes)), depth, columns) {}
 
   // The one that starts at column `j`.
@@ -132,12 +132,13 @@ class Panels {
 
   // c = a @ these + addend, over their first `columns` and `depth`.
   void multiply(Matrix<const T> a, Matrix<const T> addend, Matrix<T> c, int64_t rows,
-                int64_t columns, int64_t depth, Lookahead* ahead = nullptr) const {
+                int64_t columns, int64_t depth, Prefetcher* prefetch = nullptr) const {
     for (int64_t i = 0; i < rows; i += kTileRows) {
       for (int64_t j = 0; j < columns; j += width_) {
         run_tile(*tiles_, a.from(i, 0), panel(j).read(), addend.from(i, j), c.from(i, j),
                  std::min(kTileRows, rows - i), std::min(width_, columns - j), depth,
-                 ahead ? ahead->next(depth) : Ahead(), j == 0 ? a.at(i + kTileRows, 0) : nullptr);
+                 prefetch ? prefetch->next(depth) : Prefetch(),
+                 j == 0 ? a.at(i + kTileRows, 0) : nullptr);
       }
     }
   }
@@ -150,7 +151,7 @@ class Panels {
   // Hardware prefetches these, and does so better if left alone.
   static constexpr int64_t kLongRow = 1024 / sizeof(T);
 
-  const Tiles* tiles_;
+  const TileKernels* tiles_;
   T* data_;
   int64_t depth_;
   int64_t columns_;

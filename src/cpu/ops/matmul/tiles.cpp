@@ -128,16 +128,16 @@ class TileEmitter {
   void fetch(const Reg& at, int64_t unit, int unroll) {
     if (layout_ == Layout::Indexed)
       e_.prefetch(past(e_.at(a_rows_.back(), indexed_offset(at)), integer(64)));
-    const Reg ahead = e_.reread(offsetof(Tile, ahead.start), "ptr");
-    e_.when(e_.is_set(ahead), [&] {
-      const Reg pace = e_.reread(offsetof(Tile, ahead.pace), "i64");
-      const Reg line = past(ahead, e_.op("mul", e_.op("mul", at, pace), integer(32 / unit)));
+    const Reg prefetch = e_.reread(offsetof(Tile, prefetch.start), "ptr");
+    e_.when(e_.is_set(prefetch), [&] {
+      const Reg rate = e_.reread(offsetof(Tile, prefetch.rate), "i64");
+      const Reg line = past(prefetch, e_.op("mul", e_.op("mul", at, rate), integer(32 / unit)));
       const auto lines = [&](int64_t first, int64_t end) {
         for (int64_t i = first; i < end; ++i) e_.prefetch(past(line, integer(64 * i)), 2);
       };
       lines(0, unroll / 2);
-      e_.when(e_.compare("icmp ne", pace, integer(1)),
-              [&] { lines(unroll / 2, Ahead::kHurry * unroll / 2); });
+      e_.when(e_.compare("icmp ne", rate, integer(1)),
+              [&] { lines(unroll / 2, Prefetch::kFastRate * unroll / 2); });
     });
     if (layout_ != Layout::Rows) return;
     const Reg next = e_.reread(offsetof(Tile, next_a), "ptr");
@@ -196,7 +196,7 @@ class TileEmitter {
 
 }  // namespace
 
-void Tiles::emit(RoutineEmitter& e) {
+void TileKernels::emit(RoutineEmitter& e) {
   // The sums, one row of `b` and one element of `a` must fit the registers.
   const int widest = (e.target.vector_registers - 1) / static_cast<int>(kTileRows + 1);
   width = int64_t{widest} * e.lanes;

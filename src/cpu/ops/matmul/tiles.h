@@ -10,11 +10,11 @@ namespace tarry::cpu {
 inline constexpr int64_t kTileRows = 6;
 
 // Memory that a tile fetches while it computes, for whatever comes next.
-struct Ahead {
-  static constexpr int64_t kHurry = 3;
+struct Prefetch {
+  static constexpr int64_t kFastRate = 3;
 
   const void* start = nullptr;
-  int64_t pace = 1;  // lines for every two steps of depth: 1 or kHurry
+  int64_t rate = 1;  // lines for every two steps of depth: 1 or kHurry
 };
 
 // c[rows, columns] = a[rows, depth] @ b[depth, columns] + addend, all in registers. `b` is read in
@@ -32,14 +32,14 @@ struct Tile {
   int64_t rows;
   int64_t columns;
   int64_t depth;
-  Ahead ahead;
+  Prefetch prefetch;
   const void* next_a;  // the next tile's, which is also fetched meanwhile, or null
   // An indexed tile finds a[i, k] at row_offsets[i] + step_offsets[k] instead.
   const int64_t* row_offsets;
   const int64_t* step_offsets;
 };
 
-class Tiles : public RoutineKernels {
+class TileKernels : public RoutineKernels {
  public:
   void emit(RoutineEmitter& e);
 
@@ -70,8 +70,8 @@ class Tiles : public RoutineKernels {
   std::array<Function, 2> short_{};  // of the full width, with two rows and with four
 };
 
-struct IndexedTiles : Tiles {
-  IndexedTiles() { indexed_ = true; }
+struct IndexedTileKernels : TileKernels {
+  IndexedTileKernels() { indexed_ = true; }
 };
 
 }  // namespace tarry::cpu

@@ -3,7 +3,7 @@
 //
 // Each thread takes a segment. A sweep keeps away from the segment's ends by its lag, so that no
 // thread needs another's rows. The seams that this leaves are done afterwards.
-#include "cpu/waves.h"
+#include "cpu/wavefront.h"
 
 #include <algorithm>
 
@@ -19,15 +19,15 @@ constexpr double kMaxInSeams = 0.25;
 
 double ratio(int64_t a, int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }
 
-int64_t extent(const Sweep& sweep, const Sweep::Touch& touch) {
-  return (sweep.rows - 1) * touch.stride + touch.bytes;
+int64_t extent(const RowLoop& loop, const RowLoop::Footprint& footprint) {
+  return (loop.rows - 1) * footprint.stride + footprint.bytes;
 }
 
 // The furthest apart that rows of the two can be if their order matters.
-double distance(const Sweep& a, const Sweep& b) {
+double distance(const RowLoop& a, const RowLoop& b) {
   double most = 0;
-  for (const Sweep::Touch& x : a.touches) {
-    for (const Sweep::Touch& y : b.touches) {
+  for (const RowLoop::Footprint& x : a.footprints) {
+    for (const RowLoop::Footprint& y : b.footprints) {
       const int64_t low = std::max(x.start, y.start);
       const int64_t high = std::min(x.start + extent(a, x), y.start + extent(b, y));
       if (low >= high || !(x.writes || y.writes)) continue;
@@ -46,16 +46,16 @@ double distance(const Sweep& a, const Sweep& b) {
   return most == 0 ? 0 : most + std::max(ratio(a.unit, a.rows), ratio(b.unit, b.rows)) + 1e-9;
 }
 
-void run_between(const Sweep& sweep, double from, double to) {
+void run_between(const RowLoop& loop, double from, double to) {
   const auto row_at = [&](double place) {
-    const double units = std::max(place, 0.0) * ratio(sweep.rows, sweep.unit);
-    return place >= 1 ? sweep.rows : static_cast<int64_t>(units) * sweep.unit;
+    const double units = std::max(place, 0.0) * ratio(loop.rows, loop.unit);
+    return place >= 1 ? loop.rows : static_cast<int64_t>(units) * loop.unit;
   };
-  if (row_at(from) < row_at(to)) sweep.run_rows(row_at(from), row_at(to));
+  if (row_at(from) < row_at(to)) loop.run_rows(row_at(from), row_at(to));
 }
 
-void run_wave(const Threads& threads, std::span<const Sweep> sweeps, std::span<const double> lags,
-              double band) {
+void run_wavefront(const Threads& threads, std::span<const RowLoop> loops,
+                   std::span<const double> lags, double band) {
   const int64_t segments = threads.count();
   run_tasks(threads, segments, segments, [&](int64_t segment) {
     const double start = ratio(segment, segments);
@@ -67,46 +67,46 @@ void run_wave(const Threads& threads, std::span<const Sweep> sweeps, std::span<c
     };
     const auto bands = static_cast<int64_t>((end - start + std::ranges::max(lags)) / band) + 2;
     for (int64_t i = 0; i < bands; ++i) {
-      for (size_t s = 0; s < sweeps.size(); ++s)
-        run_between(sweeps[s], reached(s, i), reached(s, i + 1));
+      for (size_t s = 0; s < loops.size(); ++s)
+        run_between(loops[s], reached(s, i), reached(s, i + 1));
     }
   });
   if (segments == 1) return;
   run_tasks(threads, segments, segments - 1, [&](int64_t seam) {
     const double middle = ratio(seam + 1, segments);
-    for (size_t s = 0; s < sweeps.size(); ++s)
-      run_between(sweeps[s], middle - lags[s], middle + lags[s]);
+    for (size_t s = 0; s < loops.size(); ++s)
+      run_between(loops[s], middle - lags[s], middle + lags[s]);
   });
 }
 
 }  // namespace
 
 bool outgrows_caches(const Threads& threads, int64_t bytes) {
-  return bytes > 2 * block_bytes() * threads.count();
+  return bytes > 2 * cache_block_bytes() * threads.count();
 }
 
-void run_in_waves(const Threads& threads, std::span<const Sweep> sweeps) {
-  while (!sweeps.empty()) {
+void run_wavefronts(const Threads& threads, std::span<const RowLoop> loops) {
+  while (!loops.empty()) {
     int64_t bytes = 1;
-    for (const Sweep::Touch& touch : sweeps[0].touches)
-      bytes = std::max(bytes, extent(sweeps[0], touch));
-    const double cached = std::min(1.0, ratio(block_bytes(), bytes));
+    for (const RowLoop::Footprint& footprint : loops[0].footprints)
+      bytes = std::max(bytes, extent(loops[0], footprint));
+    const double cached = std::min(1.0, ratio(cache_block_bytes(), bytes));
     const double most_lag = std::min(cached, kMaxInSeams / 2 / threads.count());
 
     std::vector<double> lags;
-    for (const Sweep& next : sweeps) {
+    for (const RowLoop& next : loops) {
       double lag = 0;
       for (size_t s = 0; s < lags.size(); ++s) {
-        const double apart = distance(sweeps[s], next);
+        const double apart = distance(loops[s], next);
         if (apart > 0) lag = std::max(lag, lags[s] + apart);
       }
       // Rows that are too few or too long to share evenly are left to `run_whole`.
       if (lag > most_lag || ratio(next.unit, next.rows) > most_lag) break;
       lags.push_back(lag);
     }
-    lags.size() > 1 ? run_wave(threads, sweeps.first(lags.size()), lags, cached / kBandsInCache)
-                    : sweeps[0].run_whole();
-    sweeps = sweeps.subspan(std::max<size_t>(lags.size(), 1));
+    lags.size() > 1 ? run_wavefront(threads, loops.first(lags.size()), lags, cached / kBandsInCache)
+                    : loops[0].run_whole();
+    loops = loops.subspan(std::max<size_t>(lags.size(), 1));
   }
 }
 

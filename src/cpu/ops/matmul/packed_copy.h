@@ -4,22 +4,22 @@
 #include <initializer_list>
 
 #include "ir/type.h"
-#include "runtime/derivatives.h"
+#include "runtime/packed_weights.h"
 
 namespace tarry::cpu {
 
-enum class Form : uint8_t { Panels, Blocks, WinogradWhole, WinogradBlocks };
+enum class PackedFormat : uint8_t { Panels, Blocks, WinogradWhole, WinogradBlocks };
 
 template <class T>
-class Kept {
+class PackedCopy {
  public:
   // `of_source` may be null. `facts` are the extents, strides and settings that `fill` goes by.
   template <class Fill>
-  Kept(runtime::Derivatives* of_source, Form form, const T* source,
-       std::initializer_list<ir::Dims> facts, int64_t count, const Fill& fill) {
+  PackedCopy(runtime::PackedWeights* of_source, PackedFormat form, const T* source,
+             std::initializer_list<ir::Dims> facts, int64_t count, const Fill& fill) {
     if (of_source == nullptr) return;
-    runtime::Derivatives::Key key{static_cast<int64_t>(form), reinterpret_cast<intptr_t>(source),
-                                  sizeof(T)};
+    runtime::PackedWeights::Key key{static_cast<int64_t>(form), reinterpret_cast<intptr_t>(source),
+                                    sizeof(T)};
     for (const ir::Dims& list : facts) {
       key.push_back(std::ssize(list));
       key.insert(key.end(), list.begin(), list.end());

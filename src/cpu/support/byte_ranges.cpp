@@ -1,4 +1,4 @@
-#include "cpu/support/runs.h"
+#include "cpu/support/byte_ranges.h"
 
 #include <algorithm>
 #include <cstring>
@@ -7,7 +7,7 @@
 
 namespace tarry::cpu {
 
-Runs::Runs(const ir::Strided& region, int size) : length_(size) {
+ByteRanges::ByteRanges(const ir::Strided& region, int size) : length_(size) {
   const ir::Dims order = ir::memory_order(region.strides);
   starts_ = ir::coalesce({ir::permuted(region.shape, order), ir::permuted(region.strides, order),
                           region.offset * size});
@@ -20,14 +20,14 @@ Runs::Runs(const ir::Strided& region, int size) : length_(size) {
   count_ = ir::product(starts_.shape);
 }
 
-int64_t Runs::start_of(int64_t run) const {
+int64_t ByteRanges::start_of(int64_t run) const {
   int64_t start = starts_.offset;
   for (size_t d = starts_.shape.size(); d-- > 1; run /= starts_.shape[d])
     start += run % starts_.shape[d] * starts_.strides[d];
   return starts_.shape.empty() ? start : start + run * starts_.strides[0];
 }
 
-void Runs::paste(const std::byte* from, std::byte* to) const {
+void ByteRanges::paste(const std::byte* from, std::byte* to) const {
   for_each_index<1>(starts_.shape, starts_.shape.size(), {&starts_.strides}, {starts_.offset},
                     [&](const auto& at) {
                       std::memcpy(to + at[0], from, length_);
@@ -35,7 +35,8 @@ void Runs::paste(const std::byte* from, std::byte* to) const {
                     });
 }
 
-void Runs::copy_around(const std::byte* from, std::byte* to, int64_t start, int64_t end) const {
+void ByteRanges::copy_around(const std::byte* from, std::byte* to, int64_t start,
+                             int64_t end) const {
   int64_t run = 0;  // the first that ends after `start`
   for (int64_t limit = count_; run < limit;) {
     const int64_t middle = (run + limit) / 2;

@@ -12,9 +12,9 @@
 namespace tarry::cpu {
 
 // A loop whose rows are independent.
-struct Sweep {
+struct RowLoop {
   // Row `r` stays within `bytes` from `start + r * stride`.
-  struct Touch {
+  struct Footprint {
     int64_t start;
     int64_t bytes;
     int64_t stride;
@@ -23,7 +23,7 @@ struct Sweep {
 
   int64_t rows = 0;
   int64_t unit = 1;  // a range of rows starts at a multiple of this
-  std::vector<Touch> touches;
+  std::vector<Footprint> footprints;
   std::function<void(int64_t, int64_t)> run_rows;  // on the calling thread
   std::function<void()> run_whole;
 };
@@ -32,6 +32,6 @@ struct Sweep {
 bool outgrows_caches(const Threads& threads, int64_t bytes);
 
 // Has the effect of running each whole, in order.
-void run_in_waves(const Threads& threads, std::span<const Sweep> sweeps);
+void run_wavefronts(const Threads& threads, std::span<const RowLoop> loops);
 
 }  // namespace tarry::cpu

@@ -1,10 +1,10 @@
-#include "cpu/ops/conv/contraction.h"
+#include "cpu/ops/conv/implicit_gemm.h"
 
 #include <cmath>
 #include <cstring>
 #include <limits>
 
-#include "cpu/ops/matmul/kept.h"
+#include "cpu/ops/matmul/packed_copy.h"
 #include "cpu/support/blocks.h"
 #include "cpu/support/parallel.h"
 
@@ -17,7 +17,7 @@ constexpr int64_t kMaxDepth = 1152;
 
 template <class T>
 struct Operand {
-  Operand(const Contraction::Side& side, const T* data, const T* bias)
+  Operand(const ImplicitGemm::Side& side, const T* data, const T* bias)
       : own(side.own),
         depth(side.depth),
         result(side.result),
@@ -36,7 +36,7 @@ struct Operand {
                                : 2;
   }
 
-  Index own, depth, result;
+  Offsets own, depth, result;
   int64_t group;
   const T* data;
   const T* bias;
@@ -48,7 +48,7 @@ class Worker {
  public:
   // It takes `n` columns, from `j0` on.
   Worker(const Operand<T>& a, const Operand<T>& b, int64_t group, int64_t j0, int64_t n, T* c,
-         const BlockKernels<IndexedTiles>& kernels)
+         const BlockKernels<IndexedTileKernels>& kernels)
       : a_(a),
         b_(b),
         group_(group),
@@ -58,9 +58,10 @@ class Worker {
         kernels_(kernels),
         lanes_(kernels.tiles->lanes),
         width_(kernels.tiles->width) {
-    const int64_t elements = block_bytes() / sizeof(T);
-    depth_ = even_part(a_.depth.size, std::clamp(elements / n, kMaxDepth / 2, kMaxDepth), lanes_);
-    columns_ = even_part(n, elements / depth_, width_);
+    const int64_t elements = cache_block_bytes() / sizeof(T);
+    depth_ =
+        even_part_size(a_.depth.size, std::clamp(elements / n, kMaxDepth / 2, kMaxDepth), lanes_);
+    columns_ = even_part_size(n, elements / depth_, width_);
     steps_.resize(depth_);
     places_.resize(columns_);
   }
@@ -87,8 +88,8 @@ class Worker {
       const T* const panels = packed ? packed : own;
       if (packed) {
         packed += k * padded(count);
-        ahead_ = {Matrix<const T>{packed, 0, 1}, 1, k * padded(count)};
-        ahead_.keep_up_with(*kernels_.tiles, m);
+        prefetcher_ = {Matrix<const T>{packed, 0, 1}, 1, k * padded(count)};
+        prefetcher_.keep_up_with(*kernels_.tiles, m);
       } else {
         pack(k0, k, j, count, own);
       }
@@ -144,7 +145,7 @@ class Worker {
                         std::min(kTileRows, rows - i),
                         columns,
                         k,
-                        ahead_.next(k),
+                        prefetcher_.next(k),
                         nullptr,
                         rows_.data() + i,
                         steps_.data()};
@@ -229,12 +230,12 @@ class Worker {
   int64_t j0_;
   int64_t n_;
   T* c_;
-  const BlockKernels<IndexedTiles>& kernels_;
+  const BlockKernels<IndexedTileKernels>& kernels_;
   int64_t lanes_;
   int64_t width_;
   int64_t depth_;  // of a block
   int64_t columns_;
-  Lookahead ahead_;
+  Prefetcher prefetcher_;
   std::array<int64_t, kSlabRows> rows_{};
   std::vector<int64_t> steps_;
   std::vector<int64_t> places_;
@@ -249,7 +250,7 @@ struct Split {
 
 template <class T>
 Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t team,
-                 const BlockKernels<IndexedTiles>& kernels) {
+                 const BlockKernels<IndexedTileKernels>& kernels) {
   const int64_t lanes = kernels.tiles->lanes;
   Split best;
   for (int64_t across = 1; across <= team; ++across) {
@@ -270,15 +271,15 @@ Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t team,
 }  // namespace
 
 template <class T>
-void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
-              const BlockKernels<IndexedTiles>& kernels, const Threads& threads,
-              runtime::Derivatives* of_y) {
+void contract(const ImplicitGemm& shape, const T* x, const T* y, const T* bias, T* c,
+              const BlockKernels<IndexedTileKernels>& kernels, const Threads& threads,
+              runtime::PackedWeights* packed_y) {
   const Operand<T> first(shape.x, x, nullptr);
   const Operand<T> second(shape.y, y, bias);
   const int64_t work = shape.groups * first.own.size *
                        ceil_div(second.own.size, kernels.tiles->lanes) * first.depth.size;
   const int64_t team = team_for(threads, work / 4);
-  const int64_t sharing = shares(shape.groups, team);
+  const int64_t sharing = splits_per_job(shape.groups, team);
   const Split straight = best_split(first, second, sharing, kernels);
   const Split swapped = best_split(second, first, sharing, kernels);
   const bool swaps = swapped.cost < straight.cost;
@@ -289,30 +290,30 @@ void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T
   const int64_t columns = round_up(b.own.size, lanes);
   // Gives `body` the worker for a share of the columns, and where its blocks lie in a kept copy.
   const auto with_worker = [&](int64_t group, int64_t u, const auto& body) {
-    const int64_t j = edge_of(b.own.size, lanes, u, split.across);
-    const int64_t n = edge_of(b.own.size, lanes, u + 1, split.across) - j;
+    const int64_t j = part_start(b.own.size, lanes, u, split.across);
+    const int64_t n = part_start(b.own.size, lanes, u + 1, split.across) - j;
     if (n == 0) return;
     Worker<T> worker(a, b, group, j, n, c + group * shape.result_group, kernels);
     body(worker, (group * columns + j) * b.depth.size);
   };
-  const Contraction::Side& w = shape.y;
-  const Kept<T> kept(swaps ? nullptr : of_y, Form::Blocks, y,
-                     {w.own.shape,
-                      w.own.strides,
-                      w.depth.shape,
-                      w.depth.strides,
-                      {w.own.offset, w.depth.offset, w.group, shape.groups, split.across, lanes}},
-                     shape.groups * columns * b.depth.size, [&](T* memory) {
-                       run_tasks(threads, team, shape.groups * split.across, [&](int64_t task) {
-                         with_worker(
-                             task / split.across, task % split.across,
-                             [&](Worker<T>& worker, int64_t at) { worker.pack_all(memory + at); });
-                       });
-                     });
+  const ImplicitGemm::Side& w = shape.y;
+  const PackedCopy<T> kept(
+      swaps ? nullptr : packed_y, PackedFormat::Blocks, y,
+      {w.own.shape,
+       w.own.strides,
+       w.depth.shape,
+       w.depth.strides,
+       {w.own.offset, w.depth.offset, w.group, shape.groups, split.across, lanes}},
+      shape.groups * columns * b.depth.size, [&](T* memory) {
+        run_tasks(threads, team, shape.groups * split.across, [&](int64_t task) {
+          with_worker(task / split.across, task % split.across,
+                      [&](Worker<T>& worker, int64_t at) { worker.pack_all(memory + at); });
+        });
+      });
   run_tasks(threads, team, shape.groups * split.across * split.down, [&](int64_t task) {
     const int64_t v = task / split.across % split.down;
-    const int64_t i = edge_of(a.own.size, kTileRows, v, split.down);
-    const int64_t m = edge_of(a.own.size, kTileRows, v + 1, split.down) - i;
+    const int64_t i = part_start(a.own.size, kTileRows, v, split.down);
+    const int64_t m = part_start(a.own.size, kTileRows, v + 1, split.down) - i;
     if (m == 0) return;
     with_worker(task / (split.across * split.down), task % split.across,
                 [&](Worker<T>& worker, int64_t at) {
@@ -321,9 +322,11 @@ void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T
   });
 }
 
-template void contract(const Contraction&, const float*, const float*, const float*, float*,
-                       const BlockKernels<IndexedTiles>&, const Threads&, runtime::Derivatives*);
-template void contract(const Contraction&, const double*, const double*, const double*, double*,
-                       const BlockKernels<IndexedTiles>&, const Threads&, runtime::Derivatives*);
+template void contract(const ImplicitGemm&, const float*, const float*, const float*, float*,
+                       const BlockKernels<IndexedTileKernels>&, const Threads&,
+                       runtime::PackedWeights*);
+template void contract(const ImplicitGemm&, const double*, const double*, const double*, double*,
+                       const BlockKernels<IndexedTileKernels>&, const Threads&,
+                       runtime::PackedWeights*);
 
 }  // namespace tarry::cpu

@@ -8,7 +8,7 @@
 
 namespace tarry::cpu {
 
-class Streams : public RoutineKernels {
+class GemvKernels : public RoutineKernels {
  public:
   struct Call {
     const void* matrix;
@@ -24,7 +24,7 @@ class Streams : public RoutineKernels {
 
   void emit(RoutineEmitter& e);
   // With more vectors than this, tiles are quicker.
-  static int64_t most_vectors(int64_t lanes) { return std::max<int64_t>(lanes / 2, 2); }
+  static int64_t max_vectors(int64_t lanes) { return std::max<int64_t>(lanes / 2, 2); }
 
   // y[v, i] = x[v] . matrix[i]
   void (*dots)(const Call*) = nullptr;

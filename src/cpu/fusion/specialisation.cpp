@@ -1,4 +1,4 @@
-#include "cpu/fusion/shortcut.h"
+#include "cpu/fusion/specialisation.h"
 
 #include <algorithm>
 #include <bit>
@@ -14,24 +14,24 @@ constexpr size_t kMinSavings = 3;
 using Words = std::span<const runtime::Word>;
 
 // LLVM then turns the products into sums, for which some processors have units of their own.
-void fix_ones(Shortcut& shortcut, const Launch& launch, Words words) {
+void fix_ones(Specialisation& specialisation, const Launch& launch, Words words) {
   constexpr auto kOne = std::bit_cast<int64_t>(1.0);
-  for (Instruction& instruction : shortcut.kernel.body) {
+  for (Instruction& instruction : specialisation.kernel.body) {
     const auto scalar =
         std::ranges::find(launch.scalars, instruction.argument, &Launch::Scalar::argument);
     if (scalar == launch.scalars.end() || instruction.dtype != ir::DType::F64 ||
         words[scalar->word] != kOne)
       continue;
-    shortcut.conditions.values.emplace_back(instruction.argument, kOne);
+    specialisation.guards.values.emplace_back(instruction.argument, kOne);
     instruction = {.prim = ir::Prim::Constant, .dtype = ir::DType::F64, .constant = kOne};
   }
 }
 
-void merge_loads(Shortcut& shortcut, const Launch& launch, Words words) {
+void merge_loads(Specialisation& specialisation, const Launch& launch, Words words) {
   std::vector<Instruction> body;
-  std::vector<int> image;
+  std::vector<int> new_id;
   std::map<std::tuple<ir::ValueId, int, int64_t>, int> loads;  // by value, pattern and offset
-  for (Instruction instruction : shortcut.kernel.body) {
+  for (Instruction instruction : specialisation.kernel.body) {
     if (instruction.kind == Term::Load) {
       const Launch::Pointer& p =
           *std::ranges::find(launch.pointers, instruction.argument, &Launch::Pointer::argument);
@@ -39,35 +39,37 @@ void merge_loads(Shortcut& shortcut, const Launch& launch, Words words) {
       const auto [first, added] = loads.try_emplace(
           {p.value, instruction.pattern, launch.arguments[p.argument] + shift}, body.size());
       if (!added) {
-        shortcut.conditions.equal.emplace_back(body[first->second].argument, p.argument);
-        image.push_back(first->second);
+        specialisation.guards.equal.emplace_back(body[first->second].argument, p.argument);
+        new_id.push_back(first->second);
         continue;
       }
     }
-    for (int& operand : instruction.operands) operand = operand < 0 ? operand : image[operand];
-    image.push_back(static_cast<int>(body.size()));
+    for (int& operand : instruction.operands) operand = operand < 0 ? operand : new_id[operand];
+    new_id.push_back(static_cast<int>(body.size()));
     body.push_back(instruction);
   }
-  shortcut.kernel.body = std::move(body);
-  for (Kernel::Store& store : shortcut.kernel.stores) store.instruction = image[store.instruction];
+  specialisation.kernel.body = std::move(body);
+  for (Kernel::Store& store : specialisation.kernel.stores)
+    store.instruction = new_id[store.instruction];
 }
 
 }  // namespace
 
-bool Shortcut::Conditions::hold(std::span<const int64_t> arguments) const {
+bool Specialisation::Guards::hold(std::span<const int64_t> arguments) const {
   return std::ranges::all_of(equal,
                              [&](auto p) { return arguments[p.first] == arguments[p.second]; }) &&
          std::ranges::all_of(values, [&](auto p) { return arguments[p.first] == p.second; });
 }
 
-std::optional<Shortcut> Shortcut::find(const Kernel& kernel, const Launch& launch, Words words) {
+std::optional<Specialisation> Specialisation::find(const Kernel& kernel, const Launch& launch,
+                                                   Words words) {
   if (launch.work < kLongLoop) return std::nullopt;
-  Shortcut shortcut{kernel};
-  fix_ones(shortcut, launch, words);
-  merge_loads(shortcut, launch, words);
-  const size_t savings = shortcut.conditions.equal.size() + shortcut.conditions.values.size();
+  Specialisation specialisation{kernel};
+  fix_ones(specialisation, launch, words);
+  merge_loads(specialisation, launch, words);
+  const size_t savings = specialisation.guards.equal.size() + specialisation.guards.values.size();
   if (savings < kMinSavings) return std::nullopt;
-  return shortcut;
+  return specialisation;
 }
 
 }  // namespace tarry::cpu

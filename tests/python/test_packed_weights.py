@@ -29,7 +29,7 @@ def settled(function, *arguments):
     return results[-1]
 
 
-def check_kept(function, *arguments):
+def check_packed(function, *arguments):
     before = copies_made()
     got = settled(function, *(x.to("xla") for x in arguments))
     want = function(*arguments)
@@ -43,14 +43,14 @@ def check_kept(function, *arguments):
 )
 def test_linear_layers(m, k, n, dtype):
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(m, k), (n, k), (n,)])
-    assert check_kept(F.linear, x, weight, bias) == 1
+    assert check_packed(F.linear, x, weight, bias) == 1
 
 
-def test_parts_of_one_tensor_are_kept_apart():
+def test_parts_of_one_tensor_are_packed_apart():
     def products(x, both):
         return x @ both[0] + x @ both[1] + x @ both[1].t()
 
-    assert check_kept(products, torch.randn(70, 150), torch.randn(2, 150, 150)) == 3
+    assert check_packed(products, torch.randn(70, 150), torch.randn(2, 150, 150)) == 3
 
 
 def test_one_copy_serves_every_length():
@@ -76,7 +76,7 @@ def test_random_convolutions():
         )
         x = torch.randn(r.randint(1, 2), inputs * groups, r.choice([7, 30]), r.choice([9, 31]))
         weight, bias = torch.randn(*sides, size, size), torch.randn(outputs * groups)
-        made += check_kept(convolve, x, weight, bias) > 0
+        made += check_packed(convolve, x, weight, bias) > 0
     assert made >= 12
 
 
@@ -116,7 +116,7 @@ def test_a_compiled_call_sees_what_numpy_wrote():
     torch.testing.assert_close(linear(x, weight), F.linear(x, weight), rtol=1e-4, atol=1e-3)
 
 
-def test_training_keeps_nothing():
+def test_training_packs_nothing():
     model = torch.nn.Linear(200, 200).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     x, before = torch.randn(30, 200).to("xla"), copies_made()

@@ -1,4 +1,4 @@
-#include "cpu/passes/halves.h"
+#include "cpu/passes/half_precision.h"
 
 #include "cpu/ops/matmul/matmul.h"
 #include "cpu/passes/rewrite.h"
@@ -33,7 +33,7 @@ ir::Graph widen_products(ir::Graph graph, const Target& target) {
   return rewrite(graph, applies, [&](const ir::Node& node, const std::vector<Expr>& x) {
     const ir::Type& type = graph.type(node.result);
     const Expr a = x[0].widen();
-    const bool streams = streams_matmul(layout_of(a), layout_of(x[1]), target);
+    const bool streams = uses_gemv(layout_of(a), layout_of(x[1]), target);
     if (!streams && type.dtype == ir::DType::BF16 && target.multiplies_bfloat16)
       return std::vector<Expr>();
     const Expr product = matmul(a, streams ? x[1] : widened(x[1]));

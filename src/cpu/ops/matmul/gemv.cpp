@@ -1,4 +1,4 @@
-#include "cpu/ops/matmul/streams.h"
+#include "cpu/ops/matmul/gemv.h"
 
 #include <cstddef>
 
@@ -7,7 +7,7 @@
 namespace tarry::cpu {
 namespace {
 
-using Call = Streams::Call;
+using Call = GemvKernels::Call;
 
 constexpr int kRuns = 4;
 
@@ -80,7 +80,7 @@ class StreamEmitter {
 
 }  // namespace
 
-void Streams::emit(RoutineEmitter& e) {
+void GemvKernels::emit(RoutineEmitter& e) {
   e.define("dots", dots, [&] { StreamEmitter(e).dots(); });
   e.define("combine", combine, [&] { StreamEmitter(e).combine(); });
 }

@@ -1,4 +1,4 @@
-#include "cpu/waves.h"
+#include "cpu/wavefront.h"
 
 #include <gtest/gtest.h>
 
@@ -58,29 +58,29 @@ std::vector<Smear> random_smears(std::mt19937& random) {
 }
 
 // `make sanitize` runs this under TSan.
-TEST(ExecutorWaves, RandomSweepsGiveWhatTheyDoOneByOne) {
+TEST(ExecutorWavefronts, RandomSweepsGiveWhatTheyDoOneByOne) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::atomic<int> bands = 0;
   for (int trial = 0; trial < 60; ++trial) {
     std::vector<uint64_t> want(3 * kLength);
     std::iota(want.begin(), want.end(), 0);
     std::vector<uint64_t> got = want;
-    std::vector<Sweep> sweeps;
+    std::vector<RowLoop> loops;
     for (const Smear& s : random_smears(random)) {
       s.run(want, 0, s.rows);
       const int64_t stride = s.width * kBytes;
-      sweeps.push_back({s.rows,
-                        s.unit,
-                        {{s.from * kBytes, stride + s.reach * kBytes, stride, false},
-                         {s.to * kBytes, stride, stride, true}},
-                        [&, s](int64_t start, int64_t end) {
-                          EXPECT_EQ(start % s.unit, 0);
-                          s.run(got, start, end);
-                          ++bands;
-                        },
-                        [&, s] { s.run(got, 0, s.rows); }});
+      loops.push_back({s.rows,
+                       s.unit,
+                       {{s.from * kBytes, stride + s.reach * kBytes, stride, false},
+                        {s.to * kBytes, stride, stride, true}},
+                       [&, s](int64_t start, int64_t end) {
+                         EXPECT_EQ(start % s.unit, 0);
+                         s.run(got, start, end);
+                         ++bands;
+                       },
+                       [&, s] { s.run(got, 0, s.rows); }});
     }
-    run_in_waves(Team(1 + trial % 4), sweeps);
+    run_wavefronts(Team(1 + trial % 4), loops);
     ASSERT_EQ(got, want) << "in trial " << trial;
   }
   EXPECT_GT(bands, 1000);

@@ -7,11 +7,11 @@
 
 namespace tarry::cpu {
 
-class Runs {
+class ByteRanges {
  public:
-  Runs() = default;
+  ByteRanges() = default;
   // `region` is in elements of `size` bytes.
-  Runs(const ir::Strided& region, int size);
+  ByteRanges(const ir::Strided& region, int size);
 
   int64_t length() const { return length_; }
   int64_t count() const { return count_; }

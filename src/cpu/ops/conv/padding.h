@@ -11,7 +11,7 @@ struct Array {
   T* data;
   ir::Strided layout;
   runtime::BufferRef owner;
-  runtime::Derivatives* derivatives = nullptr;  // of weights that may be kept
+  runtime::PackedWeights* packed_weights = nullptr;  // of weights that may be kept
 
   Array<const T> read() const { return {data, layout, owner}; }
 };
@@ -49,13 +49,13 @@ Array<T> by_members(Array<T> x, size_t rank) {
 // A canvas with its channels last has them in whole vectors. No canvas has a stride that would put
 // neighbours in the same sets of the cache.
 template <class T>
-struct Canvases {
+struct Padder {
   Array<T> blank(const ir::Dims& shape, bool channels_last) const;
   // With zeros around it. May be `x` itself.
   Array<const T> padded(const Array<const T>& x, const ir::Dims& low, const ir::Dims& high,
                         bool channels_last) const;
   // A canvas of this shape with its channels last, on which to make `result`. May be that itself.
-  Array<T> stage_for(const Array<T>& result, const ir::Dims& shape) const;
+  Array<T> output_for(const Array<T>& result, const ir::Dims& shape) const;
   // Copies as much as `to` holds, unless it is the stage.
   void deliver(const Array<T>& from, const Array<T>& to) const;
 

@@ -3,11 +3,11 @@
 // strides of groups are not read.
 #pragma once
 
-#include "cpu/ops/conv/contraction.h"
+#include "cpu/ops/conv/implicit_gemm.h"
 
 namespace tarry::cpu {
 
-class Lanewise : public RoutineKernels {
+class DepthwiseKernels : public RoutineKernels {
  public:
   // As many as the taps of the commonest kernel, which are the rows of its gradient.
   static constexpr int64_t kRows = 9;
@@ -30,7 +30,7 @@ class Lanewise : public RoutineKernels {
   void emit(RoutineEmitter& e);
 
   template <class T>
-  void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
+  void contract(const ImplicitGemm& shape, const T* x, const T* y, const T* bias, T* c,
                 const Threads& threads) const;
 
  private:

@@ -1,4 +1,4 @@
-#include "cpu/ops/conv/lanewise.h"
+#include "cpu/ops/conv/depthwise.h"
 
 #include <cstddef>
 
@@ -7,13 +7,14 @@
 namespace tarry::cpu {
 namespace {
 
-using Call = Lanewise::Call;
+using Call = DepthwiseKernels::Call;
 
 constexpr int64_t kDepth = 128;
 
 void emit_tile(RoutineEmitter& e) {
   const auto entry = [&](size_t table, const Reg& i) { return e.entry(e.pointer(table), i); };
-  const std::vector<Reg> numbers = e.clamped(Lanewise::kRows, e.number(offsetof(Call, count)));
+  const std::vector<Reg> numbers =
+      e.clamped(DepthwiseKernels::kRows, e.number(offsetof(Call, count)));
   const Reg bias = e.pointer(offsetof(Call, bias));
   const Reg adds = e.compare("icmp eq", bias, {"null", "ptr"});
   e.loop(integer(0), e.number(offsetof(Call, groups)), e.lanes, [&](const Reg& group) {
@@ -21,7 +22,7 @@ void emit_tile(RoutineEmitter& e) {
     std::vector<Reg> rows;
     for (const Reg& i : numbers)
       rows.push_back(e.at(start(offsetof(Call, x)), entry(offsetof(Call, rows), i)));
-    const std::vector<Writer::Variable> sums = e.zeros(Lanewise::kRows);
+    const std::vector<Writer::Variable> sums = e.zeros(DepthwiseKernels::kRows);
     e.loop(integer(0), e.number(offsetof(Call, depth)), 1, [&](const Reg& k) {
       const Reg right = e.vector(e.at(start(offsetof(Call, y)), entry(offsetof(Call, y_steps), k)));
       const Reg step = entry(offsetof(Call, x_steps), k);
@@ -41,22 +42,22 @@ void emit_tile(RoutineEmitter& e) {
 
 }  // namespace
 
-void Lanewise::emit(RoutineEmitter& e) {
+void DepthwiseKernels::emit(RoutineEmitter& e) {
   e.define("lanewise", tile_, [&] { emit_tile(e); });
 }
 
 template <class T>
-void Lanewise::contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
-                        const Threads& threads) const {
-  const Index rows(shape.x.own);
-  const Index results(shape.x.result);
-  const Index x_steps(shape.x.depth);
-  const Index y_steps(shape.y.depth);
-  const Index columns(shape.y.own);
+void DepthwiseKernels::contract(const ImplicitGemm& shape, const T* x, const T* y, const T* bias,
+                                T* c, const Threads& threads) const {
+  const Offsets rows(shape.x.own);
+  const Offsets results(shape.x.result);
+  const Offsets x_steps(shape.x.depth);
+  const Offsets y_steps(shape.y.depth);
+  const Offsets columns(shape.y.own);
   std::vector<int64_t> y_columns(columns.size);
   std::vector<int64_t> c_columns(columns.size);
   columns.list(0, columns.size, y_columns.data());
-  Index(shape.y.result).list(0, columns.size, c_columns.data());
+  Offsets(shape.y.result).list(0, columns.size, c_columns.data());
   const int64_t vectors = ceil_div(shape.groups, lanes);
   std::vector<T> biases(columns.size * vectors * lanes);
   for (int64_t j = 0; j < columns.size && bias != nullptr; ++j) {
@@ -107,9 +108,9 @@ void Lanewise::contract(const Contraction& shape, const T* x, const T* y, const 
   });
 }
 
-template void Lanewise::contract(const Contraction&, const float*, const float*, const float*,
-                                 float*, const Threads&) const;
-template void Lanewise::contract(const Contraction&, const double*, const double*, const double*,
-                                 double*, const Threads&) const;
+template void DepthwiseKernels::contract(const ImplicitGemm&, const float*, const float*,
+                                         const float*, float*, const Threads&) const;
+template void DepthwiseKernels::contract(const ImplicitGemm&, const double*, const double*,
+                                         const double*, double*, const Threads&) const;
 
 }  // namespace tarry::cpu

@@ -1,4 +1,4 @@
-#include "cpu/ops/conv/canvas.h"
+#include "cpu/ops/conv/padding.h"
 
 #include <cstring>
 
@@ -19,12 +19,12 @@ Dims order_of(const Dims& shape, bool channels_last) {
 }  // namespace
 
 template <class T>
-Array<T> Canvases<T>::blank(const Dims& shape, bool channels_last) const {
+Array<T> Padder<T>::blank(const Dims& shape, bool channels_last) const {
   const Dims order = order_of(shape, channels_last);
   Dims strides(shape.size());
   int64_t size = 1;
   for (size_t i = order.size(); i-- > 0;) {
-    if (size * sizeof(T) % kAliasingBytes == 0) size = spread<T>(size);
+    if (size * sizeof(T) % kAliasingBytes == 0) size = conflict_free_stride<T>(size);
     strides[order[i]] = size;
     size *= round_up(shape[order[i]], channels_last && order[i] == 1 ? transposer.lanes : 1);
   }
@@ -34,8 +34,8 @@ Array<T> Canvases<T>::blank(const Dims& shape, bool channels_last) const {
 }
 
 template <class T>
-Array<const T> Canvases<T>::padded(const Array<const T>& x, const Dims& low, const Dims& high,
-                                   bool channels_last) const {
+Array<const T> Padder<T>::padded(const Array<const T>& x, const Dims& low, const Dims& high,
+                                 bool channels_last) const {
   const ir::Strided& from = x.layout;
   Dims shape = from.shape;
   Dims before(shape.size());
@@ -77,14 +77,14 @@ Array<const T> Canvases<T>::padded(const Array<const T>& x, const Dims& low, con
 }
 
 template <class T>
-Array<T> Canvases<T>::stage_for(const Array<T>& result, const Dims& shape) const {
+Array<T> Padder<T>::output_for(const Array<T>& result, const Dims& shape) const {
   const bool suits = result.layout.shape == shape && result.layout.strides[1] == 1 &&
                      shape[1] % transposer.lanes == 0;
   return suits ? result : blank(shape, true);
 }
 
 template <class T>
-void Canvases<T>::deliver(const Array<T>& from, const Array<T>& to) const {
+void Padder<T>::deliver(const Array<T>& from, const Array<T>& to) const {
   if (from.data == to.data) return;
   const Dims& shape = to.layout.shape;
   const int dim = to.layout.strides[1] == 1 ? 2 : 1;
@@ -112,7 +112,7 @@ void Canvases<T>::deliver(const Array<T>& from, const Array<T>& to) const {
              });
 }
 
-template struct Canvases<float>;
-template struct Canvases<double>;
+template struct Padder<float>;
+template struct Padder<double>;
 
 }  // namespace tarry::cpu

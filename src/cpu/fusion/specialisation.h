@@ -13,9 +13,9 @@
 
 namespace tarry::cpu {
 
-struct Shortcut {
+struct Specialisation {
   // What it assumes of a launch's arguments.
-  struct Conditions {
+  struct Guards {
     std::vector<std::pair<int, int>> equal;
     std::vector<std::pair<int, int64_t>> values;
 
@@ -23,11 +23,11 @@ struct Shortcut {
   };
 
   // Suits a kernel to `words`, if that saves enough to be worth compiling.
-  static std::optional<Shortcut> find(const Kernel& kernel, const Launch& launch,
-                                      std::span<const runtime::Word> words);
+  static std::optional<Specialisation> find(const Kernel& kernel, const Launch& launch,
+                                            std::span<const runtime::Word> words);
 
   Kernel kernel;  // takes the same arguments
-  Conditions conditions;
+  Guards guards;
 };
 
 }  // namespace tarry::cpu

@@ -9,12 +9,12 @@
 namespace tarry::cpu {
 
 // The positions of some dimensions, in order. Here a stride may be negative.
-using Walk = ir::Strided;
+using Axes = ir::Strided;
 
 // A walk in as few dimensions as it takes.
-class Index {
+class Offsets {
  public:
-  explicit Index(const Walk& walk) : walk_(ir::coalesce(walk)), size(ir::product(walk.shape)) {
+  explicit Offsets(const Axes& walk) : walk_(ir::coalesce(walk)), size(ir::product(walk.shape)) {
     if (walk_.shape.empty()) walk_ = {{1}, {1}, walk.offset};
     step = walk_.strides.back();
   }
@@ -38,7 +38,7 @@ class Index {
   }
 
  private:
-  Walk walk_;
+  Axes walk_;
 
  public:
   int64_t size;
@@ -46,11 +46,11 @@ class Index {
 };
 
 // c[i, j] = the sum over k of x[i, k] * y[j, k], for each group.
-struct Contraction {
+struct ImplicitGemm {
   struct Side {
-    Walk own;     // i in x, or j in y
-    Walk depth;   // k
-    Walk result;  // the same index in c
+    Axes own;     // i in x, or j in y
+    Axes depth;   // k
+    Axes result;  // the same index in c
     int64_t group = 0;
   };
 
@@ -60,10 +60,10 @@ struct Contraction {
   int64_t result_group = 0;
 };
 
-// `bias`, if any, has an element for each j of each group. `of_y` may be null.
+// `bias`, if any, has an element for each j of each group. `packed_y` may be null.
 template <class T>
-void contract(const Contraction& shape, const T* x, const T* y, const T* bias, T* c,
-              const BlockKernels<IndexedTiles>& kernels, const Threads& threads,
-              runtime::Derivatives* of_y);
+void contract(const ImplicitGemm& shape, const T* x, const T* y, const T* bias, T* c,
+              const BlockKernels<IndexedTileKernels>& kernels, const Threads& threads,
+              runtime::PackedWeights* packed_y);
 
 }  // namespace tarry::cpu

@@ -1,0 +1,117 @@
+"""A step that runs out of memory, at any point, leaves every tensor that existed a value.
+
+The test runs this file in a child process, which lowers its own limit on address space.
+"""
+
+import copy
+import resource
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ON_XLA, run_python
+from torch import nn
+
+import tarry
+
+MEGABYTES_LEFT = (2, 12, 24, 36, 48, 64, 80, 110, 150, 600)
+
+
+@contextmanager
+def memory_left(megabytes):
+    tarry.sync(wait=True)
+    torch.accelerator.empty_cache()
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (megabytes << 20), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def succeeds(step, megabytes):
+    try:
+        with memory_left(megabytes):
+            step()
+            tarry.sync(wait=True)
+    except (RuntimeError, MemoryError):
+        return False
+    return True
+
+
+def warm_up(step):
+    for _ in range(3):
+        step()
+        tarry.sync(wait=True)
+
+
+def training_keeps_its_state():
+    """Batch norm updates its statistics long before the step's last allocation."""
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 64, 1), nn.BatchNorm2d(64)
+    ).to("xla")
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.0)
+    x = torch.randn(4, 3, 192, 192)
+
+    def step():
+        optimizer.zero_grad()
+        model(x.to("xla")).square().mean().backward()
+        optimizer.step()
+
+    def state():
+        return {name: value.cpu() for name, value in model.state_dict().items()}
+
+    warm_up(step)
+    means = copy.deepcopy(model[0]).cpu()(x).mean((0, 2, 3))
+    for megabytes in MEGABYTES_LEFT:
+        before = state()
+        yield succeeds(step, megabytes)
+        after = state()
+        moments = [value for each in optimizer.state.values() for value in each.values()]
+        assert all(value.cpu().isfinite().all() for value in [*after.values(), *moments])
+        assert torch.equal(after["2.weight"], before["2.weight"])
+        old, new = before["1.running_mean"], after["1.running_mean"]
+        assert torch.equal(new, old) or torch.allclose(new, old.lerp(means, 0.1), atol=1e-5)
+
+
+def a_large_update_is_whole_or_not_made(later):
+    total = torch.zeros(1, 4, 512, 512).to("xla")
+    results = []
+
+    def step():
+        total.add_(1)
+        results[:] = [later(total).sum()]
+
+    warm_up(step)
+    for megabytes in MEGABYTES_LEFT:
+        before = total.cpu().unique().item()
+        finished = succeeds(step, megabytes)
+        assert total.cpu().unique().item() in ([before + 1] if finished else [before, before + 1])
+        yield finished
+
+
+def main():
+    weights = torch.randn(64, 4, 1, 1).to("xla")
+    for outcomes in (
+        training_keeps_its_state(),
+        a_large_update_is_whole_or_not_made(lambda x: F.conv2d(x, weights)),
+        a_large_update_is_whole_or_not_made(
+            lambda x: F.max_pool2d(x.expand(6, -1, -1, -1), 2, 1, 0, 2)
+        ),
+    ):
+        print(*map(int, outcomes))
+
+
+@pytest.mark.skipif(ON_XLA, reason="a plugin has an allocator of its own")
+def test_no_tensor_is_lost_at_any_limit():
+    run = run_python(__file__, TARRY_JIT="always", MALLOC_ARENA_MAX="1")
+    assert run.returncode == 0, run.stderr
+    lines = [line.split() for line in run.stdout.splitlines()]
+    assert [(line[0], line[-1]) for line in lines] == [("0", "1")] * 3, lines
+
+
+if __name__ == "__main__":
+    main()
