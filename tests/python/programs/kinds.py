@@ -1,0 +1,46 @@
+"""The kinds of program, and how often each is drawn."""
+
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+from programs.attention import Attention
+from programs.captures import Compiled, Exported
+from programs.convolutions import Convolutions, Networks
+from programs.grids import Grids
+from programs.products import Products
+from programs.steps import Steps
+from programs.threads import threads
+
+EVERY_MODE = ("auto", "always", "never")
+
+
+class Kind(NamedTuple):
+    writer: Callable
+    # In a hundred programs. Kinds that need Dynamo, many new kernels or much memory are rare.
+    share: float
+    # The values of TARRY_JIT that it runs under, unless others are asked for.
+    modes: tuple = ("always",)
+
+
+KINDS = {
+    "steps": Kind(Steps, 10, EVERY_MODE),
+    "products": Kind(Products, 32),
+    "convolutions": Kind(Convolutions, 34, ("auto", "always")),
+    "attention": Kind(Attention, 12),
+    "networks": Kind(Networks, 2),
+    "grids": Kind(Grids, 3),
+    "threads": Kind(threads, 5, ("auto", "always")),
+    "compile": Kind(Compiled, 1),
+    "export": Kind(Exported, 1),
+}
+
+
+def kind_of(seed):
+    shares = [kind.share for kind in KINDS.values()]
+    return random.Random(seed).choices(list(KINDS), shares)[0]
+
+
+def generate(kind, seed):
+    """Return a program's lines, and its reads in eager if writing it has found them."""
+    return KINDS[kind].writer(random.Random(f"{kind} {seed}")).finish()
