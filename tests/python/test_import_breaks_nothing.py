@@ -48,6 +48,30 @@ def test_optimizers_need_no_hash_and_are_told_apart_when_equal(device):
     assert_same(weights, [torch.zeros(2)] * 2)
 
 
+@pytest.mark.patches("tensor_betas")
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Adamax", "NAdam", "RAdam"])
+def test_optimizers_take_tensors_for_betas(name):
+    def program(device):
+        weight = X.clone().to(device).requires_grad_()
+        betas = torch.tensor(0.8), torch.tensor(0.9)
+        optimizer = getattr(torch.optim, name)([weight], 0.1, betas)
+        weight.square().sum().backward()
+        optimizer.step()
+        return weight
+
+    assert_same(program("xla"), program("cpu"))
+
+
+@pytest.mark.patches("loader_pins_what_it_can")
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_a_loader_that_pins_takes_any_batch():
+    quantized = torch.quantize_per_tensor(X, 0.1, 0, torch.qint8)
+    batch = [X, X[:1].expand(4, 3), quantized, X.to("xla")]
+    (got,) = torch.utils.data.DataLoader([batch], batch_size=None, pin_memory=True)
+    assert got[0].is_pinned()
+    assert all(torch.equal(a, b) for a, b in zip(got, batch, strict=True))
+
+
 @pytest.mark.patches("averaging_as_on_cpu")
 @pytest.mark.parametrize("use_buffers", [False, True])
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Makes the device PyTorch's accelerator, and mends where PyTorch takes that for a GPU."""
 
 import inspect
+import sys
 import types
 from typing import Any
 
@@ -44,6 +45,31 @@ def data_parallel_only_wraps(original: Any) -> Any:
 def averaging_as_on_cpu(original: Any) -> list[str]:
     """The code for GPUs fails on integer buffers, and reads the count of models at every update."""
     return [kind for kind in original() if kind != "xla"]
+
+
+def _steps_with_tensor_betas(name: str) -> Patch:
+    @patch(f"torch.optim.{name}", f"_multi_tensor_{name}", keywords=["beta1", "beta2"])
+    def tensor_betas(original: Any, params: list[Tensor], *args: Any, **settings: Any) -> Any:
+        """On an accelerator the default step is the one for lists, which needs Python numbers."""
+        has_tensor = any(isinstance(settings.get(beta), Tensor) for beta in ("beta1", "beta2"))
+        if has_tensor and any(map(is_on_device, params)):
+            original = getattr(sys.modules[f"torch.optim.{name}"], f"_single_tensor_{name}")
+        return original(params, *args, **settings)
+
+    return tensor_betas
+
+
+def _can_be_pinned(tensor: Tensor) -> bool:
+    is_expanded = tensor.layout == torch.strided and not tensor.is_nested and 0 in tensor.stride()
+    return not (is_on_device(tensor) or tensor.is_quantized or is_expanded)
+
+
+@patch("torch.utils.data._utils.pin_memory", "pin_memory")
+def loader_pins_what_it_can(original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """Without an accelerator ``DataLoader(pin_memory=True)`` pins nothing, and takes any batch."""
+    if isinstance(data, Tensor) and not _can_be_pinned(data):
+        return data
+    return original(data, *args, **kwargs)
 
 
 @rewrite("torch.nn.attention.flex_attention", "create_mask", "create_block_mask")
@@ -107,6 +133,8 @@ def encoder_keeps_padding(
 PATCHES: tuple[Patch, ...] = (
     data_parallel_only_wraps,
     averaging_as_on_cpu,
+    *map(_steps_with_tensor_betas, ("adam", "adamax", "nadam", "radam")),
+    loader_pins_what_it_can,
     masks_stay_where_they_were,
     encoder_keeps_padding,
 )
