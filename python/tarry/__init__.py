@@ -1,7 +1,7 @@
 """A lazy-tensor compiler for PyTorch. Importing it makes the device ``"xla"`` available."""
 
 from _tarry.version import VERSION
-from tarry import _install, metrics
+from tarry import _install, _moved, metrics
 from tarry._debug.dumps import dump
 from tarry._debug.explain import explain
 from tarry._device.closures import add_step_closure
@@ -31,3 +31,4 @@ __all__ = [
 ]
 
 _install.install()
+_moved.keep_old_names()

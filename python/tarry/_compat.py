@@ -76,7 +76,7 @@ Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class SteppingLoader(DeviceLoader):
-    """Ends a step every few batches, if `ends_step()` says so, and has its source's attributes."""
+    """Ends a step every few batches, and has its source's attributes."""
 
     def __init__(
         self,
@@ -84,10 +84,9 @@ class SteppingLoader(DeviceLoader):
         device: torch.device | str,
         prefetch: int,
         batches_per_step: int,
-        ends_step: Callable[[], bool],
     ) -> None:
         super().__init__(loader, device, prefetch)
-        self._batches_per_step, self._ends_step = batches_per_step, ends_step
+        self._batches_per_step = batches_per_step
 
     def __getattr__(self, name: str) -> Any:
         # Accelerate looks for `dataset` and the like here when it saves its state.
@@ -98,8 +97,12 @@ class SteppingLoader(DeviceLoader):
     def stop_prefetching(self) -> None:
         self._close()
 
+    def step_is_open(self) -> bool:
+        """Asked where a step would end. A subclass may know that something else has ended it."""
+        return True
+
     def _end_step(self) -> None:
-        if self._ends_step():
+        if self.step_is_open():
             super()._end_step()
 
 

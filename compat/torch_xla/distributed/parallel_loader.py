@@ -31,13 +31,6 @@ class PerDeviceLoader:
         return len(self._source)
 
 
-def _step_is_open() -> bool:
-    """A `StepTrace` may have ended it."""
-    was_marked = profiler.get_tracer_marked_step()
-    profiler.set_tracer_marked_step(False)
-    return not was_marked
-
-
 class MpDeviceLoader(SteppingLoader):
     """Of the options, only `batches_per_execution` and `device_prefetch_size` have an effect."""
 
@@ -56,12 +49,17 @@ class MpDeviceLoader(SteppingLoader):
             raise ValueError(
                 f"batches_per_execution is {batches_per_execution!r}, but must be at least 1"
             )
-        super().__init__(loader, device, device_prefetch_size, batches_per_execution, _step_is_open)
+        super().__init__(loader, device, device_prefetch_size, batches_per_execution)
         # Transformers writes a sharding here.
         self._parallel_loader_kwargs = {"input_sharding": input_sharding}
 
     def __iter__(self) -> Iterator[Any]:
         return PerDeviceLoader(super().__iter__(), self)
+
+    def step_is_open(self) -> bool:
+        was_marked = profiler.get_tracer_marked_step()
+        profiler.set_tracer_marked_step(False)
+        return not was_marked
 
 
 class _Share:
