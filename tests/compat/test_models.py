@@ -34,6 +34,7 @@ def state_of(model):
     return [p.grad for p in model.parameters()], list(model.buffers())
 
 
+@pytest.mark.patches("openxla")
 @pytest.mark.parametrize("backend", ["openxla", "openxla_eval"])
 def test_torch_compile(backend):
     torch._dynamo.reset()
@@ -92,6 +93,7 @@ def test_an_extracted_module_sees_new_weights():
 
 
 @pytest.mark.parametrize("on_library", [False, True])
+@pytest.mark.patches("kernels_for_xla")
 def test_a_kernel_for_the_xla_key_is_the_devices(on_library):
     name = f"pick{int(on_library)}"
     library = torch.library.Library("compat_tests", "FRAGMENT")

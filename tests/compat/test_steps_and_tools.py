@@ -24,6 +24,7 @@ def ones(*shape):
     return torch.ones(shape).to("xla")
 
 
+@pytest.mark.patches("is_xla")
 def test_one_device_and_one_replica():
     device = torch_xla.device()
     assert device == xm.xla_device() == torch.device("xla:0") and torch_xla.devices() == [device]
@@ -250,3 +251,11 @@ def test_reports_name_the_users_line_and_not_ours():
         xm.mesh_reduce("tag", ones(2) * 2, sum)
         xm._maybe_convert_to_cpu(ones(2) * 3)
     assert "test_steps_and_tools.py" in str(report) and "_transfers.py" not in str(report)
+
+
+@pytest.mark.parametrize(
+    "text,is_on", [(" On ", True), ("YES", True), ("1", True), ("off ", False)]
+)
+def test_switches_are_read_as_people_type_them(monkeypatch, text, is_on):
+    monkeypatch.setenv("XLA_USE_SPMD", text)
+    assert xr.is_spmd() is xu.getenv_as("XLA_USE_SPMD", bool) is is_on

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from support import run_python
+
+import tarry
+from _tarry import engine, environment
+from tarry._debug.log import Log
+from tarry._device import plugins
 
 ROOT = Path(__file__).resolve().parents[2]
 SMOKE = "import torch, tarry; assert (torch.ones(9, device='xla') * 2).sum().item() == 18"
@@ -29,6 +35,49 @@ def test_the_jit_mode_comes_from_the_environment(mode, compiles):
     assert run_python("-c", script, TARRY_JIT=mode).stdout == f"{compiles}\n"
 
 
+@pytest.mark.parametrize(
+    "text,is_on",
+    [(text, True) for text in ("1", "True", " YES", "on ", "\tOn\n")]
+    + [(text, False) for text in ("0", "FALSE", "No ", " off", "", " ")],
+)
+def test_switches_are_read_as_people_type_them(monkeypatch, text, is_on):
+    monkeypatch.setenv("TARRY_ASYNC", text)
+    assert environment.flag("TARRY_ASYNC") is is_on
+
+
+@pytest.mark.parametrize(
+    "text,mode", [(" Always ", "always"), ("NEVER", "never"), ("Off", "never"), ("on", "auto")]
+)
+def test_choices_are_read_as_people_type_them(monkeypatch, text, mode):
+    monkeypatch.setenv("TARRY_JIT", text)
+    assert engine.jit_mode().name == mode
+
+
+def test_numbers_and_names_are_read_as_people_type_them(monkeypatch, capsys):
+    monkeypatch.setenv("CPU_NUM_DEVICES", " 2 ")
+    monkeypatch.setenv("PJRT_DEVICE", " gpu ")
+    assert (plugins.cpu_device_count(), plugins.device_type()) == (2, "CUDA")
+    Log("stdout").write("said")
+    assert capsys.readouterr().out == "said"
+    monkeypatch.setenv("TARRY_ASYNC", "maybe")
+    with pytest.raises(ValueError, match="TARRY_ASYNC is 'maybe', but must be one of"):
+        environment.flag("TARRY_ASYNC")
+
+
+def test_public_names_that_version_0_1_0_pickled_still_resolve():
+    places = """
+        _closures.add_step_closure _dumps.dump _explain.explain _export.export _export.load
+        _launch.launch _loader.DeviceLoader _regions.compile _steps.device _steps.eager_mode
+        _steps.sync GraphBreakError GraphLimitError
+    """
+    found = {}
+    for place in places.split():
+        module, name = f"tarry.{place}".rsplit(".", 1)
+        found[name] = pickle.loads(f"c{module}\n{name}\n.".encode())
+    assert found == {name: getattr(tarry, name) for name in found}
+    assert pickle.loads(b"ctarry._device_module\nmanual_seed\n.") is torch.xla.manual_seed
+
+
 def test_exiting_with_work_pending_after_backward_is_clean():
     script = (
         f"{SMOKE}; x = torch.ones(3, device='xla', requires_grad=True); x.exp().sum().backward()"
@@ -47,6 +96,7 @@ def test_a_wheel_from_a_git_url_runs_in_a_new_environment(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("METADATA"))
         assert f"torch=={torch.__version__.split('+')[0]}" in archive.read(name).decode()
+        assert {"_tarry/py.typed", "tarry/_debug/page.css"} <= set(archive.namelist())
     subprocess.run([*pip, "install", wheel], check=True)
     # With no compiler on the path.
     subprocess.run([python, "-c", SMOKE], cwd=tmp_path, env={"TARRY_JIT": "always"}, check=True)

@@ -20,7 +20,8 @@ CPP_LAYERS = """
     python
 """
 PYTHON_LAYERS = """
-    _tarry _tarry/graph/nodes.py _tarry/torch_internals _tarry/jit.py _tarry/graph _tarry/backend.py
+    _tarry _tarry/graph/nodes.py _tarry/torch_internals _tarry/jit.py _tarry/engine.py
+    _tarry/graph _tarry/backend.py
     tarry/_errors.py tarry/metrics.py tarry/_device tarry/_distributed tarry/_debug tarry/_export
     tarry/_integrations tarry
 """

@@ -124,3 +124,28 @@ def test_a_tensor_that_a_batch_has_twice_is_moved_once():
     tokens = torch.arange(3)
     (batch,) = tarry.DeviceLoader([{"input_ids": tokens, "labels": tokens}])
     assert batch["labels"] is batch["input_ids"] and batch["labels"].device.type == "xla"
+
+
+def test_another_threads_sync_does_not_mark_this_threads_steps():
+    weight = torch.zeros(()).to("xla").requires_grad_()
+    optimizer = torch.optim.SGD([weight], lr=1)
+    optimizer.step()
+    (other := threading.Thread(target=tarry.sync)).start()
+    other.join()
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    assert executions() == 1
+
+
+def test_this_threads_sync_does_not_mark_another_threads_steps():
+    def train():
+        weight = torch.zeros(()).to("xla").requires_grad_()
+        weight.grad = torch.ones_like(weight)
+        torch.optim.SGD([weight], lr=1).step()
+        seen.append(executions())
+
+    seen = []
+    tarry.sync()
+    (other := threading.Thread(target=train)).start()
+    other.join()
+    assert seen == [1]

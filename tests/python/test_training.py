@@ -149,6 +149,7 @@ def test_the_demo_reports_both_runs():
 
 
 @pytest.mark.parametrize("odd", ["nothing", "strides", "shared", "steps", "bfloat16"])
+@pytest.mark.patches("fused_adam")
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_adam_is_one_op_only_where_that_is_the_same(kind, odd, jit):
     dtype = torch.bfloat16 if odd == "bfloat16" else torch.float32

@@ -4,6 +4,7 @@ Transformers asks it for kernels when a pretrained model changes mode, and it re
 is not in its list.
 """
 
+import functools
 from typing import Any
 
 from _tarry.imports import when_imported
@@ -11,7 +12,13 @@ from _tarry.imports import when_imported
 
 def _patch(module: Any) -> None:
     if validate := getattr(module, "_validate_device_type", None):
-        module._validate_device_type = lambda kind: None if kind == "xla" else validate(kind)
+
+        @functools.wraps(validate)
+        def admit_the_device(device_type: str) -> None:
+            if device_type != "xla":
+                validate(device_type)
+
+        module._validate_device_type = admit_the_device
 
 
 def allow_the_device() -> None:
