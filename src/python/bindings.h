@@ -21,6 +21,7 @@ void bind_host_functions(py::module_& module);
 void bind_process_group(py::module_& module);
 void bind_replayer(py::module_& module);
 void bind_regions(py::module_& module);
+void bind_recovery(py::module_& module);
 void bind_debugging(py::module_& module);
 
 // Runs `work` without the GIL, and raises what it throws as PyTorch would.

@@ -7,7 +7,7 @@
 #include "aten/device/device.h"
 #include "aten/device/storage.h"
 #include "ir/text.h"
-#include "python/bindings.h"
+#include "python/objects.h"
 #include "trace/debug/describe.h"
 #include "trace/debug/drawing.h"
 #include "trace/debug/listing.h"
@@ -56,21 +56,22 @@ std::string dump_pending(const py::list& tensors, const std::string& format) {
   } catch (const c10::Error& error) {
     throw std::runtime_error(error.what_without_backtrace());
   }
-  const auto print_tape = [&](const trace::Tape& tape, trace::Runner&) {
+  const auto print_tape = [&](const trace::Tape& tape) {
     text = is_for_xla(format) ? for_xla(tape, roots, false, format)
            : format == "llvm" ? kernels(tape, tape.pending_among(storages), false)
                               : print(draw(tape, roots, tracer().frontend()), format);
   };
-  tracer().with_lock(print_tape, storages.empty() ? 0 : storages[0]->device);
+  const int device = storages.empty() ? 0 : storages[0]->device;
+  tracer().runner().with_compiler([&] { tracer().inspect(print_tape, device, storages); });
   return text;
 }
 
 std::string live_stablehlo(int device) {
   std::string text;
-  const auto print_tape = [&](const trace::Tape& tape, trace::Runner&) {
+  const auto print_tape = [&](const trace::Tape& tape) {
     text = for_xla(tape, roots_of(tape, tape.live_results()), true, "stablehlo");
   };
-  tracer().with_lock(print_tape, device);
+  tracer().inspect(print_tape, device);
   return text;
 }
 
@@ -131,8 +132,8 @@ struct Run {
 
 class PythonObserver final : public trace::Observer {
  public:
-  explicit PythonObserver(py::object listener)
-      : listener_(std::move(listener)), wants_times_(listener_.attr("wants_times").cast<bool>()) {}
+  explicit PythonObserver(const py::object& listener)
+      : listener_(hold(listener)), wants_times_(listener.attr("wants_times").cast<bool>()) {}
 
   bool wants_times() const override { return wants_times_; }
 
@@ -141,16 +142,16 @@ class PythonObserver final : public trace::Observer {
     const py::object handle = py::cast(Run{&report});
     const std::unique_ptr<Run, decltype([](Run* run) { run->report = nullptr; })> expiry(
         handle.cast<Run*>());
-    listener_.attr("ran")(handle);
+    py::handle(listener_.get()).attr("ran")(handle);
   }
 
   void met_unlowered(const std::string& op, trace::Site site) override {
     const py::gil_scoped_acquire gil;
-    listener_.attr("met_unlowered")(op, place_of(site));
+    py::handle(listener_.get()).attr("met_unlowered")(op, place_of(site));
   }
 
  private:
-  py::object listener_;
+  std::shared_ptr<PyObject> listener_;
   bool wants_times_;
 };
 
@@ -165,7 +166,9 @@ void bind_debugging(py::module_& module) {
       .value("region_entry", trace::Cause::RegionEntry)
       .value("region_exit", trace::Cause::RegionExit)
       .value("compiled_inputs", trace::Cause::CompiledInputs)
-      .value("compiled_call", trace::Cause::CompiledCall);
+      .value("compiled_call", trace::Cause::CompiledCall)
+      .value("other_thread", trace::Cause::OtherThread)
+      .value("settings", trace::Cause::Settings);
 
   py::class_<Run>(module, "Run")
       .def_property_readonly("cause", [](const Run& r) { return r->trigger.cause; })
@@ -213,9 +216,8 @@ void bind_debugging(py::module_& module) {
   module.def("live_stablehlo", &live_stablehlo);
   module.def("place_of", &place_of);
   module.def("set_observer", [](const py::object& listener) {
-    tracer().with_lock([&](const trace::Tape&, trace::Runner& runner) {
-      runner.observer = listener.is_none() ? nullptr : std::make_shared<PythonObserver>(listener);
-    });
+    tracer().runner().set_observer(listener.is_none() ? nullptr
+                                                      : std::make_shared<PythonObserver>(listener));
   });
 }
 

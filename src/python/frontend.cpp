@@ -6,7 +6,7 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "python/bindings.h"
+#include "python/interruptions.h"
 
 namespace tarry::python {
 namespace {
@@ -49,10 +49,23 @@ class PythonFrontend final : public trace::Frontend {
 
   [[noreturn]] void raise(trace::Refusal refusal, const std::string& message) override {
     const py::gil_scoped_acquire gil;
+    const CollectorPause pause;
     const char* type =
         refusal == trace::Refusal::GraphBreak ? "GraphBreakError" : "GraphLimitError";
     py::set_error(py::module_::import("tarry._errors").attr(type), message.c_str());
     throw py::error_already_set();
+  }
+
+  // One `error_already_set` can be handed back to Python only once.
+  [[noreturn]] void rethrow(const std::exception_ptr& error) override {
+    try {
+      std::rethrow_exception(error);
+    } catch (const py::error_already_set& raised) {
+      const py::gil_scoped_acquire gil;
+      PyErr_Restore(raised.type().inc_ref().ptr(), raised.value().inc_ref().ptr(),
+                    raised.trace().inc_ref().ptr());
+      throw py::error_already_set();
+    }
   }
 
   void warn(trace::Site site, const std::string& message) override {
@@ -73,6 +86,20 @@ class PythonFrontend final : public trace::Frontend {
   void raise_if_interrupted() override {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() < 0) throw py::error_already_set();
+  }
+
+  void without_interruptions(const std::function<void()>& work) override {
+    const bool had_gil = PyGILState_Check() != 0;
+    const py::gil_scoped_acquire gil;
+    Deferral deferral;
+    deferral.begin();
+    try {
+      had_gil ? work() : while_others_run(work);
+    } catch (...) {
+      deferral.end();
+      throw;
+    }
+    deferral.end();
   }
 
   std::function<void()> thread_settings() override {
@@ -113,6 +140,8 @@ class PythonFrontend final : public trace::Frontend {
   void walk(const Visit& visit) {
     if (PyGILState_GetThisThreadState() == nullptr) return;
     const py::gil_scoped_acquire_simple gil;
+    // Asking for a frame allocates, and the caller may hold the tracer's lock.
+    const CollectorPause pause;
     auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (held) {
       auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());

@@ -26,10 +26,6 @@ void bind_metrics(py::module_& module) {
   module.def("clear_metrics", &runtime::clear_metrics);
 }
 
-void with_runner(const std::function<void(trace::Runner&)>& work) {
-  aten::tracer().with_lock([&](const trace::Tape&, trace::Runner& runner) { work(runner); });
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -43,10 +39,9 @@ PYBIND11_MODULE(_C, module) {
   bind_fused(module);
   module.def("sync", [] { without_gil([] { tracer().flush(); }); });
   module.def("wait", [] { without_gil([] { tracer().wait(); }); });
-  module.def("failures", [] { return trace::Job::failures.load(); });
-  module.def("is_lost", [](const at::Tensor& x) {
-    return aten::on_device(x) && tracer().is_lost(aten::lazy_storage(x));
-  });
+  module.def("finish_all_threads",
+             [] { without_gil([] { tracer().finish_all_threads(trace::Cause::Settings); }); });
+  module.def("shut_down", [] { without_gil([] { tracer().shut_down(); }); });
   module.def("device_count", [] { return tracer().device_count(); });
   module.def("end_optimizer_step",
              [] { without_gil([] { tracer().flush(trace::Cause::OptimizerStep); }); });
@@ -54,23 +49,12 @@ PYBIND11_MODULE(_C, module) {
       "count", [](const std::string& name, int64_t by) { runtime::counter(name) += by; },
       py::arg("name"), py::arg("by") = 1);
   module.def("is_eager", [] { return tracer().eager.load(); });
-  module.def("is_pending", [](const at::Tensor& x) {
-    const trace::LazyStorage& storage = aten::lazy_storage(x);
-    bool pending = false;
-    tracer().with_lock([&](const trace::Tape& tape, auto&) { pending = tape.is_pending(storage); },
-                       storage.device);
-    return pending;
-  });
+  module.def("is_pending",
+             [](const at::Tensor& x) { return tracer().is_pending(aten::lazy_storage(x)); });
   module.def("set_eager", [](bool eager) { tracer().eager = eager; });
-  module.def("set_jit_mode", [](trace::JitMode mode) {
-    with_runner([&](trace::Runner& runner) { runner.jit_mode = mode; });
-  });
-  module.def("cached_graphs", [] {
-    size_t count = 0;
-    with_runner([&](trace::Runner& runner) { count = runner.cached_graphs(); });
-    return count;
-  });
-  module.def("clear_caches", [] { with_runner(&trace::Runner::clear_caches); });
+  module.def("set_jit_mode", [](trace::JitMode mode) { tracer().runner().jit_mode = mode; });
+  module.def("cached_graphs", [] { return tracer().runner().cached_graphs(); });
+  module.def("clear_caches", [] { tracer().runner().clear_caches(); });
   module.def("trim_memory", &runtime::pool::trim);
   module.def("reserved_bytes", &runtime::pool::reserved_bytes);
   module.def("default_generator", [](int device) {
@@ -82,6 +66,7 @@ PYBIND11_MODULE(_C, module) {
   bind_process_group(module);
   bind_replayer(module);
   bind_regions(module);
+  bind_recovery(module);
   bind_debugging(module);
 }
 

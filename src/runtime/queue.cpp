@@ -3,11 +3,6 @@
 #include <utility>
 
 namespace tarry::runtime {
-namespace {
-
-thread_local bool serving = false;
-
-}  // namespace
 
 Queue::~Queue() {
   {
@@ -18,23 +13,14 @@ Queue::~Queue() {
   if (thread_.joinable()) thread_.join();
 }
 
-Queue::Ticket Queue::push(std::function<void()> task) {
+void Queue::push(std::function<void()> task) {
   const std::scoped_lock lock(mutex_);
   if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
   tasks_.push_back(std::move(task));
   changed_.notify_all();
-  return ++pushed_;
 }
-
-bool Queue::wait_for(Ticket ticket, std::chrono::milliseconds patience) {
-  std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, patience, [&] { return is_done(ticket); });
-}
-
-bool Queue::is_calling() { return serving; }
 
 void Queue::serve() {
-  serving = true;
   std::unique_lock lock(mutex_);
   for (;;) {
     changed_.wait(lock, [&] { return closing_ || !tasks_.empty(); });
@@ -42,11 +28,9 @@ void Queue::serve() {
     std::function<void()> task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
-    // What the task holds is let go before anybody learns that it is done.
+    // The task is destroyed without the lock too, since what it holds may need the GIL to die.
     std::exchange(task, nullptr)();
     lock.lock();
-    ++finished_;
-    changed_.notify_all();
   }
 }
 

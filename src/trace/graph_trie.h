@@ -1,9 +1,13 @@
 // The op sequences that one function has traced, as a path-compressed trie.
 //
-// A call walks it one op at a time and changes nothing. Ops past the point where it leaves every
-// known path wait in the walk, and join the trie only when the call commits, so a refused or
-// failed call needs no undoing. Calls may overlap, by threads or by recursion: a commit that splits
-// a node keeps the front part there and makes the rest its first child, where other walks follow.
+// Each node has a run of ops that no sequence branches within. A call of the function walks the
+// trie one op at a time, and does not change it. Once the call departs from every known sequence,
+// its walk keeps the further ops, which join the trie only if the call succeeds. So a call that is
+// refused or fails needs no undoing.
+//
+// Calls may overlap, through threads or recursion, so a node can be split under another walk's
+// feet. A split keeps the front of the run in the node and moves the rest to its first child, where
+// that walk finds its place again.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +23,8 @@ namespace tarry::trace {
 
 struct TracedOp {
   SignatureRef signature;
-  uint64_t wiring = 0;      // a hash of which tensors it takes
-  std::vector<Site> stack;  // when it was first recorded
+  uint64_t wiring = 0;      // a hash of which of the call's tensors are its operands
+  std::vector<Site> stack;  // the user's frames when it was first recorded
 
   bool is(const Signature& other, uint64_t other_wiring) const {
     return signature.get() == &other && wiring == other_wiring;
@@ -48,15 +52,16 @@ class GraphTrie {
     // Whether one more sequence would pass the limit.
     bool is_full() const { return trie_->limit && trie_->graphs() >= *trie_->limit; }
 
-    // For an op that `knows`, and for any other.
+    // Moves past an op: `follow` if the trie `knows` it, and otherwise `depart`.
     void follow(const Signature& signature, uint64_t wiring);
     void depart(TracedOp op);
 
-    // What the known sequences have where this one left them, or else where it stands. A null
-    // means that one ends there.
+    // The ops that known sequences have next, at the last point that this one shares with them. A
+    // null stands for a sequence that ends there.
     std::vector<const TracedOp*> expected();
     const std::vector<TracedOp>& departed() const { return departed_; }
 
+    // Adds the call's sequence to the trie.
     void commit();
 
    private:
@@ -65,7 +70,7 @@ class GraphTrie {
 
     GraphTrie* trie_;
     Node* node_;
-    size_t matched_ = 0;  // of the node's run
+    size_t matched_ = 0;  // how many ops of the node's run it has passed
     uint64_t hash_ = 0;
     std::vector<TracedOp> departed_;
   };

@@ -8,9 +8,10 @@ namespace {
 
 using runtime::BufferRef;
 
-void recall(const Interpretation& run, const Entry& entry, const Journal::Outcome& outcome) {
-  if (outcome.error) std::rethrow_exception(outcome.error);
-  auto value = outcome.values.begin();
+// Gives an entry the results that it had in the failed program, without calling it again.
+void recall(const Interpretation& run, const Entry& entry, const Journal::Record& record) {
+  if (record.error) std::rethrow_exception(record.error);
+  auto value = record.values.begin();
   const auto slots = run.tape.operands(entry);
   for (size_t i = 0; i < slots.size(); ++i) {
     if (entry.signature->operands[i].written) run.values[slots[i]] = *value++;
@@ -18,10 +19,7 @@ void recall(const Interpretation& run, const Entry& entry, const Journal::Outcom
   for (int slot : run.tape.results(entry)) run.values[slot] = *value++;
 }
 
-void run_entry(const Interpretation& run, int e) {
-  const Entry& entry = run.tape.entries()[e];
-  const Journal::Outcome* outcome = run.journal != nullptr ? run.journal->find(e) : nullptr;
-  if (outcome != nullptr) return recall(run, entry, *outcome);
+void call_kernel(const Interpretation& run, const Entry& entry) {
   const Signature& signature = *entry.signature;
   const auto slots = run.tape.operands(entry);
   for (size_t i = 0; i < slots.size(); ++i) {
@@ -36,6 +34,24 @@ void run_entry(const Interpretation& run, int e) {
   signature.call(storages, run.words.data() + entry.first_word, results);
   for (size_t i = 0; i < results.size(); ++i)
     run.values[run.tape.results(entry)[i]] = std::move(results[i]);
+}
+
+void run_entry(const Interpretation& run, int e) {
+  const Entry& entry = run.tape.entries()[e];
+  const Journal::Record* record = run.journal != nullptr ? run.journal->find(e) : nullptr;
+  if (record != nullptr) return recall(run, entry, *record);
+  const auto slots = run.tape.operands(entry);
+  std::vector<int> uninitialised;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (!run.values[slots[i]]) uninitialised.push_back(slots[i]);
+  }
+  try {
+    call_kernel(run, entry);
+  } catch (...) {
+    // Memory that was allocated for the op to fill must not pass for a value.
+    for (int slot : uninitialised) run.values[slot].reset();
+    throw;
+  }
 }
 
 bool fills_from_nothing(const Interpretation& run, const Entry& entry,
@@ -61,30 +77,44 @@ std::vector<size_t> last_uses(const Tape& tape, const std::vector<bool>& needed)
 
 }  // namespace
 
-std::optional<Failure> interpret(const Interpretation& run, bool doomed) {
+Outcome interpret(const Interpretation& run, size_t stop_at) {
   const Tape& tape = run.tape;
   const std::vector<bool> needed = tape.needed_entries(run.wanted);
   const std::vector<size_t> last_use = last_uses(tape, needed);
-  std::optional<Failure> failure;
-  std::vector<bool> skipped(run.wanted.size());
+  Outcome outcome{std::min(stop_at, needed.size()), nullptr, std::vector<bool>(run.wanted.size())};
+  std::vector<bool> filled_after_stopping(run.wanted.size());
   for (int e = 0; e < std::ssize(needed); ++e) {
     const Entry& entry = tape.entries()[e];
     if (!needed[e]) continue;
-    if ((doomed || failure) && !fills_from_nothing(run, entry, skipped)) {
-      for (int slot : tape.outputs(entry)) skipped[slot] = true;
+    const bool has_stopped = std::cmp_greater_equal(e, outcome.stopped_at);
+    const auto skip = [&] {
+      for (int slot : tape.outputs(entry)) {
+        outcome.missed_a_write[slot] = true;
+        if (filled_after_stopping[slot]) run.values[slot].reset();
+      }
+    };
+    if (has_stopped && !fills_from_nothing(run, entry, outcome.missed_a_write)) {
+      skip();
       continue;
+    }
+    if (has_stopped) {
+      for (int slot : tape.operands(entry)) filled_after_stopping[slot] = true;
     }
     try {
       const auto act = [&] { run_entry(run, e); };
       run.monitor ? run.monitor({entry.signature->name(), {e}}, act) : act();
     } catch (...) {
-      if (!failure) failure = {entry.signature, entry.site, std::current_exception()};
+      skip();
+      if (!has_stopped) {
+        outcome.stopped_at = e;
+        outcome.error = std::current_exception();
+      }
     }
     for (int slot : tape.uses(entry)) {
       if (std::cmp_equal(last_use[slot], e) && !run.wanted[slot]) run.values[slot].reset();
     }
   }
-  return failure;
+  return outcome;
 }
 
 runtime::MemoryUse interpreter_memory(const Tape& tape, const std::vector<bool>& wanted) {

@@ -1,21 +1,14 @@
-// Runs a tape op by op through the host's kernels. This is the tier for code that runs once, and
-// the way that a failed program gets eager's exception and eager's state.
+// Runs a tape op by op with ATen's CPU kernels. That is quicker than compiling for code that runs
+// once, and it is how a failed program gets the exception and the state that eager would have.
 #pragma once
 
 #include <exception>
-#include <optional>
 #include <vector>
 
 #include "trace/journal.h"
 #include "trace/tape/tape.h"
 
 namespace tarry::trace {
-
-struct Failure {
-  SignatureRef signature;
-  Site site;
-  std::exception_ptr error;
-};
 
 struct Interpretation {
   const Tape& tape;
@@ -27,12 +20,18 @@ struct Interpretation {
   const Journal* journal = nullptr;
 };
 
-// After an op fails, storages that already have a value keep it, and the rest get none. Only ops
-// that fill a new storage from nothing still run, so that state which is created on first use,
-// such as an optimizer's, exists for the next step. If `doomed`, it is so from the start.
-std::optional<Failure> interpret(const Interpretation& run, bool doomed = false);
+struct Outcome {
+  size_t stopped_at;         // the entry that failed or was not to run; else the number of entries
+  std::exception_ptr error;  // what that entry threw
+  std::vector<bool> missed_a_write;  // by slot: whether an op that writes it was skipped
+};
 
-// What that takes, not counting the kernels' own temporaries.
+// Runs the entries before `stop_at`, or until one fails, and skips the rest, as eager would after
+// an exception. Ops such as `zeros`, which fill a new storage from nothing, still run, since their
+// result is right whatever came before; but if a skipped op was to update it, it has no value.
+Outcome interpret(const Interpretation& run, size_t stop_at = SIZE_MAX);
+
+// The memory that `interpret` takes, not counting the kernels' own temporaries.
 runtime::MemoryUse interpreter_memory(const Tape& tape, const std::vector<bool>& wanted);
 
 }  // namespace tarry::trace

@@ -10,16 +10,24 @@ namespace {
 
 using runtime::BufferRef;
 
-// The job's buffers, which it has to itself while it runs, and gives back however that ends.
+// Made in advance, for when nothing can be.
+// NOLINTBEGIN(bugprone-throwing-static-initialization)
+const auto kOutOfMemory =
+    std::make_shared<const std::exception_ptr>(std::make_exception_ptr(std::bad_alloc()));
+const FailureRef kLostToMemory(new Failure{"memory ran out as it was computed.", UINT64_MAX});
+// NOLINTEND(bugprone-throwing-static-initialization)
+
+// The job's buffers while it runs. However that ends, they are then handed to its results.
 class Values {
  public:
   explicit Values(Job& job) : buffers(job.data.size()), job_(job) {
     const std::scoped_lock lock(FutureBuffer::moving);
     for (size_t s = 0; s < buffers.size(); ++s) {
-      const std::shared_ptr<FutureBuffer>& future = job.data[s];
-      if (!future) continue;
-      buffers[s] =
-          job.wanted[s] || future.use_count() == 1 ? std::move(future->buffer) : future->buffer;
+      const FutureRef& input = job.data[s];
+      if (!input) continue;
+      // A program overwrites only a buffer with one owner, so the job takes it if it can.
+      const bool is_last_reader = input.use_count() == 1 || input == job.results[s];
+      buffers[s] = is_last_reader ? std::move(input->buffer) : input->buffer;
     }
   }
   Values(const Values&) = delete;
@@ -28,13 +36,15 @@ class Values {
   ~Values() {
     const std::scoped_lock lock(FutureBuffer::moving);
     for (size_t s = 0; s < buffers.size(); ++s) {
-      FutureBuffer* future = job_.data[s].get();
+      FutureBuffer* input = job_.data[s].get();
       if (job_.wanted[s]) {
-        if (buffers[s] || !future->failure) future->failure = buffers[s] ? nullptr : job_.failure;
-        std::swap(future->buffer, buffers[s]);
-      } else if (future != nullptr && !job_.tape->slots()[s].written && buffers[s] &&
+        FutureBuffer& result = *job_.results[s];
+        if (!buffers[s]) result.failure = input && input->failure ? input->failure : job_.failure;
+        std::swap(result.buffer, buffers[s]);
+      } else if (input != nullptr && !job_.tape->slots()[s].written && buffers[s] &&
                  !buffers[s]->is_on_host()) {
-        std::swap(future->buffer, buffers[s]);
+        // The program moved this input to its accelerator, where the next one will want it too.
+        std::swap(input->buffer, buffers[s]);
       }
     }
   }
@@ -46,60 +56,177 @@ class Values {
     return true;
   }
 
+  // An older storage that missed a write is as eager would have left it. A later one is not what
+  // the user's code computed, and eager has no value for it either.
+  void lose_later_storages(const Outcome& outcome) {
+    for (size_t s = 0; s < buffers.size(); ++s) {
+      if (job_.wanted[s] && outcome.missed_a_write[s] &&
+          job_.results[s]->storage >= job_.failure->first_later_storage) {
+        buffers[s].reset();
+      }
+    }
+  }
+
   std::vector<BufferRef> buffers;
 
  private:
   Job& job_;
 };
 
-void run_program(Job& job, Values& values, const runtime::Monitor& monitor, Journal& journal) {
-  std::vector<BufferRef> outputs =
-      job.variant->executable->run({values.buffers, job.words, monitor, &journal, job.device});
-  auto output = outputs.begin();
-  for (size_t s = 0; s < values.buffers.size(); ++s) {
-    if (job.variant->computes[s]) values.buffers[s] = std::move(*output++);
+// The first op that reads a lost input. That happens when another thread's job, which was to
+// compute the input, failed after this tape had recorded the op.
+struct LostUse {
+  size_t entry = SIZE_MAX;
+  const Failure* failure = nullptr;
+};
+
+LostUse first_lost_use(const Job& job) {
+  const Tape& tape = *job.tape;
+  std::vector<const Failure*> lost;
+  for (const FutureRef& input : job.data) lost.push_back(input ? input->failure.get() : nullptr);
+  for (size_t e = 0; e < tape.entries().size(); ++e) {
+    const Entry& entry = tape.entries()[e];
+    const auto slots = tape.operands(entry);
+    for (size_t i = 0; i < slots.size(); ++i) {
+      if (entry.signature->operands[i].overwrites(tape.slots()[slots[i]].bytes)) continue;
+      if (lost[slots[i]] != nullptr) return {e, lost[slots[i]]};
+    }
+    for (int slot : tape.outputs(entry)) lost[slot] = nullptr;
   }
-  job.compiled = true;
+  return {};
 }
 
-void fail(Job& job, std::string why) {
-  ++Job::failures;
-  job.failure = std::make_shared<const std::string>(std::move(why));
+template <class Raise>
+std::exception_ptr exception_of(const Raise& raise) {
+  try {
+    raise();
+  } catch (...) {
+    return std::current_exception();
+  }
+  return nullptr;
 }
+
+std::string first_line_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& known) {
+    const std::string_view text = known.what();
+    return std::string(text.substr(0, text.find('\n')));
+  } catch (...) {
+    return "an unknown exception";
+  }
+}
+
+class Attempt {
+ public:
+  Attempt(Job& job, Frontend& frontend, const runtime::Monitor& monitor)
+      : job_(job),
+        frontend_(frontend),
+        values_(job),
+        journal_(*job.tape),
+        op_by_op_{*job.tape, job.words, job.wanted, values_.buffers, monitor, &journal_} {}
+
+  void run() {
+    if (!values_.has_all_inputs()) return run_op_by_op(first_lost_use(job_));
+    if (!job_.variant) return run_op_by_op({});
+    try {
+      return run_program();
+    } catch (const runtime::DeviceError& error) {
+      return fail_whole_step(error);
+    } catch (const std::exception& error) {
+      if (!values_.has_all_inputs() || !journal_.is_complete()) return fail_whole_step(error);
+    }
+    // The inputs are whole, so the ops themselves can show what eager would do.
+    run_op_by_op({});
+  }
+
+ private:
+  void run_program() {
+    std::vector<BufferRef> outputs = job_.variant->executable->run(
+        {values_.buffers, job_.words, op_by_op_.monitor, &journal_, job_.device});
+    auto output = outputs.begin();
+    for (size_t s = 0; s < values_.buffers.size(); ++s) {
+      if (job_.variant->computes[s]) values_.buffers[s] = std::move(*output++);
+    }
+    job_.ran_compiled = true;
+  }
+
+  void run_op_by_op(const LostUse& lost) {
+    const Outcome outcome = interpret(op_by_op_, lost.entry);
+    if (outcome.error) {
+      const Entry& entry = job_.tape->entries()[outcome.stopped_at];
+      const std::string culprit =
+          concat(entry.signature->name(), ", called at ", frontend_.describe(entry.site));
+      std::string why = concat("it was to be computed by or after ", culprit,
+                               ", which failed: ", first_line_of(outcome.error));
+      const std::string note = concat("Raised by ", culprit, '.');
+      fail(outcome, std::move(why),
+           exception_of([&] { entry.signature->rethrow(outcome.error, note); }));
+    } else if (lost.failure != nullptr) {
+      fail(outcome, lost.failure->why,
+           exception_of([&] { raise_for_lost(*lost.failure, frontend_); }));
+    }
+  }
+
+  // For a failure that no op can be blamed for.
+  void fail_whole_step(const std::exception& error) {
+    const std::string step =
+        "the step that ends at " + frontend_.describe(job_.tape->entries().back().site);
+    // None of its updates are made, and all that had a value keeps it.
+    job_.first_later_storage = LazyStorage::next_serial();
+    fail(interpret(op_by_op_, 0), concat(step, " was to compute it, and failed: ", error.what()),
+         std::make_exception_ptr(
+             runtime::DeviceError(concat(error.what(), " (Raised by ", step, ".)"))));
+  }
+
+  void fail(const Outcome& outcome, std::string why, std::exception_ptr error) {
+    ++Job::failures;
+    const Entry& entry = job_.tape->entries()[outcome.stopped_at];
+    job_.error = std::make_shared<const std::exception_ptr>(std::move(error));
+    auto failure = std::make_shared<Failure>();
+    failure->why = std::move(why);
+    failure->first_later_storage = job_.first_later_storage.value_or(entry.first_later_storage);
+    failure->error = job_.error;
+    job_.failure = std::move(failure);
+    values_.lose_later_storages(outcome);
+  }
+
+  Job& job_;
+  Frontend& frontend_;
+  Values values_;
+  Journal journal_;
+  const Interpretation op_by_op_;
+};
 
 }  // namespace
 
 void perform(Job& job, Frontend& frontend, const runtime::Monitor& monitor) {
-  Values values(job);
-  Journal journal(*job.tape);
-  const Interpretation op_by_op{*job.tape,      job.words, job.wanted,
-                                values.buffers, monitor,   &journal};
-  try {
-    if (job.variant) return run_program(job, values, monitor, journal);
-  } catch (const std::exception& error) {
-    // Otherwise the inputs are whole, and running op by op finds out what eager would do.
-    if (dynamic_cast<const runtime::DeviceError*>(&error) != nullptr || !values.has_all_inputs() ||
-        !journal.is_complete()) {
-      const std::string step =
-          "the step that ends at " + frontend.describe(job.tape->entries().back().site);
-      fail(job, concat(step, " was to compute it, and failed: ", error.what()));
-      interpret(op_by_op, true);
-      throw runtime::DeviceError(concat(error.what(), " (Raised by ", step, ".)"));
-    }
-  }
-  const std::optional<Failure> failure = interpret(op_by_op);
-  if (!failure) return;
-  const std::string culprit =
-      concat(failure->signature->name(), ", called at ", frontend.describe(failure->site));
-  fail(job, concat("it was to be computed by or after ", culprit, ", which failed."));
-  failure->signature->rethrow(failure->error, concat("Raised by ", culprit, '.'));
+  Attempt(job, frontend, monitor).run();
 }
 
-void abandon(Job& job, std::shared_ptr<const std::string> failure) {
+void abandon(Job& job, FailureRef failure) {
   ++Job::failures;
   job.failure = std::move(failure);
   Values values(job);
-  interpret({*job.tape, job.words, job.wanted, values.buffers}, true);
+  values.lose_later_storages(interpret({*job.tape, job.words, job.wanted, values.buffers}, 0));
+}
+
+void give_up(Job& job) noexcept {
+  ++Job::failures;
+  job.error = kOutOfMemory;
+  job.failure = kLostToMemory;
+  for (size_t s = 0; s < job.results.size(); ++s) {
+    FutureBuffer* result = job.results[s].get();
+    if (result == nullptr || result->buffer || result->failure) continue;
+    if (job.data[s]) result->buffer = job.data[s]->value();
+    if (!result->buffer) result->failure = kLostToMemory;
+  }
+}
+
+void raise_for_lost(const Failure& failure, Frontend& frontend) {
+  failure.was_raised = true;
+  if (const auto error = failure.error.lock()) frontend.rethrow(*error);
+  throw std::runtime_error("This tensor has no value: " + failure.why);
 }
 
 }  // namespace tarry::trace

@@ -1,4 +1,4 @@
-// One run of a tape, with all that it needs, so that any thread can do it.
+// One run of a tape. It holds values and not storages, so any thread can do it, with no lock.
 #pragma once
 
 #include "trace/program_cache.h"
@@ -8,22 +8,37 @@ namespace tarry::trace {
 struct Job {
   std::shared_ptr<const Tape> tape;
   std::vector<runtime::Word> words;
-  std::vector<bool> wanted;
-  // By slot: where an input comes from, and where a wanted value goes. Otherwise null.
-  std::vector<std::shared_ptr<FutureBuffer>> data;
+  std::vector<bool> wanted;  // by slot: whether its last value is a result of the job
+  // By slot, with null for the others: where the inputs come from, and where the wanted values go.
+  // The job may overwrite an input that nobody else holds.
+  std::vector<FutureRef> data;
+  std::vector<FutureRef> results;
   VariantRef variant;  // null to run op by op
   int device = 0;
-  bool compiled = false;  // once it has run: whether that was as a program
-  // Once it has failed: why its results have no value.
-  std::shared_ptr<const std::string> failure;
+  // For a captured tape, whose entries only know the storages of the time when it was captured.
+  std::optional<uint64_t> first_later_storage;
+
+  // These are set as it runs.
+  bool ran_compiled = false;
+  std::shared_ptr<const std::exception_ptr> error;
+  FailureRef failure;
 
   static inline std::atomic<int64_t> failures = 0;  // in this process
 };
 
-// If an op fails, throws eager's exception and leaves eager's state.
+// Computes the results. If an op fails, it sets `error` to eager's exception and leaves eager's
+// state: each older storage has the value that it had before that op, and each later one that a
+// skipped op was to write is lost.
 void perform(Job& job, Frontend& frontend, const runtime::Monitor& monitor = {});
 
-// For a job that was recorded after a failure, and so in eager would never have run.
-void abandon(Job& job, std::shared_ptr<const std::string> failure);
+// Likewise for a job that was recorded after a failure, and so in eager would never have run.
+void abandon(Job& job, FailureRef failure);
+
+// For when those two throw, which they do only if even a few bytes cannot be allocated. It settles
+// the remaining results without allocating.
+void give_up(Job& job) noexcept;
+
+// Raises what the user of a lost storage gets.
+[[noreturn]] void raise_for_lost(const Failure& failure, Frontend& frontend);
 
 }  // namespace tarry::trace

@@ -11,23 +11,24 @@ void Journal::call(const runtime::HostOp& op, int origin, std::span<std::byte* c
                    const runtime::Word* words, std::span<runtime::BufferRef> results) {
   const Entry& entry = tape_.entries()[origin];
   if (!entry.signature->external) return op.call(storages, words, results);
-  // Gradients are too large to copy at every step against a failure that no op can cause.
+  // Copying every reduced gradient in every step would be slow, and is needless when no later op
+  // can fail.
   if (is_collective(*entry.signature) && !may_fail_after(origin)) {
     is_complete_ = false;
     return op.call(storages, words, results);
   }
-  Outcome& outcome = outcomes_[origin];
+  Record& record = records_[origin];
   try {
     op.call(storages, words, results);
     for (size_t i = 0; i < storages.size(); ++i) {
       if (entry.signature->operands[i].written)
-        outcome.values.push_back(
+        record.values.push_back(
             runtime::copy_of(storages[i], tape_.slots()[tape_.operands(entry)[i]].bytes));
     }
     for (const runtime::BufferRef& result : results)
-      outcome.values.push_back(runtime::copy_of(result->data(), result->size()));
+      record.values.push_back(runtime::copy_of(result->data(), result->size()));
   } catch (...) {
-    outcome.error = std::current_exception();
+    record.error = std::current_exception();
     throw;
   }
 }
@@ -44,9 +45,9 @@ bool Journal::may_fail_after(int entry) {
   return entry < *last_fallible_;
 }
 
-const Journal::Outcome* Journal::find(int entry) const {
-  const auto found = outcomes_.find(entry);
-  return found == outcomes_.end() ? nullptr : &found->second;
+const Journal::Record* Journal::find(int entry) const {
+  const auto found = records_.find(entry);
+  return found == records_.end() ? nullptr : &found->second;
 }
 
 }  // namespace tarry::trace

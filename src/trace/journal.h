@@ -1,4 +1,5 @@
-// What the external calls of a failed program did, so that its replay calls none of them again.
+// A failed program is rerun op by op, but a custom op or a collective must not run twice. The
+// journal keeps what each such call gave, for the rerun to use.
 #pragma once
 
 #include <exception>
@@ -10,7 +11,7 @@ namespace tarry::trace {
 
 class Journal final : public runtime::Journal {
  public:
-  struct Outcome {
+  struct Record {
     // The storages that the call wrote, and then its results.
     std::vector<runtime::BufferRef> values;
     std::exception_ptr error;
@@ -21,8 +22,8 @@ class Journal final : public runtime::Journal {
   void call(const runtime::HostOp& op, int origin, std::span<std::byte* const> storages,
             const runtime::Word* words, std::span<runtime::BufferRef> results) override;
   // Null if the entry has not run.
-  const Outcome* find(int entry) const;
-  // If not, the tape cannot be replayed.
+  const Record* find(int entry) const;
+  // False if a call was made and not kept, so that the tape cannot be rerun.
   bool is_complete() const { return is_complete_; }
 
  private:
@@ -31,7 +32,7 @@ class Journal final : public runtime::Journal {
   const Tape& tape_;
   std::optional<int> last_fallible_;
   bool is_complete_ = true;
-  std::map<int, Outcome> outcomes_;
+  std::map<int, Record> records_;
 };
 
 }  // namespace tarry::trace

@@ -11,22 +11,25 @@
 
 namespace tarry::trace {
 
+// Why a tape was flushed.
 enum class Cause : uint8_t {
   Sync,
   OptimizerStep,
   Read,
-  Bound,
+  Bound,  // the tape grew too long, or kept too much memory
   RegionEntry,
   RegionExit,
   Eager,
-  CompiledInputs,  // a compiled function needs them
+  CompiledInputs,  // a compiled function needs pending tensors
   CompiledCall,
+  OtherThread,  // another thread needs its results
+  Settings,     // a setting that its ops depend on is about to change
 };
 
 struct Trigger {
   Cause cause = Cause::Sync;
-  std::string op;    // that reads
-  std::string name;  // of the graph, in a region
+  std::string op;    // the op that needs a value
+  std::string name;  // of the region or compiled function, if there is one
 };
 
 struct StepTime {
@@ -42,10 +45,11 @@ struct RunReport {
   Trigger trigger;
   bool on_host = false;  // its tensors are the CPU's
   VariantRef variant;
-  std::exception_ptr fault;  // of the compiler
-  Site site = kNoSite;
+  std::exception_ptr fault;  // what the compiler threw
+  Site site = kNoSite;       // the line that flushed
   uint64_t hash = 0;
-  bool missed = false;
+  bool missed = false;    // the cache had no program for it
+  bool timed = false;     // somebody wants the time of each step, so it is not queued
   bool compiled = false;  // it ran as machine code
   double compile_nanoseconds = 0;
   double run_nanoseconds = 0;
@@ -54,17 +58,17 @@ struct RunReport {
   std::optional<Departure> departure;
 };
 
-// Is called with the device locked, and must not use it.
+// Is called by one thread at a time, and meanwhile no other compiles.
 class Observer {
  public:
   virtual ~Observer() = default;
-  // If not, it hears of a program as it is queued, and nothing waits for its sake.
+  // If not, it hears of a program as that is queued, and execution stays asynchronous.
   virtual bool wants_times() const = 0;
   virtual void ran(const RunReport& report) = 0;
   virtual void met_unlowered(const std::string& op, Site site) = 0;
 };
 
-// The host's own profiler.
+// PyTorch's profiler.
 class Profiler {
  public:
   virtual ~Profiler() = default;

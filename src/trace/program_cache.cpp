@@ -14,7 +14,7 @@ GraphKey::GraphKey(const Tape& tape, int backend) {
     words.push_back(static_cast<int64_t>(entry.signature->id));
     hash = mix(hash, entry.signature->fingerprint);
     structure = mix(structure, entry.signature->op_id);
-    // The slots of results follow from what came before.
+    // A result always takes the next free slot, so only the operands' slots say anything.
     for (int slot : tape.operands(entry)) {
       words.push_back(slot);
       hash = mix(hash, slot);
@@ -42,14 +42,14 @@ VariantRef CachedGraph::covering(const std::vector<bool>& wanted) const {
   return best;
 }
 
-VariantRef CachedGraph::add(Variant variant) {
+void CachedGraph::add(VariantRef variant) {
   if (variants.size() == kMaxVariants) variants.erase(variants.begin());
-  return variants.emplace_back(std::make_shared<Variant>(std::move(variant)));
+  variants.push_back(std::move(variant));
 }
 
 CachedGraph& ProgramCache::insert(const GraphKey& key, std::shared_ptr<const Outline> outline) {
-  // A stream of shapes that never come again must not fill memory, so a graph takes its small share
-  // only once it has been missed twice.
+  // Shapes that never come again must not fill memory. So a graph is charged as one of 256 at its
+  // first miss, and as one of kMaxGraphs only if it comes back after being dropped.
   constexpr size_t kMaxNewGraphs = 256;
   const size_t least = kMaxOps / (repeats(key.hash) ? kMaxGraphs : kMaxNewGraphs);
   const size_t weight = std::max(outline->ops.size(), least);

@@ -10,7 +10,8 @@
 
 namespace tarry::trace {
 
-// All of a tape that a program depends on. Offsets and scalars are not in it; aliasing is.
+// All of a tape that its program depends on: the ops, which of them share storages, and the
+// storages' sizes. Offsets and scalars are left out, since a program takes them as arguments.
 struct GraphKey {
   explicit GraphKey(const Tape& tape, int backend = 0);
 
@@ -26,7 +27,8 @@ struct GraphKey {
   };
 };
 
-// A program for one set of live results.
+// A graph's program for one set of results. Which results the user still holds can differ from run
+// to run, and a program does not store the others.
 struct Variant {
   std::vector<bool> computes;  // by slot; the outputs are in this order
   std::shared_ptr<const runtime::Executable> executable;
@@ -37,23 +39,25 @@ using VariantRef = std::shared_ptr<const Variant>;
 struct CachedGraph {
   static constexpr size_t kMaxVariants = 8;
 
-  // The variant that computes at least the `wanted` slots and least besides, or null.
+  // The variant that computes all the `wanted` slots and the fewest others, or null.
   VariantRef covering(const std::vector<bool>& wanted) const;
-  VariantRef add(Variant variant);
+  void add(VariantRef variant);
 
-  std::shared_ptr<const Outline> outline;  // which also keeps its signatures interned
+  // It also keeps the signatures alive, and with them the ids that the key is made of.
+  std::shared_ptr<const Outline> outline;
   std::vector<VariantRef> variants;
 };
 
 class ProgramCache {
  public:
-  // Each graph counts as its ops, and as no fewer than kMaxOps / kMaxGraphs.
+  // The cache holds this many ops. A small graph is charged more than its ops, so that the number
+  // of graphs is bounded too.
   static constexpr size_t kMaxOps = size_t{1} << 19;
   static constexpr size_t kMaxGraphs = 2048;
 
   CachedGraph* find(const GraphKey& key) { return graphs_.find(key); }
   CachedGraph& insert(const GraphKey& key, std::shared_ptr<const Outline> outline);
-  // Whether a graph of this structure was met before. From now on it was.
+  // Notes this hash, and says whether it had been noted before.
   bool repeats(uint64_t structure);
 
   size_t size() const { return graphs_.size(); }

@@ -1,5 +1,7 @@
 #include "trace/region.h"
 
+#include <algorithm>
+
 #include "ir/hash.h"
 #include "ir/text.h"
 #include "trace/debug/describe.h"
@@ -25,6 +27,17 @@ void append_stack(std::string& text, const std::vector<Site>& stack, Frontend& f
 }
 
 }  // namespace
+
+std::vector<std::shared_ptr<Region>>& open_regions() {
+  thread_local std::vector<std::shared_ptr<Region>> regions;
+  return regions;
+}
+
+const Region* full_graph_region() {
+  const auto& regions = open_regions();
+  const auto strict = std::ranges::find_if(regions, &Region::full_graph);
+  return strict == regions.end() ? nullptr : strict->get();
+}
 
 void Region::admit(const Call& call, Frontend& frontend) {
   wiring_ = 0;
@@ -55,7 +68,8 @@ void Region::admit_end(Frontend& frontend) {
 void Region::refuse(const TracedOp* got, Frontend& frontend) {
   refused_ = true;
   const std::vector<const TracedOp*> expected = walk_.expected();
-  // Another call may have taken the last place after this one had left the known paths.
+  // This call may have left the known sequences while there was still room for another, which a
+  // concurrent call then took. The op at which it left is the one to report.
   if (!walk_.departed().empty()) got = walk_.departed().data();
 
   std::string text =

@@ -4,6 +4,7 @@
 
 #include "ir/text.h"
 #include "runtime/metrics.h"
+#include "runtime/pool.h"
 #include "trace/interpreter.h"
 #include "trace/tape/lower.h"
 
@@ -26,111 +27,166 @@ void sample_aliases(const RunReport& report) {
 
 }  // namespace
 
-void Runner::clear_caches() {
-  cache_.clear();
-  recompiles_.clear();
-  backends_.device.clear_caches();
-  backends_.host.clear_caches();
+void Runner::with_compiler(const std::function<void()>& work) {
+  if (compiler_mutex_.is_mine()) return work();
+  const std::scoped_lock lock(compiler_mutex_);
+  work();
 }
 
-// A fault of the compiler is reported, but must not cost the user the step or the device.
+void Runner::set_observer(std::shared_ptr<Observer> observer) {
+  with_compiler([&] {
+    is_observed_ = observer != nullptr;
+    observer_wants_times_ = observer && observer->wants_times();
+    observer_.swap(observer);
+  });
+}
+
+size_t Runner::cached_graphs() {
+  const std::scoped_lock lock(cache_mutex_);
+  return cache_.size();
+}
+
+void Runner::clear_caches() {
+  with_compiler([&] {
+    const std::scoped_lock lock(cache_mutex_);
+    cache_.clear();
+    recompiles_.clear();
+    backends_.device.clear_caches();
+    backends_.host.clear_caches();
+  });
+}
+
+runtime::Backend& Runner::backend_for(const RunReport& report) const {
+  return report.on_host ? backends_.host : backends_.device;
+}
+
 void Runner::prepare(RunReport& report) {
   static runtime::Counter& hits = runtime::counter("CachedCompile");
-  if (report.trigger.cause == Cause::Eager) return;
+  static runtime::Counter& misses = runtime::counter("UncachedCompile");
+  report.timed = profiler_.is_active() || observer_wants_times_;
+  // A finalizer that runs as the cache drops a graph may flush, and finds the cache locked.
+  if (report.trigger.cause == Cause::Eager || cache_mutex_.is_mine()) return;
   sample_size(report);
   if (jit_mode == JitMode::Never) report.variant = nullptr;
+  if (is_observed_) report.site = frontend_.current_site();
   if (report.variant) {
     ++hits;
-    if (observer) report.site = frontend_.current_site();
     return;
   }
-  try {
-    find_or_compile(report);
-  } catch (const InternalError&) {
-    report.fault = std::current_exception();
-  } catch (const runtime::DeviceError&) {
-    report.fault = std::current_exception();
-  }
-}
-
-void Runner::find_or_compile(RunReport& report) {
-  static runtime::Counter& hits = runtime::counter("CachedCompile");
-  static runtime::Counter& misses = runtime::counter("UncachedCompile");
   const runtime::Stopwatch stopwatch;
-  const JitMode mode = jit_mode;
-  runtime::Backend& backend = report.on_host ? backends_.host : backends_.device;
-  const bool is_native = &backend == &backends_.host;
-  const GraphKey key(report.tape, is_native ? 0 : 1);
-  CachedGraph* graph = cache_.find(key);
-  VariantRef& variant = report.variant;
-  variant = graph != nullptr && mode != JitMode::Never ? graph->covering(report.wanted) : nullptr;
-  // A graph that has only run op by op is a hit too, though it gets its machine code now.
-  report.missed = graph == nullptr ||
-                  (variant == nullptr && !graph->variants.empty() && mode != JitMode::Never);
-  report.hash = key.hash;
-  if (report.missed || observer) report.site = frontend_.current_site();
-
-  if (variant == nullptr) {
-    // Only code that may never come again is spared the compiler, and only where the host is as
-    // good.
-    const bool repeats = cache_.repeats(key.structure) || graph != nullptr || !is_native ||
-                         report.trigger.cause == Cause::CompiledCall;
-    if (graph == nullptr) {
-      graph = &cache_.insert(key, std::make_shared<Outline>(report.tape, key.hash, report.site));
-      report.departure = recompiles_.explain(graph->outline);
-    } else if (report.missed) {
-      report.departure = explain_new_results(graph->outline, report.tape, report.wanted,
-                                             graph->variants.back()->computes);
-    }
-    if (mode == JitMode::Always || (mode == JitMode::Auto && repeats)) {
-      const auto compile = [&] {
-        variant = graph->add({report.wanted, backend.compile(lower(report.tape, report.wanted),
-                                                             report.wanted, report.tape.words())});
-      };
-      profiler_.is_active() ? profiler_.scope("tarry::compile", compile) : compile();
-    }
-    report.compile_nanoseconds = stopwatch.nanoseconds();
-  }
-  recompiles_.remember(graph->outline);
+  const GraphKey key(report.tape, &backend_for(report) == &backends_.host ? 0 : 1);
+  const bool is_worth_compiling = look_up(report, key);
   ++(report.missed ? misses : hits);
+  if (report.variant) return;
+  if (is_worth_compiling) compile(report, key);
+  report.compile_nanoseconds = stopwatch.nanoseconds();
   if (!report.missed) return;
   runtime::metric("CompileTime").add(report.compile_nanoseconds);
   sample_aliases(report);
 }
 
-std::exception_ptr Runner::execute(Job& job, RunReport& report, bool timed) const {
+// Gives the report a cached program, or else says whether to compile one.
+bool Runner::look_up(RunReport& report, const GraphKey& key) {
+  const JitMode mode = jit_mode;
+  const std::scoped_lock lock(cache_mutex_);
+  CachedGraph* graph = cache_.find(key);
+  if (graph != nullptr && mode != JitMode::Never) report.variant = graph->covering(report.wanted);
+  report.hash = key.hash;
+  if (report.variant) {
+    recompiles_.remember(graph->outline);
+    return false;
+  }
+  // A graph that has only run op by op counts as a hit, though it gets its machine code now.
+  report.missed = graph == nullptr || (!graph->variants.empty() && mode != JitMode::Never);
+  if (report.missed) report.site = frontend_.current_site();
+  // Code that may never come again runs op by op. That is no option on an accelerator, whose
+  // tensors would have to travel to the host.
+  const bool pays_off = cache_.repeats(key.structure) || graph != nullptr ||
+                        &backend_for(report) != &backends_.host ||
+                        report.trigger.cause == Cause::CompiledCall;
+  if (graph == nullptr) {
+    graph = &cache_.insert(key, std::make_shared<Outline>(report.tape, key.hash, report.site));
+    report.departure = recompiles_.explain(graph->outline);
+  } else if (report.missed) {
+    report.departure = explain_new_results(graph->outline, report.tape, report.wanted,
+                                           graph->variants.back()->computes);
+  }
+  recompiles_.remember(graph->outline);
+  return mode == JitMode::Always || (mode == JitMode::Auto && pays_off);
+}
+
+// If it cannot, the job runs op by op: a fault of the compiler must not cost the user the step.
+void Runner::compile(RunReport& report, const GraphKey& key) {
+  // A signal handler has interrupted this thread's observer.
+  if (compiler_mutex_.is_mine()) return;
+  const std::scoped_lock compiling(compiler_mutex_);
+  {
+    // Another thread may have compiled it while this one waited.
+    const std::scoped_lock lock(cache_mutex_);
+    if (const CachedGraph* graph = cache_.find(key))
+      report.variant = graph->covering(report.wanted);
+    if (report.variant) return;
+  }
+  const auto work = [&] {
+    report.variant = std::make_shared<Variant>(
+        Variant{report.wanted, backend_for(report).compile(lower(report.tape, report.wanted),
+                                                           report.wanted, report.tape.words())});
+  };
+  try {
+    profiler_.is_active() ? profiler_.scope("tarry::compile", work) : work();
+  } catch (const std::bad_alloc&) {
+    return;
+  } catch (const runtime::OutOfMemory&) {
+    return;
+  } catch (...) {
+    report.fault = std::current_exception();
+    return;
+  }
+  const std::scoped_lock lock(cache_mutex_);
+  if (CachedGraph* graph = cache_.find(key)) graph->add(report.variant);
+}
+
+void Runner::execute(Job& job, RunReport* report) const {
   static runtime::Metric& program_time = runtime::metric("ExecuteTime");
   static runtime::Metric& op_time = runtime::metric("EagerOpExecuteTime");
   const runtime::Stopwatch stopwatch;
-  std::exception_ptr error;
-  try {
-    const auto body = [&] {
-      perform(job, frontend_, timed ? make_monitor(report) : runtime::Monitor());
-    };
-    const std::string& name = report.trigger.name;
-    timed&& profiler_.is_active()
-        ? profiler_.scope(concat("tarry::program", name.empty() ? "" : " ", name), body)
-        : body();
-  } catch (...) {
-    error = std::current_exception();
+  if (report == nullptr || !report->timed) {
+    perform(job, frontend_);
+  } else if (!profiler_.is_active()) {
+    perform(job, frontend_, make_monitor(*report));
+  } else {
+    const std::string& name = report->trigger.name;
+    profiler_.scope(concat("tarry::program", name.empty() ? "" : " ", name),
+                    [&] { perform(job, frontend_, make_monitor(*report)); });
   }
-  report.compiled = job.compiled;
-  report.run_nanoseconds = stopwatch.nanoseconds();
-  (report.trigger.cause == Cause::Eager ? op_time : program_time).add(report.run_nanoseconds);
-  return error;
+  const double nanoseconds = stopwatch.nanoseconds();
+  const bool is_one_op = report != nullptr && report->trigger.cause == Cause::Eager;
+  (is_one_op ? op_time : program_time).add(nanoseconds);
+  if (report == nullptr) return;
+  report->compiled = job.ran_compiled;
+  report->run_nanoseconds = nanoseconds;
 }
 
-void Runner::finish(RunReport& report, const std::exception_ptr& error) {
-  if (observer && report.trigger.cause != Cause::Eager) {
+// An observer hears of one thing at a time, so not of what a signal handler does in the middle.
+void Runner::finish(RunReport& report, bool has_failed) {
+  if (is_observed_ && report.trigger.cause != Cause::Eager && !compiler_mutex_.is_mine()) {
     report.memory = report.variant ? report.variant->executable->memory()
                                    : interpreter_memory(report.tape, report.wanted);
-    observer->ran(report);
+    const std::scoped_lock lock(compiler_mutex_);
+    if (const std::shared_ptr<Observer> observer = observer_) observer->ran(report);
   }
-  if (error || report.fault) std::rethrow_exception(error ? error : report.fault);
-  // A compiled function's new shapes are ones that its user has declared.
-  if (report.departure && !observer && jit_mode != JitMode::Never &&
+  if (has_failed) return;
+  if (report.fault) std::rethrow_exception(report.fault);
+  // torch.compile recompiles for new shapes by design, and has warnings of its own.
+  if (report.departure && !is_observed_ && jit_mode != JitMode::Never &&
       report.trigger.cause != Cause::CompiledCall)
     warn_of_recompiles(*report.departure);
+}
+
+void Runner::note_unlowered(const std::string& op, Site site) {
+  if (compiler_mutex_.is_mine()) return;
+  const std::scoped_lock lock(compiler_mutex_);
+  if (const std::shared_ptr<Observer> observer = observer_) observer->met_unlowered(op, site);
 }
 
 runtime::Monitor Runner::make_monitor(RunReport& report) const {
@@ -148,7 +204,10 @@ runtime::Monitor Runner::make_monitor(RunReport& report) const {
 }
 
 void Runner::warn_of_recompiles(const Departure& departure) {
-  if (!recompiles_.is_time_to_warn(departure)) return;
+  {
+    const std::scoped_lock lock(cache_mutex_);
+    if (!recompiles_.is_time_to_warn(departure)) return;
+  }
   const std::vector<Outline::Op>& ops = departure.got->ops;
   const std::string op =
       departure.op < ops.size() ? ops[departure.op].signature->name() + ": " : "";

@@ -4,20 +4,22 @@
 #include <memory>
 
 #include "trace/job.h"
+#include "trace/mutex.h"
 #include "trace/observer.h"
 
 namespace tarry::trace {
 
+// When to compile a graph: at its second sight, at its first, or never.
 enum class JitMode : uint8_t { Auto, Always, Never };
 
 struct Backends {
   runtime::Backend& device;
-  runtime::Backend& host;  // may be the same
+  runtime::Backend& host;  // for compiled functions of CPU tensors; may be the same
   int device_count = 1;
   bool asynchronous = false;
 };
 
-// Belongs to the tracer's lock, except for `execute`.
+// Any thread may use it. One compiles at a time, while the others find and run cached programs.
 class Runner {
  public:
   Runner(Frontend& frontend, const Backends& backends, const Profiler& profiler)
@@ -25,27 +27,43 @@ class Runner {
 
   // Gives the report its program, unless it has one or is to run op by op. Changes no storage.
   void prepare(RunReport& report);
-  // Whether somebody wants to know how long each step of a program takes.
-  bool is_timed() const { return profiler_.is_active() || (observer && observer->wants_times()); }
-  // Runs the job on this thread, and returns what it threw.
-  std::exception_ptr execute(Job& job, RunReport& report, bool timed) const;
-  // Tells the observer, and then raises `error`, a fault of the compiler, or a warning.
-  void finish(RunReport& report, const std::exception_ptr& error);
+  // Runs the job on this thread. A queued job has been reported already, and has no `report`.
+  void execute(Job& job, RunReport* report) const;
+  // Tells the observer of the run. Then, unless the job's own error is about to be raised, raises
+  // any fault of the compiler, or warns of recompiles.
+  void finish(RunReport& report, bool has_failed);
+  // Tells the observer of an op that has no lowering.
+  void note_unlowered(const std::string& op, Site site);
 
-  size_t cached_graphs() const { return cache_.size(); }
+  // Runs `work`, which uses a backend, while no other thread is compiling.
+  void with_compiler(const std::function<void()>& work);
+
+  bool is_observed() const { return is_observed_; }
+  void set_observer(std::shared_ptr<Observer> observer);
+  size_t cached_graphs();
   void clear_caches();
 
-  JitMode jit_mode = JitMode::Auto;
-  std::shared_ptr<Observer> observer;
+  std::atomic<JitMode> jit_mode = JitMode::Auto;
 
  private:
-  void find_or_compile(RunReport& report);
+  bool look_up(RunReport& report, const GraphKey& key);
+  void compile(RunReport& report, const GraphKey& key);
+  runtime::Backend& backend_for(const RunReport& report) const;
   runtime::Monitor make_monitor(RunReport& report) const;
   void warn_of_recompiles(const Departure& departure);
 
   Frontend& frontend_;
   Backends backends_;
   const Profiler& profiler_;
+
+  // Held for as long as a compile or a report takes. It is taken before `cache_mutex_`.
+  Mutex compiler_mutex_{frontend_};
+  std::shared_ptr<Observer> observer_;
+  std::atomic<bool> is_observed_ = false;
+  std::atomic<bool> observer_wants_times_ = false;
+
+  // Held briefly.
+  Mutex cache_mutex_{frontend_};
   ProgramCache cache_;
   Recompiles recompiles_;
 };

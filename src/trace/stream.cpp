@@ -1,62 +1,195 @@
 #include "trace/stream.h"
 
+#include <algorithm>
 #include <utility>
 
-#include "runtime/metrics.h"
-
 namespace tarry::trace {
+namespace {
 
-std::shared_ptr<Job> Stream::take(std::vector<bool> wanted) {
-  const std::shared_ptr<Tape> tape = std::exchange(tape_, std::make_shared<Tape>());
-  tape_->reserve_like(*tape);
-  auto job = std::make_shared<Job>(Job{tape, tape->words(), std::move(wanted)});
-  job->device = device_;
-  job->data.reserve(job->wanted.size());
-  for (const Slot& slot : tape->slots()) {
-    LazyStorage& storage = *slot.storage;
-    if (job->wanted[job->data.size()] && !storage.future)
-      storage.future = std::make_shared<FutureBuffer>();
-    job->data.push_back(storage.alive ? storage.future : std::move(storage.future));
+// How often a waiting thread looks for Ctrl-C.
+constexpr std::chrono::milliseconds kSignalInterval{50};
+
+thread_local bool running_here = false;
+
+}  // namespace
+
+bool Stream::is_running_here() { return running_here; }
+
+void Stream::append(const Call& call) {
+  tape_->append(call);
+  const std::vector<Operand>& operands = call.signature->operands;
+  for (size_t i = 0; i < call.storages.size(); ++i) {
+    LazyStorage& storage = *call.storages[i];
+    if (storage.future) storage.retained_bytes.store(&retained_bytes_, std::memory_order_relaxed);
+    if (i < operands.size() && !operands[i].written) continue;
+    storage.writer = this;
+    storage.ticket = LazyStorage::kPending;
   }
-  tape->release_storages();
-  return job;
 }
 
-void Stream::enqueue(const std::shared_ptr<Job>& job) {
-  const Ticket ticket = queue_.last() + 1;
-  for (size_t s = 0; s < job->wanted.size(); ++s) {
-    if (job->wanted[s]) job->data[s]->ticket = ticket;
+void Stream::detach(LazyStorage& storage) {
+  const int slot = tape_->find(storage);
+  if (slot < 0) return;
+  if (tape_->slots()[slot].is_input) retained_bytes_ += storage.bytes;
+  storage.retained_bytes = nullptr;
+  tape_->detach(storage);
+}
+
+void Stream::depend_on(Milestone milestone) {
+  const auto known = std::ranges::find(prerequisites_, milestone.stream, &Milestone::stream);
+  if (known == prerequisites_.end()) {
+    prerequisites_.push_back(milestone);
+  } else {
+    known->ticket = std::max(known->ticket, milestone.ticket);
   }
-  if (job->tape->has_effects()) last_with_effects_ = ticket;
-  queue_.push([this, job, apply_settings = frontend_.thread_settings()] {
-    if (failed_) return abandon(*job, failure_);
-    const runtime::Stopwatch stopwatch;
-    try {
-      apply_settings();
-      perform(*job, frontend_);
-    } catch (...) {
-      error_ = std::current_exception();
-      failure_ = job->failure;
-      failed_ = true;
-    }
-    runtime::metric("ExecuteTime").add(stopwatch.nanoseconds());
-  });
+}
+
+void Stream::end_tape(Trigger trigger) {
+  if (tape_->entries().empty()) return;
+  const std::shared_ptr<Tape> tape = std::exchange(tape_, std::make_shared<Tape>());
+  tape_->reserve_like(*tape);
+  auto job = std::make_shared<Job>(
+      Job{tape, tape->words(), tape->live_results(), tape->take_inputs(), {}, nullptr, device_});
+  std::vector<LazyStorage*> storages;
+  storages.reserve(tape->slots().size());
+  for (const Slot& slot : tape->slots()) {
+    LazyStorage& storage = *storages.emplace_back(slot.storage.get());
+    std::atomic<int64_t>* ours = &retained_bytes_;
+    if (slot.is_input) storage.retained_bytes.compare_exchange_strong(ours, nullptr);
+    // The job is then the only holder of a dead tensor's value, and frees it early.
+    if (!storage.alive) storage.future.reset();
+  }
+  retained_bytes_ = 0;
+  if (tape->has_effects() || std::ranges::count(job->wanted, true) > 0) {
+    add(std::move(job), storages, std::move(trigger));
+  } else {
+    prerequisites_.clear();
+  }
+}
+
+void Stream::add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storages,
+                 Trigger trigger) {
+  ++last_;
+  if (job->tape->has_effects()) last_with_effects_ = last_;
+  job->results.resize(storages.size());
+  for (size_t s = 0; s < storages.size(); ++s) {
+    if (!job->wanted[s]) continue;
+    LazyStorage& storage = *storages[s];
+    storage.future = job->results[s] = std::make_shared<FutureBuffer>(nullptr, storage.serial);
+    storage.writer = this;
+    storage.ticket = last_;
+  }
+  const std::scoped_lock lock(mutex_);
+  waiting_.push_back({std::move(job), std::move(trigger), prerequisites_});
+  // After a captured tape, those of the tape that is being recorded are still to be met.
+  if (tape_->entries().empty()) prerequisites_.clear();
+}
+
+void Stream::start(Ticket ticket, RunReport* prepared) {
+  while (!is_done(ticket)) {
+    std::unique_lock lock(mutex_);
+    const Ticket next = started_ + 1;
+    if (next > ticket) return;
+    const Waiting waiting = waiting_.front();
+    lock.unlock();
+
+    for (const Milestone& other : waiting.prerequisites) other.stream->finish(other.ticket);
+    if (next == ticket && prepared != nullptr) return launch(next, waiting.job, *prepared);
+    RunReport report{*waiting.job->tape, waiting.job->wanted, waiting.trigger};
+    if (!has_failed_) runner_.prepare(report);
+    launch(next, waiting.job, report);
+  }
+}
+
+void Stream::launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& report) {
+  // A custom op's Python must not be interrupted by code that reads the job's tensors.
+  const auto shielded = [this, job](const std::function<void()>& work) {
+    job->tape->calls_user_code() ? frontend_.without_interruptions(work) : work();
+  };
+  const bool will_be_abandoned = has_failed_;
+  bool is_mine = false;
+  const bool is_queued = queue_ != nullptr && !report.timed && report.trigger.cause != Cause::Eager;
+  if (is_queued) {
+    wait(std::max<Ticket>(last_not_queued_, ticket - std::min(ticket, kMaxQueued)));
+    is_mine = claim(
+        ticket, [=, this, variant = report.variant, apply_settings = frontend_.thread_settings()] {
+          apply_settings();
+          job->variant = variant;
+          shielded([&] { run(ticket, job, nullptr); });
+        });
+    report.compiled = report.variant != nullptr;
+  } else {
+    wait(ticket - 1);
+    shielded([&] {
+      is_mine = claim(ticket);
+      if (!is_mine) return;
+      job->variant = report.variant;
+      run(ticket, job, &report);
+    });
+  }
+  if (is_mine && !will_be_abandoned) runner_.finish(report, !is_queued && job->failure != nullptr);
+}
+
+bool Stream::claim(Ticket ticket, const std::function<void()>& task) {
+  const std::scoped_lock lock(mutex_);
+  if (started_ >= ticket) return false;
+  if (task) {
+    queue_->push(task);
+  } else {
+    last_not_queued_ = ticket;
+  }
+  started_ = ticket;
+  waiting_.pop_front();
+  return true;
+}
+
+void Stream::run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* report) noexcept {
+  std::unique_lock lock(mutex_);
+  const FailureRef earlier = failed_job_ ? failed_job_->failure : nullptr;
+  lock.unlock();
+
+  running_here = true;
+  try {
+    earlier ? abandon(*job, earlier) : runner_.execute(*job, report);
+  } catch (...) {
+    give_up(*job);
+  }
+  running_here = false;
+  // A later job can overwrite these buffers only if this one has let go of them.
+  job->data.clear();
+  job->results.clear();
+
+  lock.lock();
+  if (job->error && !failed_job_) {
+    failed_job_ = job;
+    has_failed_ = true;
+  }
+  finished_ = ticket;
+  progressed_.notify_all();
+}
+
+void Stream::finish(Ticket ticket) {
+  start(ticket);
+  wait(ticket);
 }
 
 void Stream::wait(Ticket ticket) {
-  constexpr std::chrono::milliseconds kPatience{50};
-  while (!queue_.is_done(ticket)) {
-    frontend_.while_others_run([&] { queue_.wait_for(ticket, kPatience); });
-    frontend_.raise_if_interrupted();
+  while (!is_done(ticket)) {
+    frontend_.while_others_run([&] {
+      std::unique_lock lock(mutex_);
+      progressed_.wait_for(lock, kSignalInterval, [&] { return is_done(ticket); });
+    });
+    if (!is_done(ticket)) frontend_.raise_if_interrupted();
   }
 }
 
-void Stream::raise_any_failure() {
-  if (!failed_) return;
-  wait(queue_.last());
-  abandon(*take(tape_->live_results()), failure_);
-  failed_ = false;
-  std::rethrow_exception(std::exchange(error_, nullptr));
+std::shared_ptr<const Job> Stream::take_failed_job() {
+  const std::scoped_lock lock(mutex_);
+  has_failed_ = false;
+  const auto job = std::const_pointer_cast<Job>(std::move(failed_job_));
+  if (!job) return nullptr;
+  // The queue may hold the job for a moment longer, and must not keep its error alive.
+  return std::make_shared<Job>(Job{.error = std::move(job->error), .failure = job->failure});
 }
 
 }  // namespace tarry::trace

@@ -1,48 +1,105 @@
-// One device: the tape that is being recorded, and the jobs that are queued.
+// The work of one thread on one device: the tape that it is recording, and the jobs that its
+// earlier tapes became.
+//
+// Jobs run in order. Ending a tape only adds a job to the list, which is quick and is done under
+// the tracer's lock. Starting the job, which may compile it, and running it take no lock. Any
+// thread that needs a job's results may start it, so nothing waits for a thread that is idle, has
+// ended, or was interrupted on its way there.
+//
+// After a job fails, later ones are abandoned until the stream's own thread has raised the error.
+// That leaves the state that eager would, had the failing op raised at once.
 #pragma once
 
+#include <condition_variable>
+#include <deque>
+
 #include "runtime/queue.h"
-#include "trace/job.h"
+#include "trace/runner.h"
 
 namespace tarry::trace {
 
-// Belongs to the tracer's lock, except for `wait`.
-//
-// Once a queued job has failed, later ones are abandoned until the failure has been raised, and so
-// is the tape. That leaves what eager would have, had the failing op raised at once.
+// A point in a stream's work: its jobs up to this ticket.
+struct Milestone {
+  Stream* stream = nullptr;
+  Ticket ticket = 0;
+};
+
 class Stream {
  public:
-  using Ticket = runtime::Queue::Ticket;
+  // How far recording may run ahead of asynchronous execution.
   static constexpr Ticket kMaxQueued = 4;
 
-  Stream(Frontend& frontend, int device) : frontend_(frontend), device_(device) {}
+  // With a `queue`, execution is asynchronous. Without, a job runs on the thread that starts it.
+  Stream(Frontend& frontend, Runner& runner, runtime::Queue* queue, int device)
+      : frontend_(frontend), runner_(runner), queue_(queue), device_(device) {}
 
-  Tape& tape() const { return *tape_; }
-  // Ends the tape, and gives the job that computes its `wanted` slots.
-  std::shared_ptr<Job> take(std::vector<bool> wanted);
+  // Whether this thread is in the middle of a job, as it is during a custom op.
+  static bool is_running_here();
 
-  void wait_for_room() { wait(queue_.last() - std::min(queue_.last(), kMaxQueued - 1)); }
-  void enqueue(const std::shared_ptr<Job>& job);
-  Ticket last() const { return queue_.last(); }
-  // What a read must wait for, to see the future's value and any failure before it.
-  Ticket ticket_for(const FutureBuffer* future) const {
-    return std::max(last_with_effects_, future != nullptr ? future->ticket : 0);
-  }
-  bool is_done(Ticket ticket) const { return queue_.is_done(ticket); }
-  // Can be interrupted.
-  void wait(Ticket ticket);
-  void raise_any_failure();
+  int device() const { return device_; }
+
+  // These need the tracer's lock.
+  const Tape& tape() const { return *tape_; }
+  void append(const Call& call);
+  void detach(LazyStorage& storage);
+  // The memory of dead tensors that only the tape keeps.
+  int64_t retained_bytes() const { return retained_bytes_; }
+  // The next job that is added will not start before another stream has reached `milestone`.
+  void depend_on(Milestone milestone);
+  // Adds the job that computes the tape's live results, if it has any, and starts a new tape.
+  void end_tape(Trigger trigger);
+  // Adds a job that has its `data`. `storages` has, by slot, those that take the wanted values.
+  void add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storages, Trigger trigger);
+  Ticket last() const { return last_; }
+  Ticket last_with_effects() const { return last_with_effects_; }
+
+  // These must be called without it, and can be interrupted.
+  //
+  // Runs or queues the jobs up to `ticket` that nobody has started. If the last of them has been
+  // prepared already, `prepared` is its report.
+  void start(Ticket ticket, RunReport* prepared = nullptr);
+  void finish(Ticket ticket);
+
+  // These may be called with or without it.
+  bool is_done(Ticket ticket) const { return finished_ >= ticket; }
+  bool has_failed() const { return has_failed_; }
+  // Lets later jobs run again. Gives the job that failed, or null. Every job must be done.
+  std::shared_ptr<const Job> take_failed_job();
 
  private:
+  struct Waiting {
+    std::shared_ptr<Job> job;
+    Trigger trigger;
+    std::vector<Milestone> prerequisites;
+  };
+
+  void launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& report);
+  // True for the one thread that is to run the job. With a `task`, it also queues that.
+  bool claim(Ticket ticket, const std::function<void()>& task = {});
+  void run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* report) noexcept;
+  void wait(Ticket ticket);
+
   Frontend& frontend_;
+  Runner& runner_;
+  runtime::Queue* queue_;
   int device_;
+
+  // Guarded by the tracer's lock.
   std::shared_ptr<Tape> tape_ = std::make_shared<Tape>();
+  std::vector<Milestone> prerequisites_;
+  Ticket last_ = 0;
   Ticket last_with_effects_ = 0;
-  // The queue's thread writes these two before it sets `failed_`.
-  std::exception_ptr error_;
-  std::shared_ptr<const std::string> failure_;
-  std::atomic<bool> failed_ = false;
-  runtime::Queue queue_;
+  std::atomic<int64_t> retained_bytes_ = 0;
+
+  // Guarded by `mutex_`, under which nothing else is ever waited for.
+  std::mutex mutex_;
+  std::condition_variable progressed_;
+  std::deque<Waiting> waiting_;  // the first has the ticket after `started_`
+  Ticket started_ = 0;
+  std::shared_ptr<const Job> failed_job_;
+  std::atomic<Ticket> last_not_queued_ = 0;
+  std::atomic<Ticket> finished_ = 0;
+  std::atomic<bool> has_failed_ = false;
 };
 
 }  // namespace tarry::trace

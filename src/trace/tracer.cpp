@@ -1,6 +1,7 @@
 #include "trace/tracer.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 #include "ir/text.h"
@@ -9,281 +10,413 @@
 #include "trace/tape/collective.h"
 
 namespace tarry::trace {
+namespace {
 
 using runtime::BufferRef;
 
-// Nobody waits for this lock while holding the frontend's, so its holder may take that one.
-class Tracer::Lock {
- public:
-  explicit Lock(Tracer& tracer) : tracer_(tracer) {
-    if (tracer.disowned_) {
-      throw std::runtime_error(
-          "The xla device cannot be used in a forked child of a process that has used it. "
-          "Start child processes with the 'spawn' method.");
-    }
-    if (runtime::Queue::is_calling()) throw std::runtime_error(kReentered);
-    if (!tracer.mutex_.try_lock()) {
-      if (tracer.owner_ == std::this_thread::get_id()) throw std::runtime_error(kReentered);
-      tracer.frontend_.while_others_run([&] { tracer.mutex_.lock(); });
-    }
-    tracer.owner_.store(std::this_thread::get_id(), std::memory_order_relaxed);
-  }
-  Lock(const Lock&) = delete;
-  Lock& operator=(const Lock&) = delete;
-
-  ~Lock() {
-    tracer_.owner_.store({}, std::memory_order_relaxed);
-    tracer_.mutex_.unlock();
-  }
-
- private:
-  static constexpr const char* kReentered =
-      "The xla device was used while it was compiling or running a program, by a custom op, a "
-      "finalizer or a signal handler.";
-
-  Tracer& tracer_;
-};
-
-namespace {
-
-// The outermost first.
-thread_local std::vector<std::shared_ptr<Region>> open_regions;
-
-// A placeholder has not failed yet.
-bool has_failed(const Stream& stream, const LazyStorage& storage) {
-  return storage.future && stream.is_done(storage.future->ticket) && storage.future->failure;
+bool is_computed(const LazyStorage& storage) {
+  return storage.writer == nullptr || storage.writer->is_done(storage.ticket);
 }
 
-// The error that it came from goes first, if nobody has had it.
-void require_value(Stream& stream, const LazyStorage& storage) {
-  if (!has_failed(stream, storage)) return;
-  stream.raise_any_failure();
-  throw std::runtime_error("This tensor has no value: " + *storage.future->failure);
+// Null unless the storage is known to be lost.
+FailureRef failure_of(const LazyStorage& storage) {
+  return storage.future && is_computed(storage) ? storage.future->failure : nullptr;
 }
 
-BufferRef zeros(int64_t bytes) {
+FailureRef first_lost_operand(const Call& call) {
+  const std::vector<Operand>& operands = call.signature->operands;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    FailureRef failure = failure_of(*call.storages[i]);
+    if (failure && !operands[i].overwrites(call.storages[i]->bytes)) return failure;
+  }
+  return nullptr;
+}
+
+FutureRef zeros(int64_t bytes) {
   BufferRef buffer = runtime::allocate(bytes);
   std::memset(buffer->data(), 0, bytes);
-  return buffer;
+  return std::make_shared<FutureBuffer>(std::move(buffer));
 }
 
-int device_of(const Call& call) { return call.storages.empty() ? 0 : call.storages[0]->device; }
+void set_value(LazyStorage& storage, FutureRef future) {
+  storage.future = std::move(future);
+  storage.writer = nullptr;
+  storage.ticket = 0;
+}
+
+Trigger trigger_here(Cause cause, std::string_view op = {}) {
+  return {cause, std::string(op), open_regions().empty() ? "" : open_regions()[0]->name};
+}
+
+bool is_full(const Stream& stream) {
+  return stream.tape().entries().size() >= Tracer::kMaxEntries ||
+         stream.retained_bytes() > Tracer::kMaxRetainedBytes;
+}
+
+void print_if_unseen(const std::shared_ptr<const Job>& failed) {
+  if (!failed || failed->failure->was_raised) return;
+  std::fprintf(stderr, "Tarry: a thread left a tensor that has no value: %s\n",
+               failed->failure->why.c_str());
+}
 
 }  // namespace
 
-// A plugin's threads are running from the start, and a forked child would not have them.
+// A plugin counts as used from the start, because it has threads that a forked child would lack.
 Tracer::Tracer(Frontend& frontend, const Backends& backends, const Profiler& profiler)
     : frontend_(frontend),
-      asynchronous_(backends.asynchronous),
+      device_count_(backends.device_count),
       used_(&backends.device != &backends.host),
-      runner_(frontend, backends, profiler) {
-  for (int device = 0; device < backends.device_count; ++device)
-    streams_.emplace_back(frontend, device);
+      runner_(frontend, backends, profiler),
+      queues_(backends.asynchronous ? backends.device_count : 0) {}
+
+void Tracer::check_usable() const {
+  if (disowned_) {
+    throw std::runtime_error(
+        "The xla device cannot be used in a forked child of a process that has used it. "
+        "Start child processes with the 'spawn' method.");
+  }
+  if (Stream::is_running_here())
+    throw std::runtime_error("A custom op used the xla device while it was running a program.");
+}
+
+std::deque<Stream>& Tracer::own_streams() {
+  struct Own {
+    uint64_t tracer = 0;
+    ThreadStreams* thread = nullptr;
+    std::shared_ptr<const void> life;  // ends with the thread
+  };
+  thread_local Own own;
+  check_usable();
+  if (own.tracer == id_) return own.thread->streams;
+
+  retire_ended_threads();
+  const std::scoped_lock lock(mutex_);
+  // A signal handler may have come this way meanwhile.
+  if (own.tracer == id_) return own.thread->streams;
+  const auto free = std::ranges::find_if(threads_, &ThreadStreams::is_free);
+  ThreadStreams& thread = free != threads_.end() ? *free : threads_.emplace_back();
+  for (int device = static_cast<int>(thread.streams.size()); device < device_count_; ++device)
+    thread.streams.emplace_back(frontend_, runner_, queues_.empty() ? nullptr : &queues_[device],
+                                device);
+  own = {id_, &thread, std::make_shared<char>()};
+  thread.owner = own.life;
+  thread.is_free = false;
+  return thread.streams;
+}
+
+std::vector<Stream*> Tracer::all_streams() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Stream*> all;
+  for (ThreadStreams& thread : threads_) {
+    for (Stream& stream : thread.streams) all.push_back(&stream);
+  }
+  return all;
+}
+
+// Runs what each thread that has ended left pending, so that its effects happen and its memory
+// goes.
+void Tracer::retire_ended_threads() {
+  const auto has_ended = [](const ThreadStreams& t) { return !t.is_free && t.owner.expired(); };
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    const auto found = std::ranges::find_if(threads_, has_ended);
+    if (found == threads_.end()) return;
+    ThreadStreams& thread = *found;
+    // Owning it keeps other threads away. If this one is interrupted, it counts as ended again.
+    const auto life = std::make_shared<char>();
+    thread.owner = life;
+    lock.unlock();
+    for (Stream& stream : thread.streams) print_if_unseen(recover(stream));
+    lock.lock();
+    thread.is_free = true;
+  }
+}
+
+// Gives the job that computes the storage's value, ending a tape for it if need be.
+Milestone Tracer::flush_writer(const LazyStorage& storage, const Stream& user,
+                               const Trigger& trigger) {
+  if (storage.is_pending())
+    storage.writer->end_tape(storage.writer == &user ? trigger : Trigger{Cause::OtherThread});
+  return {storage.writer, storage.ticket};
+}
+
+void Tracer::detach_from_others(LazyStorage& storage, const Stream* except) {
+  for (ThreadStreams& thread : threads_) {
+    Stream& stream = thread.streams[storage.device];
+    if (&stream != except) stream.detach(storage);
+  }
+}
+
+// Orders the `user` stream's next use of a storage after other threads' earlier uses.
+void Tracer::prepare_use(LazyStorage& storage, Stream& user, bool writes,
+                         std::vector<Milestone>& to_start) {
+  if (storage.writer == &user && storage.is_pending()) return;
+  if (storage.writer != &user && !is_computed(storage))
+    user.depend_on(to_start.emplace_back(flush_writer(storage, user, {})));
+  if (writes) detach_from_others(storage, &user);
 }
 
 void Tracer::record(const Call& call) {
   if (const Capture* capture = Capture::current()) return capture->tape->append(call);
-  const Lock lock(*this);
-  used_ = true;
-  Stream& stream = streams_[device_of(call)];
-  const std::vector<std::shared_ptr<Region>>& regions = open_regions;
-  if (regions.empty() && (stream.tape().entries().size() >= kMaxEntries ||
-                          LazyStorage::orphaned_bytes > kMaxOrphanedBytes)) {
-    flush_streams({Cause::Bound});
+  Stream& stream = own_streams()[call.storages.empty() ? 0 : call.storages[0]->device];
+  const std::vector<std::shared_ptr<Region>>& regions = open_regions();
+  std::unique_lock lock(mutex_);
+  if (regions.empty() && is_full(stream)) {
+    lock.unlock();
+    flush(Cause::Bound);
+    lock.lock();
   }
-  const std::vector<Operand>& operands = call.signature->operands;
-  bool revives = false;
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const LazyStorage& storage = *call.storages[i];
-    if (!has_failed(stream, storage) || stream.tape().is_pending(storage)) continue;
-    if (!operands[i].overwrites(storage.bytes)) require_value(stream, storage);
-    revives = true;
+  if (const FailureRef failure = first_lost_operand(call)) {
+    lock.unlock();
+    raise_any_failure(stream);
+    raise_for_lost(*failure, frontend_);
   }
-  if (revives) stream.raise_any_failure();
   for (const auto& region : regions) region->admit(call, frontend_);
   for (const auto& region : regions) region->advance(call, frontend_);
-  for (LazyStorage* storage : call.storages) {
-    if (revives && has_failed(stream, *storage)) storage->future.reset();
+
+  std::vector<Milestone> to_start;
+  const std::vector<Operand>& operands = call.signature->operands;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    LazyStorage& storage = *call.storages[i];
+    prepare_use(storage, stream, operands[i].written, to_start);
+    // A lost storage starts afresh if the op replaces all of it.
+    if (failure_of(storage) && operands[i].overwrites(storage.bytes)) set_value(storage, nullptr);
   }
-  stream.tape().append(call);
-  if (runner_.observer && !call.signature->fragment && !is_collective(*call.signature))
-    runner_.observer->met_unlowered(call.signature->name(), call.site);
+  stream.append(call);
+  used_.store(true, std::memory_order_relaxed);
+  lock.unlock();
+
+  for (const Milestone& other : to_start) other.stream->start(other.ticket);
+  if (runner_.is_observed() && !call.signature->fragment && !is_collective(*call.signature))
+    runner_.note_unlowered(call.signature->name(), call.site);
   if (eager && regions.empty()) flush_stream(stream, {Cause::Eager});
 }
 
 void Tracer::note_unlowered(const std::string& op) {
-  const Lock lock(*this);
-  if (runner_.observer) runner_.observer->met_unlowered(op, frontend_.current_site());
-}
-
-Trigger Tracer::trigger(Cause cause, std::string_view op) {
-  return {cause, std::string(op), open_regions.empty() ? "" : open_regions[0]->name};
+  if (runner_.is_observed()) runner_.note_unlowered(op, frontend_.current_site());
 }
 
 void Tracer::flush(Cause cause) {
-  const Lock lock(*this);
   refuse_in_full_graph("a sync");
-  flush_streams(trigger(cause));
-}
-
-void Tracer::wait() {
-  for (Stream& stream : streams_) {
-    if (!disowned_ && !runtime::Queue::is_calling()) stream.wait(stream.last());
-    const Lock lock(*this);
-    stream.raise_any_failure();
-  }
-}
-
-void Tracer::flush_streams(const Trigger& trigger) {
-  for (Stream& stream : streams_) flush_stream(stream, trigger);
+  for (Stream& stream : own_streams()) flush_stream(stream, trigger_here(cause));
+  retire_ended_threads();
 }
 
 void Tracer::flush_stream(Stream& stream, Trigger trigger) {
-  stream.raise_any_failure();
-  if (stream.tape().entries().empty()) return;
-  RunReport report{stream.tape(), stream.tape().live_results(), std::move(trigger)};
-  const auto take = [&] { return stream.take(report.wanted); };
-  const bool is_useful =
-      stream.tape().has_effects() ||
-      std::find(report.wanted.begin(), report.wanted.end(), true) != report.wanted.end();
-  is_useful ? launch(stream, report, take) : void(take());
+  std::unique_lock lock(mutex_);
+  stream.end_tape(std::move(trigger));
+  const Ticket last = stream.last();
+  lock.unlock();
+  stream.start(last);
+  // Another thread may be the one that runs it.
+  if (queues_.empty()) stream.finish(last);
+  raise_any_failure(stream);
 }
 
-void Tracer::launch(Stream& stream, RunReport& report,
-                    const std::function<std::shared_ptr<Job>()>& make_job) {
-  runner_.prepare(report);
-  const bool timed = runner_.is_timed();
-  const bool queued = asynchronous_ && !timed && report.trigger.cause != Cause::Eager;
-  queued ? stream.wait_for_room() : stream.wait(stream.last());
-  stream.raise_any_failure();
-  const std::shared_ptr<Job> job = make_job();
-  job->variant = report.variant;
-  report.compiled = report.variant != nullptr;
-  if (queued) stream.enqueue(job);
-  runner_.finish(report, queued ? nullptr : runner_.execute(*job, report, timed));
+void Tracer::wait() {
+  for (Stream& stream : own_streams()) {
+    std::unique_lock lock(mutex_);
+    const Ticket last = stream.last();
+    lock.unlock();
+    stream.finish(last);
+    raise_any_failure(stream);
+  }
+}
+
+void Tracer::finish_all_threads(Cause cause) {
+  if (disowned_ || Stream::is_running_here()) return;
+  for (Stream* stream : all_streams()) finish_stream(*stream, {cause});
+}
+
+void Tracer::shut_down() {
+  for (Stream* stream : all_streams()) {
+    std::unique_lock lock(mutex_);
+    const Ticket last = stream->last();
+    lock.unlock();
+    stream->finish(last);
+    print_if_unseen(stream->take_failed_job());
+  }
+}
+
+void Tracer::finish_stream(Stream& stream, Trigger trigger) {
+  std::unique_lock lock(mutex_);
+  stream.end_tape(std::move(trigger));
+  const Ticket last = stream.last();
+  lock.unlock();
+  stream.finish(last);
+}
+
+// Leaves the stream with no work and no failure. Gives the job that had failed, if one had.
+std::shared_ptr<const Job> Tracer::recover(Stream& stream) {
+  finish_stream(stream, {Cause::OtherThread});
+  return stream.take_failed_job();
+}
+
+void Tracer::raise_any_failure(Stream& stream) {
+  if (!stream.has_failed()) return;
+  // Null if a signal handler has raised it meanwhile.
+  if (const std::shared_ptr<const Job> failed = recover(stream)) frontend_.rethrow(*failed->error);
 }
 
 void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
                     RunReport& report) {
-  const Lock lock(*this);
+  Stream& stream = own_streams()[job->device];
+  raise_any_failure(stream);
+  runner_.prepare(report);
+
+  std::unique_lock lock(mutex_);
   used_ = true;
-  Stream& stream = streams_[job->device];
-  bool depends = stream.tape().has_effects();
+  bool depends_on_tape = stream.tape().has_effects();
+  uint64_t first_result = LazyStorage::next_serial();
   for (size_t s = 0; s < storages.size(); ++s) {
-    const LazyStorage* storage = storages[s];
-    depends |= storage != nullptr &&
-               (stream.tape().is_pending(*storage) || (job->wanted[s] && storage->slot >= 0));
-  }
-  if (depends) {
-    ++runtime::counter("DynamoSyncInputExecuteTime");
-    flush_stream(stream, {Cause::CompiledInputs});
-  }
-  for (const LazyStorage* storage : storages) {
-    if (storage != nullptr) require_value(stream, *storage);
-  }
-  launch(stream, report, [&] {
-    for (size_t s = 0; s < storages.size(); ++s) {
-      LazyStorage* storage = storages[s];
-      if (storage == nullptr) continue;
-      if (!storage->future) {
-        stream.tape().detach(*storage);
-        const bool is_input = job->tape->slots()[s].is_input;
-        storage->future =
-            std::make_shared<FutureBuffer>(is_input ? zeros(storage->bytes) : nullptr);
-      }
-      job->data[s] = storage->future;
+    LazyStorage* storage = storages[s];
+    if (storage == nullptr) continue;
+    if (const FailureRef failure = failure_of(*storage)) {
+      lock.unlock();
+      raise_for_lost(*failure, frontend_);
     }
-    return job;
-  });
+    depends_on_tape |= (storage->is_pending() && storage->writer == &stream) ||
+                       (job->wanted[s] && stream.tape().find(*storage) >= 0);
+    if (!job->tape->slots()[s].is_input) {
+      first_result = std::min(first_result, storage->serial);
+    } else if (!storage->future && !storage->is_pending()) {
+      detach_from_others(*storage, nullptr);
+      set_value(*storage, zeros(storage->bytes));
+    }
+  }
+  if (depends_on_tape) {
+    ++runtime::counter("DynamoSyncInputExecuteTime");
+    stream.end_tape({Cause::CompiledInputs});
+  }
+  std::vector<Milestone> started_with_the_job;
+  for (size_t s = 0; s < storages.size(); ++s) {
+    if (storages[s] == nullptr) continue;
+    prepare_use(*storages[s], stream, job->wanted[s], started_with_the_job);
+    job->data[s] = storages[s]->future;
+  }
+  job->first_later_storage = first_result;
+  stream.add(job, storages, report.trigger);
+  const Ticket ticket = stream.last();
+  lock.unlock();
+
+  stream.start(ticket, &report);
+  if (queues_.empty()) stream.finish(ticket);
+  raise_any_failure(stream);
 }
 
 void Tracer::replay_on_host(Job& job, RunReport& report) {
-  bool timed = false;
-  {
-    const Lock lock(*this);
-    runner_.prepare(report);
-    timed = runner_.is_timed();
-  }
+  if (disowned_) check_usable();
+  runner_.prepare(report);
   job.variant = report.variant;
-  const std::exception_ptr error = runner_.execute(job, report, timed);
-  const Lock lock(*this);
-  runner_.finish(report, error);
+  job.results = job.data;
+  job.first_later_storage = UINT64_MAX;
+  runner_.execute(job, &report);
+  runner_.finish(report, job.error != nullptr);
+  if (job.error) std::rethrow_exception(*job.error);
 }
 
 BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write) {
   if (Capture::current() != nullptr) throw CaptureRefused(concat(op, " needs values"));
-  Stream& stream = streams_[storage.device];
-  // It waits without the lock, so that other threads can record and dump meanwhile.
-  for (Stream::Ticket ticket = 0;; stream.wait(ticket)) {
-    const Lock lock(*this);
-    refuse_in_full_graph(op);
-    stream.raise_any_failure();
-    if (stream.tape().is_pending(storage) || stream.tape().has_effects() ||
-        (to_write && storage.slot >= 0))
-      flush_stream(stream, trigger(Cause::Read, op));
-    ticket = to_write ? stream.last() : stream.ticket_for(storage.future.get());
-    if (!stream.is_done(ticket)) continue;
-    stream.raise_any_failure();
-    require_value(stream, storage);
-    if (!storage.future) {
-      stream.tape().detach(storage);
-      storage.future = std::make_shared<FutureBuffer>(zeros(storage.bytes));
-    }
-    if (to_write) runtime::make_exclusive(storage.future->buffer);
-    const std::scoped_lock moving(FutureBuffer::moving);
-    return storage.future->buffer;
+  refuse_in_full_graph(op);
+  Stream& stream = own_streams()[storage.device];
+  for (;;) {
+    // An op with an effect may fail, and eager would have raised that before this read.
+    std::unique_lock lock(mutex_);
+    const Trigger trigger = trigger_here(Cause::Read, op);
+    if (stream.tape().has_effects() || (to_write && stream.tape().find(storage) >= 0))
+      stream.end_tape(trigger);
+    const Milestone writer = flush_writer(storage, stream, trigger);
+    const Ticket own = to_write ? stream.last() : stream.last_with_effects();
+    FutureRef future = storage.future;
+    lock.unlock();
+
+    stream.finish(own);
+    if (writer.stream != nullptr) writer.stream->finish(writer.ticket);
+    raise_any_failure(stream);
+    if (future && future->failure) raise_for_lost(*future->failure, frontend_);
+    if (future && !to_write) return future->value();
+
+    lock.lock();
+    // Another thread has written it meanwhile.
+    if (storage.future != future || storage.is_pending()) continue;
+    future.reset();
+    return own_value(storage);
   }
+}
+
+// Gives a computed or uninitialised storage a buffer on the host that nothing else has.
+BufferRef Tracer::own_value(LazyStorage& storage) {
+  detach_from_others(storage, nullptr);
+  if (!storage.future) set_value(storage, zeros(storage.bytes));
+  set_value(storage, std::make_shared<FutureBuffer>(storage.future->value()));
+  runtime::make_exclusive(storage.future->buffer);
+  return storage.future->buffer;
+}
+
+BufferRef Tracer::peek(const LazyStorage& storage) {
+  if (Capture::current() != nullptr) return nullptr;
+  check_usable();
+  const std::scoped_lock lock(mutex_);
+  const BufferRef buffer =
+      storage.future && is_computed(storage) ? storage.future->value() : nullptr;
+  return buffer && buffer->is_on_host() ? buffer : nullptr;
 }
 
 void Tracer::assign(LazyStorage& storage, BufferRef buffer) {
   auto future = std::make_shared<FutureBuffer>(std::move(buffer));
-  if (Capture::current() != nullptr) {
-    if (storage.slot >= 0) throw CaptureRefused("a copy from the host replaces a captured tensor");
+  if (const Capture* capture = Capture::current()) {
+    if (capture->tape->find(storage) >= 0)
+      throw CaptureRefused("a copy from the host replaces a captured tensor");
     storage.future = std::move(future);
     return;
   }
-  const Lock lock(*this);
+  check_usable();
+  const std::scoped_lock lock(mutex_);
   used_ = true;
-  streams_[storage.device].tape().detach(storage);
-  storage.future = std::move(future);
+  detach_from_others(storage, nullptr);
+  set_value(storage, std::move(future));
 }
 
 bool Tracer::has_value(const LazyStorage& storage) {
   if (const Capture* capture = Capture::current())
-    return storage.future || capture->tape->is_pending(storage);
-  const Lock lock(*this);
-  return storage.future || streams_[storage.device].tape().is_pending(storage);
+    return storage.future || capture->tape->writes(storage);
+  check_usable();
+  const std::scoped_lock lock(mutex_);
+  return storage.future || storage.is_pending();
+}
+
+bool Tracer::is_pending(const LazyStorage& storage) {
+  check_usable();
+  const std::scoped_lock lock(mutex_);
+  return storage.is_pending();
 }
 
 bool Tracer::is_lost(const LazyStorage& storage) {
   if (Capture::current() != nullptr) return false;
-  const Lock lock(*this);
-  return has_failed(streams_[storage.device], storage);
+  check_usable();
+  const std::scoped_lock lock(mutex_);
+  return failure_of(storage) != nullptr;
 }
 
 void Tracer::enter(const std::shared_ptr<Region>& region) {
-  const Lock lock(*this);
-  if (open_regions.empty() && region->flushes)
-    flush_streams({Cause::RegionEntry, {}, region->name + "_clear_pending"});
-  open_regions.push_back(region);
+  for (Stream& stream : own_streams()) {
+    if (open_regions().empty() && region->flushes)
+      flush_stream(stream, {Cause::RegionEntry, {}, region->name + "_clear_pending"});
+  }
+  open_regions().push_back(region);
 }
 
 void Tracer::leave(Region& region, bool succeeded) {
-  std::erase_if(open_regions, [&](const auto& open) { return open.get() == &region; });
-  const Lock lock(*this);
+  std::erase_if(open_regions(), [&](const auto& open) { return open.get() == &region; });
   // As in eager, what ran before an exception has taken effect.
-  if (open_regions.empty() && region.flushes) flush_streams({Cause::RegionExit, {}, region.name});
+  for (Stream& stream : own_streams()) {
+    if (open_regions().empty() && region.flushes)
+      flush_stream(stream, {Cause::RegionExit, {}, region.name});
+  }
   if (!succeeded) return;
+  const std::scoped_lock lock(mutex_);
   region.admit_end(frontend_);
   region.commit();
-}
-
-bool Tracer::in_region() { return !open_regions.empty(); }
-
-const Region* Tracer::full_graph_region() {
-  const auto strict =
-      std::ranges::find_if(open_regions, [](const auto& region) { return region->full_graph; });
-  return strict == open_regions.end() ? nullptr : strict->get();
 }
 
 void Tracer::refuse_in_full_graph(std::string_view op) {
@@ -296,9 +429,12 @@ void Tracer::refuse_in_full_graph(std::string_view op) {
              " was compiled with full_graph=True"));
 }
 
-void Tracer::with_lock(const std::function<void(const Tape&, Runner&)>& work, int device) {
-  const Lock lock(*this);
-  work(streams_.at(device).tape(), runner_);
+void Tracer::inspect(const std::function<void(const Tape&)>& work, int device,
+                     std::span<const LazyStorage* const> storages) {
+  const Stream& own = own_streams().at(device);
+  const std::scoped_lock lock(mutex_);
+  const auto pending = std::ranges::find_if(storages, &LazyStorage::is_pending);
+  work(pending != storages.end() ? (*pending)->writer->tape() : own.tape());
 }
 
 }  // namespace tarry::trace

@@ -1,94 +1,129 @@
-// The lazy device: a tape for each device, shared by all threads, and the decisions of when to run
-// it.
+// The lazy device: it puts each op on its thread's tape, and decides when tapes are flushed.
+//
+// Each thread has a stream for each device, so its graphs and its failures are its own. Threads
+// meet only at the storages that they share:
+//  - Using a storage that is pending on another thread's tape flushes that tape.
+//  - Writing a storage that another thread's tape reads detaches it there. That tape keeps the old
+//    value, which is then copied rather than overwritten.
+//
+// One lock guards the tapes, the storages and the regions' tries. It is held to record an op or end
+// a tape, and never while a program compiles or runs.
 #pragma once
 
 #include <atomic>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <string_view>
-#include <thread>
 
 #include "trace/region.h"
-#include "trace/runner.h"
 #include "trace/stream.h"
 
 namespace tarry::trace {
 
 class Tracer {
  public:
-  // Past either bound, the next op outside a region first runs what is pending.
+  // Past either bound, the thread's next op outside a region first flushes its tape.
   static constexpr size_t kMaxEntries = size_t{1} << 15;
-  static constexpr int64_t kMaxOrphanedBytes = int64_t{512} << 20;
+  static constexpr int64_t kMaxRetainedBytes = int64_t{512} << 20;
 
   Tracer(Frontend& frontend, const Backends& backends, const Profiler& profiler);
 
   Frontend& frontend() const { return frontend_; }
-  int device_count() const { return static_cast<int>(streams_.size()); }
+  Runner& runner() { return runner_; }
+  int device_count() const { return device_count_; }
 
   void record(const Call& call);
   // Tells the observer of an op that runs at once.
   void note_unlowered(const std::string& op);
-  // Computes all that is pending and alive.
-  void flush(Cause cause = Cause::Sync);
-  // Waits for the programs that are queued, and raises any failure of theirs.
-  void wait();
 
-  // The storage's value, for `op`, wherever it is.
+  // Starts all of this thread's pending work whose results are still referenced.
+  void flush(Cause cause = Cause::Sync);
+  // Waits for this thread's programs, and raises any failure of theirs.
+  void wait();
+  // Flushes every thread's tapes and waits for them. Each failure stays with its own thread.
+  void finish_all_threads(Cause cause = Cause::OtherThread);
+  // For the end of the process: waits for every program, and prints the failures that nobody saw.
+  void shut_down();
+
+  // The storage's value, on whichever device it is. `op` names the reader, for messages.
   runtime::BufferRef value(LazyStorage& storage, std::string_view op, bool to_write = false);
-  // Likewise, on the host. If `to_write`, nobody else has the buffer, and no pending op needs it.
+  // Likewise, on the host. With `to_write` the caller may change the buffer, since nobody else and
+  // no pending op has it.
   runtime::BufferRef read(LazyStorage& storage, std::string_view op, bool to_write = false) {
     return runtime::on_host(value(storage, op, to_write));
   }
+  // Its value if that is on the host already, and otherwise null. Runs and waits for nothing.
+  runtime::BufferRef peek(const LazyStorage& storage);
   // Gives the storage a value, and records nothing.
   void assign(LazyStorage& storage, runtime::BufferRef buffer);
   // False for a storage that nothing has written or is going to.
   bool has_value(const LazyStorage& storage);
+  bool is_pending(const LazyStorage& storage);
   // Whether it was to be computed by or after an op that failed.
   bool is_lost(const LazyStorage& storage);
 
-  // Runs a captured tape, whose `data` is still to be taken from the `storages`, by slot. Pending
-  // work runs first only if it has to. The report keeps the program for next time.
+  // Launches a captured tape on `storages`, which go by slot. Pending work is flushed first only if
+  // the tape depends on it. The report comes back with the program, for the caller to keep.
   void replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
               RunReport& report);
-  // The same for a job whose data is the host's. Threads can do this at once.
+  // Runs a captured tape of CPU tensors at once. Each wanted value replaces its slot's `data`.
   void replay_on_host(Job& job, RunReport& report);
 
   // A region holds the ops of the thread that entered it. Only the outermost flushes.
   void enter(const std::shared_ptr<Region>& region);
   void leave(Region& region, bool succeeded);
-  static bool in_region();
-  // The region of this thread that forbids reads, if any.
-  static const Region* full_graph_region();
+  static bool in_region() { return !open_regions().empty(); }
 
-  // For whatever must see the tape or a trie, or change the runner.
-  void with_lock(const std::function<void(const Tape&, Runner&)>& work, int device = 0);
+  // Shows `work` the tape on which the first pending one of `storages` is, or else this thread's.
+  // Meanwhile no tape or trie changes.
+  void inspect(const std::function<void(const Tape&)>& work, int device = 0,
+               std::span<const LazyStorage* const> storages = {});
 
-  // In a forked child, whose copies of the locks and threads cannot be trusted.
+  // For a forked child, which has none of its parent's threads and may have copies of held locks.
   void disown() { disowned_ = used_; }
 
   // Whether ops outside regions run as they are recorded.
   std::atomic<bool> eager = false;
 
  private:
-  class Lock;
+  // One thread's streams, by device. They pass to a new thread after it ends, and are never
+  // destroyed, since storages point to them.
+  struct ThreadStreams {
+    std::deque<Stream> streams;
+    std::weak_ptr<const void> owner;
+    bool is_free = false;
+  };
 
-  void refuse_in_full_graph(std::string_view op);
-  void flush_streams(const Trigger& trigger);
+  // These take the lock when they need it.
+  std::deque<Stream>& own_streams();
+  std::vector<Stream*> all_streams();
+  void check_usable() const;
   void flush_stream(Stream& stream, Trigger trigger);
-  // `make_job` is called once nothing can interrupt.
-  void launch(Stream& stream, RunReport& report,
-              const std::function<std::shared_ptr<Job>()>& make_job);
-  static Trigger trigger(Cause cause, std::string_view op = {});
+  void finish_stream(Stream& stream, Trigger trigger);
+  void raise_any_failure(Stream& stream);
+  std::shared_ptr<const Job> recover(Stream& stream);
+  void retire_ended_threads();
+  void refuse_in_full_graph(std::string_view op);
 
+  // These are called with it.
+  static Milestone flush_writer(const LazyStorage& storage, const Stream& user,
+                                const Trigger& trigger);
+  void prepare_use(LazyStorage& storage, Stream& user, bool writes,
+                   std::vector<Milestone>& to_start);
+  runtime::BufferRef own_value(LazyStorage& storage);
+  void detach_from_others(LazyStorage& storage, const Stream* except);
+
+  static inline std::atomic<uint64_t> next_id_ = 0;
+  const uint64_t id_ = ++next_id_;
   Frontend& frontend_;
-  bool asynchronous_;
-  std::mutex mutex_;
-  std::atomic<std::thread::id> owner_;
-  bool used_;
+  const int device_count_;
+  std::atomic<bool> used_;
   bool disowned_ = false;
-  std::deque<Stream> streams_;
   Runner runner_;
+  Mutex mutex_{frontend_};
+  std::deque<ThreadStreams> threads_;
+  // One for each device, if execution is asynchronous. They go first, and finish their jobs.
+  std::deque<runtime::Queue> queues_;
 };
 
 }  // namespace tarry::trace

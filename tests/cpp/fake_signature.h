@@ -24,4 +24,22 @@ class AddByte final : public Signature {
   }
 };
 
+// A new byte with the operand's value.
+class CopyByte final : public Signature {
+ public:
+  CopyByte() {
+    op_id = 1;
+    operands.push_back({results.emplace_back(TensorType{ir::DType::U8, "u8", 1, {}})});
+  }
+
+  void call(std::span<std::byte* const> storages, const Word*,
+            std::span<runtime::BufferRef> out) const override {
+    out[0] = runtime::copy_of(storages[0], 1);
+  }
+  std::vector<std::string> settings(const Word*) const override { return {}; }
+  [[noreturn]] void rethrow(const std::exception_ptr& error, const std::string&) const override {
+    std::rethrow_exception(error);
+  }
+};
+
 }  // namespace tarry::trace

@@ -19,21 +19,20 @@ class TraceTest : public testing::Test {
   }
 
   void add(const std::shared_ptr<LazyStorage>& storage, Word n) {
-    tape_.append(
+    tape_->append(
         {add_, std::array{storage.get()}, std::array<Word, 2>{0, n}, static_cast<Site>(n)});
   }
 
   GraphKey take_key() {
-    GraphKey key(tape_);
-    tape_.release_storages();
-    tape_ = {};
+    GraphKey key(*tape_);
+    tape_ = std::make_unique<Tape>();
     return key;
   }
 
   SignatureRef add_ = std::make_shared<AddByte>();
   std::shared_ptr<LazyStorage> x_ = zero();
   std::shared_ptr<LazyStorage> y_ = zero();
-  Tape tape_;
+  std::unique_ptr<Tape> tape_ = std::make_unique<Tape>();
 };
 
 TEST_F(TraceTest, TheKeyHasAliasingButNotIdentityOrScalars) {
@@ -52,7 +51,7 @@ TEST_F(TraceTest, WorkOnADeadStorageIsNotNeeded) {
   add(x_, 1);
   add(y_, 1);
   x_->alive = false;
-  EXPECT_EQ(tape_.needed_entries(tape_.live_results()), (std::vector{false, true}));
+  EXPECT_EQ(tape_->needed_entries(tape_->live_results()), (std::vector{false, true}));
 }
 
 TEST_F(TraceTest, AFailureStopsLaterUpdates) {
@@ -60,16 +59,16 @@ TEST_F(TraceTest, AFailureStopsLaterUpdates) {
   add(y_, -1);
   add(x_, 5);
   std::vector values{x_->future->buffer, y_->future->buffer};
-  const auto failure = interpret({tape_, tape_.words(), tape_.live_results(), values});
-  ASSERT_TRUE(failure.has_value());
-  EXPECT_EQ(failure->site, -1);
+  const Outcome outcome = interpret({*tape_, tape_->words(), tape_->live_results(), values});
+  EXPECT_TRUE(outcome.error);
+  EXPECT_EQ(outcome.stopped_at, 1U);
   EXPECT_EQ(*values[0]->data(), std::byte{5});
 }
 
 TEST(CachedGraph, PicksTheSmallestCoveringVariant) {
   CachedGraph graph;
-  graph.add({{true, true, false}});
-  graph.add({{true, false, false}});
+  graph.add(std::make_shared<Variant>(Variant{{true, true, false}}));
+  graph.add(std::make_shared<Variant>(Variant{{true, false, false}}));
   EXPECT_EQ(graph.covering({true, false, false}), graph.variants[1]);
   EXPECT_EQ(graph.covering({false, true, false}), graph.variants[0]);
   EXPECT_EQ(graph.covering({false, false, true}), nullptr);

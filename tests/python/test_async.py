@@ -96,7 +96,7 @@ def test_steps_queued_after_a_failure_change_nothing():
     w = torch.ones(1, 3).to("xla")
     with held(torch.ones(3).to("xla")):
         w += 1
-        loss = F.nll_loss(w, torch.tensor([7]).to("xla"))
+        loss = F.nll_loss(w, torch.tensor([7]).to("xla") + 0)
         w += 10
         tarry.sync()
         w += 100

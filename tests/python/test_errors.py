@@ -46,7 +46,20 @@ BAD_INDICES = {
     "scatter": lambda x, i: x.scatter_(1, i[None], 1.0),
     "label": lambda x, i: F.cross_entropy(x[:2], i),
     "unlowered": lambda x, i: x.take(i),
+    "strided_embedding": lambda x, i: F.embedding(i.expand(2, 2), x),
+    "second_dimension": lambda x, i: x[:, i],
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:2]),
+    "index_fill": lambda x, i: x.index_fill(0, i, 1),
+    "scatter_reduce": lambda x, i: x[0].scatter_reduce(0, i, x[1], "amax"),
+    "bag": lambda x, i: F.embedding_bag(i[None], x),
+    "sequence_label": lambda x, i: F.cross_entropy(x[None, :, :2], i[None]),
+    "margin": lambda x, i: F.multi_margin_loss(x[:2], i),
 }
+
+
+def computed(indices):
+    """Pending indices, which cannot be checked when an op is called."""
+    return torch.as_tensor(indices).to("xla") + 0
 
 
 def eagers_error(function, *arguments):
@@ -88,13 +101,73 @@ def test_devices_do_not_mix():
 def test_a_bad_index_raises_by_the_next_sync_even_if_its_result_is_dropped(name, bad, jit):
     x, good, wrong = torch.randn(3, 4), torch.tensor([0, 1]), torch.tensor([0, bad])
     for _ in range(2):
-        BAD_INDICES[name](x.to("xla"), good.to("xla"))
+        BAD_INDICES[name](x.to("xla"), computed(good))
         tarry.sync(wait=True)
-    BAD_INDICES[name](x.to("xla"), wrong.to("xla"))
+    BAD_INDICES[name](x.to("xla"), computed(wrong))
     with pytest.raises(Exception) as caught:
         tarry.sync(wait=True)
     assert caught.type is eagers_error(BAD_INDICES[name], x.clone(), wrong)
     assert_same(x.to("xla") * 2, x * 2)
+
+
+@pytest.mark.parametrize("bad", [99, -99])
+@pytest.mark.parametrize("name", BAD_INDICES)
+def test_a_bad_index_that_is_data_raises_at_its_own_line(name, bad):
+    x, wrong = torch.randn(3, 4), torch.tensor([0, bad])
+    pending = x.to("xla") * 2
+    with pytest.raises(Exception) as caught:
+        BAD_INDICES[name](pending + 0, wrong.to("xla"))
+    assert caught.type is eagers_error(BAD_INDICES[name], x.clone(), wrong)
+    assert_same(pending, x * 2)
+
+
+def test_indices_at_the_edges_of_their_range_stay_pending():
+    x, ends = torch.randn(3, 4).to("xla") * 2, torch.tensor([-3, 2]).to("xla")
+    labels = torch.tensor([3, -100, 0]).to("xla")
+    results = x[ends], x.index_select(0, ends[1:]), F.cross_entropy(x, labels)
+    assert executions() == 0 and all(result.isfinite().all() for result in results)
+
+
+def test_a_bad_index_is_no_graph_break():
+    lookup = tarry.compile(lambda x, i: F.embedding(i, x * 2), full_graph=True)
+    with pytest.raises(IndexError):
+        lookup(torch.ones(3, 2).to("xla"), torch.tensor([5]).to("xla"))
+
+
+FED = {
+    "zeros": lambda rows: torch.zeros(1, 2, device="xla").add_(rows),
+    "from_the_host": lambda rows: torch.zeros(1, 2).to("xla").add_(rows),
+    "in_part": lambda rows: torch.ones(3, 2, device="xla")[1:2].copy_(rows),
+    "empty": lambda rows: torch.mul(rows, 2, out=torch.empty(1, 2, device="xla")),
+    "skipped_update": lambda rows: torch.ones(2).to("xla").add_(1),
+}
+
+
+@pytest.mark.parametrize("name", FED)
+def test_a_tensor_that_missed_a_write_is_never_a_number(name, jit):
+    fed = FED[name](F.embedding(computed([9]), torch.ones(3, 2).to("xla")))
+    untouched = torch.ones(2, device="xla")
+    with pytest.raises(IndexError):
+        tarry.sync(wait=True)
+    with pytest.raises(RuntimeError, match="has no value"):
+        fed.cpu()
+    assert untouched.tolist() == [1, 1]
+
+
+@pytest.mark.patches("default_dtype_waits")
+def test_ops_keep_the_default_dtype_of_their_own_lines(jit):
+    def ops(n):
+        return n / 3, n.sqrt(), n * 0.1, n > 256.5, torch.arange(0, 1, 0.3, device=n.device)
+
+    n = torch.tensor([100001, 257])
+    got, want = ops(n.to("xla")), ops(n)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        coarse, eagers = ops(n.to("xla")), ops(n)
+        got = [x.cpu() for x in got]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same([got, coarse], [want, eagers])
 
 
 def test_dividing_by_a_zero_element_raises(jit):
@@ -105,7 +178,7 @@ def test_dividing_by_a_zero_element_raises(jit):
 def test_a_failure_names_its_line_and_leaves_eagers_state(jit):
     table, before, after = (torch.ones(4).to("xla") for _ in range(3))
     before.add_(1)
-    picked, line = table[torch.tensor([7]).to("xla")], inspect.currentframe().f_lineno
+    picked, line = table[computed([7])], inspect.currentframe().f_lineno
     after.add_(1)
     later = table * 2
     with pytest.raises(IndexError, match=rf"test_errors.py:{line}\b"):
@@ -126,7 +199,7 @@ def test_a_bad_label_costs_no_weights(bad_step, jit):
 
     def step(label):
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(torch.ones(1, 3).to("xla")), torch.tensor([label]).to("xla"))
+        loss = F.cross_entropy(model(torch.ones(1, 3).to("xla")), computed([label]))
         loss.backward()
         optimizer.step()
         return loss.item()

@@ -19,13 +19,15 @@ OPTIMIZERS = {
 }
 
 
-def train(net, optimizer, device, batches, zero_first):
+def train(net, optimizer, device, batches, zero_first, late):
     errors = []
-    for tokens, labels in batches:
+    for batch in batches:
         try:
             if zero_first:
                 optimizer.zero_grad()
-            F.cross_entropy(net(tokens.to(device)), labels.to(device)).backward()
+            # Computed indices are checked only when the program runs.
+            tokens, labels = (x.to(device) + 0 if late else x.to(device) for x in batch)
+            F.cross_entropy(net(tokens), labels).backward()
             optimizer.step()
             if device == "xla":
                 tarry.sync(wait=True)
@@ -38,8 +40,8 @@ def train(net, optimizer, device, batches, zero_first):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("bad_step", [0, 3])
 @pytest.mark.parametrize("bad", [0, 1], ids=["token", "label"])
-@pytest.mark.parametrize("zero_first", [False, True])
-def test_a_bad_batch_leaves_eagers_state(name, bad_step, bad, zero_first, jit):
+@pytest.mark.parametrize("zero_first,late", [(False, True), (True, True), (True, False)])
+def test_a_bad_batch_leaves_eagers_state(name, bad_step, bad, zero_first, late, jit):
     start = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
     batches = [[torch.randint(9, (5,)), torch.randint(3, (5,))] for _ in range(6)]
     batches[bad_step][bad][2] = 77
@@ -47,11 +49,21 @@ def test_a_bad_batch_leaves_eagers_state(name, bad_step, bad, zero_first, jit):
     for device in ("cpu", "xla"):
         net = copy.deepcopy(start).to(device)
         optimizer = OPTIMIZERS[name](net.parameters())
-        (error,) = train(net, optimizer, device, batches, zero_first)
+        (error,) = train(net, optimizer, device, batches, zero_first, late)
         outcomes.append((error, [net.state_dict(), optimizer.state_dict()["state"]]))
     (eagers, want), (ours, got) = outcomes
     assert ours.startswith(eagers) and "test_recovery.py:" in ours
     assert_same(got, want, rtol=1e-3, atol=1e-4)
+
+
+def test_an_optimizer_whose_first_step_failed_has_no_state(jit):
+    net = nn.Embedding(3, 2).to("xla")
+    optimizer = torch.optim.Adam(net.parameters())
+    with pytest.raises(IndexError):
+        net(torch.tensor([7]).to("xla") + 0).sum().backward()
+        optimizer.step()
+        tarry.sync(wait=True)
+    assert optimizer.state_dict()["state"] == {}
 
 
 def test_running_out_of_memory_leaves_the_device_usable(jit):

@@ -1,4 +1,4 @@
-"""Where PyTorch takes a device named "xla" for one without storage, or needs an address."""
+"""Where PyTorch takes "xla" for a device without storage, or needs addresses or finished ops."""
 
 import types
 import warnings
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import DLDeviceType
 
-from _tarry.native import is_on_device
+from _tarry.native import C, is_on_device
 from _tarry.torch_internals.patching import patch, require, rewrite
 
 
@@ -96,6 +96,14 @@ def dlpack_names_host(original: Any, self: torch.Tensor) -> Any:
     return (DLDeviceType.kDLCPU, 0) if is_on_device(self) else original(self)
 
 
+@patch("torch", "_C._set_default_dtype", "_C._set_default_tensor_type")
+def default_dtype_waits(original: Any, default: Any, /) -> None:
+    """ATen's kernels look at the default dtype when they run, which must be before it changes."""
+    if default is not torch.get_default_dtype():
+        C.finish_all_threads()
+    original(default)
+
+
 PATCHES = (
     copies_keep_aliasing,
     mesh_makes_groups,
@@ -106,4 +114,5 @@ PATCHES = (
     dlpack_copies,
     to_dlpack_copies,
     dlpack_names_host,
+    default_dtype_waits,
 )

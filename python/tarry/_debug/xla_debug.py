@@ -22,6 +22,8 @@ _CAUSES = {
     C.Cause.region_exit: "torch_xla.compile",
     C.Cause.compiled_inputs: "torch_xla.sync when dynamo processing input graphs",
     C.Cause.compiled_call: "dynamo is executing a compiled program",
+    C.Cause.other_thread: "another thread needs its results",
+    C.Cause.settings: "the default dtype is about to change",
 }
 _MAX_FRAMES = environment.count("PT_XLA_DEBUG_MAX_FRAME", 8)
 _WARM_UP_STEPS = 10

@@ -1,14 +1,15 @@
 """Functions that wait for the end of the step, when reading a tensor costs no extra program."""
 
 import atexit
-import collections
 import functools
+import itertools
 import os
 import queue
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,9 +18,18 @@ from tarry._device.nested import rewritten
 
 _MAX_QUEUED = 100
 
-waiting: collections.deque[tuple[Callable[..., object], tuple[Any, ...], bool]] = (
-    collections.deque()
-)
+
+class _Closure(NamedTuple):
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+    run_async: bool
+    thread: threading.Thread
+
+
+# In the order in which they were added, by a number that lets one thread alone take each.
+waiting: dict[int, _Closure] = {}
+_numbers = itertools.count()
+_threads_with_steps: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @hidden_from_dynamo
@@ -32,7 +42,7 @@ def add_step_closure(
     """
     if not callable(closure):
         raise TypeError(f"A step closure must be callable, but got {type(closure).__name__}")
-    waiting.append((closure, tuple(args), run_async))
+    waiting[next(_numbers)] = _Closure(closure, tuple(args), run_async, threading.current_thread())
 
 
 class _Background:
@@ -80,14 +90,25 @@ def _is_on_device(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "xla"
 
 
+def _take_due() -> list[_Closure]:
+    """A closure waits for its own thread's step, unless that thread takes no steps."""
+    _threads_with_steps.add(here := threading.current_thread())
+    due = [
+        waiting.pop(number, None)
+        for number, (*_, thread) in waiting.copy().items()
+        if thread is here or thread not in _threads_with_steps or not thread.is_alive()
+    ]
+    return [each for each in due if each is not None]
+
+
 def run() -> None:
     # Those that a closure adds belong to the next step.
-    due = [waiting.popleft() for _ in range(len(waiting))]
-    for closure, args, run_async in due:
+    due = _take_due()
+    for closure, args, run_async, _ in due:
         if run_async:
             # A read from another thread would cut the next step's graph at some random op.
             copies = rewritten(args, _is_on_device, lambda tensor: tensor.detach().cpu())
             background().submit(functools.partial(closure, *copies))
-    for closure, args, run_async in due:
+    for closure, args, run_async, _ in due:
         if not run_async:
             closure(*args)

@@ -14,7 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from _tarry import environment
 from _tarry.native import C
-from _tarry.torch_internals.aliases import pytree
 from _tarry.torch_internals.frames import hidden_from_dynamo
 from tarry._device import closures, device_module
 from tarry._device.observers import everyone
@@ -80,8 +79,7 @@ def reason_for_sync() -> str | None:
 
 def end_step() -> None:
     everyone.ended_step()
-    if closures.waiting:
-        closures.run()
+    closures.run()
 
 
 def finish_queued_work() -> None:
@@ -93,6 +91,7 @@ def finish_queued_work() -> None:
         C.wait()
     except Exception as error:
         print(f"Tarry: a program failed, and nothing read it: {error}", file=sys.stderr)
+    C.shut_down()
 
 
 @hidden_from_dynamo
@@ -121,13 +120,18 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @hidden_from_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    # State that a failed step was to create does not exist in eager, and is created anew.
-    if _failures_at_step.get(optimizer, 0) == (failures := C.failures()):
-        return
-    _failures_at_step[optimizer] = failures
-    for parameter, state in list(optimizer.state.items()):
-        if any(isinstance(x, torch.Tensor) and C.is_lost(x) for x in pytree.tree_leaves(state)):
-            del optimizer.state[parameter]
+    if optimizer not in _failures_at_step:
+        _failures_at_step[optimizer] = 0
+        optimizer.register_state_dict_pre_hook(_forget_lost_state)
+    _forget_lost_state(optimizer)
+
+
+@hidden_from_dynamo
+def _forget_lost_state(optimizer: torch.optim.Optimizer) -> None:
+    """State that a failed step was to create does not exist in eager, and is created anew."""
+    if _failures_at_step.get(optimizer) != (failures := C.failures()):
+        _failures_at_step[optimizer] = failures
+        C.forget_lost_state(optimizer.state)
 
 
 def end_steps_at_optimizers() -> None:

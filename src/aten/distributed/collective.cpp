@@ -155,6 +155,7 @@ void communicate(Collective call) {
 void finish_collectives() {
   if (pending <= 0) return;
   tracer().flush();
+  tracer().finish_all_threads();
   tracer().wait();
   pending = 0;
 }

@@ -84,6 +84,7 @@ Op describe(const c10::OperatorHandle& handle) {
   op.elementwise =
       handle.hasTag(at::Tag::pointwise) || (op.rule != nullptr && op.rule->elementwise);
   op.takes_draws = is_one_of(op.name, {"tarry::uniform", "tarry::normal"});
+  op.copies = is_one_of(op.name, {"aten::copy_", "aten::clone", "aten::_to_copy"});
   op.may_accumulate = op.name == "aten::add_";
   op.updates_statistics =
       op.name.ends_with("native_batch_norm") || (op.name.ends_with("native_batch_norm_legit") &&

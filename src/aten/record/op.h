@@ -40,6 +40,7 @@ struct Op {
   bool checks_values = false;
   bool takes_draws = false;     // its first two numbers are a random key and a counter
   bool may_accumulate = false;  // it is what autograd adds to a gradient with
+  bool copies = false;          // its result, or its first operand, gets the elements of its last
   bool elementwise = false;     // an operand may be the very tensor that it writes
   bool updates_statistics =
       false;  // a batch norm, which writes them in training whatever its schema says

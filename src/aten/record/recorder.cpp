@@ -2,7 +2,6 @@
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/AutogradState.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
@@ -11,7 +10,9 @@
 #include "aten/device/device.h"
 #include "aten/record/immediate.h"
 #include "aten/record/lowering.h"
+#include "aten/record/recovery.h"
 #include "aten/record/signature.h"
+#include "ir/text.h"
 #include "trace/tape/capture.h"
 
 namespace tarry::aten {
@@ -123,9 +124,32 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
     if (capture == nullptr || !capture->is_quiet)
       ++*(signature->fragment ? op.traced : op.unlowered);
     tracer().record({std::move(signature), storages, words, current_site()});
+    if (op.copies)
+      note_copy(results.empty() ? *arguments.operands[0] : results[0], *arguments.operands.back());
   }
   torch::jit::drop(stack, op.parameters.size());
   for (c10::IValue& value : returns) stack.push_back(std::move(value));
+}
+
+bool has_a_bad_index(const Arguments& arguments, const Signature& signature) {
+  return std::ranges::any_of(signature.index_ranges, [&](const IndexRange& range) {
+    return is_known_to_be_outside(range, *arguments.operands[range.operand]);
+  });
+}
+
+// The call is expected to raise. That is no graph break, even where a region forbids reads.
+void run_for_its_error(const Signature& signature, Stack& call) {
+  const trace::OutsideRegions outside;
+  // An earlier op's failure comes first, as in eager, and must not be given this op's name.
+  tracer().flush(trace::Cause::Read);
+  tracer().wait();
+  try {
+    run_immediately(signature.op.handle, call);
+  } catch (...) {
+    signature.rethrow(std::current_exception(),
+                      concat("Raised by ", signature.name(), ", called at ",
+                             tracer().frontend().describe(current_site()), '.'));
+  }
 }
 
 void record_or_run(const Op& op, Stack& stack, bool may_resize) {
@@ -135,7 +159,7 @@ void record_or_run(const Op& op, Stack& stack, bool may_resize) {
   std::shared_ptr<const Signature> signature =
       predictable ? signature_of(arguments, refusal) : nullptr;
   // Where the real operands cannot be tried, the kernel's objection says more than a graph break.
-  if (refusal && trace::Tracer::full_graph_region() != nullptr) std::rethrow_exception(refusal);
+  if (refusal && trace::full_graph_region() != nullptr) std::rethrow_exception(refusal);
   // An op that resizes any other argument may also use what it held.
   may_resize &= !op.parameters.empty() && op.parameters.back().is_out;
   if (signature && !signature->resizes.empty() && may_resize) {
@@ -143,12 +167,17 @@ void record_or_run(const Op& op, Stack& stack, bool may_resize) {
       restride(*arguments.operands[operand], meta.sizes, meta.strides);
     return record_or_run(op, stack, false);
   }
-  if (signature && signature->resizes.empty() && can_wait(arguments, *signature)) {
+  const bool is_wrong = signature && has_a_bad_index(arguments, *signature);
+  if (signature && !is_wrong && signature->resizes.empty() && can_wait(arguments, *signature)) {
     return append(arguments, std::move(signature), stack);
   }
   // `arguments` points into the stack, so the call runs on a copy.
   Stack call(arguments.values.begin(), arguments.values.end());
-  run_immediately(op.handle, call);
+  if (is_wrong) {
+    run_for_its_error(*signature, call);
+  } else {
+    run_immediately(op.handle, call);
+  }
   if (predictable && !signature) mark_immediate(arguments);
   torch::jit::drop(stack, op.parameters.size());
   stack.insert(stack.end(), call.begin(), call.end());
@@ -167,15 +196,6 @@ int device_of(const c10::OperatorHandle& op, const Stack& stack) {
     }
   }
   return index_of(named);
-}
-
-// In eager, the backward pass that was to make such a gradient never ran, and there is none.
-void forget_a_lost_gradient(const at::Tensor& tensor) {
-  if (torch::autograd::get_current_graph_task_id() < 0 || !on_device(tensor)) return;
-  const auto node = torch::autograd::get_current_node();
-  if (dynamic_cast<torch::autograd::AccumulateGrad*>(node.get()) != nullptr &&
-      tracer().is_lost(lazy_storage(tensor)))
-    tensor.zero_();
 }
 
 void fallback(const c10::OperatorHandle& handle, Stack* stack) {

@@ -157,7 +157,6 @@ Replay::Replay(const Storages& arguments, const Trace& trace, int device,
       draw_words_.push_back(first + static_cast<int>(slots.size()) + signature.draw_word);
   }
   draws_ = capture.draws;
-  tape.release_storages();
   tape_ = capture.tape;
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "aten/device/device.h"
 #include "aten/device/host.h"
 #include "aten/record/lowering.h"
 #include "aten/record/probe.h"
@@ -109,9 +110,13 @@ void Signature::rethrow(const std::exception_ptr& error, const std::string& note
 std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
                                               std::exception_ptr& refusal) {
   if (auto known = Table::instance().find(arguments.key)) return known;
-  std::shared_ptr<Signature> signature = try_lowering(arguments);
+  std::shared_ptr<Signature> signature;
+  // A lowering may capture one of PyTorch's decompositions, which are Python.
+  tracer().frontend().without_interruptions([&] { signature = try_lowering(arguments); });
   if (!signature) signature = try_probe(arguments, refusal);
-  return signature ? Table::instance().insert(arguments.key, signature) : nullptr;
+  if (!signature) return nullptr;
+  if (arguments.op.checks_values) signature->index_ranges = index_ranges(arguments);
+  return Table::instance().insert(arguments.key, signature);
 }
 
 void mark_immediate(const Arguments& arguments) {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "aten/device/storage.h"
-#include "aten/record/arguments.h"
+#include "aten/record/index_checks.h"
 
 namespace tarry::aten {
 
@@ -53,6 +53,7 @@ class Signature final : public trace::Signature {
   std::vector<Meta> result_metas;
   std::vector<Return> returns;  // by return value
   std::vector<Guard> guards;
+  std::vector<IndexRange> index_ranges;
   // If there are any, nothing else is known: resize these `out` arguments and ask again.
   std::vector<Resize> resizes;
   bool immediate = false;  // its results could not be predicted

@@ -9,7 +9,7 @@ namespace {
 
 std::string list(const ir::Dims& dims) { return concat('[', join(dims, ", "), ']'); }
 
-// Empty if there is none.
+// How two tensors' types differ, or an empty string.
 std::string difference(const TensorType& known, const TensorType& got) {
   if (known.dtype_name != got.dtype_name)
     return concat("dtype ", got.dtype_name, ", not ", known.dtype_name);

@@ -10,7 +10,8 @@ struct Listing {
   std::vector<int> parameters;  // the slot of each
 };
 
-// HLO text, or else StableHLO, with source lines. See `lower_standalone`.
+// HLO text if `as_hlo`, and otherwise StableHLO, with source lines. The other arguments are those
+// of `lower_standalone`.
 Listing list_for_xla(const Tape& tape, const std::vector<Root>& inputs,
                      const std::vector<Root>& results, bool with_effects, bool as_hlo,
                      Frontend& frontend);

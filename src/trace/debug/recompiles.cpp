@@ -104,6 +104,7 @@ std::optional<Departure> Recompiles::explain(const std::shared_ptr<const Outline
     if (ops < longest && lines == 0 && !same_flush) continue;
     const size_t exact = common_run(known->ops.begin(), known->ops.end(), outline->ops.begin(),
                                     outline->ops.end(), identical);
+    // The most shared ops and lines win. Ties go to the same flush, then to the same shapes.
     const std::tuple score{static_cast<double>(ops + lines) / static_cast<double>(longest),
                            same_flush, exact};
     if (nearest && score <= best) continue;
@@ -115,7 +116,7 @@ std::optional<Departure> Recompiles::explain(const std::shared_ptr<const Outline
 
 bool Recompiles::is_time_to_warn(const Departure& departure) {
   if (++counts_[departure.site] != kTolerated) return false;
-  // The loop's other graphs have been recompiling too, and one warning is enough.
+  // Lines that are halfway there are probably in the same loop, for which one warning is enough.
   for (auto& [site, count] : counts_) {
     if (2 * count >= kTolerated) count = kTolerated;
   }

@@ -12,7 +12,7 @@
 
 namespace tarry::trace {
 
-// What is kept of a tape that has run.
+// What is kept of a tape that has run, so that later tapes can be compared with it.
 struct Outline {
   struct Op {
     SignatureRef signature;
@@ -29,6 +29,7 @@ struct Outline {
   std::vector<int64_t> storage_bytes;  // by slot
 };
 
+// Where, and how, a new graph first differs from a known one.
 struct Departure {
   std::shared_ptr<const Outline> known;
   std::shared_ptr<const Outline> got;
@@ -49,7 +50,8 @@ class Recompiles {
 
   // Notes that a graph has run.
   void remember(const std::shared_ptr<const Outline>& outline);
-  // Nothing if no recent graph has its ops, one of its lines, or the line that flushed it.
+  // Compares it with the nearest recent graph. Gives nothing if none is related to it, by having
+  // the same ops, a source line in common, or the same line that flushed it.
   std::optional<Departure> explain(const std::shared_ptr<const Outline>& outline) const;
   // Counts a recompile, and is true once for a loop that keeps making them.
   bool is_time_to_warn(const Departure& departure);
@@ -58,7 +60,7 @@ class Recompiles {
 
  private:
   std::deque<std::shared_ptr<const Outline>> recent_;  // the latest first
-  std::map<Site, int> counts_;                         // past kTolerated once warned of
+  std::map<Site, int> counts_;                         // recompiles, by the line that caused them
 };
 
 }  // namespace tarry::trace

@@ -1,17 +1,18 @@
 // Recording without running: how graphs and decompositions become tapes that can be used again.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 
 #include "trace/tape/tape.h"
 
 namespace tarry::trace {
 
-// An op needed values while it was being captured.
+// An op needed values while it was being captured. PyTorch's bindings keep nothing of an exception
+// but its text, so making one also sets the current capture's `refusal`.
 struct CaptureRefused : std::runtime_error {
-  // Python knows it by these words, since PyTorch's bindings keep nothing else of an exception.
   static constexpr const char* kPrefix = "Tarry cannot capture this: ";
-  explicit CaptureRefused(const std::string& why) : std::runtime_error(kPrefix + why) {}
+  explicit CaptureRefused(const std::string& why);
 };
 
 // While one lives, this thread's ops go to its tape and to no device.
@@ -25,13 +26,14 @@ class Capture {
   // The innermost on this thread, or null.
   static Capture* current();
 
-  // Makes a new storage the next slot, as if it had a value.
+  // Gives a new storage the next slot, as an input whose value each replay will supply.
   void add_input(LazyStorage& storage);
 
   const std::shared_ptr<Tape> tape = std::make_shared<Tape>();
-  int64_t draws = 0;      // random numbers reserved so far; counters start at 0
-  bool is_quiet = false;  // its ops are not the user's, and are not counted
-  Site site = kNoSite;    // if set, the line of every op
+  int64_t draws = 0;                   // random numbers reserved so far; counters start at 0
+  bool is_quiet = false;               // its ops are not the user's, and are not counted
+  Site site = kNoSite;                 // if set, the line of every op
+  std::optional<std::string> refusal;  // why an op was last refused
 
  private:
   Capture* outer_;

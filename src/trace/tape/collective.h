@@ -1,4 +1,4 @@
-// An external call to other ranks.
+// The signature of a collective, such as an all-reduce: a call that every rank must make once.
 #pragma once
 
 #include "trace/tape/signature.h"

@@ -1,7 +1,9 @@
-// The language that the user's program is written in.
+// What the core needs from the language of the user's program, which is Python: source lines,
+// exceptions, warnings, and the interpreter's lock and signal handlers.
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <string>
 #include <vector>
@@ -37,12 +39,18 @@ class Frontend {
   }
 
   [[noreturn]] virtual void raise(Refusal refusal, const std::string& message) = 0;
+  // Like std::rethrow_exception, for an error that more than one thread may raise.
+  [[noreturn]] virtual void rethrow(const std::exception_ptr& error) = 0;
   // Throws if the user has made warnings errors.
   virtual void warn(Site site, const std::string& message) = 0;
-  // Runs `wait` without the language's global lock, which the holder of ours may need.
+  // Runs `wait` without the GIL, which the thread that it waits for may need.
   virtual void while_others_run(const std::function<void()>& wait) = 0;
+  // Runs the handlers of the signals that have come, and throws what they raise.
   virtual void raise_if_interrupted() = 0;
-  // A function that makes another thread compute as this one does.
+  // Runs `work`, which calls Python at a time when tensors cannot be read. Signal handlers and the
+  // garbage collector's finalizers, which might read them, run before or after it.
+  virtual void without_interruptions(const std::function<void()>& work) = 0;
+  // Gives a function that applies this thread's settings, such as its thread count, to another.
   virtual std::function<void()> thread_settings() = 0;
 };
 

@@ -16,7 +16,7 @@ using ir::ValueId;
 
 constexpr size_t kUsualNodesPerOp = 8;
 
-// A type that the IR lacks is rows of bytes.
+// A dtype that the IR lacks is moved as bytes, each element being a row of them.
 TensorType in_ir(const TensorType& type) {
   if (type.dtype || type.part) return type.as_reals();
   TensorType bytes{DType::U8, type.dtype_name, 1, type.layout};
@@ -46,7 +46,11 @@ class Lowerer {
       if (!needed[e]) continue;
       const Entry& entry = tape_.entries()[e];
       builder_.set_origin(e);
-      entry.signature->fragment&& fits_storages(entry) ? inline_fragment(entry) : call_host(entry);
+      if (entry.signature->fragment && fits_storages(entry)) {
+        inline_fragment(entry);
+      } else {
+        call_host(entry);
+      }
     }
   }
 
@@ -82,7 +86,8 @@ class Lowerer {
  private:
   int64_t bytes_of(int slot) const { return slots_[slot].bytes; }
 
-  // An offset counts whole elements, so pairs of reals cannot have one.
+  // Whether the operands can be views of their storages' values. An offset counts complex numbers
+  // where the IR sees pairs of reals, so a complex operand must span its whole storage.
   bool fits_storages(const Entry& entry) const {
     const auto slots = tape_.operands(entry);
     for (size_t i = 0; i < slots.size(); ++i) {
@@ -93,7 +98,7 @@ class Lowerer {
     return true;
   }
 
-  // A whole storage, to be used as `use`.
+  // The type of a storage's whole value, for an op that sees it as `use`.
   ir::Type whole(int slot, const TensorType& use) const {
     if (standalone_ && use.fills(bytes_of(slot))) return {*use.dtype, stored_shape(use.layout)};
     const DType dtype = bytes_of(slot) % use.element_bytes == 0 ? *use.dtype : DType::U8;
@@ -114,7 +119,8 @@ class Lowerer {
     return builder_.add(Prim::Bitcast, {value}, whole(slot, use));
   }
 
-  // Where an operand lies in its storage. One that spans it can only start at 0.
+  // Where an operand lies in its storage: a layout, and a run-time offset. One that spans the whole
+  // storage can only start at 0, and needs none.
   std::pair<ir::Strided, ValueId> place(const Entry& entry, int64_t i, const TensorType& type) {
     if (type.span_bytes() == bytes_of(tape_.operands(entry)[i])) return {type.layout, ir::kNoValue};
     if (standalone_)

@@ -1,3 +1,4 @@
+// Turns a tape, whose ops update storages, into a graph of pure values.
 #pragma once
 
 #include <vector>
@@ -7,18 +8,19 @@
 
 namespace tarry::trace {
 
-// The tape as a verified graph, with its failures hoisted. Input i is slot i, the words are the
-// tape's, and the outputs are the last values of the `wanted` slots. Touches no buffer.
+// The graph of a program. Input i is slot i, scalar i is word i, and the outputs are the last
+// values of the `wanted` slots. Every node that can fail comes as early as its operands allow.
 ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, bool with_effects = true);
 
-// The same as a function of tensors, with the words as constants. It returns the `results` in their
-// own shapes. An input has the shape of the one of `inputs` that fills it, or else of its first
-// use, with its dimensions in the order of memory. Storages that are not on the tape follow its
-// slots.
+// A graph that stands without the tape, for dumps and exports: its words are constants, and its
+// inputs and `results` have the shapes of tensors and not those of flat storages. An input takes
+// its shape from the one of `inputs` that covers it, or else from its first use, with the
+// dimensions in their order in memory. A storage that is not on the tape is numbered after the
+// tape's slots.
 ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,
                            const std::vector<Root>& results, bool with_effects);
 
-// The `wanted` slots, each in the layout that last filled it.
+// The `wanted` slots as tensors: each laid out as its last write was, or flat if that wrote a part.
 std::vector<Root> roots_of(const Tape& tape, const std::vector<bool>& wanted);
 
 }  // namespace tarry::trace

@@ -18,14 +18,15 @@ struct TensorType {
   std::string_view dtype_name;
   int element_bytes = 0;
   ir::Strided layout;             // its offset is a run-time word, and 0 here
-  std::optional<ir::DType> part;  // of a complex number
+  std::optional<ir::DType> part;  // for a complex dtype, the type of its real part
 
   int64_t span_bytes() const { return layout.span() * element_bytes; }
+  // Whether it covers every byte of a storage of this size, each once.
   bool fills(int64_t storage_bytes) const {
     return span_bytes() == storage_bytes && layout.is_dense();
   }
 
-  // Complex numbers as pairs in a last dimension. Other types stay as they are.
+  // The same memory, with each complex number as a pair of reals in a new last dimension.
   TensorType as_reals() const {
     if (!part) return *this;
     TensorType reals{part, dtype_name, element_bytes / 2, layout};
@@ -70,7 +71,7 @@ class Signature : public runtime::HostOp {
   }
 
   std::string op_name;
-  uint64_t id = next_id_++;
+  uint64_t id = next_id_++;  // unique in this process
   uint64_t fingerprint = 0;  // a hash that is the same in every process
   uint64_t op_id = 0;        // shared by the signatures of one op
   std::vector<Operand> operands;
@@ -78,9 +79,10 @@ class Signature : public runtime::HostOp {
   int scalar_words = 0;
   bool effectful = false;  // it runs even if nothing uses what it computes
 
-  // It is code of the user's, or reaches outside the process, so a failed run must not repeat it.
+  // It is a custom op or a collective, which the rerun of a failed program must not repeat.
   bool external = false;
-  int draw_word = -1;  // the scalar word with a key for random numbers; a counter follows it
+  // For a random op, the scalar word that has the generator's key. The next has its counter.
+  int draw_word = -1;
   // The lowering, if there is one. Input i is operand i and Scalar i is scalar word i. The outputs
   // are the new values of the written operands, and then the results.
   std::optional<ir::Graph> fragment;

@@ -1,13 +1,16 @@
 #include "trace/tape/tape.h"
 
+#include "trace/tape/collective.h"
+
 namespace tarry::trace {
 
 void Tape::append(const Call& call) {
   const std::vector<Operand>& operands = call.signature->operands;
   entries_.push_back({call.signature, static_cast<uint32_t>(uses_.size()),
-                      static_cast<uint32_t>(words_.size()), call.site});
+                      static_cast<uint32_t>(words_.size()), call.site, LazyStorage::next_serial()});
   words_.insert(words_.end(), call.words.begin(), call.words.end());
   has_effects_ |= call.signature->effectful;
+  calls_user_code_ |= call.signature->external && !is_collective(*call.signature);
   for (size_t i = 0; i < call.storages.size(); ++i) {
     const int slot = slot_of(*call.storages[i]);
     slots_[slot].written |= i >= operands.size() || operands[i].written;
@@ -16,33 +19,39 @@ void Tape::append(const Call& call) {
 }
 
 int Tape::slot_of(LazyStorage& storage) {
-  if (storage.slot >= 0) return storage.slot;
-  slots_.push_back({storage.shared_from_this(), storage.bytes, storage.future != nullptr});
-  if (storage.future) storage.held_by_tape = true;
-  return storage.slot = static_cast<int>(slots_.size()) - 1;
+  const auto [entry, added] = slot_numbers_.try_emplace(&storage, slots_.size());
+  if (added) {
+    slots_.push_back({storage.shared_from_this(), storage.bytes, storage.future != nullptr, false,
+                      storage.future});
+  }
+  return entry->second;
+}
+
+int Tape::find(const LazyStorage& storage) const {
+  const auto entry = slot_numbers_.find(&storage);
+  return entry == slot_numbers_.end() ? -1 : entry->second;
 }
 
 void Tape::detach(LazyStorage& storage) {
-  if (storage.slot < 0) return;
+  const int slot = find(storage);
+  if (slot < 0) return;
   auto stand_in = std::make_shared<LazyStorage>(storage.bytes);
   stand_in->alive = false;
-  stand_in->future = std::move(storage.future);
-  if (storage.held_by_tape.exchange(false)) LazyStorage::orphaned_bytes += storage.bytes;
-  slots_[storage.slot].storage = std::move(stand_in);
-  storage.slot = -1;
+  slot_numbers_.erase(&storage);
+  slots_[slot].storage = std::move(stand_in);
 }
 
-void Tape::release_storages() {
-  for (const Slot& slot : slots_) {
-    slot.storage->slot = -1;
-    slot.storage->held_by_tape = false;
-  }
-  LazyStorage::orphaned_bytes = 0;
+std::vector<FutureRef> Tape::take_inputs() {
+  std::vector<FutureRef> inputs;
+  inputs.reserve(slots_.size());
+  for (Slot& slot : slots_) inputs.push_back(std::move(slot.input));
+  return inputs;
 }
 
 void Tape::reserve_like(const Tape& other) {
   entries_.reserve(other.entries_.size());
   slots_.reserve(other.slots_.size());
+  slot_numbers_.reserve(other.slots_.size());
   uses_.reserve(other.uses_.size());
   words_.reserve(other.words_.size());
 }
@@ -58,7 +67,7 @@ std::vector<int32_t> Tape::outputs(const Entry& entry) const {
 std::vector<bool> Tape::pending_among(const std::vector<const LazyStorage*>& storages) const {
   std::vector<bool> pending(slots_.size());
   for (const LazyStorage* storage : storages) {
-    if (is_pending(*storage)) pending[storage->slot] = true;
+    if (writes(*storage)) pending[find(*storage)] = true;
   }
   return pending;
 }
@@ -69,6 +78,7 @@ std::vector<bool> Tape::live_results() const {
   return live;
 }
 
+// Goes backwards. At each entry, `wanted` has the slots whose current value something later reads.
 std::vector<bool> Tape::needed_entries(std::vector<bool> wanted, bool with_effects) const {
   std::vector<bool> needed(entries_.size());
   for (size_t e = entries_.size(); e-- > 0;) {

@@ -1,9 +1,15 @@
-// The ops that have been recorded and not yet run, as a flat imperative program over storages.
+// The ops that have been recorded and not yet run, in the order in which they were called.
+//
+// An *entry* is one call of an op. A *slot* is a storage, numbered by its first use on the tape, so
+// that two runs of the same code give the same numbers. A *word* is an offset or a scalar: it may
+// change from run to run without making a new program.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <memory_resource>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "trace/tape/frontend.h"
@@ -12,19 +18,20 @@
 
 namespace tarry::trace {
 
-// A storage, numbered by first use.
 struct Slot {
   std::shared_ptr<LazyStorage> storage;
   int64_t bytes = 0;
-  bool is_input = false;  // it had data when the tape first met it
+  bool is_input = false;  // it had a value at its first use
   bool written = false;
+  FutureRef input;  // that value, until a job takes it
 };
 
 struct Entry {
   SignatureRef signature;
-  uint32_t first_use = 0;
-  uint32_t first_word = 0;
+  uint32_t first_use = 0;   // where its slots start in the tape's list of them
+  uint32_t first_word = 0;  // likewise, for its words
   Site site = kNoSite;
+  uint64_t first_later_storage = 0;  // the serial number of the next storage that was made
 };
 
 // One call, as the recorder hands it over.
@@ -35,7 +42,7 @@ struct Call {
   Site site = kNoSite;
 };
 
-// A tensor, for whoever asks about one.
+// A tensor that a dump or an export starts from or ends at.
 struct Root {
   const LazyStorage* storage;
   TensorType type;
@@ -45,21 +52,27 @@ struct Root {
 class Tape {
  public:
   void append(const Call& call);
-  // Makes the tape forget `storage`, which is about to get a new value from outside.
-  void detach(LazyStorage& storage);
   // The storage's slot, which it gets now if it has none.
   int slot_of(LazyStorage& storage);
-  // Ends the recording: the storages may join another tape.
-  void release_storages();
-  // Makes room for as much as `other` has.
+  // The storage's slot, or -1.
+  int find(const LazyStorage& storage) const;
+  // For a storage that is about to get a value from elsewhere. The recorded ops keep its old value,
+  // and its next use gets a new slot.
+  void detach(LazyStorage& storage);
+  // Ends the recording. Gives, by slot, the values that the tape reads.
+  std::vector<FutureRef> take_inputs();
+  // Reserves room for as much as `other` has, since the next step is usually like the last.
   void reserve_like(const Tape& other);
 
   const std::vector<Entry>& entries() const { return entries_; }
   const std::vector<Slot>& slots() const { return slots_; }
   const std::vector<runtime::Word>& words() const { return words_; }
   bool has_effects() const { return has_effects_; }
-  bool is_pending(const LazyStorage& storage) const {
-    return storage.slot >= 0 && slots_[storage.slot].written;
+  // Whether it calls a custom op, which runs the user's Python.
+  bool calls_user_code() const { return calls_user_code_; }
+  bool writes(const LazyStorage& storage) const {
+    const int slot = find(storage);
+    return slot >= 0 && slots_[slot].written;
   }
 
   // The slots of an entry's operands, and then of its results.
@@ -92,6 +105,10 @@ class Tape {
   std::vector<int32_t> uses_;
   std::vector<runtime::Word> words_;
   bool has_effects_ = false;
+  bool calls_user_code_ = false;
+  // Kept here, because the tapes of several threads may read one storage.
+  std::pmr::monotonic_buffer_resource memory_;
+  std::pmr::unordered_map<const LazyStorage*, int> slot_numbers_{&memory_};
 };
 
 }  // namespace tarry::trace
