@@ -1,47 +1,30 @@
-"""Turns LLVM IR into loaded machine code. The IR comes vectorised, so little optimising is left."""
+"""Turns LLVM IR into loaded machine code. The IR comes vectorised, so little optimising is left.
 
-import contextlib
+The extension calls this module one call at a time, on a thread where no signal handler runs.
+"""
+
 import ctypes
 import itertools
 import platform
 import re
-import signal
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 
-from _tarry.torch_internals.frames import hidden_from_dynamo
-
 # For testing narrower vectors than the host's.
 _X86_LEVELS = {"x86-64-v2": 16, "x86-64-v3": 32, "x86-64-v4": 64}
 _SLEEF = re.compile(rb"Sleef_\w+_u10")
+# A linker keeps 9 KB of each library that it has unloaded, until it goes itself with the last of
+# them. A new one takes 120 KB and a millisecond, so each serves a batch.
+_LIBRARIES_PER_LINKER = 64
 
 
 def _host_vector_bytes(features: dict[str, bool]) -> int:
     if all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
         return 64
     return 32 if features.get("avx2") else 16
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold Ctrl-C back, since it would be lost if it came in one of llvmlite's many finalizers."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
 
 
 class Compiler:
@@ -67,34 +50,33 @@ class Compiler:
             cpu, flags, opt=2, reloc="pic", codemodel="small"
         )
         self.identity = f"LLVM {llvm.llvm_version_info} {target.triple} {cpu} {flags}"
-        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
-        self._names = (f"tarry{n}" for n in itertools.count())
+        # llvmlite never frees a pass manager, so there is only one.
+        self._passes = llvm.create_new_module_pass_manager()
+        self._passes.add_sroa_pass()
+        self._passes.add_instruction_combine_pass()
+        self._passes.add_simplify_cfg_pass()
+        self._linker: Any = None
+        self._library_numbers = itertools.count()
         # PyTorch carries SLEEF, which eager's own kernels use.
         self._torch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
         self.has_sleef = hasattr(self._torch, f"Sleef_expd{self.vector_bytes // 8}_u10")
 
     def optimise(self, text: str) -> Any:
-        module = llvm.parse_assembly(text)
+        # A context keeps every type and constant that it has seen.
+        module = llvm.parse_assembly(text, llvm.create_context())
         module.triple = self._machine.triple
         module.data_layout = str(self._machine.target_data)
         module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(
-            module, llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options())
-        )
+        # A run leaves dangling callbacks in its builder, which therefore cannot be reused.
+        builder = llvm.create_pass_builder(self._machine, llvm.create_pipeline_tuning_options())
+        self._passes.run(module, builder)
         return module
 
-    @hidden_from_dynamo
     def compile(self, text: str) -> bytes:
         """Return an object file."""
-        with _interrupts_deferred():
-            image: bytes = self._machine.emit_object(self.optimise(text))
+        image: bytes = self._machine.emit_object(self.optimise(text))
         return image
 
-    @hidden_from_dynamo
     def load(self, images: list[bytes], names: list[str]) -> Any:
         """Return a mapping from `names` to addresses, which keeps the code loaded."""
         library = llvm.JITLibraryBuilder().add_current_process()
@@ -104,5 +86,7 @@ class Compiler:
             library.import_symbol(symbol, ctypes.cast(self._torch[symbol], ctypes.c_void_p).value)
         for name in names:
             library.export_symbol(name)
-        with _interrupts_deferred():
-            return library.link(self._jit, next(self._names))
+        number = next(self._library_numbers)
+        if number % _LIBRARIES_PER_LINKER == 0:
+            self._linker = llvm.create_lljit_compiler(use_jit_link=True)
+        return library.link(self._linker, f"tarry{number}")

@@ -57,7 +57,7 @@ class LoadedExecutable {
   abi::Handle handle_;
 };
 
-// Must outlive all that it makes.
+// Must outlive all that it makes. It, its buffers and its executables serve many threads at once.
 class Client {
  public:
   using Options = std::map<std::string, std::variant<int64_t, std::string>>;

@@ -1,4 +1,4 @@
-// Storages on the device are storages, which take memory only once a program has computed them.
+// Storages on the device take memory only once a program has computed them.
 #pragma once
 
 #include <c10/core/Allocator.h>
