@@ -3,6 +3,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <unistd.h>
 
+#include "aten/device/autograd_threads.h"
 #include "aten/device/device.h"
 #include "runtime/metrics.h"
 #include "runtime/pool.h"
@@ -32,6 +33,7 @@ class Allocator final : public c10::DeviceAllocator {
   // Programs compare data pointers to find aliases, so each storage gets a range of its own. The
   // ranges lie above any address that could be mapped.
   c10::DataPtr allocate(size_t bytes) override {
+    let_autograd_count_devices();
     constexpr uintptr_t kFirst = uintptr_t{1} << 62;
     const uintptr_t address = kFirst + next_.fetch_add((bytes / 64 + 1) * 64) % (kFirst / 2);
     void* data = bytes == 0

@@ -1,11 +1,13 @@
 // The interfaces that PyTorch expects of an accelerator: a device guard, hooks and pinned memory.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <map>
 #include <mutex>
 
+#include "aten/device/autograd_threads.h"
 #include "aten/device/device.h"
 #include "aten/device/generator.h"
 #include "aten/device/storage.h"
@@ -24,7 +26,8 @@ void synchronize() {
 class Guard final : public c10::impl::NoOpDeviceGuardImpl<kDeviceType> {
  public:
   c10::DeviceIndex deviceCount() const noexcept override {
-    return static_cast<c10::DeviceIndex>(tracer().device_count());
+    return static_cast<c10::DeviceIndex>(autograd_has_counted_devices() ? tracer().device_count()
+                                                                        : 0);
   }
   c10::Device getDevice() const override { return current_device(); }
   void setDevice(c10::Device device) const override { current_index = index_of(device); }
@@ -96,7 +99,13 @@ class Hooks final : public at::PrivateUse1HooksInterface {
  public:
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
-  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  // Autograd asks this as it starts a backward pass on the device.
+  bool hasPrimaryContext(c10::DeviceIndex) const override {
+    if (autograd_has_counted_devices() &&
+        c10::AutogradState::get_tls_state().get_multithreading_enabled())
+      start_autograd_threads();
+    return true;
+  }
   c10::DeviceIndex deviceCount() const override {
     return static_cast<c10::DeviceIndex>(tracer().device_count());
   }
