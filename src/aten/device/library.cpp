@@ -45,11 +45,16 @@ std::optional<at::Tensor> optional(const Tensors& tensors, size_t i) {
   return i < tensors.size() ? std::optional(tensors[i]) : std::nullopt;
 }
 
-// The graph may have folded a copy into a view, and ATen picks its layouts from its operands'.
+// A dense copy or view of `x` in the layout that `w` names, because ATen picks its kernels and
+// result layouts from its operands' strides. It reads those of extents of 1 too, which `contiguous`
+// leaves as they are, and some kernels go wrong if they are not the usual ones.
 at::Tensor image(const at::Tensor& x, const ir::WindowAttrs& w) {
-  if (!w.channels_last) return x.contiguous();
-  return x.contiguous(x.dim() == 4 ? at::MemoryFormat::ChannelsLast
-                                   : at::MemoryFormat::ChannelsLast3d);
+  const ir::Dims shape(x.sizes().begin(), x.sizes().end());
+  const ir::Dims strides = ir::laid_out(shape, w.order(static_cast<int>(x.dim()))).strides;
+  const at::MemoryFormat format = !w.channels_last ? at::MemoryFormat::Contiguous
+                                  : x.dim() == 4   ? at::MemoryFormat::ChannelsLast
+                                                   : at::MemoryFormat::ChannelsLast3d;
+  return x.contiguous(format).as_strided(x.sizes(), {strides.data(), strides.size()});
 }
 
 at::Tensor with_unit_rows(const at::Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }
@@ -139,14 +144,14 @@ void matmul(Tensors& in, at::Tensor& out) {
 Tensors windowed(Prim prim, const ir::WindowAttrs& w, Tensors& in) {
   switch (prim) {
     case Prim::Convolution:
-      return unpack(
-          std::tuple(at::convolution(image(in[0], w), in[1], optional(in, 2), w.stride, w.padding,
-                                     w.dilation, w.transposed, w.output_padding, w.groups)));
+      return unpack(std::tuple(at::convolution(image(in[0], w), image(in[1], w), optional(in, 2),
+                                               w.stride, w.padding, w.dilation, w.transposed,
+                                               w.output_padding, w.groups)));
     case Prim::ConvolutionBackward: {
       const std::array wanted{(w.wanted & 1) != 0, (w.wanted & 2) != 0, false};
       Tensors gradients = unpack(at::convolution_backward(
-          in[0], image(in[1], w), in[2], in[0].size(1), w.stride, w.padding, w.dilation,
-          w.transposed, w.output_padding, w.groups, wanted));
+          image(in[0], w), image(in[1], w), image(in[2], w), in[0].size(1), w.stride, w.padding,
+          w.dilation, w.transposed, w.output_padding, w.groups, wanted));
       for (size_t i = 0; i < wanted.size(); ++i) {
         if (!wanted[i]) gradients[i].reset();
       }
