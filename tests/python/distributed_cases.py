@@ -3,6 +3,7 @@
 import copy
 import datetime
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -142,6 +143,119 @@ def the_order_holds_when_graphs_differ(rank):
     assert_same([second, first], [data(2, 8) + data(3, 8), data(0, 8) + data(1, 8)])
 
 
+def tell(message):
+    dist.distributed_c10d._get_default_store().set(message, "")
+
+
+def hear(message):
+    dist.distributed_c10d._get_default_store().wait([message])
+
+
+def poll(work):
+    deadline = time.monotonic() + 60
+    while not work.is_completed():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@CASES.add
+def transfers_can_be_polled_and_waited_for_with_a_timeout(rank):
+    for device in ("xla", "cpu"):
+        for source in (0, None):
+            x, ready = data(rank, 3).to(device) * 1, f"polled on {device} from {source}"
+            if rank == 0:
+                hear(ready)
+                poll(dist.isend(x, 1))
+                continue
+            work = dist.irecv(x, source)
+            assert not work.is_completed()
+            with pytest.raises(RuntimeError, match="Timed out waiting 50ms"):
+                work.wait(datetime.timedelta(milliseconds=50))
+            tell(ready)
+            poll(work)
+            assert_same(x, data(0, 3))
+            assert work.wait() and (source == 0 or work._source_rank() == 0)
+
+
+@CASES.add
+def a_collective_outlasts_a_timeout_of_its_wait(rank):
+    for device in ("xla", "cpu"):
+        x = data(rank, 3).to(device)
+        if rank == 0:
+            hear(f"gave up on {device}")
+        work = dist.all_reduce(x, async_op=True)
+        if rank == 1:
+            with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+                work.wait(datetime.timedelta(milliseconds=50))
+            tell(f"gave up on {device}")
+        work.wait(datetime.timedelta(seconds=60))
+        assert_same(x, data(0, 3) + data(1, 3))
+
+
+@CASES.add
+def asynchronous_calls_on_the_host_do_not_wait_for_the_other_rank(rank):
+    def call(group, started):
+        x = [data(rank, 4) for _ in range(14)]
+        later = {"group": group, "async_op": True}
+        if rank == 0:
+            hear(started)
+        works = [
+            dist.barrier(**later),
+            dist.broadcast(x[0], 0, **later),
+            dist.all_reduce(x[1], Op.AVG, **later),
+            dist.all_gather(x[2:4], x[4], **later),
+            dist.all_gather_single(x[5], x[6][:2], **later),
+            dist.reduce_scatter_single(x[7][:2], x[8], **later),
+            dist.all_to_all_single(x[9], x[10], **later),
+            dist.scatter(x[11], x[12:] if rank == 0 else None, 0, **later),
+        ]
+        if rank == 1:
+            tell(started)
+        for work in works:
+            work.wait()
+        return x
+
+    assert_same(call(None, "ours started"), call(groups["gloo"], "gloo started"))
+
+
+@CASES.add
+def host_tensors_may_be_sparse_or_strided(rank):
+    sparse, columns = torch.eye(3)[rank].to_sparse(), data(rank, 3, 2)
+    dist.all_reduce(sparse)
+    dist.all_reduce(columns[:, 1])
+    assert sparse.to_dense().tolist() == [1, 1, 0]
+    assert_same(
+        columns.t(), torch.stack([data(rank, 3, 2)[:, 0], (data(0, 3, 2) + data(1, 3, 2))[:, 1]])
+    )
+
+
+@CASES.add
+def waiting_for_a_host_tensor_runs_what_the_sender_waits_for(rank):
+    x, message = torch.ones(2, device="xla"), torch.full((2,), float(rank))
+    work = dist.irecv(message, 0) if rank == 1 else None
+    dist.all_reduce(x)
+    work.wait() if work else dist.send(message, 1)
+    assert (x.tolist(), message.tolist()) == ([2, 2], [0, 0])
+
+
+@CASES.add
+def the_order_holds_across_threads(rank):
+    first, second = data(rank, 4).to("xla"), data(rank + 2, 4).to("xla")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(dist.all_reduce, first).result() if rank == 0 else dist.all_reduce(first)
+        dist.all_reduce(second)
+        assert_same([second, first], [data(2, 4) + data(3, 4), data(0, 4) + data(1, 4)])
+
+
+@CASES.add
+def a_monitored_barrier_names_the_missing_rank(rank):
+    dist.monitored_barrier()
+    group = dist.new_group()
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="Rank 1 failed to pass"):
+            dist.monitored_barrier(group, datetime.timedelta(milliseconds=200))
+
+
 @CASES.add
 def a_barrier_waits(rank):
     x = torch.ones(2, device="xla")
@@ -222,6 +336,12 @@ def ddp_reaches_the_weights_of_the_joined_batch(rank):
         model[1].weight.data += rank
         assert train(DistributedDataParallel(model, **options), "xla", half(rank)) == (1, 0)
         assert_same(list(model.parameters()), trained_alone())
+
+
+@CASES.add
+def ddp_trains_a_model_on_the_cpu(rank):
+    train(DistributedDataParallel(model := network()), "cpu", half(rank))
+    assert_same(list(model.parameters()), trained_alone())
 
 
 @CASES.add
@@ -315,7 +435,7 @@ def destroying_a_group_runs_what_is_pending(rank):
 
 def main(rank):
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("xla", timeout=timeout)
+    dist.init_process_group(timeout=timeout)
     groups["gloo"] = dist.new_group(backend="gloo", timeout=timeout)
     C.set_jit_mode(C.JitMode.always)
     CASES.run(rank, dist.barrier)

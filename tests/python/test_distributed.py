@@ -1,3 +1,4 @@
+import datetime
 import os
 import re
 import socket
@@ -24,6 +25,12 @@ def two_ranks(tmp_path_factory):
     return outcomes_of("distributed_cases.py", tmp_path_factory.mktemp("ranks"))
 
 
+@pytest.mark.patches(
+    "default_group_takes_host_tensors",
+    "monitored_barrier_takes_our_groups",
+    "mesh_makes_groups",
+    "dtensor_shards",
+)
 @pytest.mark.parametrize("name", CASES)
 def test_on_two_ranks(name, two_ranks):
     assert_passed(name, *two_ranks)
@@ -131,6 +138,21 @@ def test_a_single_process_is_the_callers():
 
     tarry.launch(alone)
     assert seen == [(0, 1, True, [1, 1])]
+
+
+@pytest.mark.patches("rank_zero_hosts_other_ports")
+def test_a_script_may_choose_its_own_port():
+    def alone(index):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            os.environ["MASTER_PORT"] = str(probe.getsockname()[1])
+        dist.init_process_group(timeout=datetime.timedelta(seconds=20))
+        dist.broadcast_object_list(names := ["only"])
+        dist.destroy_process_group()
+        seen.extend(names)
+
+    seen, before = [], dict(os.environ)
+    tarry.launch(alone)
+    assert (seen, dict(os.environ)) == (["only"], before)
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2"])

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from _tarry.native import C
+from _tarry.torch_internals.distributed import LAUNCHERS_PORT, rank_zero_hosts_other_ports
 from tarry._device import device_module
 from tarry._distributed import replicas
 
@@ -58,7 +58,8 @@ def _be_replica(index: int, fn: Callable[..., object], args: Sequence[Any]) -> N
 def _run(fn: Callable[..., object], args: Sequence[Any]) -> None:
     index = replicas.local_rank()
     device_module.set_device(index % C.device_count())
-    with _own_ports_hosted_by_rank_zero():
+    launchers = {LAUNCHERS_PORT: os.environ.get("MASTER_PORT", "")}
+    with _variables(**launchers), rank_zero_hosts_other_ports:
         fn(index, *args)
     C.finish_collectives()
     C.wait()
@@ -81,25 +82,6 @@ def _meeting_place(count: int) -> Iterator[None]:
         GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _own_ports_hosted_by_rank_zero() -> Iterator[None]:
-    """Scripts often set a MASTER_PORT of their own, where PyTorch would wait for the launcher."""
-    module: Any = sys.modules["torch.distributed.rendezvous"]
-    create, launchers = module._create_c10d_store, os.environ.get("MASTER_PORT")
-
-    def create_or_join(host: str, port: int, *args: Any, **kwargs: Any) -> Any:
-        if str(port) == launchers:
-            return create(host, port, *args, **kwargs)
-        with _variables(TORCHELASTIC_USE_AGENT_STORE="False"):
-            return create(host, port, *args, **kwargs)
-
-    module._create_c10d_store = create_or_join
-    try:
-        yield
-    finally:
-        module._create_c10d_store = create
 
 
 @contextlib.contextmanager

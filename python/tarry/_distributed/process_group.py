@@ -3,10 +3,10 @@
 import datetime
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from _tarry.native import C
+from _tarry.torch_internals import distributed as internals
 
 # Tensors on the host take the same connections, so that all collectives have one order.
 DEVICES = ["cpu", "xla"]
@@ -19,13 +19,11 @@ def backend(store: dist.Store, rank: int, size: int, timeout: datetime.timedelta
 
 def private_group(store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
     """Return a group that only its members create, and that leaves the default one to the user."""
-    group, kind = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType.CUSTOM
     ours = backend(store, rank, size, dist.constants.default_pg_timeout)
-    group._set_default_backend(kind)
-    for device in DEVICES:
-        group._register_backend(torch.device(device), kind, ours)
-    return group
+    return internals.group_of(ours, DEVICES, store)
 
 
 def register() -> None:
     dist.Backend.register_backend("xla", backend, devices=DEVICES)
+    for patch in internals.PATCHES:
+        patch.apply()

@@ -4,6 +4,7 @@
 #include <ATen/core/functional.h>
 
 #include <mutex>
+#include <thread>
 
 #include "aten/device/device.h"
 #include "aten/device/host.h"
@@ -20,9 +21,18 @@ namespace {
 
 constexpr size_t kMaxSignatures = 4096;
 
-// Recorded and not yet run. Those that a failure dropped count until the next `finish_collectives`.
-std::atomic<int64_t> pending = 0;
+// Collectives run in the order of their calls, so two counts tell whether any is pending. Those
+// that a failure dropped count as finished after the next `finish_collectives`.
+std::atomic<int64_t> recorded = 0;
+std::atomic<int64_t> finished = 0;
 std::atomic<int> last_device = 0;
+std::atomic<std::thread::id> last_thread;
+
+void raise_to(std::atomic<int64_t>& count, int64_t least) {
+  int64_t now = count;
+  while (now < least && !count.compare_exchange_weak(now, least)) {
+  }
+}
 
 Meta contiguous_meta(const at::Tensor& tensor) {
   ir::Dims sizes = tensor.sizes().vec();
@@ -67,7 +77,7 @@ class CollectiveSignature final : public trace::Collective {
     } catch (const std::exception& error) {
       throw std::runtime_error(concat(op_name, " failed: ", error.what()));
     }
-    --pending;
+    ++finished;
     time.add(stopwatch.nanoseconds());
   }
 
@@ -108,9 +118,10 @@ trace::SignatureRef signature_of(const Collective& call) {
 Tensors record(const Collective& call, const Tensors& inputs, int device) {
   if (trace::Capture::current() != nullptr)
     throw trace::CaptureRefused(call.name + " cannot be captured");
-  // Each device has its own tape, and so its own order.
-  if (last_device != device) finish_collectives();
+  // Each thread has a tape for each device, and only one tape has an order.
+  if (last_device != device || last_thread != std::this_thread::get_id()) finish_collectives();
   last_device = device;
+  last_thread = std::this_thread::get_id();
   const OnDevice guard(device);
   std::vector<trace::LazyStorage*> storages;
   std::vector<runtime::Word> words;
@@ -123,8 +134,8 @@ Tensors record(const Collective& call, const Tensors& inputs, int device) {
     storages.push_back(
         &lazy_storage(outputs.emplace_back(empty_on_device(contiguous_meta(output)))));
   ++runtime::counter(call.name);
-  ++pending;
   tracer().record({signature_of(call), storages, words, tracer().frontend().current_site()});
+  ++recorded;
   return outputs;
 }
 
@@ -153,11 +164,12 @@ void communicate(Collective call) {
 }
 
 void finish_collectives() {
-  if (pending <= 0) return;
+  const int64_t count = recorded;
+  if (finished >= count) return;
   tracer().flush();
   tracer().finish_all_threads();
   tracer().wait();
-  pending = 0;
+  raise_to(finished, count);
 }
 
 }  // namespace tarry::aten
