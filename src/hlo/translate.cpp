@@ -15,9 +15,10 @@ using ir::ValueId;
 
 class Translator {
  public:
-  Translator(const ir::Graph& graph, bool flat)
+  Translator(const ir::Graph& graph, bool flat, Halves halves)
       : graph_(graph),
         flat_(flat),
+        halves_(halves),
         writer_(out_.module, out_.module.main),
         arrays_(graph.values.size()) {}
 
@@ -141,6 +142,9 @@ class Translator {
       case Prim::Scatter:
         return {scatter(in[0], node.attrs[0], unexpanded(node.operands[1]), in[2],
                         static_cast<ir::Combine>(node.attrs[1]))};
+      case Prim::Matmul:
+        if (halves_ == Halves::Widened) std::ranges::transform(in, in.begin(), widen);
+        break;
       case Prim::HostCall: {
         const bool effectful = std::ssize(results) < node.result_count;
         return writer_.add({.op = Op::CustomCall,
@@ -159,6 +163,7 @@ class Translator {
 
   const ir::Graph& graph_;
   bool flat_;
+  Halves halves_;
   Translation out_;
   Writer writer_;
   Arrays arrays_;                  // by value
@@ -167,6 +172,8 @@ class Translator {
 
 }  // namespace
 
-Translation translate(const ir::Graph& graph, bool flat) { return Translator(graph, flat).run(); }
+Translation translate(const ir::Graph& graph, bool flat, Halves halves) {
+  return Translator(graph, flat, halves).run();
+}
 
 }  // namespace tarry::hlo

@@ -18,8 +18,11 @@ struct Translation {
   std::vector<WordVector> vectors;  // the rest
 };
 
+// The type in which a product takes operands that are halves. It always sums them in float32.
+enum class Halves : uint8_t { AsStored, Widened };
+
 // The results are the graph's outputs. Checks are left out, and host calls become custom calls.
 // If `flat`, parameters and results have one dimension, so that any program can take any buffer.
-Translation translate(const ir::Graph& graph, bool flat);
+Translation translate(const ir::Graph& graph, bool flat, Halves halves = Halves::AsStored);
 
 }  // namespace tarry::hlo

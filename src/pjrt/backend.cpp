@@ -77,7 +77,9 @@ class ProgramBuilder {
     if (part.graph.token != ir::kNoValue)
       part.graph = ir::make_checks_an_output(std::move(part.graph), replaced);
 
-    hlo::Translation translation = hlo::translate(part.graph, true);
+    // XLA's CPU compiler accepts a product of halves with float32 sums, but can run only some.
+    const auto halves = client_.platform() == "cpu" ? hlo::Halves::Widened : hlo::Halves::AsStored;
+    hlo::Translation translation = hlo::translate(part.graph, true, halves);
     Program::Step step{.info = {concat(client_.platform(), " program")}};
     for (int input : translation.inputs) {
       translation.module.aliased_result[step.inputs.size()] = result_in_place_of[input];

@@ -177,3 +177,25 @@ def test_exiting_with_work_in_flight_is_clean(environment):
     assert (
         "a program failed, and nothing read it: index 900" in passes(script, **environment).stderr
     )
+
+
+def test_products_of_halves_run_in_every_layout():
+    """XLA's CPU plugin takes a product of halves or not by its sizes and layouts."""
+    script = """
+        def layouts(*shape, dtype):
+            x = torch.randint(-2, 3, shape).to(dtype)
+            return x, x.mT.contiguous().mT
+
+        def products(a, b):
+            image, kernel = b[:, :, :, None], a[:2, :, None, None]
+            return [
+                a[:2] @ b, a[0] @ b[0], b[0].t() @ a[1], a[:2].expand(3, -1, -1) @ b,
+                torch.addmm(b[0, 0], a, b[0]), torch.conv2d(image, kernel),
+            ]
+
+        for dtype in (torch.bfloat16, torch.float16):
+            for a in layouts(5, 33, dtype=dtype):
+                for b in layouts(1, 33, 436, dtype=dtype):
+                    check(products, a, b, grad=False, atol=0, rtol=0)
+    """
+    passes(script, TARRY_BACKEND="pjrt")
