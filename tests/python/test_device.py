@@ -1,10 +1,12 @@
 """Storages, transfers, generators, and the ways that ops reach the device."""
 
 import io
+import threading
 
 import pytest
 import torch
-from support import assert_same, check, executions, unlowered
+import torch.nn.functional as F
+from support import ON_XLA, assert_same, check, executions, run_python, unlowered
 
 import tarry
 from _tarry.native import C
@@ -157,3 +159,77 @@ def test_tensors_can_be_saved_and_loaded():
     file.seek(0)
     loaded = torch.load(file)["x"]
     assert (loaded.device.type, loaded.tolist()) == ("xla", [0, 2, 4, 6])
+
+
+MASKS = {
+    "columns": lambda m: m[0, 0].t(),
+    "stepped": lambda m: m[0].repeat(1, 1, 2)[None, :, :, ::2],
+    "repeated_along_keys": lambda m: m[:, :, :, :1].expand(-1, -1, -1, 5),
+    "one_key": lambda m: m[0, 0, :1].t(),
+    "heads_last": lambda m: m.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2),
+    "boolean": lambda m: ((m > 0) | torch.eye(5, dtype=torch.bool, device=m.device)).mT,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", MASKS)
+def test_attention_takes_the_cpus_kernel_for_a_mask_in_any_layout(layout, dtype):
+    def attend(q, k, v, mask):
+        mask = MASKS[layout](mask.detach())
+        return [F.scaled_dot_product_attention(q, k, v, mask, is_causal=c) for c in (False, True)]
+
+    operands = [*torch.randn(3, 2, 3, 5, 8).to(dtype), torch.randn(2, 3, 5, 5).to(dtype)]
+    # XLA rounds the weights of halves in fewer places than eager.
+    bounds = {"atol": 0.05, "rtol": 0.02} if ON_XLA and dtype == torch.bfloat16 else {}
+    check(attend, *operands, **bounds)
+
+
+def test_threads_draw_different_numbers_and_keep_the_statistics_exact():
+    barrier, drawn = threading.Barrier(4), []
+
+    def draw():
+        barrier.wait()
+        drawn.extend([torch.rand(16, device="xla", dtype=torch.float64) for _ in range(50)])
+
+    before = torch.accelerator.memory_allocated()
+    torch.accelerator.reset_peak_memory_stats()
+    C.set_jit_mode(C.JitMode.never)
+    threads = [threading.Thread(target=draw) for _ in range(4)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert torch.accelerator.memory_allocated() - before == 200 * 128
+    assert torch.accelerator.max_memory_allocated() - before >= 200 * 128
+    assert torch.cat([x.cpu() for x in drawn]).unique().numel() == 200 * 16
+
+
+def test_backward_with_multithreading_enabled_runs_from_a_new_thread():
+    x, gradient = torch.ones(3, device="xla", requires_grad=True), torch.full((3,), 2.0)
+    y = (x * 3).cpu() * 5
+    (other := threading.Thread(target=y.backward, args=(gradient,))).start(), other.join()
+    assert x.grad.tolist() == [30, 30, 30]
+
+
+def test_forked_children_run_backward_after_their_parent_has():
+    script = """
+import multiprocessing, torch, tarry
+
+def slope(x, device="cpu"):
+    w = torch.tensor(float(x), device=device, requires_grad=True)
+    (w * w).backward()
+    return w.grad.item()
+
+def in_children():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pooled = pool.map(slope, [1, 2])
+    loader = torch.utils.data.DataLoader([3], None, num_workers=1, collate_fn=slope)
+    return pooled + list(loader)
+
+print(slope(1), in_children(), slope(2, "xla"), in_children())
+x = torch.ones(1, device="xla", requires_grad=True)
+y, gradient = x * 2, torch.ones(1).to("xla")
+with torch.autograd.set_multithreading_enabled(True):
+    y.backward(gradient)
+print(x.grad.item(), in_children())
+"""
+    run = run_python("-c", script, TARRY_JIT="never")
+    slopes = [2.0, 4.0, 6.0]
+    assert run.stdout == f"2.0 {slopes} 4.0 {slopes}\n2.0 {slopes}\n", run.stderr

@@ -49,7 +49,9 @@ Tensor padded(const Packing& packing, const Tensor& data, int64_t steps, const a
   return at::_unsafe_view(rows, sizes);
 }
 
-std::tuple<Tensor, Tensor> pack(const Tensor& input, const Tensor& lengths, bool batch_first) {
+std::tuple<Tensor, Tensor> pack(const Tensor& input, const Tensor& given_lengths,
+                                bool batch_first) {
+  const Tensor lengths = given_lengths.cpu();
   if (input.dim() >= 2 && input.numel() > 0) {
     const Tensor steps = batch_first ? input.transpose(0, 1) : input;
     const auto packing = Packing::of_lengths(lengths, steps.size(0));
@@ -61,8 +63,9 @@ std::tuple<Tensor, Tensor> pack(const Tensor& input, const Tensor& lengths, bool
   return at::native::_pack_padded_sequence(input, lengths, batch_first);
 }
 
-Tensor pack_backward(const Tensor& grad, c10::SymIntArrayRef sizes, const Tensor& batch_sizes,
+Tensor pack_backward(const Tensor& grad, c10::SymIntArrayRef sizes, const Tensor& given_batch_sizes,
                      bool batch_first) {
+  const Tensor batch_sizes = given_batch_sizes.cpu();
   const auto packing = Packing::of_packed(grad, batch_sizes);
   if (!packing || sizes.size() < 2)
     return at::native::_pack_padded_sequence_backward_symint(grad, sizes, batch_sizes, batch_first);
@@ -70,8 +73,9 @@ Tensor pack_backward(const Tensor& grad, c10::SymIntArrayRef sizes, const Tensor
   return batch_first ? steps.transpose(0, 1) : steps;
 }
 
-std::tuple<Tensor, Tensor> pad(const Tensor& data, const Tensor& batch_sizes, bool batch_first,
-                               const at::Scalar& filler, int64_t total) {
+std::tuple<Tensor, Tensor> pad(const Tensor& data, const Tensor& given_batch_sizes,
+                               bool batch_first, const at::Scalar& filler, int64_t total) {
+  const Tensor batch_sizes = given_batch_sizes.cpu();
   const auto packing = Packing::of_packed(data, batch_sizes);
   if (!packing || (total > 0 && total < packing->steps()))
     return at::native::_pad_packed_sequence(data, batch_sizes, batch_first, filler, total);

@@ -201,9 +201,10 @@ struct Kernels {
   }
 
   template <Packed* composite>
-  static Results packed(const Tensor& data, const Tensor& batch_sizes, State first,
+  static Results packed(const Tensor& data, const Tensor& given_batch_sizes, State first,
                         at::TensorList weights, bool has_biases, int64_t layers, double dropout,
                         bool train, bool bidirectional) {
+    const Tensor batch_sizes = given_batch_sizes.cpu();
     const auto packing = Packing::of_packed(data, batch_sizes);
     if (packing && packing->steps() * packing->batch() <= kMaxPadding * data.size(0)) {
       const variable_list results =

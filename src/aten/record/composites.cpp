@@ -2,10 +2,11 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
-#include <ATen/ops/tensor_split_native.h>
+#include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
 #include "aten/device/device.h"
+#include "aten/record/memory_readers.h"
 #include "aten/record/recorder.h"
 
 namespace tarry::aten {
@@ -18,27 +19,55 @@ Tensor biased(const Tensor& gates, Bias bias) {
   return bias && bias->defined() ? gates + *bias : gates;
 }
 
+std::vector<Tensor> split_gates(const Tensor& gates, int64_t count) {
+  TORCH_CHECK(gates.dim() == 2 && gates.sym_size(1) % count == 0, "Expected a matrix of ", count,
+              " gates side by side, but got sizes ", gates.sym_sizes());
+  return gates.chunk(count, 1);
+}
+
 // The last result of a cell is a workspace for a fused backward pass, which autograd replaces.
 std::tuple<Tensor, Tensor, Tensor> lstm_cell(const Tensor& input_gates, const Tensor& hidden_gates,
                                              const Tensor& cell, Bias input_bias,
                                              Bias hidden_bias) {
   const auto gates =
-      (biased(input_gates, input_bias) + biased(hidden_gates, hidden_bias)).chunk(4, 1);
+      split_gates(biased(input_gates, input_bias) + biased(hidden_gates, hidden_bias), 4);
   const Tensor next = gates[1].sigmoid() * cell + gates[0].sigmoid() * gates[2].tanh();
   return {gates[3].sigmoid() * next.tanh(), next, cell.new_empty({0})};
 }
 
 std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hidden_gates,
                                     const Tensor& hidden, Bias input_bias, Bias hidden_bias) {
-  const auto x = biased(input_gates, input_bias).chunk(3, 1);
-  const auto h = biased(hidden_gates, hidden_bias).chunk(3, 1);
+  const auto x = split_gates(biased(input_gates, input_bias), 3);
+  const auto h = split_gates(biased(hidden_gates, hidden_bias), 3);
   const Tensor candidate = (x[2] + (x[0] + h[0]).sigmoid() * h[2]).tanh();
   return {(hidden - candidate) * (x[1] + h[1]).sigmoid() + candidate, hidden.new_empty({0})};
 }
 
-// PyTorch wants these positions on the CPU, where a program written for the CPU has them too.
-std::vector<Tensor> split_at(const Tensor& self, const Tensor& positions, int64_t dim) {
-  return at::native::tensor_split(self, positions.cpu(), dim);
+// PyTorch lets only the CPU's fused attention have a mask whose last stride is not 1. The choice
+// looks at no values, so it is shown a contiguous mask.
+int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                         const std::optional<Tensor>& mask, double dropout, bool is_causal,
+                         std::optional<double> scale, bool grouped_heads) {
+  std::optional<Tensor> shown = mask;
+  if (mask && mask->defined() && mask->dim() > 0 && mask->sym_stride(-1) != 1 &&
+      !mask->requires_grad() && !mask->is_nested()) {
+    shown = at::empty_like(*mask, at::MemoryFormat::Contiguous);
+  }
+  return at::native::_fused_sdp_choice_cpp(query, key, value, shown, dropout, is_causal, scale,
+                                           grouped_heads);
+}
+
+// torch.jit.trace does not record this op, but the `_convolution` that its composite calls.
+void convolution(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return record(op, stack);
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
+}
+
+// A traced program calls this one. Its last four arguments are settings of cuDNN's.
+void traced_convolution(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::convolution", "");
+  torch::jit::drop(*stack, 4);
+  record(op, stack);
 }
 
 // Libraries give integers to any device but the CPU, whose kernel refuses them.
@@ -54,17 +83,18 @@ void histogram(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }  // namespace
 
 void register_composites() {
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
-      &at::native::_fused_sdp_choice_cpp);
+  register_memory_readers();
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
   static auto* const libraries = new std::vector<torch::Library>;
   for (c10::DispatchKey key : {kKey, kAutogradKey}) {
     torch::Library& library =
         libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
     library.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
-    library.impl("tensor_split.tensor_indices_or_sections", TORCH_FN(split_at));
     library.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
     if (key != kKey) continue;
-    library.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
+    library.impl("_fused_sdp_choice", TORCH_FN(choose_attention));
+    library.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&convolution>());
+    library.impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&traced_convolution>());
     library.impl("histc", torch::CppFunction::makeFromBoxedFunction<&histogram>());
   }
 }

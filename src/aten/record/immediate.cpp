@@ -24,6 +24,13 @@ IValue map_tensors(IValue value, const Convert& convert) {
   return list;
 }
 
+// Some kernels write more than their schemas admit.
+bool may_write(const c10::FunctionSchema& schema, size_t argument) {
+  return schema.is_mutable({c10::SchemaArgType::input, argument}) ||
+         schema.arguments()[argument].name().starts_with("running_") ||
+         schema.name() == "aten::_saturate_weight_to_fp16";
+}
+
 // The device's tensors and storages in one call, each with its twin on the host.
 class Mirror {
  public:
@@ -93,10 +100,7 @@ void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   // Written storages go first, since they must be nobody else's.
   for (bool written : {true, false}) {
     for (size_t i = 0; i < count; ++i) {
-      if (schema.is_mutable({c10::SchemaArgType::input, i}) != written &&
-          !(written && schema.arguments()[i].name().starts_with("running_"))) {
-        continue;
-      }
+      if (may_write(schema, i) != written) continue;
       call[i] = map_tensors(std::move(call[i]),
                             [&](const at::Tensor& t) { return mirror.to_host(t, written); });
     }
