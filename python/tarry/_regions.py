@@ -123,7 +123,11 @@ class Compiled(Generic[P, R]):
         except BaseException as error:
             _leave(region, error)
             raise
-        _leave(region, None)
+        else:
+            _leave(region, None)
+        finally:
+            # Ctrl-C may have stopped `_leave` at its first line.
+            region.close()
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -1,51 +1,21 @@
-// Finds the lines of the user's program that an op came from, and raises and warns there.
+// Python as the core sees it.
 #include <ATen/Parallel.h>
 
-#include <algorithm>
-#include <map>
-#include <tuple>
-#include <unordered_map>
-
 #include "python/interruptions.h"
+#include "python/source_lines.h"
 
 namespace tarry::python {
 namespace {
 
-// All of its state belongs to the GIL.
 class PythonFrontend final : public trace::Frontend {
  public:
   explicit PythonFrontend(std::vector<std::string> library_folders)
-      : library_folders_(std::move(library_folders)) {}
+      : lines_(std::move(library_folders)) {}
 
-  trace::Site current_site() override {
-    trace::Site innermost = trace::kNoSite;
-    walk([&](trace::Site site) {
-      innermost = site;
-      return false;
-    });
-    return innermost;
-  }
-
-  std::vector<trace::Site> current_stack() override {
-    std::vector<trace::Site> stack;
-    walk([&](trace::Site site) {
-      stack.push_back(site);
-      return true;
-    });
-    return stack;
-  }
-
-  trace::Place place(trace::Site site) override {
-    const py::gil_scoped_acquire gil;
-    return site == trace::kNoSite ? trace::Place() : places_[site];
-  }
-
-  trace::Site site_of(const trace::Place& place) override {
-    const auto [entry, added] =
-        sites_.try_emplace({place.function, place.file, place.line}, places_.size());
-    if (added) places_.push_back(place);
-    return entry->second;
-  }
+  trace::Site current_site() override { return lines_.innermost(); }
+  std::vector<trace::Site> current_stack() override { return lines_.stack(); }
+  trace::Place place(trace::Site site) override { return lines_.place(site); }
+  trace::Site site_of(const trace::Place& place) override { return lines_.site_of(place); }
 
   [[noreturn]] void raise(trace::Refusal refusal, const std::string& message) override {
     const py::gil_scoped_acquire gil;
@@ -109,55 +79,7 @@ class PythonFrontend final : public trace::Frontend {
   }
 
  private:
-  // Bounds the code objects that are kept alive to be recognised.
-  static constexpr size_t kMaxCodes = 8192;
-
-  struct Code {
-    py::object object;
-    std::string function;
-    std::string file;
-    bool is_library;
-    std::unordered_map<int, trace::Site> sites;  // by instruction
-  };
-
-  static std::string utf8(const py::object& text) {
-    return text.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
-  }
-
-  Code& code_of(PyFrameObject* frame) {
-    auto object =
-        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
-    if (const auto known = codes_.find(object.ptr()); known != codes_.end()) return known->second;
-    Code code{object, utf8(object.attr("co_name")), utf8(object.attr("co_filename"))};
-    code.is_library = std::ranges::any_of(library_folders_,
-                                          [&](const auto& f) { return code.file.starts_with(f); });
-    if (codes_.size() >= kMaxCodes) std::exchange(codes_, {});
-    return codes_.try_emplace(object.ptr(), std::move(code)).first->second;
-  }
-
-  // Visits the user's frames from the innermost, for as long as `visit` returns true.
-  template <class Visit>
-  void walk(const Visit& visit) {
-    if (PyGILState_GetThisThreadState() == nullptr) return;
-    const py::gil_scoped_acquire_simple gil;
-    // Asking for a frame allocates, and the caller may hold the tracer's lock.
-    const CollectorPause pause;
-    auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    while (held) {
-      auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
-      if (Code& code = code_of(frame); !code.is_library) {
-        const auto [site, added] = code.sites.try_emplace(PyFrame_GetLasti(frame));
-        if (added) site->second = site_of({code.function, code.file, PyFrame_GetLineNumber(frame)});
-        if (!visit(site->second)) return;
-      }
-      held = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
-    }
-  }
-
-  std::vector<std::string> library_folders_;
-  std::unordered_map<PyObject*, Code> codes_;
-  std::map<std::tuple<std::string, std::string, int>, trace::Site> sites_;
-  std::vector<trace::Place> places_;
+  SourceLines lines_;
 };
 
 }  // namespace

@@ -7,30 +7,50 @@ namespace tarry::python {
 namespace {
 
 // A region between its entry and its exit.
-struct OpenRegion {
-  std::shared_ptr<trace::Region> region;
-  // A signal handler's reads are not the function's, and must not count as its graph breaks.
-  Deferral deferral;
+class OpenRegion {
+ public:
+  explicit OpenRegion(std::shared_ptr<trace::Region> region) : region_(std::move(region)) {
+    // One that does not flush may stay open for the rest of the program.
+    if (region_->full_graph && region_->flushes) deferral_.begin();
+    or_close([&] { aten::tracer().enter(region_); });
+  }
+  OpenRegion(const OpenRegion&) = delete;
+  OpenRegion& operator=(const OpenRegion&) = delete;
 
-  void enter() {
-    if (region->full_graph) deferral.begin();
+  // Ctrl-C may come before Python has stored this object anywhere.
+  ~OpenRegion() {
+    const py::error_scope in_flight;
     try {
-      without_gil([&] { aten::tracer().enter(region); });
-    } catch (...) {
-      deferral.end();
-      throw;
+      close();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("a signal handler");
     }
   }
 
   void leave(bool succeeded) {
+    or_close([&] { aten::tracer().leave(*region_, succeeded); });
+    close();
+  }
+
+  // Ends the region without running or counting it. After `leave`, it does nothing.
+  void close() {
+    std::erase(trace::open_regions(), region_);
+    deferral_.end();
+  }
+
+ private:
+  void or_close(const std::function<void()>& work) {
     try {
-      without_gil([&] { aten::tracer().leave(*region, succeeded); });
+      without_gil(work);
     } catch (...) {
-      deferral.end();
+      close();
       throw;
     }
-    deferral.end();
   }
+
+  std::shared_ptr<trace::Region> region_;
+  // A signal handler's reads are not the function's, and must not count as its graph breaks.
+  Deferral deferral_;
 };
 
 }  // namespace
@@ -52,21 +72,21 @@ void bind_regions(py::module_& module) {
         return count;
       });
 
-  py::class_<OpenRegion>(module, "Region").def("leave", &OpenRegion::leave);
+  py::class_<OpenRegion>(module, "Region")
+      .def("leave", &OpenRegion::leave)
+      .def("close", &OpenRegion::close);
   py::class_<Deferral>(module, "Deferral")
       .def(py::init<>())
       .def("__enter__", &Deferral::begin)
       .def("__exit__", [](Deferral& deferral, const py::args&) { deferral.end(); });
 
   module.def("in_region", &trace::Tracer::in_region);
-  module.def("enter_region", [](std::shared_ptr<GraphTrie> trie, std::string name, bool full_graph,
-                                bool flushes) {
-    auto open = std::make_unique<OpenRegion>();
-    open->region = std::make_shared<Region>(std::move(trie), std::move(name), full_graph);
-    open->region->flushes = flushes;
-    open->enter();
-    return open;
-  });
+  module.def("enter_region",
+             [](std::shared_ptr<GraphTrie> trie, std::string name, bool full_graph, bool flushes) {
+               auto region = std::make_shared<Region>(std::move(trie), std::move(name), full_graph);
+               region->flushes = flushes;
+               return std::make_unique<OpenRegion>(std::move(region));
+             });
 }
 
 }  // namespace tarry::python

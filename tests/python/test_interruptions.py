@@ -142,3 +142,18 @@ def test_what_a_handler_raises_is_never_swallowed(name):
     assert w.isfinite().all()
     # A region that stayed open would refuse this.
     assert nn.Linear(2, 2).to("xla").weight.sum().isfinite().item()
+
+
+def test_ctrl_c_at_any_moment_leaves_no_region_open():
+    step, w, x = STEPS["full_graph"](), torch.zeros(4).to("xla"), torch.ones(2).to("xla")
+    step(w, x)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for i in range(300):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-4 + i * 1e-6)
+                for _ in range(10**6):
+                    step(w, x)
+            assert len(w.unique()) == 1 and gc.isenabled()
+    finally:
+        signal.signal(signal.SIGALRM, previous)
