@@ -6,6 +6,7 @@
 
 #include "aten/device/device.h"
 #include "aten/device/storage.h"
+#include "ir/passes.h"
 #include "ir/text.h"
 #include "python/objects.h"
 #include "trace/debug/describe.h"
@@ -57,6 +58,10 @@ std::string dump_pending(const py::list& tensors, const std::string& format) {
     throw std::runtime_error(error.what_without_backtrace());
   }
   const auto print_tape = [&](const trace::Tape& tape) {
+    if (format == "ir") {
+      text = ir::to_string(lower(tape, tape.pending_among(storages), false));
+      return;
+    }
     text = is_for_xla(format) ? for_xla(tape, roots, false, format)
            : format == "llvm" ? kernels(tape, tape.pending_among(storages), false)
                               : print(draw(tape, roots, tracer().frontend()), format);

@@ -1,0 +1,31 @@
+"""The worked example in docs/architecture.md shows what Tarry really prints."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PAGE = (Path(__file__).resolve().parents[2] / "docs" / "architecture.md").read_text()
+PRINT_DUMPS = """
+import json
+from _tarry.native import C
+print(json.dumps({format: C.dump([y], format) for format in ("text", "ir", "llvm")}))
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the listing is of 128-bit x86 code")
+def test_the_listings_are_real(tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1] + PRINT_DUMPS)
+    environment = {**os.environ, "_TARRY_CPU": "x86-64-v2"}
+    dumps = json.loads(subprocess.check_output([sys.executable, script], env=environment))
+    listings = re.findall(r"<!-- listing: (\w+) -->\n```\w*\n(.*?)```", PAGE, re.DOTALL)
+    assert [format for format, _ in listings] == ["text", "ir", "llvm", "llvm"]
+    for format, listing in listings:
+        pattern = ".*".join(map(re.escape, listing.split("...\n")))
+        assert re.search(pattern, dumps[format], re.DOTALL), dumps[format]
