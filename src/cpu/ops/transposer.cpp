@@ -6,39 +6,52 @@
 namespace tarry::cpu {
 namespace {
 
-using Squares = Transposer::Squares;
+using Call = Transposer::Call;
 
-// Interleaving the two halves of n rows log2(n) times transposes them. That is done to elements
-// within 16 bytes, and then to such blocks, since either is one instruction.
-std::vector<Reg> transposed(RoutineEmitter& e, std::vector<Reg> square) {
-  const int block = 16 / size_of(e.dtype);
-  for (const auto& [unit, count] : {std::pair(1, block), std::pair(block, e.lanes / block)}) {
-    for (int round = 1; round < count; round *= 2) {
-      std::vector<Reg> next;
-      for (int r = 0; r < e.lanes; ++r) {
-        const int place = r / unit % count;
-        const int first = r + (place / 2 - place) * unit;
-        std::vector<int> picks(e.lanes);
-        for (int i = 0; i < e.lanes; ++i) {
-          const int at = i / unit % count;
-          picks[i] = i + (place % 2 * count / 2 + at / 2 - at) * unit + at % 2 * e.lanes;
-        }
-        next.push_back(e.shuffle(square[first], square[first + count / 2 * unit], picks));
-      }
-      square = std::move(next);
+// x86 shuffles elements cheaply only within blocks of this size, or as whole blocks.
+constexpr int kShuffleBytes = 16;
+// Fewer elements than fill this many vectors are quicker to move one by one.
+constexpr int64_t kMinVectors = 2;
+
+// One round of a perfect shuffle among `count` rows that are `unit` apart. Row i is interleaved
+// with row i + count / 2, `unit` lanes at a time, to give rows 2i and 2i + 1.
+std::vector<Reg> interleaved(RoutineEmitter& e, const std::vector<Reg>& square, int unit,
+                             int count) {
+  std::vector<Reg> result;
+  for (int r = 0; r < e.lanes; ++r) {
+    const int row = r / unit % count;
+    const int first_source = r + (row / 2 - row) * unit;
+    const int half_start = row % 2 * count / 2;  // odd rows take their sources' second halves
+    std::vector<int> picks(e.lanes);
+    for (int i = 0; i < e.lanes; ++i) {
+      const int column = i / unit % count;
+      const int source = column % 2;
+      picks[i] = source * e.lanes + i + (half_start + column / 2 - column) * unit;
     }
+    result.push_back(
+        e.shuffle(square[first_source], square[first_source + count / 2 * unit], picks));
+  }
+  return result;
+}
+
+// log2(n) perfect shuffles transpose n rows. That is done to the elements within each block, and
+// then to the blocks, so that every shuffle is one instruction.
+std::vector<Reg> transposed(RoutineEmitter& e, std::vector<Reg> square) {
+  const int block = kShuffleBytes / size_of(e.dtype);
+  for (const auto& [unit, count] : {std::pair(1, block), std::pair(block, e.lanes / block)}) {
+    for (int round = 1; round < count; round *= 2) square = interleaved(e, square, unit, count);
   }
   return square;
 }
 
 void emit_squares(RoutineEmitter& e, bool whole) {
-  const Reg rows = e.number(offsetof(Squares, rows));
-  const Reg columns = e.number(offsetof(Squares, columns));
-  const Reg from_row = e.number(offsetof(Squares, from_row));
-  const Reg to_row = e.number(offsetof(Squares, to_row));
+  const Reg rows = e.number(offsetof(Call, rows));
+  const Reg columns = e.number(offsetof(Call, columns));
+  const Reg from_row = e.number(offsetof(Call, from_row));
+  const Reg to_row = e.number(offsetof(Call, to_row));
   const auto square_at = [&](const Reg& i, const Reg& j) {
-    const Reg from = e.at(e.at(e.pointer(offsetof(Squares, from)), i, from_row), j);
-    const Reg to = e.at(e.at(e.pointer(offsetof(Squares, to)), j, to_row), i);
+    const Reg from = e.at(e.at(e.pointer(offsetof(Call, from)), i, from_row), j);
+    const Reg to = e.at(e.at(e.pointer(offsetof(Call, to)), j, to_row), i);
     const Reg rows_left = whole ? integer(e.lanes) : e.op("sub", rows, i);
     const Reg columns_left = whole ? integer(e.lanes) : e.op("sub", columns, j);
     const Reg loaded = whole ? Reg() : e.first_lanes(columns_left);
@@ -46,7 +59,7 @@ void emit_squares(RoutineEmitter& e, bool whole) {
     for (Reg& row : square) row = e.vector(e.at(from, row, from_row), loaded);
     square = transposed(e, std::move(square));
     const std::vector<Reg> targets = e.clamped(e.lanes, columns_left);
-    // Backwards, so that the last row replaces those that were stored in its place.
+    // Rows past the edge are stored at the last real one's address. Going backwards, it comes last.
     e.with_mask(rows_left, [&](const Reg& mask) {
       for (int r = e.lanes; r-- > 0;) e.store(e.at(to, targets[r], to_row), square[r], mask);
     });
@@ -67,16 +80,16 @@ template <class T>
 void Transposer::transpose(Matrix<const T> from, int64_t rows, int64_t columns,
                            Matrix<T> to) const {
   const auto squares = [&](int64_t i, int64_t height, int64_t j, int64_t length) {
-    const Squares call{from.at(i, j), from.row, to.at(j, i), to.row, height, length};
+    const Call call{from.at(i, j), from.row, to.at(j, i), to.row, height, length};
     (((height | length) & (lanes - 1)) == 0 ? whole_ : partial_)(&call);
   };
-  if (from.column != 1 || rows * columns < 2 * lanes) {
+  if (from.column != 1 || rows * columns < kMinVectors * lanes) {
     for (int64_t j = 0; j < columns; ++j) {
       for (int64_t i = 0; i < rows; ++i) *to.at(j, i) = *from.at(i, j);
     }
     return;
   }
-  // The last squares overlap those before them.
+  // At the edges a square overlaps the one before it, which is quicker than masking.
   const int64_t height = std::min(rows, lanes);
   for (int64_t i = 0; i < rows; i += lanes) {
     const int64_t top = std::min(i, rows - height);
@@ -85,7 +98,8 @@ void Transposer::transpose(Matrix<const T> from, int64_t rows, int64_t columns,
   }
 }
 
-Rearrangement::Rearrangement(const ir::Dims& shape, const ir::Dims& from, const ir::Dims& to) {
+// Goes in the target's order, and merges the dimensions that are adjacent in both layouts.
+StridedCopy::StridedCopy(const ir::Dims& shape, const ir::Dims& from, const ir::Dims& to) {
   for (int64_t d : ir::memory_order(to)) {
     if (shape[d] == 1) continue;
     Dim dim{shape[d], from[d], to[d]};
@@ -106,7 +120,7 @@ Rearrangement::Rearrangement(const ir::Dims& shape, const ir::Dims& from, const 
 }
 
 template <class T>
-void Rearrangement::run(const Transposer& transposer, const T* from, T* to, size_t dim) const {
+void StridedCopy::run(const Transposer& transposer, const T* from, T* to, size_t dim) const {
   if (dim < outer_.size()) {
     for (int64_t i = 0; i < outer_[dim].extent; ++i)
       run(transposer, from + i * outer_[dim].from, to + i * outer_[dim].to, dim + 1);
@@ -122,7 +136,7 @@ void Rearrangement::run(const Transposer& transposer, const T* from, T* to, size
 
 template void Transposer::transpose(Matrix<const float>, int64_t, int64_t, Matrix<float>) const;
 template void Transposer::transpose(Matrix<const double>, int64_t, int64_t, Matrix<double>) const;
-template void Rearrangement::run(const Transposer&, const float*, float*, size_t) const;
-template void Rearrangement::run(const Transposer&, const double*, double*, size_t) const;
+template void StridedCopy::run(const Transposer&, const float*, float*, size_t) const;
+template void StridedCopy::run(const Transposer&, const double*, double*, size_t) const;
 
 }  // namespace tarry::cpu

@@ -1,4 +1,4 @@
-// Copies between layouts, a square of vectors at a time.
+// Copies between layouts. Transposing is done in registers, a square of lanes x lanes at a time.
 #pragma once
 
 #include "cpu/codegen/routine_emitter.h"
@@ -8,11 +8,10 @@ namespace tarry::cpu {
 
 class Transposer : public RoutineKernels {
  public:
-  // to[j, i] = from[i, j]
-  struct Squares {
+  // to[j, i] = from[i, j], where the rows of both are contiguous.
+  struct Call {
     const void* from;
     int64_t from_row;
-
     void* to;
     int64_t to_row;
     int64_t rows;
@@ -21,19 +20,20 @@ class Transposer : public RoutineKernels {
 
   void emit(RoutineEmitter& e);
 
-  // `to` has rows.
+  // `rows` and `columns` are those of `from`. The rows of `to` must be contiguous.
   template <class T>
   void transpose(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to) const;
 
  private:
-  void (*whole_)(const Squares*) = nullptr;    // for extents in whole vectors
-  void (*partial_)(const Squares*) = nullptr;  // for any
+  void (*whole_)(const Call*) = nullptr;    // for extents that are whole vectors
+  void (*partial_)(const Call*) = nullptr;  // for any
 };
 
-// A copy between two strided layouts of one shape, in the best way that they allow.
-class Rearrangement {
+// A copy between two strided layouts of one shape. Its innermost step is a memcpy or a transpose if
+// the layouts allow that.
+class StridedCopy {
  public:
-  Rearrangement(const ir::Dims& shape, const ir::Dims& from, const ir::Dims& to);
+  StridedCopy(const ir::Dims& shape, const ir::Dims& from, const ir::Dims& to);
 
   template <class T>
   void run(const Transposer& transposer, const T* from, T* to, size_t dim = 0) const;
@@ -41,13 +41,13 @@ class Rearrangement {
  private:
   struct Dim {
     int64_t extent = 1;
-    int64_t from = 1;
+    int64_t from = 1;  // strides
     int64_t to = 1;
   };
 
   std::vector<Dim> outer_;
-  Dim written_;  // the innermost of the target
-  Dim read_;     // that of the source, if it is another one and both are contiguous
+  Dim written_;  // the target's innermost dimension
+  Dim read_;     // the source's, if the two can be transposed; otherwise of extent 1
 };
 
 }  // namespace tarry::cpu

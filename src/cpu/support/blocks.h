@@ -1,4 +1,4 @@
-// What the blocked products share: sizes of blocks, strided matrices, and memory to work in.
+// What the cache-blocked routines share: block sizes, strided matrices and scratch memory.
 #pragma once
 
 #include <unistd.h>
@@ -11,40 +11,47 @@
 
 namespace tarry::cpu {
 
-alignas(64) inline constexpr std::array<std::byte, 256> kZeros{};
+inline constexpr int64_t kCacheLineBytes = 64;
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t round_up(int64_t a, int64_t unit) { return ceil_div(a, unit) * unit; }
+// The same without a division, since the number of lanes is a power of two.
+inline int64_t whole_vectors(int64_t count, int64_t lanes) { return (count + lanes - 1) & -lanes; }
 
-// The size of each of the fewest equal parts, in whole units, that are no larger than `most`.
+// Divides `total` into the fewest parts of at most `most`, as equal as whole units allow, and gives
+// their size. The last part may be smaller.
 inline int64_t even_part_size(int64_t total, int64_t most, int64_t unit) {
   const int64_t units = ceil_div(total, unit);
   return ceil_div(units, ceil_div(units, std::max<int64_t>(most / unit, 1))) * unit;
 }
 
-// Where part `i` starts, of `parts` that share `total` in whole units.
+// Where part `i` starts, if `total` is divided into `parts` parts of whole units.
 inline int64_t part_start(int64_t total, int64_t unit, int64_t i, int64_t parts) {
   return std::min(total, ceil_div(total, unit) * i / parts * unit);
 }
 
-// As much as stays in a core's own cache beside what streams past it.
+// The size of a block that is to stay in a core's L2 cache: half of it, which leaves the rest for
+// what streams past. The bounds cover systems that report no size, or a cache that cores share.
 inline int64_t cache_block_bytes() {
+  constexpr int64_t kLeast = 128 << 10;
+  constexpr int64_t kMost = 1 << 20;
   static const int64_t cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  return std::clamp<int64_t>(cache / 2, 128 << 10, 1 << 20);
+  return std::clamp(cache / 2, kLeast, kMost);
 }
 
-// A stride of at least `count` elements that is an odd number of cache lines, so that the rows that
-// it parts fall in different sets of the cache.
+// A stride of at least `count` elements that is an odd number of cache lines. Rows that are so far
+// apart fall in different sets of the cache, and do not evict each other.
 template <class T>
 int64_t conflict_free_stride(int64_t count) {
-  constexpr int64_t kLine = 64 / sizeof(T);
+  constexpr int64_t kLine = kCacheLineBytes / sizeof(T);
   return (ceil_div(count, kLine) | 1) * kLine;
 }
 
+// A strided view of unknown size. One with no data stands for an absent operand.
 template <class T>
 struct Matrix {
   T* data = nullptr;
-  int64_t row = 0;
+  int64_t row = 0;  // the stride from one row to the next, in elements
   int64_t column = 0;
 
   T* at(int64_t i, int64_t j) const { return data + i * row + j * column; }
@@ -53,7 +60,9 @@ struct Matrix {
   Matrix<const T> read() const { return {data, row, column}; }
 };
 
-// Memory for the length of a scope. A thread keeps getting the same, which is then in its cache.
+// Scratch memory that lasts for a scope. It comes from a stack that each thread has, so that a
+// thread gets the same memory again and finds it in its cache. What does not fit comes from the
+// pool.
 class Workspace {
  public:
   Workspace() : start_(own().used) {}
@@ -64,15 +73,18 @@ class Workspace {
   template <class T>
   T* take(int64_t count) {
     Stack& stack = own();
-    const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), 64);
-    if (stack.used + bytes > 4 * cache_block_bytes())
+    const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLineBytes);
+    if (stack.used + bytes > kStackBlocks * cache_block_bytes())
       return reinterpret_cast<T*>(large_.emplace_back(runtime::allocate(bytes))->data());
-    if (!stack.memory) stack.memory = runtime::allocate(4 * cache_block_bytes());
+    if (!stack.memory) stack.memory = runtime::allocate(kStackBlocks * cache_block_bytes());
     stack.used += bytes;
     return reinterpret_cast<T*>(stack.memory->data() + stack.used - bytes);
   }
 
  private:
+  // Room for a packed block and all that a task uses beside it.
+  static constexpr int64_t kStackBlocks = 4;
+
   struct Stack {
     runtime::BufferRef memory;
     int64_t used = 0;

@@ -105,7 +105,7 @@ class Task {
       const auto gather = [&](Matrix<T> weights, Matrix<const T> rows, Matrix<T> sums) {
         const Panels<T> panels(tiles_, memory, b.rows, p_.features);
         const Matrix<const T> a = weights.read().transposed();
-        panels.fill(*p_.blocks.transposer, rows);
+        panels.pack(*p_.blocks.transposer, rows);
         panels.multiply(a, sums.read(), sums, std::min(begun, b.keys));
         panels.multiply(a.from(begun, 0), {}, sums.from(begun, 0), b.keys - begun);
       };
@@ -137,7 +137,7 @@ class Task {
 
   Panels<T> packed(Matrix<const T> x, int64_t depth, int64_t columns) {
     const Panels<T> panels(tiles_, workspace_, depth, columns);
-    panels.fill(*p_.blocks.transposer, x);
+    panels.pack(*p_.blocks.transposer, x);
     return panels;
   }
 

@@ -1,5 +1,10 @@
-// A convolution relates an image, a kernel and features, and any one of them is a contraction of
-// the other two. Arrays are (batch, channel, space...), with any strides.
+// A convolution relates an input, weights and an output. The forward pass and the two gradients
+// each compute one of those from the other two, and a transposed convolution is the same three
+// computations with input and output exchanged. This file describes each as an implicit GEMM, and
+// picks the method that runs it: Winograd's, the depthwise kernels, or the general tiles.
+//
+// Arrays are (batch, channel, space...), with any strides. A position is an index of the batch and
+// of space, and a tap is a spatial index of the weights.
 #include "cpu/ops/conv/convolution.h"
 
 #include <cstring>
@@ -19,37 +24,46 @@ namespace {
 using ir::Dims;
 using ir::Strided;
 
-// With fewer channels in a group, most of a tile's work is not arithmetic.
+// With fewer channels in a group, most of a general tile's work is not arithmetic.
 constexpr int64_t kMinChannels = 4;
-constexpr int64_t kMaxMembers = 8;
+// Depthwise kernels rearrange every array. That pays if there are this many times more groups than
+// channels in a group, and those channels are too few to fill a tile.
+constexpr int64_t kDepthwiseGroupsPerChannel = 4;
+constexpr int64_t kMaxDepthwiseChannels = 8;
+// In vector instructions.
+constexpr double kFillWorkPerElement = 0.2;
 
-void extend(Axes& walk, int64_t extent, int64_t stride) {
-  walk.shape.push_back(extent);
-  walk.strides.push_back(stride);
+void append_axis(Axes& axes, int64_t extent, int64_t stride) {
+  axes.shape.push_back(extent);
+  axes.strides.push_back(stride);
 }
 
-// Reorders two walks of the same dimensions to follow the second through memory.
-void follow(Axes& other, Axes& leader) {
+// Reorders the same dimensions of two arrays, so that `leader` is read in the order of its memory.
+void sort_like(Axes& follower, Axes& leader) {
   Dims sizes = leader.strides;
   for (int64_t& size : sizes) size = std::abs(size);
   const Dims order = ir::memory_order(sizes);
-  for (Axes* walk : {&other, &leader})
-    *walk = {ir::permuted(walk->shape, order), ir::permuted(walk->strides, order), walk->offset};
-}
-
-// The batch and the places of an array, each `steps` apart.
-Axes places_of(const Strided& array, const Dims& counts, const Dims& steps) {
-  Axes walk{{array.shape[0]}, {array.strides[0]}, array.offset};
-  for (size_t d = 0; d < counts.size(); ++d)
-    extend(walk, counts[d], array.strides[d + 2] * steps[d]);
-  return walk;
+  for (Axes* axes : {&follower, &leader})
+    *axes = {ir::permuted(axes->shape, order), ir::permuted(axes->strides, order), axes->offset};
 }
 
 Dims space_of(const Strided& array) { return {array.shape.begin() + 2, array.shape.end()}; }
 
-// Those that the convolution has no use for are null.
-struct Kernels {
-  BlockKernels<IndexedTileKernels> blocks;
+// The whole batch, and in each spatial dimension `counts` positions that are `steps` apart.
+Axes positions(const Strided& array, const Dims& counts, const Dims& steps) {
+  Axes axes{{array.shape[0]}, {array.strides[0]}, array.offset};
+  for (size_t d = 0; d < counts.size(); ++d)
+    append_axis(axes, counts[d], array.strides[d + 2] * steps[d]);
+  return axes;
+}
+
+Axes all_positions(const Strided& array) {
+  return positions(array, space_of(array), Dims(array.shape.size() - 2, 1));
+}
+
+// The methods that a convolution does not use are null.
+struct Methods {
+  BlockKernels<IndexedTileKernels> general;
   std::shared_ptr<const DepthwiseKernels> depthwise;
   std::optional<Winograd> winograd;
 };
@@ -60,217 +74,234 @@ class Convolver {
   using In = Array<const T>;
   using Out = Array<T>;
 
-  Convolver(const ir::WindowAttrs& w, const Kernels& kernels, const Threads& threads)
+  Convolver(const ir::WindowAttrs& w, const Methods& methods, const Threads& threads)
       : w_(w),
         rank_(w.stride.size()),
-        ones_(rank_, 1),
-        zeros_(rank_),
-        kernels_(kernels),
+        no_padding_(rank_),
+        methods_(methods),
         threads_(threads),
-        padder_{*kernels.blocks.transposer, threads} {}
+        padder_{*methods.general.transposer, threads} {}
 
-  void features(const In& given, const In& weights, const T* bias, const Out& result) const {
-    if (by_winograd(&Winograd::features, given, weights, bias, result)) return;
-    const In image = padded(given, w_.padding, w_.padding);
-    const In kernel = laid_out(weights);
-    const Out stage = staged(result);
-    const Out out = by_members(stage, rank_ + 2);
-    const int64_t outputs = kernel.layout.shape[0] / w_.groups;
-    ImplicitGemm c = patches(image.layout, kernel.layout, space_of(out.layout));
-    c.x.result = places_of(out.layout, space_of(out.layout), ones_);
-    c.y.own = {{outputs}, {kernel.layout.strides[0]}};
-    c.y.result = {{outputs}, {out.layout.strides[1]}};
-    c.y.group = outputs * kernel.layout.strides[0];
-    c.result_group = outputs * out.layout.strides[1];
-    run(c, image.data, kernel, bias, out.data);
-    deliver(stage, result);
+  // Rows are output positions, columns are output channels, and the depth is a window.
+  void forward(const In& given_input, const In& given_weights, const T* bias,
+               const Out& result) const {
+    if (try_winograd(&Winograd::forward, given_input, given_weights, bias, result)) return;
+    const In input = padded(given_input, w_.padding, w_.padding);
+    const In weights = arranged(given_weights);
+    const Out output = output_for(result);
+    const Strided out = merge_groups(output, rank_ + 2).layout;
+    const int64_t channels = weights.layout.shape[0] / w_.groups;
+    const auto [in_input, in_weights] = window(input.layout, weights.layout);
+    const ImplicitGemm gemm{
+        .x = {.free = positions(input.layout, space_of(out), w_.stride),
+              .depth = in_input,
+              .result = all_positions(out),
+              .group_stride = weights.layout.shape[1] * input.layout.strides[1]},
+        .y = {.free = {{channels}, {weights.layout.strides[0]}},
+              .depth = in_weights,
+              .result = {{channels}, {out.strides[1]}},
+              .group_stride = channels * weights.layout.strides[0]},
+        .groups = w_.groups,
+        .result_group_stride = channels * out.strides[1]};
+    run(gemm, input.data, weights, bias, output.data);
+    copy_out(output, result);
   }
 
-  void kernel(const In& given, const In& gradient, const Out& result) const {
-    if (by_winograd(&Winograd::kernel, given, gradient, result)) return;
-    const In image = padded(given, w_.padding, w_.padding);
-    const In features = kernels_.depthwise ? padded(gradient, zeros_, zeros_) : gradient;
-    const Out stage = staged(with_first_two_swapped(result));
-    const Out out = with_first_two_swapped(by_members(stage, rank_ + 2));
-    const int64_t outputs = out.layout.shape[0] / w_.groups;
-    const Strided& f = features.layout;
-    ImplicitGemm c = patches(image.layout, out.layout, space_of(f));
-    std::swap(c.x.own, c.x.depth);
-    c.x.result = c.y.depth;
-    c.y = {{{outputs}, {f.strides[1]}},
-           places_of(f, space_of(f), ones_),
-           {{outputs}, {out.layout.strides[0]}},
-           outputs * f.strides[1]};
-    c.result_group = outputs * out.layout.strides[0];
-    run(c, image.data, features, nullptr, out.data);
-    deliver(stage, with_first_two_swapped(result));
+  // Rows are a window, columns are output channels, and the depth is the output positions.
+  void weight_gradient(const In& given_input, const In& given_gradient, const Out& result) const {
+    if (try_winograd(&Winograd::weight_gradient, given_input, given_gradient, result)) return;
+    const In input = padded(given_input, w_.padding, w_.padding);
+    const In gradient =
+        methods_.depthwise ? padded(given_gradient, no_padding_, no_padding_) : given_gradient;
+    const Out output = output_for(with_first_two_swapped(result));
+    const Strided out = with_first_two_swapped(merge_groups(output, rank_ + 2)).layout;
+    const int64_t channels = out.shape[0] / w_.groups;
+    const auto [in_input, in_weights] = window(input.layout, out);
+    const ImplicitGemm gemm{
+        .x = {.free = in_input,
+              .depth = positions(input.layout, space_of(gradient.layout), w_.stride),
+              .result = in_weights,
+              .group_stride = out.shape[1] * input.layout.strides[1]},
+        .y = {.free = {{channels}, {gradient.layout.strides[1]}},
+              .depth = all_positions(gradient.layout),
+              .result = {{channels}, {out.strides[0]}},
+              .group_stride = channels * gradient.layout.strides[1]},
+        .groups = w_.groups,
+        .result_group_stride = channels * out.strides[0]};
+    run(gemm, input.data, gradient, nullptr, output.data);
+    copy_out(output, with_first_two_swapped(result));
   }
 
-  // The places of one phase, which are a stride apart, are all reached by the same taps.
-  void image(const In& given, const In& weights, const T* bias, const Out& result) const {
-    if (by_winograd(&Winograd::image, given, weights, bias, result)) return;
-    const In kernel = laid_out(weights);
-    const Out stage = staged(result);
-    const Out out = by_members(stage, rank_ + 2);
+  // With a stride, only some taps reach each input position. A phase is the positions that have the
+  // same remainders by the strides. The same taps reach them all, so each phase is one GEMM.
+  void input_gradient(const In& given_gradient, const In& given_weights, const T* bias,
+                      const Out& result) const {
+    if (try_winograd(&Winograd::input_gradient, given_gradient, given_weights, bias, result))
+      return;
+    const In weights = arranged(given_weights);
+    const Out output = output_for(result);
+    const Out out = merge_groups(output, rank_ + 2);
+    // The gradient is padded as far as the first and last input positions would read it.
     Dims low(rank_);
     Dims high(rank_);
     for (size_t d = 0; d < rank_; ++d) {
-      const int64_t reach = w_.dilation[d] * (kernel.layout.shape[d + 2] - 1);
+      const int64_t reach = w_.dilation[d] * (weights.layout.shape[d + 2] - 1);
+      const int64_t last_read = (out.layout.shape[d + 2] - 1 + w_.padding[d]) / w_.stride[d];
       low[d] = std::max<int64_t>(reach - w_.padding[d], 0) / w_.stride[d];
-      high[d] = std::max<int64_t>((out.layout.shape[d + 2] - 1 + w_.padding[d]) / w_.stride[d] + 1 -
-                                      given.layout.shape[d + 2],
-                                  0);
+      high[d] = std::max<int64_t>(last_read + 1 - given_gradient.layout.shape[d + 2], 0);
     }
-    const In features = padded(given, low, high);
+    const In gradient = padded(given_gradient, low, high);
     std::vector<ImplicitGemm> phases;
-    bool has_gaps = false;
-    for (int64_t p = 0; p < ir::product(w_.stride); ++p) {
-      phases.push_back(phase(p, features.layout, low, kernel.layout, out.layout));
-      has_gaps |= ir::product(phases.back().x.depth.shape) == 0;
+    for (int64_t p = 0; p < ir::product(w_.stride); ++p)
+      phases.push_back(phase(p, gradient.layout, low, weights.layout, out.layout));
+    const auto has_taps = [](const ImplicitGemm& gemm) {
+      return ir::product(gemm.x.depth.shape) > 0;
+    };
+    if (!std::ranges::all_of(phases, has_taps)) fill_with_bias(out, bias);
+    for (const ImplicitGemm& gemm : phases) {
+      if (has_taps(gemm) && ir::product(gemm.x.free.shape) > 0)
+        run(gemm, gradient.data, weights, bias, out.data);
     }
-    if (has_gaps) fill(out, bias);
-    for (const ImplicitGemm& c : phases) {
-      if (ir::product(c.x.depth.shape) > 0 && ir::product(c.x.own.shape) > 0)
-        run(c, features.data, kernel, bias, out.data);
-    }
-    deliver(stage, result);
+    copy_out(output, result);
   }
 
  private:
   template <class Method, class... Arguments>
-  bool by_winograd(Method method, const Arguments&... arguments) const {
+  bool try_winograd(Method method, const Arguments&... arguments) const {
     if constexpr (std::is_same_v<T, float>) {
-      return kernels_.winograd && (*kernels_.winograd.*method)(arguments...);
+      return methods_.winograd && (*methods_.winograd.*method)(arguments...);
     }
     return false;
   }
 
-  void run(const ImplicitGemm& c, const T* x, const In& y, const T* bias, T* out) const {
-    if (kernels_.depthwise) return kernels_.depthwise->contract(c, x, y.data, bias, out, threads_);
-    contract(c, x, y.data, bias, out, kernels_.blocks, threads_, y.packed_weights);
+  void run(const ImplicitGemm& gemm, const T* x, const In& y, const T* bias, T* out) const {
+    if (methods_.depthwise) return methods_.depthwise->run(gemm, x, y.data, bias, out, threads_);
+    run_implicit_gemm(gemm, x, y.data, bias, out, methods_.general, threads_, y.packed_weights);
   }
 
+  // The next four also give the depthwise kernels arrays whose groups are adjacent.
   In padded(const In& x, const Dims& low, const Dims& high) const {
-    if (kernels_.depthwise)
-      return by_members(padder_.padded(by_groups(x, w_.groups), low, high, true), rank_ + 2);
-    const Strided& layout = x.layout;
-    const bool channels_last = layout.strides[1] == 1 && layout.shape[1] * sizeof(T) >= 64;
-    return padder_.padded(x, low, high, channels_last);
+    if (methods_.depthwise)
+      return merge_groups(padder_.padded(split_groups(x, w_.groups), low, high, true), rank_ + 2);
+    const bool channels_fill_a_line = x.layout.shape[1] * int64_t{sizeof(T)} >= kCacheLineBytes;
+    return padder_.padded(x, low, high, x.layout.strides[1] == 1 && channels_fill_a_line);
   }
-
-  // Vectors across the groups need those adjacent in the kernel and in the result too.
-  In laid_out(const In& kernel) const {
-    if (!kernels_.depthwise) return kernel;
-    return with_first_two_swapped(padded(with_first_two_swapped(kernel), zeros_, zeros_));
+  In arranged(const In& weights) const {
+    if (!methods_.depthwise) return weights;
+    return with_first_two_swapped(
+        padded(with_first_two_swapped(weights), no_padding_, no_padding_));
   }
-  Out staged(const Out& result) const {
-    if (!kernels_.depthwise) return result;
-    const Out grouped = by_groups(result, w_.groups);
+  Out output_for(const Out& result) const {
+    if (!methods_.depthwise) return result;
+    const Out grouped = split_groups(result, w_.groups);
     return padder_.output_for(grouped, grouped.layout.shape);
   }
-  void deliver(const Out& stage, const Out& result) const {
-    if (kernels_.depthwise) padder_.deliver(stage, by_groups(result, w_.groups));
+  void copy_out(const Out& output, const Out& result) const {
+    if (methods_.depthwise) padder_.copy_out(output, split_groups(result, w_.groups));
   }
 
-  // Of `x`, all but its result; of `y`, its depth.
-  ImplicitGemm patches(const Strided& image, const Strided& kernel, const Dims& counts) const {
-    const int64_t inputs = kernel.shape[1];
-    ImplicitGemm c{.x = {places_of(image, counts, w_.stride),
-                         {{inputs}, {image.strides[1]}},
-                         {},
-                         inputs * image.strides[1]},
-                   .y = {.depth = {{inputs}, {kernel.strides[1]}}},
-                   .groups = w_.groups};
+  // A window is one group's input channels and the taps. Gives it in each of the two arrays.
+  std::pair<Axes, Axes> window(const Strided& input, const Strided& weights) const {
+    Axes in_input{{weights.shape[1]}, {input.strides[1]}};
+    Axes in_weights{{weights.shape[1]}, {weights.strides[1]}};
     for (size_t d = 0; d < rank_; ++d) {
-      extend(c.x.depth, kernel.shape[d + 2], image.strides[d + 2] * w_.dilation[d]);
-      extend(c.y.depth, kernel.shape[d + 2], kernel.strides[d + 2]);
+      append_axis(in_input, weights.shape[d + 2], input.strides[d + 2] * w_.dilation[d]);
+      append_axis(in_weights, weights.shape[d + 2], weights.strides[d + 2]);
     }
-    follow(c.x.depth, c.y.depth);
-    return c;
+    sort_like(in_input, in_weights);
+    return {in_input, in_weights};
   }
 
-  ImplicitGemm phase(int64_t number, const Strided& features, const Dims& low,
-                     const Strided& kernel, const Strided& out) const {
-    const int64_t outputs = kernel.shape[0] / w_.groups;
-    const int64_t inputs = kernel.shape[1];
-    ImplicitGemm c{{{{out.shape[0]}, {features.strides[0]}},
-                    {{outputs}, {features.strides[1]}},
-                    {{out.shape[0]}, {out.strides[0]}},
-                    outputs * features.strides[1]},
-                   {{{inputs}, {kernel.strides[1]}},
-                    {{outputs}, {kernel.strides[0]}},
-                    {{inputs}, {out.strides[1]}},
-                    outputs * kernel.strides[0]},
-                   w_.groups,
-                   inputs * out.strides[1]};
+  // Rows are the phase's positions, columns are input channels, and the depth is the output
+  // channels and the taps that reach the phase. `low` is the padding before `gradient`.
+  ImplicitGemm phase(int64_t number, const Strided& gradient, const Dims& low,
+                     const Strided& weights, const Strided& out) const {
+    const int64_t outputs = weights.shape[0] / w_.groups;
+    const int64_t inputs = weights.shape[1];
+    ImplicitGemm gemm{.x = {.free = {{out.shape[0]}, {gradient.strides[0]}},
+                            .depth = {{outputs}, {gradient.strides[1]}},
+                            .result = {{out.shape[0]}, {out.strides[0]}},
+                            .group_stride = outputs * gradient.strides[1]},
+                      .y = {.free = {{inputs}, {weights.strides[1]}},
+                            .depth = {{outputs}, {weights.strides[0]}},
+                            .result = {{inputs}, {out.strides[1]}},
+                            .group_stride = outputs * weights.strides[0]},
+                      .groups = w_.groups,
+                      .result_group_stride = inputs * out.strides[1]};
     for (size_t d = 0; d < rank_; number /= w_.stride[d++]) {
       const int64_t stride = w_.stride[d];
       const int64_t start = number % stride;
-      const int64_t taps = kernel.shape[d + 2];
-      const auto distance = [&](int64_t tap) {
+      const int64_t count = std::max<int64_t>(ceil_div(out.shape[d + 2] - start, stride), 0);
+      // A tap reaches position `start` from the window that begins here, if any does.
+      const auto window_start = [&](int64_t tap) {
         return start + w_.padding[d] - tap * w_.dilation[d];
       };
-      int64_t first = 0;
-      while (first < taps && distance(first) % stride != 0) ++first;
-      const int64_t period = stride / std::gcd(stride, w_.dilation[d]);
-      const int64_t count = std::max<int64_t>(ceil_div(out.shape[d + 2] - start, stride), 0);
-      extend(c.x.own, count, features.strides[d + 2]);
-      extend(c.x.result, count, out.strides[d + 2] * stride);
-      extend(c.x.depth, ceil_div(taps - first, period),
-             -features.strides[d + 2] * (period * w_.dilation[d] / stride));
-      extend(c.y.depth, ceil_div(taps - first, period), kernel.strides[d + 2] * period);
-      c.x.own.offset += (distance(first) / stride + low[d]) * features.strides[d + 2];
-      c.x.result.offset += start * out.strides[d + 2];
-      c.y.depth.offset += first * kernel.strides[d + 2];
+      int64_t first_tap = 0;
+      while (first_tap < weights.shape[d + 2] && window_start(first_tap) % stride != 0) ++first_tap;
+      const int64_t tap_step = stride / std::gcd(stride, w_.dilation[d]);
+      const int64_t taps = ceil_div(weights.shape[d + 2] - first_tap, tap_step);
+      append_axis(gemm.x.free, count, gradient.strides[d + 2]);
+      append_axis(gemm.x.result, count, out.strides[d + 2] * stride);
+      // Later taps reach it from earlier windows.
+      append_axis(gemm.x.depth, taps,
+                  -gradient.strides[d + 2] * (tap_step * w_.dilation[d] / stride));
+      append_axis(gemm.y.depth, taps, weights.strides[d + 2] * tap_step);
+      gemm.x.free.offset += (window_start(first_tap) / stride + low[d]) * gradient.strides[d + 2];
+      gemm.x.result.offset += start * out.strides[d + 2];
+      gemm.y.depth.offset += first_tap * weights.strides[d + 2];
     }
-    return c;
+    return gemm;
   }
 
-  // Every element of a dense array becomes its channel's bias, or zero.
-  void fill(const Out& out, const T* bias) const {
-    if (kernels_.depthwise)
-      return void(std::fill_n(out.data, out.layout.shape[0] * out.layout.strides[0], T(0)));
-    const int64_t run =
-        out.layout.shape[1] == 1 ? ir::product(out.layout.shape) : out.layout.strides[1];
-    run_ranges(
-        threads_, ir::product(out.layout.shape) / run, 0.2 * static_cast<double>(run),
-        [&](int64_t start, int64_t end) {
-          if (bias == nullptr)
-            return void(std::memset(out.data + start * run, 0, (end - start) * run * sizeof(T)));
-          for (int64_t i = start; i < end; ++i)
-            std::fill_n(out.data + i * run, run, bias[i % out.layout.shape[1]]);
-        });
+  // Gives every element of a dense array its channel's bias, or zero.
+  void fill_with_bias(const Out& out, const T* bias) const {
+    const Strided& layout = out.layout;
+    // Only a transposed convolution has a bias here, and none of those is depthwise.
+    if (methods_.depthwise) {
+      std::fill_n(out.data, layout.shape[0] * layout.strides[0], T(0));
+      return;
+    }
+    // This many adjacent elements have the same channel.
+    const int64_t length = layout.shape[1] == 1 ? ir::product(layout.shape) : layout.strides[1];
+    const auto fill = [&](int64_t start, int64_t end) {
+      if (bias == nullptr) {
+        std::memset(out.data + start * length, 0, (end - start) * length * sizeof(T));
+        return;
+      }
+      for (int64_t i = start; i < end; ++i)
+        std::fill_n(out.data + i * length, length, bias[i % layout.shape[1]]);
+    };
+    run_ranges(threads_, ir::product(layout.shape) / length,
+               kFillWorkPerElement * static_cast<double>(length), fill);
   }
 
   const ir::WindowAttrs& w_;
-  size_t rank_;
-  Dims ones_;
-  Dims zeros_;
-  const Kernels& kernels_;
+  size_t rank_;  // of space
+  Dims no_padding_;
+  const Methods& methods_;
   const Threads& threads_;
   Padder<T> padder_;
 };
 
-// Whether its groups fill so much more of a vector than the channels of one do, that it pays to
-// rearrange every array.
-bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& kernel) {
-  const int64_t members = std::max(kernel.shape[0] / w.groups, kernel.shape[1]);
-  return kMinChannels * members <= w.groups && members <= kMaxMembers && !w.transposed;
+bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& weights) {
+  const int64_t channels = std::max(weights.shape[0] / w.groups, weights.shape[1]);
+  return kDepthwiseGroupsPerChannel * channels <= w.groups && channels <= kMaxDepthwiseChannels &&
+         !w.transposed;
 }
 
-Kernels kernels_for(const ir::WindowAttrs& w, const ArrayType& kernel, const Dims& image,
+Methods methods_for(const ir::WindowAttrs& w, const ArrayType& weights, const Dims& input,
                     KernelCache& cache, const Threads& threads) {
-  const auto transposer = cache.routines<Transposer>(kernel.dtype);
-  if (is_depthwise(w, kernel))
-    return {{nullptr, transposer}, cache.routines<DepthwiseKernels>(kernel.dtype)};
-  Kernels kernels{{cache.routines<IndexedTileKernels>(kernel.dtype), transposer}};
-  if (Winograd::suits(w, kernel, image)) {
-    kernels.winograd = {w.padding,
-                        {cache.routines<TileKernels>(kernel.dtype), transposer},
-                        cache.routines<WinogradTransforms>(kernel.dtype),
+  const auto transposer = cache.routines<Transposer>(weights.dtype);
+  if (is_depthwise(w, weights))
+    return {{nullptr, transposer}, cache.routines<DepthwiseKernels>(weights.dtype)};
+  Methods methods{{cache.routines<IndexedTileKernels>(weights.dtype), transposer}};
+  if (Winograd::suits(w, weights, input)) {
+    methods.winograd = {w.padding,
+                        {cache.routines<TileKernels>(weights.dtype), transposer},
+                        cache.routines<WinogradTransforms>(weights.dtype),
                         &threads};
   }
-  return kernels;
+  return methods;
 }
 
 // Counts a padded copy of every array, and the weights in Winograd's basis for every thread.
@@ -288,68 +319,77 @@ int64_t scratch_elements(const ir::WindowAttrs& w, const Dims& weights,
   return total;
 }
 
+// A Convolution or ConvolutionBackward node, ready to run.
 template <class T>
-Routine prepare(const ir::Node& node, const std::vector<ArrayType>& operands,
-                const std::vector<ir::Type>& results, KernelCache& cache, const Threads& threads) {
-  const auto w = ir::WindowAttrs::unpack(node.attrs);
-  std::vector<Strided> outputs;
-  for (const ir::Type& type : results)
-    outputs.push_back(ir::transposed(type.shape, ir::inverse(w.order(type.rank()))));
-  const bool forward = node.prim == ir::Prim::Convolution;
-  const int64_t scratch = scratch_elements(
-      w, operands[forward ? 1 : 2].shape,
-      {operands[0].shape, forward ? outputs[0].shape : operands[1].shape}, threads.count());
-  return {
-      [=, kernels = kernels_for(w, operands[forward ? 1 : 2], operands[0].shape, cache, threads),
-       threads = &threads](const Routine::Frame& frame) {
-        const auto in = [&](size_t i) {
-          return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
-                                {operands[i].shape, operands[i].strides},
-                                nullptr,
-                                i == 1 ? frame.packed_weights : nullptr};
-        };
-        size_t made = 0;
-        const auto out = [&] {
-          const runtime::BufferRef& buffer = frame.allocated[made] =
-              runtime::allocate(ir::product(outputs[made].shape) * sizeof(T));
-          return Array<T>{reinterpret_cast<T*>(buffer->data()), outputs[made++]};
-        };
-        const Convolver<T> c(w, kernels, *threads);
-        if (forward) {
-          const T* bias = operands.size() == 3 ? in(2).data : nullptr;
-          return w.transposed ? c.image(in(0), in(1), bias, out())
-                              : c.features(in(0), in(1), bias, out());
-        }
-        if ((w.wanted & 1) != 0)
-          w.transposed ? c.features(in(0), in(2), nullptr, out())
-                       : c.image(in(0), in(2), nullptr, out());
-        if ((w.wanted & 2) != 0)
-          w.transposed ? c.kernel(in(0), in(1), out()) : c.kernel(in(1), in(0), out());
-      },
-      scratch * int64_t{sizeof(T)}};
-}
+struct Prepared {
+  void operator()(const Routine::Frame& frame) const {
+    const auto operand = [&](size_t i) {
+      return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
+                            {operands[i].shape, operands[i].strides},
+                            nullptr,
+                            i == 1 ? frame.packed_weights : nullptr};
+    };
+    size_t allocated = 0;
+    const auto next_result = [&] {
+      const size_t i = allocated++;
+      frame.allocated[i] = runtime::allocate(ir::product(results[i].shape) * sizeof(T));
+      return Array<T>{reinterpret_cast<T*>(frame.allocated[i]->data()), results[i]};
+    };
+    const Convolver<T> convolver(w, methods, *threads);
+    const auto along = w.transposed ? &Convolver<T>::input_gradient : &Convolver<T>::forward;
+    const auto against = w.transposed ? &Convolver<T>::forward : &Convolver<T>::input_gradient;
+    if (is_forward) {
+      const T* const bias = operands.size() == 3 ? operand(2).data : nullptr;
+      return (convolver.*along)(operand(0), operand(1), bias, next_result());
+    }
+    // The operands are now the output's gradient, the input and the weights.
+    if ((w.wanted & 1) != 0) (convolver.*against)(operand(0), operand(2), nullptr, next_result());
+    if ((w.wanted & 2) != 0) {
+      convolver.weight_gradient(operand(w.transposed ? 0 : 1), operand(w.transposed ? 1 : 0),
+                                next_result());
+    }
+  }
+
+  ir::WindowAttrs w;
+  bool is_forward;
+  std::vector<ArrayType> operands;
+  std::vector<Strided> results;
+  Methods methods;
+  const Threads* threads;
+};
 
 }  // namespace
 
 bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& operands) {
-  const bool forward = node.prim == ir::Prim::Convolution;
-  if (!forward && node.prim != ir::Prim::ConvolutionBackward) return false;
+  const bool is_forward = node.prim == ir::Prim::Convolution;
+  if (!is_forward && node.prim != ir::Prim::ConvolutionBackward) return false;
   const auto w = ir::WindowAttrs::unpack(node.attrs);
-  const ArrayType& kernel = operands[forward ? 1 : 2];
-  const bool has_plain_bias =
-      !forward || operands.size() == 2 || operands[2].strides[0] == 1 || operands[2].shape[0] == 1;
-  const bool is_thin =
-      w.groups > 1 && std::min(kernel.shape[0] / w.groups, kernel.shape[1]) < kMinChannels;
-  return (kernel.dtype == ir::DType::F32 || kernel.dtype == ir::DType::F64) && has_plain_bias &&
-         (!is_thin || is_depthwise(w, kernel));
+  const ArrayType& weights = operands[is_forward ? 1 : 2];
+  const bool bias_is_contiguous = !is_forward || operands.size() == 2 ||
+                                  operands[2].strides[0] == 1 || operands[2].shape[0] == 1;
+  const bool has_thin_groups =
+      w.groups > 1 && std::min(weights.shape[0] / w.groups, weights.shape[1]) < kMinChannels;
+  return (weights.dtype == ir::DType::F32 || weights.dtype == ir::DType::F64) &&
+         bias_is_contiguous && (!has_thin_groups || is_depthwise(w, weights));
 }
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
                             const std::vector<ir::Type>& results, KernelCache& kernels,
                             const Threads& threads) {
-  return (operands[0].dtype == ir::DType::F32 ? prepare<float> : prepare<double>)(node, operands,
-                                                                                  results, kernels,
-                                                                                  threads);
+  const auto w = ir::WindowAttrs::unpack(node.attrs);
+  const bool is_forward = node.prim == ir::Prim::Convolution;
+  const ArrayType& weights = operands[is_forward ? 1 : 2];
+  std::vector<Strided> layouts;
+  for (const ir::Type& type : results)
+    layouts.push_back(ir::transposed(type.shape, ir::inverse(w.order(type.rank()))));
+  const Methods methods = methods_for(w, weights, operands[0].shape, kernels, threads);
+  const Dims& other_side = is_forward ? layouts[0].shape : operands[1].shape;
+  const int64_t scratch_bytes =
+      scratch_elements(w, weights.shape, {operands[0].shape, other_side}, threads.count()) *
+      size_of(weights.dtype);
+  if (weights.dtype == ir::DType::F32)
+    return {Prepared<float>{w, is_forward, operands, layouts, methods, &threads}, scratch_bytes};
+  return {Prepared<double>{w, is_forward, operands, layouts, methods, &threads}, scratch_bytes};
 }
 
 }  // namespace tarry::cpu

@@ -1,3 +1,4 @@
+// Convolutions of float32 and float64 in one to three dimensions, and their gradients.
 #pragma once
 
 #include <vector>
@@ -7,7 +8,8 @@
 
 namespace tarry::cpu {
 
-// Whether `prepare_convolution` takes this Convolution or ConvolutionBackward.
+// Whether `prepare_convolution` takes this Convolution or ConvolutionBackward. The library gets the
+// rest.
 bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& operands);
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,

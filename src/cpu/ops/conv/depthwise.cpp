@@ -9,108 +9,145 @@ namespace {
 
 using Call = DepthwiseKernels::Call;
 
-constexpr int64_t kDepth = 128;
+constexpr int64_t kRows = DepthwiseKernels::kRows;
+// Steps of depth whose offsets are listed at a time, in tables that are small enough for the stack.
+constexpr int64_t kDepthBlock = 128;
+// Loading a sum's addend and storing the sum cost as much as this many steps of depth.
+constexpr int64_t kStepsToFinish = 2;
 
 void emit_tile(RoutineEmitter& e) {
   const auto entry = [&](size_t table, const Reg& i) { return e.entry(e.pointer(table), i); };
-  const std::vector<Reg> numbers =
-      e.clamped(DepthwiseKernels::kRows, e.number(offsetof(Call, count)));
+  const std::vector<Reg> numbers = e.clamped(kRows, e.number(offsetof(Call, rows)));
   const Reg bias = e.pointer(offsetof(Call, bias));
-  const Reg adds = e.compare("icmp eq", bias, {"null", "ptr"});
+  const Reg accumulates = e.compare("icmp eq", bias, {"null", "ptr"});
   e.loop(integer(0), e.number(offsetof(Call, groups)), e.lanes, [&](const Reg& group) {
     const auto start = [&](size_t base) { return e.at(e.pointer(base), group); };
     std::vector<Reg> rows;
     for (const Reg& i : numbers)
-      rows.push_back(e.at(start(offsetof(Call, x)), entry(offsetof(Call, rows), i)));
-    const std::vector<Writer::Variable> sums = e.zeros(DepthwiseKernels::kRows);
+      rows.push_back(e.at(start(offsetof(Call, x)), entry(offsetof(Call, x_rows), i)));
+    const std::vector<Writer::Variable> sums = e.zeros(kRows);
     e.loop(integer(0), e.number(offsetof(Call, depth)), 1, [&](const Reg& k) {
       const Reg right = e.vector(e.at(start(offsetof(Call, y)), entry(offsetof(Call, y_steps), k)));
       const Reg step = entry(offsetof(Call, x_steps), k);
       for (size_t i = 0; i < rows.size(); ++i)
         e.accumulate(sums[i], e.vector(e.at(rows[i], step)), right);
     });
-    // Every load precedes every store, since rows may repeat.
+    // A short tile repeats its last row, so every addend is loaded before any sum is stored.
     std::vector<std::pair<Reg, Reg>> stores;
     for (size_t i = 0; i < rows.size(); ++i) {
-      const Reg place = e.at(start(offsetof(Call, c)), entry(offsetof(Call, results), numbers[i]));
-      const Reg addend = e.vector(e.select(adds, place, e.at(bias, group)));
-      stores.emplace_back(place, e.op("fadd", e.get(sums[i]), addend));
+      const Reg target = e.at(start(offsetof(Call, c)), entry(offsetof(Call, c_rows), numbers[i]));
+      const Reg addend = e.vector(e.select(accumulates, target, e.at(bias, group)));
+      stores.emplace_back(target, e.op("fadd", e.get(sums[i]), addend));
     }
-    for (const auto& [place, sum] : stores) e.store(place, sum);
+    for (const auto& [target, sum] : stores) e.store(target, sum);
   });
 }
+
+// Where each row, column and step of an implicit GEMM lies in its arrays.
+template <class T>
+class Product {
+ public:
+  Product(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c, int64_t lanes)
+      : x_(x),
+        y_(y),
+        c_(c),
+        x_rows_(gemm.x.free),
+        c_rows_(gemm.x.result),
+        x_steps_(gemm.x.depth),
+        y_steps_(gemm.y.depth),
+        y_columns_(all_offsets(gemm.y.free)),
+        c_columns_(all_offsets(gemm.y.result)),
+        padded_groups_(round_up(gemm.groups, lanes)),
+        biases_(columns() * padded_groups_) {
+    if (bias == nullptr) return;
+    for (int64_t j = 0; j < columns(); ++j) {
+      for (int64_t g = 0; g < gemm.groups; ++g)
+        biases_[j * padded_groups_ + g] = bias[g * columns() + j];
+    }
+  }
+
+  int64_t rows() const { return x_rows_.size; }
+  int64_t columns() const { return std::ssize(y_columns_); }
+  int64_t depth() const { return x_steps_.size; }
+
+  // Computes every column of these rows, in `groups` groups from `group` on.
+  void compute(void (*tile)(const Call*), int64_t first_row, int64_t end_row, int64_t group,
+               int64_t groups) const {
+    std::array<int64_t, kDepthBlock> x_steps;
+    std::array<int64_t, kDepthBlock> y_steps;
+    std::array<int64_t, kRows> x_rows;
+    std::array<int64_t, kRows> c_rows;
+    Call call{.x = x_ + group,
+              .x_rows = x_rows.data(),
+              .c_rows = c_rows.data(),
+              .x_steps = x_steps.data(),
+              .y_steps = y_steps.data(),
+              .groups = groups};
+    for (int64_t k = 0; k < depth(); k += kDepthBlock) {
+      call.depth = std::min(kDepthBlock, depth() - k);
+      x_steps_.list(k, call.depth, x_steps.data());
+      y_steps_.list(k, call.depth, y_steps.data());
+      for (int64_t i = first_row; i < end_row; i += kRows) {
+        call.rows = std::min(kRows, end_row - i);
+        x_rows_.list(i, call.rows, x_rows.data());
+        c_rows_.list(i, call.rows, c_rows.data());
+        for (int64_t j = 0; j < columns(); ++j) {
+          call.y = y_ + y_columns_[j] + group;
+          call.c = c_ + c_columns_[j] + group;
+          call.bias = k == 0 ? &biases_[j * padded_groups_ + group] : nullptr;
+          tile(&call);
+        }
+      }
+    }
+  }
+
+ private:
+  static std::vector<int64_t> all_offsets(const Axes& axes) {
+    const Offsets offsets(axes);
+    std::vector<int64_t> all(offsets.size);
+    offsets.list(0, offsets.size, all.data());
+    return all;
+  }
+
+  const T* x_;
+  const T* y_;
+  T* c_;
+  Offsets x_rows_, c_rows_, x_steps_, y_steps_;
+  std::vector<int64_t> y_columns_, c_columns_;
+  int64_t padded_groups_;
+  std::vector<T> biases_;  // by column and then group; zeros if there is no bias
+};
 
 }  // namespace
 
 void DepthwiseKernels::emit(RoutineEmitter& e) {
-  e.define("lanewise", tile_, [&] { emit_tile(e); });
+  e.define("depthwise", tile_, [&] { emit_tile(e); });
 }
 
+// Threads divide whichever there are more of: tiles of rows, or vectors of groups.
 template <class T>
-void DepthwiseKernels::contract(const ImplicitGemm& shape, const T* x, const T* y, const T* bias,
-                                T* c, const Threads& threads) const {
-  const Offsets rows(shape.x.own);
-  const Offsets results(shape.x.result);
-  const Offsets x_steps(shape.x.depth);
-  const Offsets y_steps(shape.y.depth);
-  const Offsets columns(shape.y.own);
-  std::vector<int64_t> y_columns(columns.size);
-  std::vector<int64_t> c_columns(columns.size);
-  columns.list(0, columns.size, y_columns.data());
-  Offsets(shape.y.result).list(0, columns.size, c_columns.data());
-  const int64_t vectors = ceil_div(shape.groups, lanes);
-  std::vector<T> biases(columns.size * vectors * lanes);
-  for (int64_t j = 0; j < columns.size && bias != nullptr; ++j) {
-    for (int64_t g = 0; g < shape.groups; ++g)
-      biases[j * vectors * lanes + g] = bias[g * columns.size + j];
-  }
-
-  const auto part = [&](int64_t first, int64_t end, int64_t group, int64_t groups) {
-    std::array<int64_t, kDepth> x_offsets;
-    std::array<int64_t, kDepth> y_offsets;
-    std::array<int64_t, kRows> sources;
-    std::array<int64_t, kRows> targets;
-    for (int64_t k = 0; k < x_steps.size; k += kDepth) {
-      const int64_t depth = std::min(kDepth, x_steps.size - k);
-      x_steps.list(k, depth, x_offsets.data());
-      y_steps.list(k, depth, y_offsets.data());
-      for (int64_t i = first; i < end; i += kRows) {
-        const int64_t count = std::min(kRows, end - i);
-        rows.list(i, count, sources.data());
-        results.list(i, count, targets.data());
-        for (int64_t j = 0; j < columns.size; ++j) {
-          const Call call{x + group,
-                          y + y_columns[j] + group,
-                          c + c_columns[j] + group,
-                          k == 0 ? &biases[j * vectors * lanes + group] : nullptr,
-                          sources.data(),
-                          targets.data(),
-                          x_offsets.data(),
-                          y_offsets.data(),
-                          count,
-                          depth,
-                          groups};
-          tile_(&call);
-        }
-      }
-    }
-  };
-  const int64_t tiles = ceil_div(rows.size, kRows);
-  const auto work = static_cast<double>(kRows * columns.size * (x_steps.size + 2));
+void DepthwiseKernels::run(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c,
+                           const Threads& threads) const {
+  const Product<T> p(gemm, x, y, bias, c, lanes);
+  const int64_t tiles = ceil_div(p.rows(), kRows);
+  const int64_t vectors = ceil_div(gemm.groups, lanes);
+  const auto work = static_cast<double>(kRows * p.columns() * (p.depth() + kStepsToFinish));
   if (tiles > vectors) {
-    return run_ranges(threads, tiles, work * static_cast<double>(vectors),
-                      [&](int64_t start, int64_t end) {
-                        part(start * kRows, std::min(end * kRows, rows.size), 0, shape.groups);
-                      });
+    run_ranges(threads, tiles, work * static_cast<double>(vectors),
+               [&](int64_t start, int64_t end) {
+                 p.compute(tile_, start * kRows, std::min(end * kRows, p.rows()), 0, gemm.groups);
+               });
+  } else {
+    run_ranges(threads, vectors, work * static_cast<double>(tiles),
+               [&](int64_t start, int64_t end) {
+                 p.compute(tile_, 0, p.rows(), start * lanes, (end - start) * lanes);
+               });
   }
-  run_ranges(threads, vectors, work * static_cast<double>(tiles), [&](int64_t start, int64_t end) {
-    part(0, rows.size, start * lanes, (end - start) * lanes);
-  });
 }
 
-template void DepthwiseKernels::contract(const ImplicitGemm&, const float*, const float*,
-                                         const float*, float*, const Threads&) const;
-template void DepthwiseKernels::contract(const ImplicitGemm&, const double*, const double*,
-                                         const double*, double*, const Threads&) const;
+template void DepthwiseKernels::run(const ImplicitGemm&, const float*, const float*, const float*,
+                                    float*, const Threads&) const;
+template void DepthwiseKernels::run(const ImplicitGemm&, const double*, const double*,
+                                    const double*, double*, const Threads&) const;
 
 }  // namespace tarry::cpu

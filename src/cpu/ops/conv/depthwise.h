@@ -1,6 +1,5 @@
-// Contractions with few columns in each of many groups, as a depthwise convolution's are. Vectors
-// run across the groups, which must be adjacent in every array, and padded to whole vectors. So the
-// strides of groups are not read.
+// Depthwise convolutions, and others with many groups of few channels. One group's columns would
+// fill little of a vector, so here each lane is a group of its own.
 #pragma once
 
 #include "cpu/ops/conv/implicit_gemm.h"
@@ -9,29 +8,32 @@ namespace tarry::cpu {
 
 class DepthwiseKernels : public RoutineKernels {
  public:
-  // As many as the taps of the commonest kernel, which are the rows of its gradient.
+  // The rows of a tile. In a weight gradient the rows are taps, and most filters have nine.
   static constexpr int64_t kRows = 9;
 
-  // c[results[i]] = addend + the sum over k of x[rows[i] + x_steps[k]] * y[y_steps[k]]
+  // One tile: a column of `rows` rows, for each of `groups` groups. With i a row and k a step,
+  // c[c_rows[i]] = addend + the sum over k of x[x_rows[i] + x_steps[k]] * y[y_steps[k]].
   struct Call {
     const void* x;
     const void* y;
     void* c;
-    const void* bias;  // the addend, or null for `c` itself
-    const int64_t* rows;
-    const int64_t* results;
+    const void* bias;  // the addend; if null, the addend is what `c` holds
+    const int64_t* x_rows;
+    const int64_t* c_rows;
     const int64_t* x_steps;
     const int64_t* y_steps;
-    int64_t count;
+    int64_t rows;
     int64_t depth;
     int64_t groups;
   };
 
   void emit(RoutineEmitter& e);
 
+  // As `run_implicit_gemm`, but it ignores the strides of groups. In all three arrays the groups
+  // must be adjacent, and padded to whole vectors.
   template <class T>
-  void contract(const ImplicitGemm& shape, const T* x, const T* y, const T* bias, T* c,
-                const Threads& threads) const;
+  void run(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c,
+           const Threads& threads) const;
 
  private:
   void (*tile_)(const Call*) = nullptr;

@@ -20,8 +20,6 @@ namespace {
 
 constexpr int64_t kFewRows = 256;
 
-// Rows of a transposed `a` that are copied together, which makes whole cache lines.
-constexpr int64_t kSlabRows = 8 * kTileRows;
 constexpr int64_t kMaxDepth = 1024;
 
 // The depth of a block that is cut from this many columns.
@@ -116,7 +114,7 @@ class BlockedProduct {
       const int64_t block = task / slabs_;
       if (block != packed) {
         p = block_of(packed = block, k0);
-        Panels<T>(tiles, memory, p.k, p.n).fill(*kernels_.transposer, p.b);
+        Panels<T>(tiles, memory, p.k, p.n).pack(*kernels_.transposer, p.b);
         if (p.m <= kFewRows && block % blocks_ + 1 < blocks_)
           prefetch = {p.b.from(0, p.n), p.k, p.n};
       }
@@ -186,7 +184,7 @@ void multiply_in_bands(const Product<T>& p, const BlockKernels<>& kernels) {
     if (direct == p.n) continue;
     const Panels<T> rest(tiles, memory, depth, p.n - direct);
     Prefetcher prefetch(p.b.from(k + depth, direct), band, p.n - direct);
-    rest.fill(*kernels.transposer, p.b.from(k, direct));
+    rest.pack(*kernels.transposer, p.b.from(k, direct));
     rest.multiply(p.a.from(0, k), addend.from(0, direct), p.c.from(0, direct), p.m, p.n - direct,
                   depth, &prefetch);
   }

@@ -53,7 +53,7 @@ bool multiply_prepacked(const Product<T>& p, Summation order, runtime::PackedWei
                              run_tasks(threads, team, strips.count, [&](int64_t i) {
                                const int64_t end = strips.start(i + 1);
                                for (int64_t j = strips.start(i); j < end; j += width)
-                                 panel(memory, j, end).fill(*kernels.transposer, p.b.from(0, j));
+                                 panel(memory, j, end).pack(*kernels.transposer, p.b.from(0, j));
                              });
                            });
   if (kept.data() == nullptr) return false;

@@ -200,7 +200,7 @@ void TileKernels::emit(RoutineEmitter& e) {
   // The sums, one row of `b` and one element of `a` must fit the registers.
   const int widest = (e.target.vector_registers - 1) / static_cast<int>(kTileRows + 1);
   width = int64_t{widest} * e.lanes;
-  bytes = int64_t{widest} * e.target.vector_bytes;
+  width_bytes = int64_t{widest} * e.target.vector_bytes;
   lane_bits_ = std::countr_zero(static_cast<unsigned>(e.lanes));
   const auto define = [&](Function& slot, std::string_view name, int rows, int vectors,
                           Layout layout) {
@@ -209,12 +209,12 @@ void TileKernels::emit(RoutineEmitter& e) {
   };
   const std::string_view name = indexed_ ? "indexed_tile" : "tile";
   const Layout layout = indexed_ ? Layout::Indexed : Layout::Any;
-  for (int v = 0; v < widest; ++v) define(any_.at(v), name, kTileRows, v + 1, layout);
+  for (int v = 0; v < widest; ++v) define(general_.at(v), name, kTileRows, v + 1, layout);
   for (int i = 0; i < std::ssize(short_); ++i) define(short_[i], name, 2 * i + 2, widest, layout);
   if (indexed_) return;
   for (int v = 0; v < widest; ++v)
-    define(of_rows_.at(v), "tile_of_rows", kTileRows, v + 1, Layout::Rows);
-  define(of_columns_, "tile_of_columns", kTileRows, widest, Layout::Columns);
+    define(row_major_.at(v), "tile_of_rows", kTileRows, v + 1, Layout::Rows);
+  define(column_major_, "tile_of_columns", kTileRows, widest, Layout::Columns);
 }
 
 }  // namespace tarry::cpu
