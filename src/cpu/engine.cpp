@@ -13,7 +13,8 @@ std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
   ir::Graph source = graph.sizes == ir::Sizes::Varying ? graph : ir::Graph();
   Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
   std::vector<Program::Step> steps = cpu::bind(schedule, sample, host_, kernels_);
-  // A size may turn tiny later, and the graph's own tiny extents are then not unrolled either.
+  // If a varying size is tiny in a later call, that graph unrolls none of its extents, which takes
+  // other kernels. They are compiled now as well.
   if (schedule.graph.sizes == ir::Sizes::Varying && !schedule.for_other_sizes.empty()) {
     source.sizes = ir::Sizes::VaryingAndTiny;
     kernels_.load(Schedule(std::move(source), donatable, host_.jit, kernels_).for_other_sizes);
@@ -22,7 +23,7 @@ std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
                                    host_.threads);
 }
 
-// One module, under a comment that lists the steps.
+// The text is one LLVM module, after a comment that lists the steps.
 std::string Engine::source(ir::Graph graph, const std::vector<bool>& donatable) {
   const Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
   const Target target = host_.jit.target();

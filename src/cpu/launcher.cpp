@@ -7,10 +7,12 @@
 namespace tarry::cpu {
 namespace {
 
-constexpr int64_t kLongRow = 16;  // in vectors
-// Below this, skipping a run costs more than copying it.
-constexpr int64_t kShortRunBytes = 256;
+// In vectors. A shorter row does not repay the extra call that aligns it.
+constexpr int64_t kLongRow = 16;
+// Skipping a shorter range costs more than copying it.
+constexpr int64_t kShortRangeBytes = 256;
 
+// A row of the wavefront is one index of the outermost axis.
 RowLoop::Footprint footprint_of(const Launch& launch, const Pattern& pattern, int argument,
                                 ir::DType dtype, bool writes) {
   const auto stride = [&](size_t axis) -> int64_t {
@@ -39,8 +41,9 @@ std::vector<RowLoop::Footprint> footprints_of(const Kernel& kernel, const Launch
   return footprints;
 }
 
-// A vector that crosses a cache line costs two. Long rows that all start at the same place in a
-// line can avoid that. Gives the size of an element of the last store if its rows are such, or 0.
+// A vector that crosses a cache line costs two accesses. If every row of the last store starts at
+// the same offset within a vector, peeling the same few elements off each row aligns them all.
+// Returns that store's element size if so, and otherwise 0.
 int size_to_align(const Kernel& kernel, const Launch& launch) {
   const Kernel::Store& store = kernel.stores.back();
   const Pattern& pattern = kernel.patterns[store.pattern];
@@ -49,14 +52,15 @@ int size_to_align(const Kernel& kernel, const Launch& launch) {
       pattern[axis] != kUnitStride || launch.extents[axis] < kLongRow * kernel.lanes) {
     return 0;
   }
-  const auto keeps_place = [&](int code) {
+  const auto keeps_alignment = [&](int code) {
     return code < 0 || launch.arguments[code] % kernel.lanes == 0;
   };
-  return std::ranges::all_of(pattern, keeps_place) ? size_of(kernel.body[store.instruction].dtype)
-                                                   : 0;
+  return std::ranges::all_of(pattern, keeps_alignment)
+             ? size_of(kernel.body[store.instruction].dtype)
+             : 0;
 }
 
-int64_t number_of(const std::byte* address) { return reinterpret_cast<int64_t>(address); }
+int64_t as_integer(const std::byte* address) { return reinterpret_cast<int64_t>(address); }
 
 }  // namespace
 
@@ -67,7 +71,9 @@ Launcher::Launcher(const Threads& threads, const Kernel& kernel, Launch launch, 
       launch_(std::move(launch)),
       addresses_(std::move(addresses)),
       grid_{launch_.extents, kernel.row_axes, kernel.vector_axis, kernel.lanes, launch_.work} {
-  if (!outgrows_caches(threads, ir::product(launch_.extents) * 8)) return;
+  constexpr int64_t kWidestElement = 8;
+  if (!outgrows_caches(threads, ir::product(launch_.extents) * kWidestElement)) return;
+  // What a gather reads is not known until it runs.
   if (std::ranges::count(kernel.body, Term::Gather, &Instruction::kind) > 0) return;
   std::vector<RowLoop::Footprint> footprints = footprints_of(kernel, launch_);
   const auto is_large = [&](const RowLoop::Footprint& footprint) {
@@ -86,7 +92,7 @@ void Launcher::specialise(Code code, Specialisation::Guards guards) {
 KernelFunction Launcher::fill(std::vector<int64_t>& arguments, const Run& run) const {
   arguments = launch_.arguments;
   for (size_t i = 0; i < addresses_.size(); ++i)
-    arguments[launch_.pointers[i].argument] = number_of(addresses_[i].in(run));
+    arguments[launch_.pointers[i].argument] = as_integer(addresses_[i].in(run));
   for (const auto& [index, word] : launch_.scalars) arguments[index] = run.words[word];
   return (specialised_.function != nullptr && guards_.hold(arguments) ? specialised_ : code_)
       .function;
@@ -104,37 +110,38 @@ RowLoop Launcher::row_loop(Run& run) const {
   for (RowLoop::Footprint& footprint : row_loop.footprints)
     footprint.start = arguments[footprint.start];
   const int64_t vector_bytes = int64_t{grid_.lanes} * aligned_size_;
-  const int64_t head =
+  const int64_t peeled =
       aligned_size_ == 0 ? 0
                          : (-row_loop.footprints.back().start & (vector_bytes - 1)) / aligned_size_;
-  row_loop.run_rows = [this, function, head, arguments = std::move(arguments)](int64_t start,
-                                                                               int64_t end) {
-    run_rows(function, grid_, arguments.data(), start, end, head);
+  row_loop.run_rows = [this, function, peeled, arguments = std::move(arguments)](int64_t start,
+                                                                                 int64_t end) {
+    run_rows(function, grid_, arguments.data(), start, end, peeled);
   };
   row_loop.run_whole = [this, &run] { (*this)(run); };
   return row_loop;
 }
 
 ByteRanges CopyUnwritten::skipped(const Run& run) const {
-  const ByteRanges runs(replaced.in(run), element_bytes);
-  const bool is_mostly_replaced = 2 * runs.count() * runs.length() >= bytes;
-  return is_mostly_replaced && runs.length() >= kShortRunBytes ? runs : ByteRanges();
+  const ByteRanges ranges(replaced.in(run), element_bytes);
+  const bool is_mostly_replaced = 2 * ranges.count() * ranges.length() >= bytes;
+  return is_mostly_replaced && ranges.length() >= kShortRangeBytes ? ranges : ByteRanges();
 }
 
 void CopyUnwritten::operator()(Run& run) const {
-  const ByteRanges runs = skipped(run);
-  if (runs.count() == 0) return copy_bytes(*threads, run.addresses[from], run.addresses[to], bytes);
-  runs.copy_around(run.addresses[from], run.addresses[to], 0, bytes);
+  const ByteRanges ranges = skipped(run);
+  if (ranges.count() == 0)
+    return copy_bytes(*threads, run.addresses[from], run.addresses[to], bytes);
+  ranges.copy_around(run.addresses[from], run.addresses[to], 0, bytes);
 }
 
-// Each byte is a row.
+// As a loop, it has a row for each byte.
 RowLoop CopyUnwritten::row_loop(Run& run) const {
   return {
       bytes,
       1,
-      {{number_of(run.addresses[from]), 1, 1, false}, {number_of(run.addresses[to]), 1, 1, true}},
-      [runs = skipped(run), source = run.addresses[from], target = run.addresses[to]](
-          int64_t start, int64_t end) { runs.copy_around(source, target, start, end); },
+      {{as_integer(run.addresses[from]), 1, 1, false}, {as_integer(run.addresses[to]), 1, 1, true}},
+      [ranges = skipped(run), source = run.addresses[from], target = run.addresses[to]](
+          int64_t start, int64_t end) { ranges.copy_around(source, target, start, end); },
       [this, &run] { (*this)(run); }};
 }
 

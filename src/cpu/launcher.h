@@ -1,4 +1,5 @@
-// The two actions of a loop nest, each of which can run whole or as a sweep of a wave.
+// The actions of a loop nest: launching its kernel, and for a Write that is not in place, copying
+// the rest of the array. Each can run whole, or as one loop of a wavefront.
 #pragma once
 
 #include <utility>
@@ -15,10 +16,11 @@ namespace tarry::cpu {
 
 class Launcher {
  public:
-  // `addresses` go with the launch's pointers.
+  // `addresses` has an entry for each of the launch's pointers.
   Launcher(const Threads& threads, const Kernel& kernel, Launch launch, Code code,
            std::vector<Address> addresses);
 
+  // `code` is used in the runs in which the guards hold.
   void specialise(Code code, Specialisation::Guards guards);
 
   void operator()(Run& run) const;
@@ -26,7 +28,8 @@ class Launcher {
   RowLoop row_loop(Run& run) const;
 
  private:
-  // Gives the function to call with them.
+  // Completes the arguments with this run's addresses and scalars. Returns the code that suits
+  // them.
   KernelFunction fill(std::vector<int64_t>& arguments, const Run& run) const;
 
   const Threads* threads_;
@@ -36,9 +39,9 @@ class Launcher {
   Launch launch_;
   std::vector<Address> addresses_;
   Grid grid_;
-  std::vector<RowLoop::Footprint>
-      footprints_;  // each starts at the number of its pointer's argument
-  int aligned_size_ = 0;
+  // Empty unless the arrays are large. Each `start` is the index of the argument that will hold it.
+  std::vector<RowLoop::Footprint> footprints_;
+  int aligned_size_ = 0;  // the element size of the store that a wavefront aligns, or 0
 };
 
 // A region of an array, whose offset may have a run-time part.
@@ -51,7 +54,7 @@ struct ShiftedRegion {
   }
 };
 
-// Copies what a Write leaves as it was, to the block of its result.
+// Copies the part of a Write's operand that it does not replace into its result.
 struct CopyUnwritten {
   const Threads* threads;
   AllocationId from;
@@ -62,6 +65,7 @@ struct CopyUnwritten {
 
   void operator()(Run& run) const;
   RowLoop row_loop(Run& run) const;
+  // None, if it is quicker to copy everything.
   ByteRanges skipped(const Run& run) const;
 };
 

@@ -13,63 +13,78 @@
 namespace tarry::cpu {
 namespace {
 
+// A nest's name lists this many primitives at most. Reductions rank as if they had this cost.
 constexpr size_t kNamedPrims = 4;
+constexpr int kReductionProminence = 10;
 
-// In vector instructions: some microseconds, of which a kernel from LLVM costs a thousand.
+// In vector instructions. Such a nest runs in microseconds, and compiling takes a thousand times as
+// long, so it is not worth a kernel of its own.
 constexpr int64_t kSmallNest = 20'000;
 
-// A small nest makes do with a kernel that other extents have already paid for. So does any nest
-// whose sizes vary, which the first time also orders the kernels that suit it when it is large.
-std::pair<Kernel, Launch> choose_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
-                                        const Target& target, KernelCache& known,
-                                        std::vector<Kernel>& for_other_sizes) {
-  const auto make = [&](KernelOptions how) {
-    return make_kernel(graph, nest, staged, target, how);
-  };
-  auto best = make_kernel(graph, nest, staged, target);
-  if (graph.sizes != ir::Sizes::Fixed) {
-    auto general = make({kBestIfLong, true, false});
-    const bool is_new = !known.has(general.first);
-    if (!is_new && known.has(best.first)) return best;
-    auto usual = make({kBestIfLong, true, true});
-    if (!is_new) return known.has(usual.first) ? std::move(usual) : std::move(general);
-    for_other_sizes.push_back(std::move(general.first));
-    for_other_sizes.push_back(std::move(usual.first));
-    return best;
-  }
+using KernelAndLaunch = std::pair<Kernel, Launch>;
+
+// Gives the best kernel for the nest, or for a small nest any that is compiled already.
+KernelAndLaunch choose_for_fixed_sizes(const ir::Graph& graph, const Nest& nest, bool staged,
+                                       const Target& target, KernelCache& known) {
+  KernelAndLaunch best = make_kernel(graph, nest, staged, target);
   if (best.second.work > kSmallNest || known.has(best.first)) return best;
   for (int loop = 0; loop < best.first.axes; ++loop) {
     for (const bool wide : {false, true}) {
-      auto other = make({loop, wide});
+      KernelAndLaunch other = make_kernel(graph, nest, staged, target, KernelOptions{loop, wide});
       if (known.has(other.first)) return other;
     }
   }
   return best;
 }
 
-ir::Graph tailored(ir::Graph graph, const Target& target) {
+// The first time that a nest is seen, it gets its best kernel, and two that suit long axes are
+// compiled as well: one with scratch, and one without that works at any size. After that it gets
+// the best of those that are compiled.
+KernelAndLaunch choose_for_varying_sizes(const ir::Graph& graph, const Nest& nest, bool staged,
+                                         const Target& target, KernelCache& known,
+                                         std::vector<Kernel>& for_other_sizes) {
+  const auto for_long_axes = [&](bool scratch) {
+    return make_kernel(graph, nest, staged, target, KernelOptions{kBestIfLong, true, scratch});
+  };
+  KernelAndLaunch best = make_kernel(graph, nest, staged, target);
+  KernelAndLaunch general = for_long_axes(false);
+  if (!known.has(general.first)) {
+    for_other_sizes.push_back(std::move(general.first));
+    for_other_sizes.push_back(for_long_axes(true).first);
+    return best;
+  }
+  if (known.has(best.first)) return best;
+  KernelAndLaunch with_scratch = for_long_axes(true);
+  return known.has(with_scratch.first) ? std::move(with_scratch) : std::move(general);
+}
+
+ir::Graph run_passes(ir::Graph graph, const Target& target) {
   graph = loop_tiny_products(join_products(std::move(graph)));
   graph = carry_channels_last(widen_products(std::move(graph), target));
   return reshape_reductions(std::move(graph));
 }
 
 int prominence(ir::Prim prim) {
-  return info(prim).family == ir::Family::Reduction ? 10 : info(prim).cost;
+  return info(prim).family == ir::Family::Reduction ? kReductionProminence : info(prim).cost;
 }
 
 }  // namespace
 
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)
-    : graph(tailored(std::move(source), jit.target())),
+    : graph(run_passes(std::move(source), jit.target())),
       steps(fuse(graph)),
       plan(plan_memory(graph, steps, donatable)) {
   kernels.reserve(steps.size());
   launches.reserve(steps.size());
   for (size_t s = 0; s < steps.size(); ++s) {
     if (!steps[s].nest) continue;
-    auto [kernel, launch] = choose_kernel(graph, *steps[s].nest, plan.staging[s] >= 0, jit.target(),
-                                          known, for_other_sizes);
+    const Nest& nest = *steps[s].nest;
+    const bool staged = plan.staging[s] >= 0;
+    auto [kernel, launch] =
+        graph.sizes == ir::Sizes::Fixed
+            ? choose_for_fixed_sizes(graph, nest, staged, jit.target(), known)
+            : choose_for_varying_sizes(graph, nest, staged, jit.target(), known, for_other_sizes);
     kernels.push_back(std::move(kernel));
     launches.push_back(std::move(launch));
   }
@@ -84,7 +99,7 @@ runtime::StepInfo describe(const ir::Graph& graph, const Step& step) {
     for (const Term& term : step.nest->terms) {
       const ir::Node& node = graph.producer(term.value);
       if (term.kind == Term::Gather) prims.push_back(ir::Prim::Gather);
-      // Scalars are shared among ops, and cost nothing.
+      // Scalars are left out: they cost nothing, and many ops share them.
       if (term.kind != Term::Compute || graph.type(term.value).rank() == 0) continue;
       prims.push_back(node.prim);
       described.origins.push_back(node.origin);

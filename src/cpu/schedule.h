@@ -11,18 +11,21 @@
 namespace tarry::cpu {
 
 struct Schedule {
+  // `known` is asked which kernels are compiled already, and gets no new ones.
   Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit, KernelCache& known);
 
-  ir::Graph graph;
+  ir::Graph graph;  // after the passes
   std::vector<Step> steps;
   MemoryPlan plan;
   // One of each for every step that has a nest.
   std::vector<Kernel> kernels;
   std::vector<Launch> launches;
-  std::vector<Kernel> for_other_sizes;  // for other sizes
+  // If the sizes vary: kernels to compile now, so that a call with other sizes compiles nothing.
+  std::vector<Kernel> for_other_sizes;
 };
 
-// A nest is named for its costliest primitives, like `fused(exp, reduce_sum, div)`.
+// For profiles and dumps. A nest is named for its costliest primitives, like `fused(exp,
+// reduce_sum, div)`.
 runtime::StepInfo describe(const ir::Graph& graph, const Step& step);
 
 std::vector<ArrayType> operand_types(const ir::Graph& graph, const Step& step);

@@ -1,8 +1,10 @@
-// Places and distances are fractions of a sweep, so that sweeps of different shapes can be
-// compared.
+// A place in a loop is a fraction from 0 to 1 of its rows, so that loops of different shapes can be
+// compared. A loop's lag is how far it must stay behind the first loop, so that it reads nothing
+// before it is written, and overwrites nothing before it is read.
 //
-// Each thread takes a segment. A sweep keeps away from the segment's ends by its lag, so that no
-// thread needs another's rows. The seams that this leaves are done afterwards.
+// Each thread takes one segment of the places. Each loop stays its lag away from the borders
+// between segments, so that no thread needs another's rows. The seams that this leaves around the
+// borders are done afterwards.
 #include "cpu/wavefront.h"
 
 #include <algorithm>
@@ -13,17 +15,22 @@
 namespace tarry::cpu {
 namespace {
 
+// A band is this small a part of a cache block, since several arrays and loops share the cache.
 constexpr int64_t kBandsInCache = 8;
-// Seams find their rows cold, so they may be only this share of the whole.
+// A seam's rows have left the cache, so seams may be at most this share of all the rows.
 constexpr double kMaxInSeams = 0.25;
+// Covers the rounding of places, which are doubles.
+constexpr double kRoundingMargin = 1e-9;
 
 double ratio(int64_t a, int64_t b) { return static_cast<double>(a) / static_cast<double>(b); }
 
+// In bytes, over all the rows.
 int64_t extent(const RowLoop& loop, const RowLoop::Footprint& footprint) {
   return (loop.rows - 1) * footprint.stride + footprint.bytes;
 }
 
-// The furthest apart that rows of the two can be if their order matters.
+// The greatest distance between a row of `a` and a row of `b` that depend on each other, because
+// one writes memory that the other uses. It is 0 if there are no such rows.
 double distance(const RowLoop& a, const RowLoop& b) {
   double most = 0;
   for (const RowLoop::Footprint& x : a.footprints) {
@@ -32,7 +39,8 @@ double distance(const RowLoop& a, const RowLoop& b) {
       const int64_t high = std::min(x.start + extent(a, x), y.start + extent(b, y));
       if (low >= high || !(x.writes || y.writes)) continue;
       if (x.stride == 0 || y.stride == 0) return 1;
-      // The places of the rows that touch an address are linear in it, so the ends settle it.
+      // The place of the row that uses an address is linear in that address. So the distance is
+      // greatest at one end of the overlap.
       const int64_t x_length = a.rows * x.stride;
       const int64_t y_length = b.rows * y.stride;
       for (const int64_t address : {low, high}) {
@@ -42,8 +50,10 @@ double distance(const RowLoop& a, const RowLoop& b) {
       }
     }
   }
-  // The last term is for rounding.
-  return most == 0 ? 0 : most + std::max(ratio(a.unit, a.rows), ratio(b.unit, b.rows)) + 1e-9;
+  // Ranges of rows are rounded to whole units, which can move one by up to a unit.
+  return most == 0
+             ? 0
+             : most + std::max(ratio(a.unit, a.rows), ratio(b.unit, b.rows)) + kRoundingMargin;
 }
 
 void run_between(const RowLoop& loop, double from, double to) {
@@ -60,6 +70,7 @@ void run_wavefront(const Threads& threads, std::span<const RowLoop> loops,
   run_tasks(threads, segments, segments, [&](int64_t segment) {
     const double start = ratio(segment, segments);
     const double end = ratio(segment + 1, segments);
+    // How far loop `s` has got after this many bands.
     const auto reached = [&](size_t s, int64_t bands) {
       return std::clamp(start + static_cast<double>(bands) * band - lags[s],
                         segment == 0 ? 0 : start + lags[s],
@@ -90,6 +101,7 @@ void run_wavefronts(const Threads& threads, std::span<const RowLoop> loops) {
     int64_t bytes = 1;
     for (const RowLoop::Footprint& footprint : loops[0].footprints)
       bytes = std::max(bytes, extent(loops[0], footprint));
+    // The share of its largest array that stays in the cache.
     const double cached = std::min(1.0, ratio(cache_block_bytes(), bytes));
     const double most_lag = std::min(cached, kMaxInSeams / 2 / threads.count());
 
@@ -100,12 +112,15 @@ void run_wavefronts(const Threads& threads, std::span<const RowLoop> loops) {
         const double apart = distance(loops[s], next);
         if (apart > 0) lag = std::max(lag, lags[s] + apart);
       }
-      // Rows that are too few or too long to share evenly are left to `run_whole`.
+      // The wavefront ends before a loop that would lag too far, or whose rows are too coarse.
       if (lag > most_lag || ratio(next.unit, next.rows) > most_lag) break;
       lags.push_back(lag);
     }
-    lags.size() > 1 ? run_wavefront(threads, loops.first(lags.size()), lags, cached / kBandsInCache)
-                    : loops[0].run_whole();
+    if (lags.size() > 1) {
+      run_wavefront(threads, loops.first(lags.size()), lags, cached / kBandsInCache);
+    } else {
+      loops[0].run_whole();
+    }
     loops = loops.subspan(std::max<size_t>(lags.size(), 1));
   }
 }

@@ -1,5 +1,6 @@
-// Runs consecutive loops over large arrays as one wave: each takes a band of rows in turn, a little
-// behind the one before, and so finds that one's results still in the cache.
+// A wavefront interleaves consecutive loops over arrays that are too large for the caches, such as
+// the time steps of a stencil. Each loop takes a band of rows in turn, a little behind the loop
+// before it, and so finds that loop's results still in the cache.
 #pragma once
 
 #include <cstdint>
@@ -11,9 +12,9 @@
 
 namespace tarry::cpu {
 
-// A loop whose rows are independent.
+// A loop whose iterations, its rows, can run in any order.
 struct RowLoop {
-  // Row `r` stays within `bytes` from `start + r * stride`.
+  // The memory of one access: row `r` stays within `bytes` from the address `start + r * stride`.
   struct Footprint {
     int64_t start;
     int64_t bytes;
@@ -25,13 +26,13 @@ struct RowLoop {
   int64_t unit = 1;  // a range of rows starts at a multiple of this
   std::vector<Footprint> footprints;
   std::function<void(int64_t, int64_t)> run_rows;  // on the calling thread
-  std::function<void()> run_whole;
+  std::function<void()> run_whole;                 // in parallel, for when it joins no wavefront
 };
 
-// Whether an array of this size leaves the threads' own caches between two loops.
+// Whether an array of this size is larger than the team's L2 caches together.
 bool outgrows_caches(const Threads& threads, int64_t bytes);
 
-// Has the effect of running each whole, in order.
+// Has the effect of running each loop whole, in order.
 void run_wavefronts(const Threads& threads, std::span<const RowLoop> loops);
 
 }  // namespace tarry::cpu

@@ -115,10 +115,10 @@ void Builder::check(ValueId ok) {
 }
 
 ValueIds Builder::import(const Graph& other, const Substitute& substitute) {
-  SmallVector<ValueId, 64> image(other.values.size(), kNoValue);
+  SmallVector<ValueId, 64> new_id(other.values.size(), kNoValue);
   for (const Node& node : other.nodes) {
     ValueIds operands = node.operands;
-    for (ValueId& operand : operands) operand = image[operand];
+    for (ValueId& operand : operands) operand = new_id[operand];
     ValueId first = substitute(node, operands);
     if (node.prim == Prim::Check) check(operands[1]);
     if (node.prim == Prim::Token || node.prim == Prim::Check) first = token();
@@ -127,10 +127,10 @@ ValueIds Builder::import(const Graph& other, const Substitute& substitute) {
       first = node.result_count == 1 ? add(std::move(copy), {&other.type(node.result), 1})
                                      : add(std::move(copy), other.result_types(node));
     }
-    for (int i = 0; i < node.result_count; ++i) image[node.result + i] = first + i;
+    for (int i = 0; i < node.result_count; ++i) new_id[node.result + i] = first + i;
   }
   ValueIds outputs = other.outputs;
-  for (ValueId& output : outputs) output = image[output];
+  for (ValueId& output : outputs) output = new_id[output];
   return outputs;
 }
 

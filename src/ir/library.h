@@ -1,4 +1,4 @@
-// Attributes of the primitives that are kept whole, and how they pack into a node.
+// Attributes of the primitives that are never fused, and how they pack into a node.
 #pragma once
 
 #include <bit>

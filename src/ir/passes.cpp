@@ -19,21 +19,21 @@ Graph rearrange(Graph graph, const std::vector<int>& order) {
   Graph result;
   result.nodes.reserve(order.size());
   result.values.reserve(graph.values.size());
-  std::vector<ValueId> image(graph.values.size(), kNoValue);
+  std::vector<ValueId> new_id(graph.values.size(), kNoValue);
   for (int n : order) {
     Node& node = graph.nodes[n];
-    for (ValueId& operand : node.operands) operand = image[operand];
+    for (ValueId& operand : node.operands) operand = new_id[operand];
     const auto first = static_cast<ValueId>(result.values.size());
     for (int i = 0; i < node.result_count; ++i) {
-      image[node.result + i] = first + i;
+      new_id[node.result + i] = first + i;
       result.values.push_back(
           {std::move(graph.values[node.result + i].type), static_cast<int>(result.nodes.size())});
     }
     node.result = first;
     result.nodes.push_back(std::move(node));
   }
-  for (ValueId output : graph.outputs) result.outputs.push_back(image[output]);
-  if (graph.token != kNoValue) result.token = image[graph.token];
+  for (ValueId output : graph.outputs) result.outputs.push_back(new_id[output]);
+  if (graph.token != kNoValue) result.token = new_id[graph.token];
   return result;
 }
 

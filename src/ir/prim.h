@@ -72,7 +72,7 @@ enum class Prim : uint8_t {
   ReduceMax,
   ReduceMin,
 
-  // Kept whole. Their attributes are described in library.h.
+  // Never fused: each runs as a routine. Their attributes are described in library.h.
   Matmul,               // (a, b, bias?): two matrices, or two batches of them
   Convolution,          // (x, weight, bias?)
   ConvolutionBackward,  // (grad, x, weight) -> the wanted ones of (x, weight) gradients

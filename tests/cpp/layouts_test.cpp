@@ -37,12 +37,12 @@ TEST_F(LayoutsTest, ChannelsStayLastBetweenConvolutions) {
   EXPECT_EQ(choices({convolved(y)}), (std::vector{true, true, false}));
 }
 
-TEST_F(LayoutsTest, AnImageThatIsKeptIsNotTurned) {
+TEST_F(LayoutsTest, AnImageThatIsAnOutputIsNotPermuted) {
   const Expr x = convolved(input({2, 32, 20, 20}));
   EXPECT_EQ(choices({x, convolved(tanh(x))}), (std::vector{false, false}));
 }
 
-TEST_F(LayoutsTest, SmallGroupsOfChannelsAreNotTurned) {
+TEST_F(LayoutsTest, SmallGroupsOfChannelsAreNotPermuted) {
   const Expr groups = convolved(input({2, 32, 20, 20})).reshape({2, 8, 4, 400});
   const Expr centred = groups - mean(groups, {2, 3});
   EXPECT_EQ(choices({convolved(centred.reshape({2, 32, 20, 20}))}), (std::vector{false, false}));

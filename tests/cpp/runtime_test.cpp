@@ -65,8 +65,8 @@ TEST(Metrics, CountEverySampleAndKeepTheLatest) {
 
 // The known-answer vectors of the generator's authors.
 TEST(Philox, MatchesRandom123) {
-  EXPECT_EQ(philox::bits(0, 0), 0xff1dae596cd10df2);
-  EXPECT_EQ(philox::bits(0xffffffff, ~uint64_t{0}), 0x2c3f628bab4fd7ad);
+  EXPECT_EQ(ir::philox::bits(0, 0), 0xff1dae596cd10df2);
+  EXPECT_EQ(ir::philox::bits(0xffffffff, ~uint64_t{0}), 0x2c3f628bab4fd7ad);
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ std::vector<Smear> random_smears(std::mt19937& random) {
 }
 
 // `make sanitize` runs this under TSan.
-TEST(ExecutorWavefronts, RandomSweepsGiveWhatTheyDoOneByOne) {
+TEST(ExecutorWavefronts, RandomLoopsGiveWhatTheyDoOneByOne) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::atomic<int> bands = 0;
   for (int trial = 0; trial < 60; ++trial) {

@@ -16,7 +16,7 @@ from torch import nn
 
 import tarry
 
-MEGABYTES_LEFT = (2, 12, 24, 36, 48, 64, 80, 110, 150, 600)
+MEGABYTES_LEFT = (2, 20, 40, 64, 90, 150, 600)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def threads(request):
 
 @pytest.mark.parametrize("threads,width", [(1, 1031), (2, 1040), (3, 1031)], indirect=["threads"])
 @pytest.mark.parametrize("height,others", [(1901, 2), (2101, 3)])  # a taller grid's sum joins in
-def test_updates_of_a_grid_are_one_wave(threads, width, height, others):
+def test_updates_of_a_grid_are_one_wavefront(threads, width, height, others):
     with torch.profiler.profile() as profile:
         check(diffuse, torch.rand(height, width), grad=False)
     assert any(event.name.endswith(f"and {others} more") for event in profile.events())

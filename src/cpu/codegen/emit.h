@@ -1,4 +1,5 @@
-// The LLVM IR emitters. We choose the vectors; LLVM's vectorisers never run.
+// The emitters of LLVM IR for kernels. They write vector code themselves, and LLVM's vectorisers
+// never run.
 #pragma once
 
 #include <string_view>
@@ -12,7 +13,7 @@ namespace tarry::cpu {
 // Defines a KernelFunction.
 void emit_kernel(Writer& w, const Kernel& kernel, std::string_view name, const Target& target);
 
-// How a value is held in a register. Halves are held as their bits.
+// The LLVM type of a value in a register. 16-bit floats are held as their bits, in an i16.
 std::string_view element_of(ir::DType dtype);
 Reg emit_constant(ir::DType dtype, int64_t bits);
 
@@ -22,12 +23,14 @@ Reg emit_pointwise(Writer& w, ir::Prim prim, ir::DType dtype, ir::DType result,
 
 // The transcendental primitives, on floats or doubles.
 Reg emit_math(Writer& w, ir::Prim prim, const std::vector<Reg>& operands, const Target& target);
-// For NaN, and for arguments whose result is a normal number.
+// A quicker exp, valid only where the result is a normal number or NaN.
 Reg emit_bounded_exp(Writer& w, const Reg& x, const Target& target);
+// A random number in [0, 1) for each lane of `counter`.
 Reg emit_uniform(Writer& w, ir::DType dtype, const Reg& key, const Reg& counter);
 
-// What a reduction starts from, and the folding of a vector's lanes into one.
+// The value that a reduction starts from.
 Reg emit_identity(ir::Prim reduction, ir::DType dtype);
+// Reduces a vector's lanes to one scalar.
 Reg emit_horizontal(Writer& w, ir::Prim reduction, ir::DType dtype, const Reg& x);
 
 }  // namespace tarry::cpu

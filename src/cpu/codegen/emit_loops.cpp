@@ -1,8 +1,9 @@
-// Emits the one loop form: row loops, around stages of column loops.
+// Emits a kernel. Every kernel has one form: row loops, around stages of column loops (space.h).
 //
-// One axis is vectorised, with a masked tail. If it is a column axis, values of the row are scalars
-// and a reduction ends by folding lanes. If it is a row axis, each lane is a row of its own.
-// An instruction is emitted in the outermost loop that binds every axis that it depends on.
+// One axis is vectorised, and its last partial vector, the tail, is masked. If it is a column axis,
+// per-row values are scalars, and a reduction ends by folding its lanes. If it is a row axis, each
+// lane is a row of its own. Each instruction is emitted in the outermost loop in which all the axes
+// that it depends on have their indices.
 #include <algorithm>
 
 #include "cpu/codegen/emit.h"
@@ -14,7 +15,8 @@ namespace {
 using ir::DType;
 using ir::Prim;
 
-// A float sum adds this many terms a lane before it moves them to a double.
+// A float sum adds this many terms in each lane, and then adds that partial sum to a double. So its
+// rounding error does not grow with the length of the row.
 constexpr int64_t kCascadeTerms = 32;
 
 std::string_view memory_element(DType dtype) {
@@ -36,21 +38,21 @@ class KernelEmitter {
   }
 
  private:
-  // What is known at one point in the nest. Loops work on a copy.
+  // What has been computed at one point in the nest. A loop body works on a copy.
   struct Scope {
     std::vector<Reg> values;     // by instruction
-    std::vector<Reg> splats;     // of those that are one float
-    std::vector<Reg> positions;  // by pattern: of the first lane
-    uint64_t bound = 0;
+    std::vector<Reg> splats;     // by instruction: its value in every lane, if a scalar float
+    std::vector<Reg> positions;  // by pattern: the first lane's offset, in elements
+    uint64_t bound = 0;          // a bit for each axis that has its index
     int stages_done = 0;
-    Reg mask;  // in the tail
+    Reg mask;  // set only in the tail
   };
   using Body = std::function<void(Scope&)>;
 
   struct Accumulator {
     int instruction;
     Writer::Variable running;
-    Writer::Variable total;  // of a float sum
+    Writer::Variable total;  // the double that a float sum moves to; otherwise unset
   };
 
   Reg load_word(std::string_view array, int index, std::string_view element) {
@@ -82,6 +84,7 @@ class KernelEmitter {
     return code >= 0 ? arguments_[code] : integer(code == kUnitStride ? 1 : 2);
   }
 
+  // Emits `body` for one index of an axis.
   void enter(Scope scope, int axis, const Reg& index, const Body& body) {
     scope.bound |= uint64_t{1} << axis;
     for (size_t p = 0; p < kernel_.patterns.size(); ++p) {
@@ -92,7 +95,8 @@ class KernelEmitter {
     body(scope);
   }
 
-  // Loops over an axis. `after_block`, if given, runs after every few iterations and the last.
+  // Loops over an axis. `after_block`, if given, runs after every kCascadeTerms iterations and
+  // after the last.
   void loop(const Scope& scope, int axis, const Body& body,
             const std::function<void()>& after_block = {}) {
     const int64_t step = axis == kernel_.vector_axis ? kernel_.lanes : 1;
@@ -157,7 +161,8 @@ class KernelEmitter {
     }
   }
 
-  // `cursor` counts the columns that this stage has passed, padded to whole vectors.
+  // `cursor` is the current column's index in scratch, where each innermost loop fills whole
+  // vectors.
   void columns(int axis, Scope& scope, const Stage& stage,
                const std::vector<Accumulator>& accumulators, const Writer::Variable& cursor) {
     if (axis == kernel_.axes) return column(scope, stage, accumulators, cursor);
@@ -204,6 +209,8 @@ class KernelEmitter {
     for (const Kernel::Store& each : stage.stores) store(each, scope);
   }
 
+  // Emits each instruction that can be computed here and has not been; within a stage, only those
+  // that it needs.
   void compute_ready(Scope& scope, const Stage* stage) {
     for (size_t i = 0; i < kernel_.body.size(); ++i) {
       const bool ready = (plan_.axes[i] & ~scope.bound) == 0 && plan_.ready[i] <= scope.stages_done;
@@ -213,7 +220,7 @@ class KernelEmitter {
     }
   }
 
-  // LLVM would leave a splat in the loop that uses it.
+  // A scalar is splatted where it is defined, since LLVM would not hoist that out of the loop.
   void define(Scope& scope, size_t i, const Reg& value) {
     scope.values[i] = value;
     const DType dtype = kernel_.body[i].dtype;
@@ -289,12 +296,12 @@ class KernelEmitter {
     return read(from, instruction.dtype, uniform ? 1 : kernel_.lanes, scope.mask);
   }
 
-  // Two loads and a shuffle, for a fraction of a gather's cost. They overlap by one element, so as
-  // to read nothing past the last that is wanted.
+  // Loads with a stride of 2 as two vectors and a shuffle, for a fraction of a gather's cost. The
+  // two overlap by one element, so that the second ends at the last element that is wanted.
   Reg every_other(const Reg& from, DType dtype, const Reg& mask) {
     const int lanes = kernel_.lanes;
     std::vector<int> picks;
-    std::array<std::vector<int>, 2> needed;
+    std::array<std::vector<int>, 2> needed;  // by load and element: the lane whose mask it takes
     for (int i = 0; i < lanes; ++i) {
       picks.push_back(2 * i + (2 * i < lanes ? 0 : 1));
       needed[0].push_back((i + 1) / 2);

@@ -17,6 +17,8 @@ Reg half_to_float(Writer& w, DType from, const Reg& x) {
   return w.cast("bitcast", w.op("shl", w.cast("zext", x, "i32"), integer(16, "i32")), "float");
 }
 
+// A bfloat16 is the top of a float, rounded to the nearest and to even on ties. NaN needs a case of
+// its own, since rounding could carry it to infinity.
 Reg float_to_half(Writer& w, DType to, const Reg& x) {
   if (to == DType::F16) return w.cast("bitcast", w.cast("fptrunc", x, "half"), "i16");
   const Reg bits = w.cast("bitcast", x, "i32");
@@ -38,7 +40,8 @@ Reg convert(Writer& w, DType from, DType to, const Reg& x) {
     return w.cast(to == DType::F64 ? "fpext" : "fptrunc", x, element);
   if (is_float(to)) return w.cast(is_unsigned(from) ? "uitofp" : "sitofp", x, element);
   if (is_float(from)) {
-    // Small types wrap by way of a larger one. Out of range is unspecified, but must not be poison.
+    // As in C++, a small type is reached through a wider one, and wraps. A value out of range may
+    // give any number, but `freeze` keeps it from being LLVM's poison.
     const DType wide = to == DType::I64 || to == DType::U8 ? DType::I64 : DType::I32;
     const Reg whole = w.cast("fptosi", x, element_of(wide));
     return convert(w, wide, to, w.assign(whole.element, whole.lanes, "freeze ", whole.typed()));
@@ -47,7 +50,7 @@ Reg convert(Writer& w, DType from, DType to, const Reg& x) {
   return w.cast(is_unsigned(from) ? "zext" : "sext", x, element);
 }
 
-// The divisors that would trap are replaced by 1.
+// The processor traps on a divisor of 0, and on -1 with the least dividend. Both are replaced by 1.
 Reg divide_integers(Writer& w, Prim prim, DType dtype, const Reg& a, const Reg& b) {
   const Reg zero = integer(0, b.element);
   const Reg nonzero = w.select(w.compare("icmp eq", b, zero), integer(1, b.element), b);
@@ -99,6 +102,7 @@ Reg float_op(Writer& w, Prim prim, const std::vector<Reg>& operands, const Targe
     case Prim::Rem: return w.op(concat('f', info(prim).name), a, b);
     case Prim::Max:
     case Prim::Min: {
+      // NaN wins, from either side.
       const Reg takes_b = w.compare(prim == Prim::Max ? "fcmp ogt" : "fcmp olt", b, a);
       const Reg winner = w.select(takes_b, b, a);
       return w.select(w.compare("fcmp uno", b, b), b, winner);
@@ -151,7 +155,7 @@ Reg emit_identity(Prim reduction, DType dtype) {
   return integer(max ? lowest(dtype) : highest(dtype), element);
 }
 
-// By halves, in a fixed order.
+// Folds the upper half of the lanes onto the lower, repeatedly, so that the order is fixed.
 Reg emit_horizontal(Writer& w, Prim reduction, DType dtype, const Reg& x) {
   const auto fold = [&](const Reg& a, const Reg& b) {
     return emit_pointwise(w, ir::combiner(reduction), dtype, dtype, {a, b}, {});

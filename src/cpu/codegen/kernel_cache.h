@@ -1,4 +1,4 @@
-// Machine code by kernel, in memory and on disk, so that each distinct kernel meets LLVM once.
+// Caches machine code in memory and on disk, so that LLVM compiles each distinct kernel once.
 #pragma once
 
 #include <map>
@@ -15,16 +15,19 @@ namespace tarry::cpu {
 
 struct Code {
   KernelFunction function = nullptr;
-  std::shared_ptr<void> module;
+  std::shared_ptr<void> module;  // keeps the function loaded
 };
 
 class KernelCache {
  public:
+  // Kernels in memory. A program keeps its own code loaded after the cache has dropped it.
   static constexpr size_t kCapacity = 4096;
 
   KernelCache(Jit& jit, runtime::DiskCache& disk) : jit_(jit), disk_(disk) {}
 
+  // Compiles those that are not cached.
   std::vector<Code> load(const std::vector<Kernel>& kernels);
+  // The generated functions of a RoutineKernels subclass, for one dtype.
   template <class Kernels>
   std::shared_ptr<const Kernels> routines(ir::DType dtype) {
     std::shared_ptr<const RoutineKernels>& known = routines_[{typeid(Kernels), dtype}];
@@ -42,7 +45,7 @@ class KernelCache {
   void clear();
 
  private:
-  // The object file of a module that defines this many functions.
+  // The object file of a module, from the disk or from LLVM. `functions` is for the counters.
   std::string object_of(const std::string& llvm_ir, int64_t functions);
 
   void link(const RoutineEmitter& emitter, RoutineKernels& kernels);

@@ -1,4 +1,5 @@
-// Writes the inner loops of the whole primitives. Each takes one struct, and serves every shape.
+// Writes the inner loops of routines, such as a product's tiles. Each is a function that takes a
+// pointer to one struct of arguments. It serves every shape, and so is compiled once.
 #pragma once
 
 #include <map>
@@ -22,10 +23,10 @@ class RoutineEmitter : public Writer {
  public:
   using Masked = std::function<void(const Reg& index, const Reg& mask)>;
 
-  // Arithmetic is in the math type of `stored`.
+  // `stored` is the dtype in memory. Arithmetic is in `dtype`, which is float32 for 16-bit floats.
   RoutineEmitter(ir::DType stored, const Target& target);
 
-  // `slot` is set by `bind`.
+  // Emits a function. `bind` later stores its address in `slot`.
   template <class Arguments>
   void define(std::string_view name, void (*&slot)(const Arguments*),
               const std::function<void()>& body) {
@@ -40,14 +41,16 @@ class RoutineEmitter : public Writer {
   const std::vector<std::string>& names() const { return names_; }
   void bind(const Module& module) const;
 
-  // The members of the struct, by their offsets.
+  // The members of the struct of arguments, by their offsets. Each is loaded once, on entry.
   Reg pointer(size_t offset) { return member(offset, "ptr"); }
   Reg number(size_t offset) { return member(offset, "i64"); }
   Reg member(size_t offset, std::string_view type);
-  // Reads it here, so that it needs no register until now.
+  // Loads a member at this point instead, so that it takes no register until then.
   Reg reread(size_t offset, std::string_view type);
+  // table[i], for a table of int64_t.
   Reg entry(const Reg& table, const Reg& i) { return load(advance(table, "i64", i), "i64", 1); }
 
+  // Addresses, with offsets counted in elements.
   Reg at(const Reg& base, const Reg& elements) { return advance(base, element, elements); }
   Reg at(const Reg& base, const Reg& i, const Reg& stride) {
     return at(base, op("mul", i, stride));
@@ -55,28 +58,31 @@ class RoutineEmitter : public Writer {
   Reg vector(const Reg& from, const Reg& mask = {}) { return load(from, element, lanes, mask); }
   Reg broadcast(const Reg& from) { return splat(load(from, element, 1), lanes); }
   Reg constant(double value) { return splat(real(value, element), lanes); }
+  // Into the L1 or the L2 cache.
   void prefetch(const Reg& address, int level = 1);
-  // An address or a number, of which LLVM is to know nothing. Left to itself, it gives each access
-  // of an unrolled loop a register of its own, and then spills them.
+  // Hides how an address or a number was computed from LLVM. Otherwise it gives each access of an
+  // unrolled loop an induction variable of its own, runs out of registers, and spills them.
   Reg opaque(const Reg& x);
   Reg is_set(const Reg& pointer) { return compare("icmp ne", pointer, {"null", "ptr"}); }
 
+  // A mask of the first `count` lanes.
   Reg first_lanes(const Reg& count);
   // Covers `count` elements with whole vectors, and then a masked one if need be.
   void for_vectors(const Reg& count, const Masked& body);
   // Gives `body` the mask of the first `count` lanes, or none if that is all of them: on some
   // processors a masked store takes ten times as long.
   void with_mask(const Reg& count, const std::function<void(const Reg& mask)>& body);
-  // 0, 1, ... count - 1, of which those from `limit` on repeat the one before it.
+  // min(i, limit - 1), for each i below `count`.
   std::vector<Reg> clamped(int count, const Reg& limit);
 
   std::vector<Variable> zeros(int count);
+  // sum += a * b
   void accumulate(const Variable& sum, const Reg& a, const Reg& b);
 
   const Target target;
   const ir::DType stored;
   const ir::DType dtype;
-  const std::string_view element;
+  const std::string_view element;  // LLVM's name for `dtype`
   const int lanes;
 
  private:

@@ -40,6 +40,7 @@ class Writer {
     append(body_, "  ", parts..., '\n');
   }
 
+  // Emits an instruction, and returns its result.
   template <class... Parts>
   Reg assign(std::string_view element, int lanes, const Parts&... parts) {
     Reg result{concat("%v", next_++), element, lanes};
@@ -52,18 +53,21 @@ class Writer {
   Reg compare(std::string_view predicate, const Reg& a, const Reg& b);
   Reg select(const Reg& condition, const Reg& a, const Reg& b);
   Reg cast(std::string_view opcode, const Reg& x, std::string_view element);
-  // Picks from the elements of `a` and then `b`: those listed, or a run from `first` on.
+  // Picks from the lanes of `a` followed by those of `b`: the listed ones, or `lanes` from `first`
+  // on.
   Reg shuffle(const Reg& a, const Reg& b, const std::vector<int>& picks);
   Reg shuffle(const Reg& a, const Reg& b, int first, int lanes);
   // 0, 1, ... lanes - 1.
   static Reg lane_numbers(int lanes, std::string_view element);
 
+  // Pointer arithmetic, in units of `element`.
   Reg advance(const Reg& pointer, std::string_view element, const Reg& elements);
-  // The lanes are consecutive for one pointer, and otherwise have one each. Masked lanes read 0.
+  // With one pointer the lanes are consecutive, and a vector of pointers gathers or scatters. Lanes
+  // that are masked off read as 0.
   Reg load(const Reg& from, std::string_view element, int lanes, const Reg& mask = {});
   void store(const Reg& to, const Reg& x, const Reg& mask = {});
 
-  // Returns nothing if `result` has no element type.
+  // `result` gives only the type to return. If it is empty, the function is void.
   Reg call(const std::string& function, const Reg& result, const std::vector<Reg>& arguments);
   // An intrinsic whose operands and result all have one type.
   Reg intrinsic(std::string_view name, std::vector<Reg> arguments);
@@ -71,7 +75,7 @@ class Writer {
   // A mutable local, which LLVM turns into registers.
   struct Variable {
     Reg slot;
-    Reg like;
+    Reg like;  // its initial value, which gives its type
   };
   Variable variable(const Reg& initial);
   Reg get(const Variable& variable);
@@ -79,7 +83,7 @@ class Writer {
 
   void loop(const Reg& start, const Reg& end, int64_t step,
             const std::function<void(const Reg&)>& body);
-  // Runs `body` until it gives false.
+  // A do-while loop, whose condition `body` returns.
   void repeat(const std::function<Reg()>& body);
   void when(const Reg& condition, const std::function<void()>& body);
   // Puts straight-line code at the start of the function.

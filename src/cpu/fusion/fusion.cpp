@@ -18,15 +18,20 @@ using ir::ValueId;
 
 // Bounds the time that LLVM takes over one kernel, and the registers that it spills.
 constexpr size_t kMaxTerms = 256;
+// A value with more uses than this is stored, however cheap it is.
 constexpr size_t kMaxCopies = 16;
+// Only for reserving memory.
 constexpr size_t kUsualTerms = 16;
-// Repeated work is tolerated if it is this small a share of a nest, or the nest is this small.
+// A value may be computed more than once if it runs in at most one of this many iterations of its
+// nest, or if the nest has at most kTinyNest iterations.
 constexpr int64_t kAmortised = 16;
 constexpr int64_t kTinyNest = 64;
 
+// A position is a node's index in the graph. These two come after all of them.
 constexpr int kNever = INT_MAX;
 constexpr int kAtTheEnd = INT_MAX - 1;
 
+// A term that wants a value.
 struct Use {
   int step;
   int term;
@@ -67,7 +72,7 @@ class Fuser {
     first = std::min(first, position);
   }
 
-  // Terms are loads until something turns them into more.
+  // Every use of a value starts as a Load. Visiting its node may turn that into a computation.
   void visit(int n) {
     const Node& node = graph_.nodes[n];
     if (node.family() == Family::Library || node.family() == Family::Effect) return call(n);
@@ -91,29 +96,32 @@ class Fuser {
     }
   }
 
-  // Reading a small view late would keep all of its base alive past an update in place.
+  // Whether a small view should be copied out before its base is updated in place. Reading it after
+  // that, at `position`, would force a copy of the whole base.
   bool must_copy_first(const Node& view, int position) const {
     const ValueId base = graph_.strip_aliases(view.operands[0]);
     return overwritten_[base] < position && graph_.values[view.result].node < overwritten_[base] &&
            2 * graph_.type(view.result).bytes() < graph_.type(base).bytes();
   }
 
-  StridedOperand locate(ValueId value, int position, bool may_stride) {
+  // If the user takes strides, a view is read where it lies. Otherwise it is stored first.
+  StridedOperand as_operand(ValueId value, int position, bool takes_strides) {
     const Node& node = graph_.producer(value);
     const ir::Dims& shape = graph_.type(value).shape;
-    if (may_stride && node.prim == Prim::View && !must_copy_first(node, position)) {
+    if (takes_strides && node.prim == Prim::View && !must_copy_first(node, position)) {
       return {node.operands[0], graph_.region(node), Graph::shift(node)};
     }
     return {value, {shape, ir::row_major_strides(shape)}};
   }
 
+  // A node that is never fused gets a step of its own, and needs its operands in memory.
   void call(int n) {
     const Node& node = graph_.nodes[n];
     Step step{n};
     for (int i = 0; i < std::ssize(node.operands); ++i) {
       if (graph_.type(node.operands[i]).dtype == ir::DType::Token) continue;
       const bool whole = node.prim == Prim::HostCall || Graph::tied_operand(node, 0) == i;
-      step.operands.push_back(locate(node.operands[i], n, !whole));
+      step.operands.push_back(as_operand(node.operands[i], n, !whole));
       need_in_memory(step.operands.back().value, n);
     }
     steps_.push_back(std::move(step));
@@ -127,6 +135,7 @@ class Fuser {
   }
 
   // The term for `value` at `access`, looking through views where the access stays affine.
+  // `copying` says that the nest exists to copy this view, and so must look through it.
   int request(int step, ValueId value, AccessId access, bool copying = false) {
     const int position = steps_[step].node;
     if (graph_.type(value).rank() == 0) access = Space::kFixed;
@@ -155,7 +164,8 @@ class Fuser {
     return step;
   }
 
-  // Opens a nest that visits the node's result in order, and gives that access.
+  // Opens a nest that visits the node's result in row-major order. Returns its step and that
+  // access.
   std::pair<int, AccessId> open_root(int n) {
     const ir::Type& type = graph_.type(graph_.nodes[n].result);
     const int step = open_nest(n, type.shape, ir::all_dims(type.rank()));
@@ -189,12 +199,15 @@ class Fuser {
     need_in_memory(node.operands[0], n);
   }
 
+  // Whether the node may join the nest of this use.
   bool has_room(const Node& node, Use use) {
-    // Left until after a call, a reduction would find its large operand cold, and keep it alive.
+    // A reduction does not move past a call. Its large operand would leave the cache meanwhile, and
+    // would have to stay in memory for longer.
     if (node.family() == Family::Reduction && next_call_ < steps_[use.step].node) return false;
     return nest(use.step).terms.size() < kMaxTerms;
   }
 
+  // Whether all its uses are in one nest, where inlining would repeat little or none of its work.
   bool repeats_little(ValueId value) {
     const int step = uses_[value][0].step;
     const Space& space = nest(step).space;
@@ -213,7 +226,8 @@ class Fuser {
     const auto& uses = uses_[value];
     if (is_stored(value)) return false;
     if (cost_[value] != RecomputeCost::Free) {
-      // These two may turn out not to fit, which is harmless only before anything was inlined.
+      // A nest may be unable to express a reduction or a gather. Inlining cannot be undone, so
+      // those are tried only if they have a single use.
       const bool may_fail = node.family() == Family::Reduction || node.prim == Prim::Gather;
       if (uses.size() > (may_fail ? 1 : kMaxCopies)) return false;
       if (!std::ranges::all_of(uses, [&](Use use) { return has_room(node, use); })) return false;
@@ -226,6 +240,7 @@ class Fuser {
     const ValueId value = node.result;
     const auto& uses = uses_[value];
     if (uses.empty()) return false;
+    // Steps are numbered from last to first.
     const Use first = std::ranges::max(uses, {}, &Use::step);
     const AccessId access = term(first).access;
     if (std::ranges::count(uses, first.step, &Use::step) > 1 ||
@@ -264,7 +279,8 @@ class Fuser {
     const int position = steps_[use.step].node;
     const int64_t dim = node.attrs[0];
     const AccessId access = term(use).access;
-    const StridedOperand table = locate(node.operands[0], position, true);
+    const StridedOperand table = as_operand(node.operands[0], position, true);
+    // Where each element would come from if its index were 0.
     ir::Strided start = table.region;
     start.shape = graph_.type(node.result).shape;
     start.strides[dim] = 0;
@@ -285,7 +301,7 @@ class Fuser {
   std::vector<int> first_read_;   // the first position at which a value must be in memory
   std::vector<int> overwritten_;  // the first position that updates it in place
   std::vector<Step> steps_;       // last to first
-  int next_call_ = kNever;
+  int next_call_ = kNever;        // the position of the nearest call after the node being visited
 };
 
 }  // namespace

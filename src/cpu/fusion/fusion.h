@@ -18,11 +18,12 @@
 
 namespace tarry::cpu {
 
+// A value as one nest uses it. Terms name their operands by index in `Nest::terms`.
 struct Term {
   enum Kind : uint8_t {
     Load,      // from `value` in memory
-    Gather,    // likewise, `step` further on for each unit of operand 0, clamped below `limit`
-    Position,  // the access itself, as a number
+    Gather,    // likewise, plus `step` times operand 0, which is clamped below `limit`
+    Position,  // the offset that the access gives, as a number
     Compute,   // the producer of `value`, on the operand terms
   };
   Kind kind = Load;
@@ -41,20 +42,23 @@ struct Store {
   AccessId access;
 };
 
+// A fused loop nest, which becomes one kernel.
 struct Nest {
   Space space;
   std::vector<Term> terms;
   std::vector<Store> stores;  // the root's comes first
 };
 
-// An operand of a node that is kept whole: a region of a value in memory.
+// An operand of a node that is not fused: a region of a value in memory, with an optional run-time
+// offset.
 struct StridedOperand {
   ir::ValueId value;
   ir::Strided region;
   ir::ValueId shift = ir::kNoValue;
 };
 
-// Runs `nest` if there is one, and otherwise the node on `operands`, which leave out tokens.
+// Runs `nest`, whose root is `node`. If there is no nest, it calls the node on `operands`, which
+// leave out tokens.
 struct Step {
   int node;
   std::optional<Nest> nest;

@@ -15,10 +15,13 @@ namespace {
 using ir::Prim;
 using ir::ValueId;
 
-// A short kernel that reduces down contiguous columns takes several vectors of rows at a time,
-// to use whole runs of cache lines and keep several sums in flight.
+// A wide kernel takes several vectors at a time. That suits a reduction down the columns of a
+// matrix, where it reads several adjacent cache lines and keeps several sums in flight. A nest of
+// more than kShortKernel terms would run out of registers.
 constexpr int kWideVectors = 4;
 constexpr size_t kShortKernel = 24;
+// Lanes are counted in 32-bit elements, whatever the dtypes.
+constexpr int kLaneBytes = 4;
 
 class KernelMaker {
  public:
@@ -27,13 +30,13 @@ class KernelMaker {
       : graph_(graph), nest_(nest), term_access_(nest.terms.size(), -1) {
     for (size_t t = 0; t < nest.terms.size(); ++t) {
       if (nest.terms[t].kind != Term::Compute)
-        term_access_[t] = use(nest.space[nest.terms[t].access]);
+        term_access_[t] = index_of(nest.space[nest.terms[t].access]);
     }
     for (const Store& store : nest.stores) {
       const Access& access = nest.space[store.access];
-      store_access_.push_back(use(staged && store_access_.empty() ? densely(access) : access));
+      store_access_.push_back(index_of(staged && store_access_.empty() ? densely(access) : access));
     }
-    const int lanes = target.vector_bytes / 4;
+    const int lanes = target.vector_bytes / kLaneBytes;
     order_ = order_loops(nest.space.axes(), accesses_, lanes, static_cast<int>(nest.terms.size()),
                          options.value_or(KernelOptions()).vectorised);
     shape_loops(lanes, options);
@@ -43,7 +46,7 @@ class KernelMaker {
     patterns_.reserve(accesses_.size());
     launch_.pointers.reserve(nest.terms.size());
     launch_.arguments.reserve(2 * nest.terms.size());
-    made_.assign(nest.terms.size() * order_.unrolled.axis.extent, -1);
+    by_term_.assign(nest.terms.size() * order_.unrolled.axis.extent, -1);
     for (size_t s = 0; s < nest.stores.size(); ++s) add_store(s, staged && s == 0);
     int64_t cost = std::ssize(kernel_.stores);
     for (const Instruction& instruction : kernel_.body) cost += info(instruction.prim).cost;
@@ -53,12 +56,13 @@ class KernelMaker {
   std::pair<Kernel, Launch> result() && { return {std::move(kernel_), std::move(launch_)}; }
 
  private:
-  int use(const Access& access) {
+  int index_of(const Access& access) {
     const auto index = std::ranges::find(accesses_, access) - accesses_.begin();
     if (index == std::ssize(accesses_)) accesses_.push_back(access);
     return static_cast<int>(index);
   }
 
+  // The access that visits the same axes, with no gaps.
   Access densely(const Access& access) const {
     Access dense{access.strides};
     int64_t unit = 1;
@@ -76,14 +80,14 @@ class KernelMaker {
     kernel_.axes = static_cast<int>(order_.loops.size());
     kernel_.vector_axis = order_.vector_loop;
     const int64_t extent = launch_.extents[order_.vector_loop];
-    const bool across_rows = order_.vector_loop < order_.rows;
+    const bool lanes_are_rows = order_.vector_loop < order_.rows;
     kernel_.lanes = extent == 1 ? 1 : lanes;
-    if (across_rows && kernel_.axes > order_.rows && order_.all_contiguous &&
-        nest_.terms.size() <= kShortKernel &&
-        (options ? options->wide && extent > 1 : extent >= int64_t{2} * kWideVectors * lanes)) {
+    const bool can_be_wide = lanes_are_rows && kernel_.axes > order_.rows &&
+                             order_.all_contiguous && nest_.terms.size() <= kShortKernel;
+    const bool fills_two_wide_steps = extent >= int64_t{2} * kWideVectors * lanes;
+    if (can_be_wide && (options ? options->wide && extent > 1 : fills_two_wide_steps))
       kernel_.lanes *= kWideVectors;
-    }
-    if (!across_rows) {
+    if (!lanes_are_rows) {
       ir::Dims columns(launch_.extents.begin() + order_.rows, launch_.extents.end());
       columns.back() = static_cast<int64_t>(runtime::round_up(columns.back(), lanes));
       kernel_.has_scratch =
@@ -96,6 +100,16 @@ class KernelMaker {
     return static_cast<int>(launch_.arguments.size()) - 1;
   }
 
+  // Along the vectorised axis, strides of 1 and 2 have quicker loads than a gather. But a stride of
+  // 2 that comes from a varying size would compile a kernel for that size alone.
+  int stride_code(int64_t stride, int axis) {
+    if (stride == 0) return kZeroStride;
+    if (axis == kernel_.vector_axis && stride == 1) return kUnitStride;
+    if (axis == kernel_.vector_axis && stride == 2 && graph_.sizes != ir::Sizes::VaryingAndTiny)
+      return kDoubleStride;
+    return add_argument(stride);
+  }
+
   int pattern_of(int access) {
     ir::Dims strides;
     for (const Loop& loop : order_.loops) strides.push_back(loop.strides[access]);
@@ -103,14 +117,7 @@ class KernelMaker {
     if (known == std::ssize(patterns_)) {
       patterns_.push_back(strides);
       Pattern& pattern = kernel_.patterns.emplace_back();
-      for (int a = 0; a < kernel_.axes; ++a) {
-        const int64_t longest = graph_.sizes == ir::Sizes::VaryingAndTiny ? 1 : 2;
-        const bool is_short = strides[a] <= longest && strides[a] > 0 && a == kernel_.vector_axis;
-        pattern.push_back(strides[a] == 0   ? kZeroStride
-                          : !is_short       ? add_argument(strides[a])
-                          : strides[a] == 1 ? kUnitStride
-                                            : kDoubleStride);
-      }
+      for (int a = 0; a < kernel_.axes; ++a) pattern.push_back(stride_code(strides[a], a));
     }
     return static_cast<int>(known);
   }
@@ -131,7 +138,7 @@ class KernelMaker {
     const int access = store_access_[index];
     const int64_t copies = order_.unrolled.strides[access] == 0 ? 1 : order_.unrolled.axis.extent;
     for (int64_t copy = 0; copy < copies; ++copy) {
-      const int instruction = make(store.term, copy);
+      const int instruction = instruction_for(store.term, copy);
       const int pattern = pattern_of(access);
       const ValueId target = staged ? ir::kNoValue : store.value;
       kernel_.stores.push_back({instruction, pattern,
@@ -139,8 +146,8 @@ class KernelMaker {
     }
   }
 
-  // A constant often comes from a shape, as a mean's divisor does, so it is an argument. Zero and
-  // one never do, and LLVM can make use of them.
+  // A constant often comes from a shape, as a mean's divisor does. So it is passed as an argument,
+  // and other shapes can share the kernel. Zero and one stay in the code, where LLVM folds them.
   void add_constant(Instruction& instruction, int64_t bits) {
     const double value =
         is_float(instruction.dtype) ? std::bit_cast<double>(bits) : static_cast<double>(bits);
@@ -155,16 +162,16 @@ class KernelMaker {
   }
 
   // The instruction for a term in one copy of the unrolled body. Equal ones are made once.
-  int make(int index, int64_t copy) {
-    int& made = made_[copy * nest_.terms.size() + index];
-    if (made >= 0) return made;
+  int instruction_for(int index, int64_t copy) {
+    int& index_in_body = by_term_[copy * nest_.terms.size() + index];
+    if (index_in_body >= 0) return index_in_body;
     const Term& term = nest_.terms[index];
     const ir::Node& node = graph_.producer(term.value);
     const int access = term_access_[index];
     Instruction instruction{term.kind};
     if (term.kind != Term::Position) instruction.dtype = graph_.type(term.value).dtype;
     for (int i = 0; i < 3 && term.operands[i] >= 0; ++i) {
-      instruction.operands[i] = make(term.operands[i], copy);
+      instruction.operands[i] = instruction_for(term.operands[i], copy);
     }
     Identity identity{term.kind, term.value, instruction.operands, -1, 0, 0, term.step, term.limit};
     if (access >= 0) {
@@ -174,8 +181,8 @@ class KernelMaker {
       std::get<5>(identity) = accesses_[access].shift;
     }
     const auto [entry, added] = instructions_.try_emplace(identity, kernel_.body.size());
-    made = entry->second;
-    if (!added) return made;
+    index_in_body = entry->second;
+    if (!added) return index_in_body;
 
     if (term.reads_memory()) {
       instruction.argument = add_pointer(term.value, instruction.dtype, access, copy);
@@ -192,24 +199,25 @@ class KernelMaker {
       }
     }
     kernel_.body.push_back(instruction);
-    return made;
+    return index_in_body;
   }
 
-  // Kind, value, operands, pattern, offset, shift, step and limit.
+  // What makes two instructions equal: kind, value, operands, pattern, offset, shift, step and
+  // limit.
   using Identity =
       std::tuple<Term::Kind, ValueId, std::array<int, 3>, int, int64_t, ValueId, int64_t, int64_t>;
 
   const ir::Graph& graph_;
   const Nest& nest_;
   std::vector<Access> accesses_;
-  std::vector<int> term_access_;
+  std::vector<int> term_access_;  // by term: an index into `accesses_`, or -1
   std::vector<int> store_access_;
   LoopOrder order_;
   std::vector<ir::Dims> patterns_;
-  std::array<std::byte, 4096> room_;
-  std::pmr::monotonic_buffer_resource memory_{room_.data(), room_.size()};
+  std::array<std::byte, 4096> inline_memory_;
+  std::pmr::monotonic_buffer_resource memory_{inline_memory_.data(), inline_memory_.size()};
   std::pmr::map<Identity, int> instructions_{&memory_};
-  std::vector<int> made_;
+  std::vector<int> by_term_;  // by copy and then term: its instruction, or -1
   Kernel kernel_;
   Launch launch_;
 };

@@ -14,21 +14,24 @@
 
 namespace tarry::cpu {
 
-// The stride along each axis: one of these, or the number of the argument that holds it.
+// An access's stride along each axis: the index of the argument that holds it, or one of the three
+// strides that are built into the code.
 using Pattern = ir::SmallVector<int, 6>;
 inline constexpr int kZeroStride = -1;
 inline constexpr int kUnitStride = -2;
 inline constexpr int kDoubleStride = -3;
 
+// A term of the nest, in one copy of its unrolled body. Operands are indices into `Kernel::body`.
 struct Instruction {
   Term::Kind kind = Term::Compute;
   ir::Prim prim = ir::Prim::Undefined;  // of a Compute
   ir::DType dtype = ir::DType::I64;
   std::array<int, 3> operands{-1, -1, -1};
-  int pattern = -1;
-  // The argument with the address, first position or scalar. A Gather's step and limit follow.
+  int pattern = -1;  // of any other kind
+  // The index of the argument that holds its address, its first position or its scalar. A Gather's
+  // step and limit are the next two arguments.
   int argument = -1;
-  int64_t constant = 0;
+  int64_t constant = 0;  // the bits of a Constant
 
   bool is_reduction() const {
     return kind == Term::Compute && info(prim).family == ir::Family::Reduction;
@@ -42,16 +45,16 @@ struct Kernel {
     int argument;
   };
 
-  int row_axes = 0;
+  int row_axes = 0;  // these come first, and the rest are column axes
   int axes = 0;
   int vector_axis = 0;  // the last row axis or the last axis
   int lanes = 1;
-  bool has_scratch = false;
+  bool has_scratch = false;  // whether a row fits the scratch of kernel_abi.h
   std::vector<Pattern> patterns;
   std::vector<Instruction> body;  // each after its operands
   std::vector<Store> stores;
 
-  // Equal for kernels that are the same.
+  // Equal for kernels that have the same machine code.
   std::vector<int64_t> key() const;
 };
 
@@ -61,13 +64,14 @@ inline int64_t shift_in(std::span<const int64_t> words, int word) {
 }
 
 struct Launch {
-  // An argument that holds a byte offset, to which the value's address is added.
+  // An argument that holds a byte offset, to which each run adds the value's address.
   struct Pointer {
     int argument;
-    ir::ValueId value;  // kNoValue stands for the staging block
+    ir::ValueId value;  // kNoValue stands for the staging buffer: see memory_plan.h
     int shift_word;     // -1 if none
     int element_bytes;
   };
+  // An argument that each run takes from its words.
   struct Scalar {
     int argument;
     int word;
@@ -80,14 +84,14 @@ struct Launch {
   int64_t work = 0;  // roughly, in vector instructions
 };
 
-// Settles what the extents otherwise would.
+// Choices that the extents otherwise make. Overriding them lets a nest use another nest's kernel.
 struct KernelOptions {
-  int vectorised = -1;  // which loop
-  bool wide = false;
-  bool scratch = true;  // if the columns fit
+  int vectorised = -1;  // which loop: see `order_loops`
+  bool wide = false;    // whether to take several vectors at a time, if the nest allows
+  bool scratch = true;  // whether to use scratch, if a row fits
 };
 
-// If `staged`, the root is stored densely in the staging block, in the order of its axes.
+// If `staged`, the root is stored densely in the staging buffer, in the order of the nest's axes.
 std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,
                                       const Target& target,
                                       std::optional<KernelOptions> options = {});

@@ -6,13 +6,15 @@
 namespace tarry::cpu {
 namespace {
 
-// Relative to one contiguous load.
+// Costs, in units of one contiguous vector load.
 constexpr double kGatherCostPerLane = 1.5;
-constexpr double kEveryOtherCost = 4;
+constexpr double kEveryOtherCost = 4;  // for a stride of 2: two loads and a shuffle
 constexpr double kInstructionCost = 0.3;
-constexpr double kHorizontalCost = 12;
+constexpr double kHorizontalCost = 12;  // of folding the lanes at the end of a row
+// Stands in for every extent under kBestIfLong. It is long enough that a partial vector is nothing.
 constexpr int64_t kLongExtent = 1024;
 
+// Whether every access steps through the two as it would through one loop.
 bool merges(const Loop& outer, const Loop& inner) {
   if (outer.axis.column != inner.axis.column) return false;
   for (size_t i = 0; i < outer.strides.size(); ++i) {
@@ -38,7 +40,13 @@ std::vector<Loop> merged_loops(const std::vector<Axis>& axes, const std::vector<
   return loops;
 }
 
-// The cost of one iteration of the whole nest if `candidate` is vectorised.
+double access_cost(int64_t stride, int lanes) {
+  if (stride > 2) return kGatherCostPerLane * lanes;
+  return stride == 2 ? kEveryOtherCost : 1;
+}
+
+// The cost for each element if `candidate` is vectorised. An access that ignores the columns is
+// paid once a row, and a last partial vector is paid in full.
 double cost_of(const Loop& candidate, const std::vector<Loop>& loops, int lanes, int instructions) {
   double columns = 1;
   for (const Loop& loop : loops)
@@ -48,9 +56,7 @@ double cost_of(const Loop& candidate, const std::vector<Loop>& loops, int lanes,
   for (size_t i = 0; i < candidate.strides.size(); ++i) {
     const bool per_column = std::ranges::any_of(
         loops, [&](const Loop& loop) { return loop.axis.column && loop.strides[i] != 0; });
-    const double each = candidate.strides[i] > 2    ? kGatherCostPerLane * lanes
-                        : candidate.strides[i] == 2 ? kEveryOtherCost
-                                                    : 1;
+    const double each = access_cost(candidate.strides[i], lanes);
     cost += per_column ? each : each / columns;
   }
   const int64_t vectors = (candidate.axis.extent + lanes - 1) / lanes;
@@ -73,9 +79,9 @@ LoopOrder order_loops(const std::vector<Axis>& axes, const std::vector<Access>& 
   order.rows =
       static_cast<int>(std::ranges::count_if(loops, [](const Loop& l) { return !l.axis.column; }));
 
-  std::vector<Loop> weighed = vectorised == kBestIfLong ? loops : std::vector<Loop>();
-  for (Loop& loop : weighed) loop.axis.extent = kLongExtent;
-  const std::vector<Loop>& costed = weighed.empty() ? loops : weighed;
+  std::vector<Loop> lengthened = vectorised == kBestIfLong ? loops : std::vector<Loop>();
+  for (Loop& loop : lengthened) loop.axis.extent = kLongExtent;
+  const std::vector<Loop>& costed = lengthened.empty() ? loops : lengthened;
   int best = 0;
   double least = std::numeric_limits<double>::infinity();
   for (int i = 0; i < std::ssize(loops); ++i) {

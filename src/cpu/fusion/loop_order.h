@@ -9,7 +9,7 @@ namespace tarry::cpu {
 
 struct Loop {
   Axis axis;
-  ir::Dims strides;  // of each access that was asked about
+  ir::Dims strides;  // one for each of the accesses given to `order_loops`
 };
 
 struct LoopOrder {
@@ -20,11 +20,11 @@ struct LoopOrder {
   bool all_contiguous = true;  // whether the vector loop has only strides of 0 and 1
 };
 
-// For `vectorised`: the loop that would be best if all were long.
+// A value of `vectorised` that picks the loop that would be best if every loop were long.
 inline constexpr int kBestIfLong = -2;
 
-// `accesses` are those that touch memory or give positions. The best loop is vectorised, unless
-// `vectorised` names one.
+// `accesses` are those of the loads, stores and positions. The cheapest loop is vectorised, unless
+// `vectorised` is the index of one. That loop becomes the innermost of its kind, row or column.
 LoopOrder order_loops(const std::vector<Axis>& axes, const std::vector<Access>& accesses, int lanes,
                       int instructions, int vectorised = -1);
 

@@ -20,28 +20,32 @@ class Planner {
       : graph_(graph),
         steps_(steps),
         donatable_(donatable),
-        holder_(graph.values.size()),
+        root_(graph.values.size()),
         last_read_(graph.values.size(), -1),
-        vacated_(graph.values.size(), -1) {
+        former_home_(graph.values.size(), -1) {
     plan_.allocation_of.assign(graph.values.size(), -1);
     plan_.staging.assign(steps.size(), -1);
-    for (ValueId v = 0; v < std::ssize(graph.values); ++v) holder_[v] = graph.strip_aliases(v);
+    for (ValueId v = 0; v < std::ssize(graph.values); ++v) root_[v] = graph.strip_aliases(v);
     for (int s = 0; s < end(); ++s) find_reads(s);
-    for (ValueId output : graph.outputs) last_read_[holder_[output]] = end();
+    for (ValueId output : graph.outputs) last_read_[root_[output]] = end();
   }
 
   MemoryPlan run() && {
     for (const Node& node : graph_.nodes) {
       if (node.prim != Prim::Input) continue;
-      fresh(node.result, Allocation::Input);
+      allocate(node.result, Allocation::Input);
       plan_.allocations.back().input = static_cast<int>(node.attrs[0]);
     }
     for (now_ = 0; now_ < end(); ++now_) {
       const Step& step = steps_[now_];
-      step.nest ? place_stores(graph_.nodes[step.node], *step.nest) : place_results(step);
+      if (step.nest) {
+        place_stores(graph_.nodes[step.node], *step.nest);
+      } else {
+        place_results(step);
+      }
     }
-    for (size_t v = 0; v < holder_.size(); ++v)
-      plan_.allocation_of[v] = plan_.allocation_of[holder_[v]];
+    for (size_t v = 0; v < root_.size(); ++v)
+      plan_.allocation_of[v] = plan_.allocation_of[root_[v]];
     for (Allocation& allocation : plan_.allocations) {
       if (allocation.kind == Allocation::Arena && allocation.last_step == end())
         allocation.kind = Allocation::Output;
@@ -57,11 +61,11 @@ class Planner {
     const Step& step = steps_[s];
     const Node& node = graph_.nodes[step.node];
     if (node.can_fail()) last_failure_ = s;
-    if (node.prim == Prim::Write) last_read_[holder_[node.operands[0]]] = s;
-    for (const StridedOperand& operand : step.operands) last_read_[holder_[operand.value]] = s;
+    if (node.prim == Prim::Write) last_read_[root_[node.operands[0]]] = s;
+    for (const StridedOperand& operand : step.operands) last_read_[root_[operand.value]] = s;
     if (!step.nest) return;
     for (const Term& term : step.nest->terms) {
-      if (term.reads_memory()) last_read_[holder_[term.value]] = s;
+      if (term.reads_memory()) last_read_[root_[term.value]] = s;
     }
   }
 
@@ -75,7 +79,7 @@ class Planner {
     plan_.allocations[id].last_step = std::max(now_, last_read_[value]);
   }
 
-  void fresh(ValueId value, Allocation::Kind kind = Allocation::Arena) {
+  void allocate(ValueId value, Allocation::Kind kind = Allocation::Arena) {
     assign(value, add_allocation(kind, graph_.type(value).bytes()));
   }
 
@@ -97,40 +101,42 @@ class Planner {
   }
 
   // Whether the nest reads each element of `old` only in the iteration that stores over it.
-  bool reads_in_step(const Nest& nest, ValueId old, const Store& store) const {
+  bool reads_only_where_it_stores(const Nest& nest, ValueId old, const Store& store) const {
     const int size = size_of(graph_.type(store.value).dtype);
     return std::ranges::all_of(nest.terms, [&](const Term& term) {
-      return !term.reads_memory() || holder_[term.value] != old ||
+      return !term.reads_memory() || root_[term.value] != old ||
              (term.kind == Term::Load && term.access == store.access &&
               size_of(graph_.type(term.value).dtype) == size);
     });
   }
 
-  // An array that is updated again and again goes back to the input's block that it left, so that
-  // it takes two places in the cache, and may end where it began.
+  // Places an update that cannot be made in place. If an earlier version of the array was an input
+  // that is now dead, it goes back there. An array that is updated repeatedly then alternates
+  // between two allocations, which is easier on the cache, and may end as the input's own memory.
   void relocate(ValueId value, ValueId old) {
-    const AllocationId id = vacated_[old];
+    const AllocationId id = former_home_[old];
     if (id >= 0 && plan_.allocations[id].last_step < now_ && now_ > last_failure_ &&
         donatable_[plan_.allocations[id].input]) {
       if (plan_.allocations[id].donated_at < 0) plan_.allocations[id].donated_at = now_;
       return assign(value, id);
     }
-    fresh(value);
-    vacated_[value] = allocation(old).kind == Allocation::Input ? plan_.allocation_of[old] : id;
+    allocate(value);
+    former_home_[value] = allocation(old).kind == Allocation::Input ? plan_.allocation_of[old] : id;
   }
 
   void place_write(const Node& node, const Nest& nest) {
-    const ValueId old = holder_[node.operands[0]];
+    const ValueId old = root_[node.operands[0]];
     const int64_t update_bytes = graph_.type(node.operands[1]).bytes();
-    const bool hazard = !reads_in_step(nest, old, nest.stores[0]);
-    if (!may_overwrite(old) || (hazard && 2 * update_bytes >= graph_.type(old).bytes())) {
+    const bool reads_elsewhere = !reads_only_where_it_stores(nest, old, nest.stores[0]);
+    // Staging copies the update, and moving copies the rest of the array. The smaller copy wins.
+    if (!may_overwrite(old) || (reads_elsewhere && 2 * update_bytes >= graph_.type(old).bytes())) {
       relocate(node.result, old);
       last_read_[old] = last_read_[old] == now_ ? -1 : last_read_[old];
       return;
     }
     take_over(node.result, old);
-    vacated_[node.result] = vacated_[old];
-    if (hazard) plan_.staging[now_] = add_allocation(Allocation::Arena, update_bytes);
+    former_home_[node.result] = former_home_[old];
+    if (reads_elsewhere) plan_.staging[now_] = add_allocation(Allocation::Arena, update_bytes);
   }
 
   void place_stores(const Node& root, const Nest& nest) {
@@ -139,20 +145,25 @@ class Planner {
         place_write(root, nest);
         continue;
       }
-      // An input's block suits an output best, since any other would have to be allocated.
+      // An output prefers to take over an input, which saves allocating it. A temporary prefers
+      // another temporary, which leaves the inputs to the outputs.
       const bool is_output = last_read_[store.value] == end();
       ValueId best = ir::kNoValue;
       for (const Term& term : nest.terms) {
         if (term.kind != Term::Load || term.access != store.access) continue;
-        const ValueId old = holder_[term.value];
+        const ValueId old = root_[term.value];
         if (graph_.type(old).bytes() != graph_.type(store.value).bytes() || !may_overwrite(old) ||
-            !reads_in_step(nest, old, store)) {
+            !reads_only_where_it_stores(nest, old, store)) {
           continue;
         }
         if (best == ir::kNoValue || (allocation(old).kind == Allocation::Input) == is_output)
           best = old;
       }
-      best == ir::kNoValue ? fresh(store.value) : take_over(store.value, best);
+      if (best == ir::kNoValue) {
+        allocate(store.value);
+      } else {
+        take_over(store.value, best);
+      }
     }
   }
 
@@ -163,19 +174,24 @@ class Planner {
       if (graph_.type(value).dtype == ir::DType::Token) continue;
       const int tied = Graph::tied_operand(node, i);
       if (tied < 0) {
-        const bool adopted = node.prim == Prim::HostCall || allocates_results(node.prim);
-        fresh(value, adopted ? Allocation::Dynamic : Allocation::Arena);
+        const bool is_dynamic = node.prim == Prim::HostCall || allocates_results(node.prim);
+        allocate(value, is_dynamic ? Allocation::Dynamic : Allocation::Arena);
         continue;
       }
-      const ValueId old = holder_[node.operands[tied]];
-      const auto readers =
-          std::ranges::count(step.operands, old,
-                             [&](const StridedOperand& operand) { return holder_[operand.value]; });
-      readers == 1 && may_overwrite(old) ? take_over(value, old) : fresh(value);
+      const ValueId old = root_[node.operands[tied]];
+      const auto readers = std::ranges::count(
+          step.operands, old, [&](const StridedOperand& operand) { return root_[operand.value]; });
+      // If another operand reads the same memory, the call would see its own writes.
+      if (readers == 1 && may_overwrite(old)) {
+        take_over(value, old);
+      } else {
+        allocate(value);
+      }
     }
   }
 
-  // Blocks were made in the order of their first steps.
+  // Goes through the allocations, which are in the order of their first steps. Each gets the free
+  // range that fits it best, or else the end of the arena.
   void pack_arena() {
     runtime::FreeList free;
     std::vector<std::vector<const Allocation*>> dying(steps_.size());
@@ -201,11 +217,12 @@ class Planner {
   const Graph& graph_;
   const std::vector<Step>& steps_;
   const std::vector<bool>& donatable_;
-  std::vector<ValueId> holder_;        // each value past its aliases
-  std::vector<int> last_read_;         // -1 once a value's block is spoken for
-  std::vector<AllocationId> vacated_;  // by value: the input that held an earlier version, or -1
-  int last_failure_ = -1;
-  int now_ = 0;
+  std::vector<ValueId> root_;   // by value: the value that it aliases, or itself
+  std::vector<int> last_read_;  // by value: a step, or -1 once its allocation is taken over
+  std::vector<AllocationId>
+      former_home_;        // by value: the input that held an earlier version, or -1
+  int last_failure_ = -1;  // the last step that is a check or a host call
+  int now_ = 0;            // the step being planned
   MemoryPlan plan_;
 };
 

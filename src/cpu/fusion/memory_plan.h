@@ -1,5 +1,5 @@
-// Gives each stored value a block of memory. A value takes over the block of one that dies in
-// the same step where that is safe, and the short-lived blocks share one arena.
+// Gives each stored value an allocation. Where it is safe, a value takes over the allocation of one
+// that dies in the same step, which is how updates happen in place. Temporaries share one arena.
 #pragma once
 
 #include <cstdint>
@@ -16,26 +16,28 @@ struct Allocation {
     Input,    // the caller's buffer
     Arena,    // at `offset` in the arena
     Output,   // allocated before the first step
-    Dynamic,  // allocated by the call that makes it
+    Dynamic,  // allocated in mid-run, by the routine or host call that computes it
   };
   Kind kind = Arena;
   size_t bytes = 0;
   int first_step = 0;
   int last_step = 0;  // past the last step, for an output
   size_t offset = 0;
-  int input = -1;
-  int donated_at = -1;  // the first step that overwrites an Input
+  int input = -1;       // an Input's index among the program's
+  int donated_at = -1;  // the first step that overwrites an Input, or -1
 };
 
 struct MemoryPlan {
   std::vector<Allocation> allocations;
   std::vector<AllocationId> allocation_of;  // by value, aliases included; -1 if never stored
-  // By step: where a Write that reads what it replaces puts its update first, or -1.
+  // By step: its staging buffer, or -1. A Write in place whose update reads other elements of the
+  // same array computes all of the update there, and then pastes it.
   std::vector<AllocationId> staging;
   size_t arena_bytes = 0;
 };
 
-// A tied result whose block is not its operand's starts as a copy of that operand.
+// No input is overwritten until every check and host call has run. A result that updates an operand
+// (`Graph::tied_operand`), but could not take over its allocation, starts as a copy of it.
 MemoryPlan plan_memory(const ir::Graph& graph, const std::vector<Step>& steps,
                        const std::vector<bool>& donatable);
 

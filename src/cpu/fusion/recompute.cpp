@@ -9,10 +9,15 @@ using ir::Family;
 using ir::Prim;
 using ir::ValueId;
 
+// In vector instructions. A Free value is computed outside every loop, so it may take more.
 constexpr int kCheapCost = 8;
 constexpr int kFreeCost = 24;
+constexpr int kTooCostly = kFreeCost + 1;
+// A Cheap value may read this fraction more than its own size, which leaves room for a broadcast
+// bias or a mask.
+constexpr int64_t kExtraBytesDivisor = 4;
 
-// What computing a value from memory takes, with everything before it inlined.
+// What it takes to compute a value from values in memory, with all that lies between inlined.
 struct Effort {
   int cost = 0;
   int64_t bytes_read = 0;
@@ -32,50 +37,66 @@ std::vector<bool> find_stored(const ir::Graph& graph) {
   return stored;
 }
 
+Effort effort_of_view(const ir::Graph& graph, const ir::Node& view, Effort base) {
+  const ir::Type& type = graph.type(view.result);
+  const bool broadcasts = type.numel() > graph.type(view.operands[0]).numel();
+  // A costly value that is broadcast will be hoisted or stored, so its users do not pay for it.
+  const int cost = broadcasts && base.cost > kCheapCost ? 0 : base.cost;
+  const int64_t bytes = std::min(base.bytes_read, type.bytes());
+  // If sizes vary, the outcome must not depend on them, so what is broadcast counts as tiny.
+  const bool sizes_vary = graph.sizes != ir::Sizes::Fixed;
+  return {cost, sizes_vary && broadcasts ? std::min<int64_t>(bytes, 1) : bytes};
+}
+
+Effort effort_of_computing(const ir::Graph& graph, const ir::Node& node,
+                           const std::vector<Effort>& efforts) {
+  const ir::Type& type = graph.type(node.result);
+  Effort effort{node.family() == Family::Reduction ? kTooCostly : info(node.prim).cost};
+  for (auto it = node.operands.begin(); it != node.operands.end(); ++it) {
+    const bool is_repeated = std::find(node.operands.begin(), it, *it) != it;
+    if (is_repeated) continue;
+    const bool is_hoisted = graph.type(*it).rank() == 0 && type.rank() > 0;
+    effort.cost += is_hoisted ? 0 : efforts[*it].cost;
+    effort.bytes_read += efforts[*it].bytes_read;
+  }
+  // Likewise, a gather's table counts as large whatever its size.
+  if (graph.sizes != ir::Sizes::Fixed && node.prim == Prim::Gather)
+    effort.bytes_read = 2 * type.bytes();
+  return effort;
+}
+
+RecomputeCost classify(const ir::Type& type, Effort effort) {
+  if (type.rank() == 0 && effort.bytes_read == 0 && effort.cost <= kFreeCost)
+    return RecomputeCost::Free;
+  const bool reads_little = effort.bytes_read <= type.bytes() + type.bytes() / kExtraBytesDivisor;
+  return effort.cost <= kCheapCost && reads_little ? RecomputeCost::Cheap : RecomputeCost::Costly;
+}
+
 }  // namespace
 
 std::vector<RecomputeCost> recompute_costs(const ir::Graph& graph) {
   const std::vector<bool> stored = find_stored(graph);
-  std::vector<RecomputeCost> cheap(graph.values.size(), RecomputeCost::Costly);
+  std::vector<RecomputeCost> costs(graph.values.size(), RecomputeCost::Costly);
   std::vector<Effort> efforts(graph.values.size());
-  const bool sizes_vary = graph.sizes != ir::Sizes::Fixed;
   for (const ir::Node& node : graph.nodes) {
-    for (ValueId v = node.result; v < node.result + node.result_count; ++v) {
+    for (ValueId v = node.result; v < node.result + node.result_count; ++v)
       efforts[v] = {0, graph.type(v).bytes()};
-    }
     const ValueId value = node.result;
+    const bool is_fusible = node.family() == Family::Pointwise ||
+                            node.family() == Family::Indexed || node.family() == Family::Reduction;
     if (node.prim == Prim::Scalar || node.prim == Prim::Constant) {
       efforts[value] = {};
     } else if (node.prim == Prim::View) {
-      const Effort base = efforts[node.operands[0]];
-      const bool repeats = graph.type(value).numel() > graph.type(node.operands[0]).numel();
-      // A costly value that is repeated is hoisted or stored, so it does not weigh on its users.
-      const int cost = repeats && base.cost > kCheapCost ? 0 : base.cost;
-      const int64_t bytes = std::min(base.bytes_read, graph.type(value).bytes());
-      // How often it repeats may vary, and must then decide nothing. Nor must a table's size.
-      efforts[value] = {cost, sizes_vary && repeats ? std::min<int64_t>(bytes, 1) : bytes};
-    } else if (node.family() == Family::Pointwise || node.family() == Family::Indexed ||
-               node.family() == Family::Reduction) {
-      if (stored[value]) continue;
-      Effort effort{node.family() == Family::Reduction ? kFreeCost + 1 : info(node.prim).cost};
-      for (auto it = node.operands.begin(); it != node.operands.end(); ++it) {
-        if (std::find(node.operands.begin(), it, *it) != it) continue;
-        const bool hoisted = graph.type(*it).rank() == 0 && graph.type(value).rank() > 0;
-        effort.cost += hoisted ? 0 : efforts[*it].cost;
-        effort.bytes_read += efforts[*it].bytes_read;
-      }
-      const int64_t bytes = graph.type(value).bytes();
-      if (sizes_vary && node.prim == Prim::Gather) effort.bytes_read = 2 * bytes;
-      if (graph.type(value).rank() == 0 && effort.bytes_read == 0 && effort.cost <= kFreeCost) {
-        cheap[value] = RecomputeCost::Free;
-      } else if (effort.cost <= kCheapCost && effort.bytes_read <= bytes + bytes / 4) {
-        cheap[value] = RecomputeCost::Cheap;
-      }
-      efforts[value] = {std::min(effort.cost, kFreeCost + 1),
-                        std::min(effort.bytes_read, 2 * bytes)};
+      efforts[value] = effort_of_view(graph, node, efforts[node.operands[0]]);
+    } else if (is_fusible && !stored[value]) {
+      const Effort effort = effort_of_computing(graph, node, efforts);
+      costs[value] = classify(graph.type(value), effort);
+      // Capped at what is surely too much, since long chains would otherwise overflow.
+      efforts[value] = {std::min(effort.cost, kTooCostly),
+                        std::min(effort.bytes_read, 2 * graph.type(value).bytes())};
     }
   }
-  return cheap;
+  return costs;
 }
 
 }  // namespace tarry::cpu

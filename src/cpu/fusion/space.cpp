@@ -5,9 +5,11 @@
 namespace tarry::cpu {
 namespace {
 
-// A large space is not divided into fewer rows than this, which would leave threads idle.
+// A space of more than kSmallSpace iterations is not divided into fewer rows than this, which would
+// leave threads idle.
 constexpr int64_t kMinRows = 4;
 constexpr int64_t kSmallSpace = int64_t{1} << 15;
+// Only for reserving memory.
 constexpr size_t kUsualAccesses = 4;
 
 }  // namespace
@@ -54,6 +56,7 @@ AccessId Space::enter(const ir::Strided& region, ir::ValueId shift) {
   return intern({ir::permuted(region.strides, source_dims_), region.offset, shift});
 }
 
+// Makes two axes of one, of which the second has the extent `inner`.
 void Space::split(int axis, int64_t inner) {
   Axis outer = axes_[axis];
   outer.extent /= inner;
@@ -92,10 +95,11 @@ bool Space::is_per_row(AccessId access) const {
   return true;
 }
 
-// Makes columns of the axes that `per_row` ignores.
+// Makes columns of the axes that `per_row` ignores, unless that leaves too few rows.
 bool Space::divide(AccessId per_row, bool take_unrolled) {
   const int64_t rows = iterations() / ignored(per_row, true);
-  if (sizes_vary_ ? rows == 1 : rows < kMinRows && iterations() > kSmallSpace) return false;
+  const bool too_few = sizes_vary_ ? rows == 1 : rows < kMinRows && iterations() > kSmallSpace;
+  if (too_few) return false;
   for (size_t a = 0; a < axes_.size(); ++a) {
     if (accesses_[per_row].strides[a] != 0 || (axes_[a].unrolled && !take_unrolled)) continue;
     axes_[a].column = true;
@@ -108,6 +112,8 @@ std::optional<AccessId> Space::through_reduction(AccessId access, const ir::Dims
                                                  const ir::Dims& reduced_dims) {
   const int64_t length = ir::product(ir::permuted(operand_shape, reduced_dims));
   Space next = *this;
+  // With no columns yet, the axes that the result is broadcast along become the columns if they
+  // have the right size. Otherwise a new axis does.
   if (columns() == 1) {
     if (ignored(access, true) == length || ignored(access, false) == length) {
       if (!next.divide(access, ignored(access, true) == length)) return std::nullopt;
@@ -118,7 +124,8 @@ std::optional<AccessId> Space::through_reduction(AccessId access, const ir::Dims
   }
   if (next.columns() != length || !next.is_per_row(access)) return std::nullopt;
 
-  // Address the operand as if its reduced dimensions came last, then undo that.
+  // First address the operand as if its reduced dimensions came last. Then go through the
+  // transpose that puts them there.
   Access flat = next.accesses_[access];
   flat.offset *= length;
   int64_t unit = 1;
@@ -145,10 +152,13 @@ bool Space::make_storable(AccessId access, int64_t numel) {
   if (ir::product(visited.shape) != numel || !visited.is_dense()) return false;
   if (ignored(access, false) == 1) return true;
   if (columns() > 1) return is_per_row(access);
-  // Making a row of the innermost axis would walk all the rest of the nest across its grain.
+  // The value is broadcast, so it must be stored once a row. But if the innermost axis became a row
+  // axis, every other access of the nest would become strided.
   return accesses_[access].strides.back() == 0 && divide(access, true);
 }
 
+// From the innermost loop outwards: it is hoisted past the loops that it ignores, until the first
+// that it depends on. It runs in every loop outside that.
 int64_t Space::evaluations(AccessId access) const {
   int64_t count = 1;
   bool inside = false;

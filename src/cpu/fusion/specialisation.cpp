@@ -8,12 +8,15 @@
 namespace tarry::cpu {
 namespace {
 
-constexpr int64_t kLongLoop = 500'000;  // in vector instructions
+// Compiling again pays only for a launch of this many vector instructions, and only if it removes
+// this many loads and multiplications from the loop.
+constexpr int64_t kLongLoop = 500'000;
 constexpr size_t kMinSavings = 3;
 
 using Words = std::span<const runtime::Word>;
 
-// LLVM then turns the products into sums, for which some processors have units of their own.
+// Makes constants of the scalars that are 1. LLVM then turns fused multiply-adds into additions,
+// for which some processors have units of their own.
 void fix_ones(Specialisation& specialisation, const Launch& launch, Words words) {
   constexpr auto kOne = std::bit_cast<int64_t>(1.0);
   for (Instruction& instruction : specialisation.kernel.body) {
@@ -27,6 +30,7 @@ void fix_ones(Specialisation& specialisation, const Launch& launch, Words words)
   }
 }
 
+// Removes each load that has the same address and strides as an earlier one.
 void merge_loads(Specialisation& specialisation, const Launch& launch, Words words) {
   std::vector<Instruction> body;
   std::vector<int> new_id;

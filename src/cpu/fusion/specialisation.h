@@ -1,6 +1,9 @@
-// So that one program serves all values, each use of a slice has an offset of its own, and `a + b`
-// multiplies `b` by its `alpha`. A shortcut is a kernel for the usual runs, in which those offsets
-// are equal and those factors are 1. It gives the same numbers.
+// A second version of a kernel, for runs whose words are like those it was compiled with.
+//
+// One program serves all values of its run-time words. So two reads of the same slice each have an
+// offset of their own, and `a + b` multiplies `b` by its `alpha`. In nearly every run those offsets
+// are equal and that factor is 1. A specialisation assumes so, and is guarded by a check at each
+// launch. It gives the same numbers as the general kernel.
 #pragma once
 
 #include <optional>
@@ -16,13 +19,13 @@ namespace tarry::cpu {
 struct Specialisation {
   // What it assumes of a launch's arguments.
   struct Guards {
-    std::vector<std::pair<int, int>> equal;
-    std::vector<std::pair<int, int64_t>> values;
+    std::vector<std::pair<int, int>> equal;       // pairs of arguments
+    std::vector<std::pair<int, int64_t>> values;  // an argument and its value
 
     bool hold(std::span<const int64_t> arguments) const;
   };
 
-  // Suits a kernel to `words`, if that saves enough to be worth compiling.
+  // Specialises a kernel for `words`, if that saves enough to be worth compiling.
   static std::optional<Specialisation> find(const Kernel& kernel, const Launch& launch,
                                             std::span<const runtime::Word> words);
 

@@ -11,7 +11,9 @@ uint64_t axes_of(const Pattern& pattern) {
   return axes;
 }
 
-// Finds what each stage computes, and lets it reuse what an earlier one did.
+// Finds what each stage must compute, going back from its reductions and stores. A per-column value
+// that an earlier stage also computed is saved to scratch there, while slots last. `rows` has a bit
+// for each row axis.
 void share_work(const Kernel& kernel, uint64_t rows, Stages& plan) {
   const int count = static_cast<int>(kernel.body.size());
   std::vector<int> first_stage(count, -1);
@@ -25,6 +27,7 @@ void share_work(const Kernel& kernel, uint64_t rows, Stages& plan) {
     for (int i = count; i-- > 0;) {
       if (!needed[i] || (plan.axes[i] & ~rows) == 0) continue;
       const Instruction& instruction = kernel.body[i];
+      // A plain load is as quick to repeat, and scratch holds only whole vectors.
       const bool worth_saving = kernel.has_scratch && instruction.operands[0] >= 0 &&
                                 (plan.axes[i] >> kernel.vector_axis & 1) != 0;
       if (first_stage[i] >= 0 && worth_saving && plan.slot[i] < 0 && slots < kScratchSlots) {
@@ -50,7 +53,7 @@ Stages plan_stages(const Kernel& kernel) {
   const size_t count = kernel.body.size();
   const uint64_t rows = (uint64_t{1} << kernel.row_axes) - 1;
   Stages plan{std::vector<uint64_t>(count), std::vector<int>(count), std::vector<int>(count, -1)};
-  const auto reach = [&](int stage) {
+  const auto ensure_stage = [&](int stage) {
     if (std::ssize(plan.stages) <= stage) plan.stages.resize(stage + 1);
   };
   for (size_t i = 0; i < count; ++i) {
@@ -63,7 +66,7 @@ Stages plan_stages(const Kernel& kernel) {
     }
     if (instruction.is_reduction()) {
       plan.axes[i] = rows;
-      reach(plan.ready[i]);
+      ensure_stage(plan.ready[i]);
       plan.stages[plan.ready[i]++].reductions.push_back(static_cast<int>(i));
     }
   }
@@ -71,7 +74,7 @@ Stages plan_stages(const Kernel& kernel) {
   for (const Kernel::Store& store : kernel.stores) {
     const bool per_column = (axes_of(kernel.patterns[store.pattern]) & ~rows) != 0;
     (per_column ? column_stores : plan.row_stores).push_back(store);
-    if (per_column) reach(plan.ready[store.instruction]);
+    if (per_column) ensure_stage(plan.ready[store.instruction]);
   }
   if (!column_stores.empty()) plan.stages.back().stores = std::move(column_stores);
   share_work(kernel, rows, plan);

@@ -1,7 +1,8 @@
-// Schedules a kernel's instructions within a row.
+// Schedules a kernel's instructions within a row: see space.h.
 //
-// Stage s is one pass over the columns. It feeds the reductions that depend on s earlier ones.
-// Every per-column store is in the last stage, after every load of the same element.
+// Stage s is one pass over the columns. It computes the reductions that depend on a chain of s
+// earlier reductions. All per-column stores are in the last stage, so that a kernel that works in
+// place overwrites no element that a later stage would load.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@
 namespace tarry::cpu {
 
 struct Stage {
-  std::vector<int> reductions;
+  std::vector<int> reductions;  // these lists hold instructions
   std::vector<Kernel::Store> stores;
   std::vector<bool> computes;  // by instruction
   std::vector<int> saves;      // to scratch, for a later stage

@@ -1,5 +1,6 @@
-// Each element gets its updates in their order, so that repeated indices give eager's sums and its
-// last writer. Threads therefore share out the targets, never the updates of one.
+// Each element of the target gets its updates in their order, so that repeated indices give eager's
+// sums and eager's last writer. So threads divide the target among them, and never the updates of
+// one element.
 #include "cpu/ops/scatter.h"
 
 #include <algorithm>
@@ -16,14 +17,18 @@ using ir::Combine;
 using ir::Dims;
 using ir::DType;
 
-// For shorter rows, looking at an index costs as much as its update.
+// Threads that divide the range of indices must each read every index. That pays only if an index
+// moves a row of at least this many elements.
 constexpr int64_t kLongRow = 16;
+// In vector instructions for each update.
+constexpr double kWorkInRows = 0.5;
+constexpr double kWorkAlone = 2;
 
 struct Scatter {
-  // The updates of one task: those in a box, whose indices are from `low` to before `high`.
+  // One task: the updates in a box of `shape` whose indices lie in [`low`, `high`).
   struct Part {
     Dims shape;
-    std::array<int64_t, 3> start;
+    std::array<int64_t, 3> start;  // of the box, in each of the three arrays
     int64_t low;
     int64_t high;
   };
@@ -37,8 +42,11 @@ struct Scatter {
         step(std::exchange(strides[0][dim], 0)),
         moves_rows(strides[1].back() == 0 && strides[0].back() == 1 && strides[2].back() == 1) {}
 
+  // Divides an outer dimension that is not indexed, or failing that the range of the indices.
   std::vector<Part> parts() const {
-    const int64_t team = team_for(*threads, ir::product(shape) * (moves_rows ? 1 : 4) / 2);
+    const double work =
+        static_cast<double>(ir::product(shape)) * (moves_rows ? kWorkInRows : kWorkAlone);
+    const int64_t team = team_for(*threads, static_cast<int64_t>(work));
     std::vector<Part> all(team, {shape, {}, 0, limit});
     for (int64_t d = 0; d + 1 < std::ssize(shape); ++d) {
       if (d == dim || splits_per_job(shape[d], team) > 1) continue;
@@ -59,17 +67,18 @@ struct Scatter {
 
   const Threads* threads;
   int64_t dim;
-  int64_t limit;
-  Dims shape;
+  int64_t limit;                // the target's extent along `dim`
+  Dims shape;                   // of the updates
   std::array<Dims, 3> strides;  // of the target, the index and the update
-  int64_t step;
-  bool moves_rows;
+  int64_t step;                 // the target's stride along `dim`, for which `strides` has 0
+  bool moves_rows;              // whether each index stands for a contiguous row of updates
 };
 
 template <Combine kCombine, class T>
 T combined(T old, T update) {
   if constexpr (kCombine == Combine::Add) return old + update;
-  if constexpr (kCombine == Combine::Mul) return old * (update * 1U);  // small types must wrap
+  if constexpr (kCombine == Combine::Mul)
+    return old * (update * 1U);  // unsigned, so that small types wrap and do not overflow an int
   if constexpr (kCombine == Combine::Max)
     return std::isnan(update) ? update : std::max(old, update);
   if constexpr (kCombine == Combine::Min)
@@ -107,7 +116,8 @@ void update_part(const Scatter& how, const Scatter::Part& part, const Routine::F
 
 using Update = void (*)(const Scatter&, const Scatter::Part&, const Routine::Frame&);
 
-// Only an order needs signs, and only arithmetic needs floats.
+// To keep the instantiations few, integers are unsigned unless they are compared, and floats that
+// are only replaced move as integers.
 template <Combine kCombine>
 Update update_for(DType dtype) {
   if constexpr (kCombine != Combine::Replace) {

@@ -1,3 +1,4 @@
+// The Scatter primitive, behind index_put, index_add, scatter and the gradients of gathers.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,7 @@
 
 namespace tarry::cpu {
 
-// Updates its result in place, which already holds operand 0.
+// The routine updates its result in place, which must already hold operand 0.
 Routine prepare_scatter(const ir::Node& node, const std::vector<ArrayType>& operands,
                         const Threads& threads);
 

@@ -17,7 +17,7 @@ ArrayType layout_of(const Expr& x) {
       node.prim == ir::Prim::View ? graph.region(node).strides : ir::row_major_strides(x.shape())};
 }
 
-// In the order in which it lies in memory, and without its repeats.
+// Widens `x` in the order of its memory, and before any broadcast, so that the copy is cheap.
 Expr widened(const Expr& x) {
   const Expr distinct = x.unexpanded();
   const ir::Dims order = ir::memory_order(layout_of(distinct).strides);
@@ -33,10 +33,10 @@ ir::Graph widen_products(ir::Graph graph, const Target& target) {
   return rewrite(graph, applies, [&](const ir::Node& node, const std::vector<Expr>& x) {
     const ir::Type& type = graph.type(node.result);
     const Expr a = x[0].widen();
-    const bool streams = uses_gemv(layout_of(a), layout_of(x[1]), target);
-    if (!streams && type.dtype == ir::DType::BF16 && target.multiplies_bfloat16)
+    const bool is_gemv = uses_gemv(layout_of(a), layout_of(x[1]), target);
+    if (!is_gemv && type.dtype == ir::DType::BF16 && target.multiplies_bfloat16)
       return std::vector<Expr>();
-    const Expr product = matmul(a, streams ? x[1] : widened(x[1]));
+    const Expr product = matmul(a, is_gemv ? x[1] : widened(x[1]));
     return std::vector{(x.size() == 3 ? product + x[2].widen() : product).to(type.dtype)};
   });
 }

@@ -1,5 +1,6 @@
-// Convolutions work with vectors of channels, and transpose images that do not have them last.
-// This keeps the channels last from one convolution to the next, through all that lies between.
+// Convolutions work on vectors of channels, and transpose any image whose channels are not last.
+// This pass stores images with their channels last from one convolution to the next, through all
+// the ops between them, wherever that saves more transposing than it causes.
 #pragma once
 
 #include "ir/graph.h"

@@ -1,3 +1,6 @@
+// There are two patterns. A row group is products with the same right-hand matrix and bias, such as
+// the projections of each step's input. A sum is a chain of additions of shallow products, such as
+// the gradient of a weight that every step uses.
 #include "cpu/passes/recurrences.h"
 
 #include <algorithm>
@@ -15,11 +18,14 @@ using ir::Node;
 using ir::Prim;
 using ir::ValueId;
 
+// Fewer would not repay the copying of their operands.
 constexpr size_t kMinProducts = 4;
+// With more rows or depth than this, a product runs well on its own.
 constexpr int64_t kThin = 64;
 // A smaller matrix stays in the cache, and copies would cost more than they save.
 constexpr int64_t kSmallestMatrix = 4096;
 
+// Concatenates along the first dimension.
 Expr stacked(const std::vector<Expr>& parts) {
   ir::Type type = parts[0].type();
   type.shape[0] = 0;
@@ -51,14 +57,15 @@ class Joiner {
     }
     for (ValueId output : graph.outputs) ++uses_[output];
     find_sums();
-    find_rows();
+    find_row_groups();
   }
 
-  bool found_any() const { return !sums_.empty() || !rows_.empty(); }
+  bool found_any() const { return !sums_.empty() || !row_groups_.empty(); }
 
   Graph rewrite() && {
     new_id_.assign(graph_.values.size(), ir::kNoValue);
-    // The products of a group, and views of them, wait for their first use.
+    // The products of a row group, and views of them, are translated only when first used. By then
+    // the operands of the whole group exist.
     for (const Node& node : graph_.nodes) {
       if (!group_of_.contains(graph_.nodes[ready_at(node.result)].result)) translate(node.result);
     }
@@ -70,6 +77,7 @@ class Joiner {
   }
 
  private:
+  // factor * product
   struct Term {
     ValueId product;
     ValueId factor;  // kNoValue for 1
@@ -79,14 +87,14 @@ class Joiner {
     std::vector<Term> terms;
   };
 
-  // A Matmul of matrices of floats or doubles, or null.
+  // The value's node, if it is an unbatched Matmul of float32 or float64; otherwise null.
   const Node* product(ValueId value) const {
     const Node& node = graph_.producer(value);
     const ir::Type& type = graph_.type(value);
     return node.prim == Prim::Matmul && type.rank() == 2 && !is_half(type.dtype) ? &node : nullptr;
   }
 
-  // The matrix that `value` is the transpose of, if it is one, and whether it is.
+  // If `value` is a transpose with one use, its operand and true. Otherwise `value` and false.
   std::pair<ValueId, bool> untransposed(ValueId value) const {
     const Node& node = graph_.producer(value);
     if (node.prim != Prim::View || node.operands.size() > 1 || uses_[value] > 1)
@@ -97,6 +105,7 @@ class Joiner {
     return {transposes ? node.operands[0] : value, transposes};
   }
 
+  // Whether it is a large product of little depth, perhaps transposed, that has one use.
   bool is_shallow(ValueId value) const {
     const ValueId inner = untransposed(value).first;
     const Node* node = product(inner);
@@ -105,6 +114,7 @@ class Joiner {
            graph_.type(value).numel() >= kSmallestMatrix;
   }
 
+  // An addition is an Fma here, because of its `alpha`.
   void find_sums() {
     for (const Node& node : graph_.nodes) {
       if (node.prim != Prim::Fma) continue;
@@ -123,54 +133,57 @@ class Joiner {
                   [](const auto& entry) { return entry.second.terms.size() < kMinProducts; });
   }
 
-  // The node after which a value could be had, since a view can be taken at any time.
+  // The node after which a value is available. A view is available as soon as its base is.
   int64_t ready_at(ValueId value) const {
     const Node& node = graph_.producer(value);
     return node.prim == Prim::View ? ready_at(node.operands[0]) : graph_.values[value].node;
   }
 
-  void find_rows() {
-    struct Run {
+  void find_row_groups() {
+    struct Candidates {
       std::vector<ValueId> products;
-      int64_t needed_at = 0;
+      int64_t needed_at =
+          0;  // the first use of any: later products must have their operands by then
     };
-    std::map<std::pair<ValueId, ValueId>, Run> runs;
-    const auto close = [&](Run& run) {
-      if (run.products.size() >= kMinProducts) {
-        for (ValueId value : run.products) group_of_[value] = rows_.size();
-        rows_.push_back(std::move(run.products));
+    std::map<std::pair<ValueId, ValueId>, Candidates> by_operands;
+    const auto close = [&](Candidates& candidates) {
+      if (candidates.products.size() >= kMinProducts) {
+        for (ValueId value : candidates.products) group_of_[value] = row_groups_.size();
+        row_groups_.push_back(std::move(candidates.products));
       }
-      run = {};
+      candidates = {};
     };
     for (const Node& node : graph_.nodes) {
       if (product(node.result) == nullptr || graph_.type(node.result).shape[0] > kThin ||
           graph_.type(node.operands[1]).numel() < kSmallestMatrix) {
         continue;
       }
+      // A bias must be the same for every row.
       const ValueId bias = node.operands.size() == 3 ? node.operands[2] : ir::kNoValue;
       const Node& source = graph_.producer(node.operands.back());
       if (bias != ir::kNoValue &&
           (source.prim != Prim::View || graph_.region(source).strides[0] != 0))
         continue;
-      // The result of a product that waits could be needed too soon.
+      // An operand that is itself a product may be delayed by a group of its own.
       if (std::ranges::any_of(node.operands, [&](ValueId x) {
             return graph_.nodes[ready_at(x)].prim == Prim::Matmul;
           }))
         continue;
-      Run& run = runs[{node.operands[1], bias}];
-      if (ready_at(node.operands[0]) >= run.needed_at) close(run);
-      run.needed_at = run.products.empty() ? first_use_[node.result]
-                                           : std::min(run.needed_at, first_use_[node.result]);
-      run.products.push_back(node.result);
+      Candidates& candidates = by_operands[{node.operands[1], bias}];
+      if (ready_at(node.operands[0]) >= candidates.needed_at) close(candidates);
+      candidates.needed_at = candidates.products.empty()
+                                 ? first_use_[node.result]
+                                 : std::min(candidates.needed_at, first_use_[node.result]);
+      candidates.products.push_back(node.result);
     }
-    for (auto& entry : runs) close(entry.second);
+    for (auto& entry : by_operands) close(entry.second);
   }
 
   Expr translate(ValueId value) {
     if (new_id_[value] == ir::kNoValue) {
       const Node& node = graph_.producer(value);
       if (const auto group = group_of_.find(value); group != group_of_.end()) {
-        join_rows(rows_[group->second]);
+        join_rows(row_groups_[group->second]);
       } else if (const auto sum = sums_.find(value); sum != sums_.end()) {
         new_id_[value] = join_sum(sum->second, node.origin).id();
       } else {
@@ -222,7 +235,7 @@ class Joiner {
   std::vector<int64_t> first_use_;  // through views
   std::vector<int> uses_;
   std::map<ValueId, Sum> sums_;  // by their last partial sum
-  std::vector<std::vector<ValueId>> rows_;
+  std::vector<std::vector<ValueId>> row_groups_;
   std::map<ValueId, size_t> group_of_;
   ir::Builder builder_;
   std::vector<ValueId> new_id_;

@@ -1,5 +1,6 @@
-// A recurrent layer makes the same thin product at every step. These rewrites join the ones that do
-// not depend on each other, into a product that is large enough to run at full speed.
+// A loop over a recurrent cell makes the same thin product at every time step. This pass joins
+// those that do not depend on each other into one product, which is large enough to run at full
+// speed.
 #pragma once
 
 #include "ir/graph.h"

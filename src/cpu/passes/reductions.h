@@ -1,3 +1,4 @@
+// Rewrites the reductions that a single loop nest would run badly.
 #pragma once
 
 #include <cstdint>
@@ -6,9 +7,9 @@
 
 namespace tarry::cpu {
 
-// Rewrites the reductions that the loop form serves badly. One over a tiny extent becomes
-// pointwise ops. A long one with few results or a short row of them, or down the rows of a large
-// array, becomes two, so that threads share the first.
+// A reduction over a tiny extent becomes pointwise ops. Threads divide a nest only by its results,
+// so a long reduction with few results becomes two: the first gives many partial results, in
+// parallel, and the second combines them.
 ir::Graph reshape_reductions(ir::Graph graph);
 
 }  // namespace tarry::cpu

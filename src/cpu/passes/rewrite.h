@@ -1,4 +1,4 @@
-// The frame of the passes that replace some nodes of a graph with others.
+// The common part of the passes that replace some nodes of a graph with others.
 #pragma once
 
 #include <functional>
@@ -8,13 +8,13 @@
 
 namespace tarry::cpu {
 
-// Gives a value for each of the node's results, or none to keep it. `operands` are in the new
-// graph.
+// Returns a value for each of the node's results, or none to leave the node as it is. The node is
+// in the old graph, and `operands` are in the new one.
 using Replacement =
     std::function<std::vector<ir::Expr>(const ir::Node&, const std::vector<ir::Expr>& operands)>;
 
-// `replace` is asked about the nodes that `applies` to. Both may look at `graph`, which is moved
-// from only if there are no such nodes.
+// Copies `graph`, calling `replace` for each node for which `applies` is true. Both may read
+// `graph`. If there is no such node, `graph` itself is moved to the result.
 ir::Graph rewrite(ir::Graph& graph, const std::function<bool(const ir::Node&)>& applies,
                   const Replacement& replace);
 

@@ -7,6 +7,7 @@ namespace {
 
 using ir::Expr;
 
+// In one product: those of two 8 x 8 matrices.
 constexpr int64_t kMaxMultiplications = 512;
 // Fewer would not repay the compiling of a kernel.
 constexpr int64_t kMinMatrices = 128;

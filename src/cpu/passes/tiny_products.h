@@ -1,11 +1,12 @@
+// Batches of products that have less arithmetic than it costs to start a tile.
 #pragma once
 
 #include "ir/graph.h"
 
 namespace tarry::cpu {
 
-// Makes loops of the products that have less arithmetic than it costs to start a tile: batches of
-// tiny matrices, and outer products. These then fuse with their neighbours.
+// Rewrites batches of tiny matrices, and of outer products, as multiplications and sums, which then
+// fuse with their neighbours.
 ir::Graph loop_tiny_products(ir::Graph graph);
 
 }  // namespace tarry::cpu

@@ -20,11 +20,11 @@ ByteRanges::ByteRanges(const ir::Strided& region, int size) : length_(size) {
   count_ = ir::product(starts_.shape);
 }
 
-int64_t ByteRanges::start_of(int64_t run) const {
+int64_t ByteRanges::start_of(int64_t range) const {
   int64_t start = starts_.offset;
-  for (size_t d = starts_.shape.size(); d-- > 1; run /= starts_.shape[d])
-    start += run % starts_.shape[d] * starts_.strides[d];
-  return starts_.shape.empty() ? start : start + run * starts_.strides[0];
+  for (size_t d = starts_.shape.size(); d-- > 1; range /= starts_.shape[d])
+    start += range % starts_.shape[d] * starts_.strides[d];
+  return starts_.shape.empty() ? start : start + range * starts_.strides[0];
 }
 
 void ByteRanges::paste(const std::byte* from, std::byte* to) const {
@@ -37,13 +37,17 @@ void ByteRanges::paste(const std::byte* from, std::byte* to) const {
 
 void ByteRanges::copy_around(const std::byte* from, std::byte* to, int64_t start,
                              int64_t end) const {
-  int64_t run = 0;  // the first that ends after `start`
-  for (int64_t limit = count_; run < limit;) {
-    const int64_t middle = (run + limit) / 2;
-    start_of(middle) + length_ <= start ? run = middle + 1 : limit = middle;
+  int64_t range = 0;  // a binary search finds the first that ends after `start`
+  for (int64_t limit = count_; range < limit;) {
+    const int64_t middle = (range + limit) / 2;
+    if (start_of(middle) + length_ <= start) {
+      range = middle + 1;
+    } else {
+      limit = middle;
+    }
   }
-  for (; start < end; ++run) {
-    const int64_t next = run < count_ ? start_of(run) : end;
+  for (; start < end; ++range) {
+    const int64_t next = range < count_ ? start_of(range) : end;
     if (start < next) std::memcpy(to + start, from + start, std::min(next, end) - start);
     start = next + length_;
   }

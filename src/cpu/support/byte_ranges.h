@@ -1,4 +1,5 @@
-// An injective region of an array, as runs of consecutive bytes in the order of memory.
+// A strided region of an array that does not overlap itself, as ranges of consecutive bytes. They
+// all have one length, and are in the order of memory.
 #pragma once
 
 #include <cstddef>
@@ -16,15 +17,15 @@ class ByteRanges {
   int64_t length() const { return length_; }
   int64_t count() const { return count_; }
 
-  // Spreads dense elements over the runs.
+  // Fills the ranges of `to` from the consecutive bytes at `from`.
   void paste(const std::byte* from, std::byte* to) const;
-  // Copies those bytes from `start` to `end` that are in no run.
+  // Copies the bytes from `start` to `end` that lie outside the ranges.
   void copy_around(const std::byte* from, std::byte* to, int64_t start, int64_t end) const;
 
  private:
-  int64_t start_of(int64_t run) const;
+  int64_t start_of(int64_t range) const;
 
-  ir::Strided starts_;
+  ir::Strided starts_;  // in bytes
   int64_t length_ = 0;
   int64_t count_ = 0;
 };

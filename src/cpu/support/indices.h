@@ -7,7 +7,8 @@
 
 namespace tarry::cpu {
 
-// Calls `visit(positions)` for each index of the first `rank` dimensions, in order.
+// Calls `visit` for each index of the first `rank` dimensions, in row-major order, with that
+// index's offset in each of N arrays. `positions` holds their offsets at index zero.
 template <size_t N, class Visit>
 void for_each_index(const ir::Dims& shape, size_t rank,
                     const std::array<const ir::Dims*, N>& strides, std::array<int64_t, N> positions,

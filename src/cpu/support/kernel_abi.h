@@ -5,12 +5,16 @@
 
 namespace tarry::cpu {
 
-// `bounds` holds the start and the end of each axis. `scratch` is the calling thread's own.
+// `arguments` holds the addresses, strides and scalars. `bounds` holds the start and the end of
+// each axis, for this task. `scratch` is the calling thread's own.
 using KernelFunction = void (*)(const int64_t* arguments, const int64_t* bounds, void* scratch);
 
-// A row can keep a value of each of this many columns for its later stages, in each slot.
+// Scratch is a few slots. In each, one stage of a row can save a value of up to 8 bytes for every
+// column, which a later stage then need not compute again.
 inline constexpr int64_t kScratchColumns = int64_t{1} << 15;
 inline constexpr int kScratchSlots = 8;
-inline constexpr int64_t kScratchSlotBytes = 8 * kScratchColumns + 1088;  // slots differ mod 4 KiB
+// The 17 extra cache lines keep a column's slots from being a multiple of 4 KiB apart, where they
+// would share a set of L1.
+inline constexpr int64_t kScratchSlotBytes = 8 * kScratchColumns + int64_t{17} * 64;
 
 }  // namespace tarry::cpu

@@ -1,3 +1,4 @@
+// Scaled dot-product attention of float32 and float64, and its gradients.
 #pragma once
 
 #include <vector>
@@ -6,7 +7,7 @@
 
 namespace tarry::cpu {
 
-// Whether `prepare_attention` takes this Attention or AttentionBackward.
+// Whether `prepare_attention` takes this Attention or AttentionBackward. The library gets the rest.
 bool has_own_attention(const ir::Node& node, const std::vector<ArrayType>& operands);
 
 Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& operands,

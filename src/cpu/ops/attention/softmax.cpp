@@ -13,6 +13,10 @@ using Rows = SoftmaxKernels::Rows;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
+// The exponential of anything less is subnormal.
+constexpr double kLeastFloatExponent = -87;
+constexpr double kLeastDoubleExponent = -708;
+
 class RowEmitter {
  public:
   RowEmitter(RoutineEmitter& e, const Reg& i)
@@ -29,27 +33,27 @@ class RowEmitter {
   }
 
   void forward() {
-    const Writer::Variable peaks = e_.variable(e_.constant(-kInfinity));
+    const Writer::Variable maxima = e_.variable(e_.constant(-kInfinity));
     for_scores([&](const Reg& j, const Reg& score) {
       e_.store(e_.at(scores_, j), score);
-      e_.set(peaks, larger(score, e_.get(peaks)));
+      e_.set(maxima, larger(score, e_.get(maxima)));
     });
-    // A row that sees nothing gets weights of zero, as in eager.
-    const Reg peak =
-        unless(-kInfinity, 0, emit_horizontal(e_, Prim::ReduceMax, e_.dtype, e_.get(peaks)));
-    const Reg shift = e_.splat(peak, e_.lanes);
+    // A row whose scores are all masked gets weights of zero, as in eager.
+    const Reg maximum =
+        replacing(-kInfinity, 0, emit_horizontal(e_, Prim::ReduceMax, e_.dtype, e_.get(maxima)));
+    const Reg shift = e_.splat(maximum, e_.lanes);
     const Writer::Variable sums = e_.variable(e_.constant(0));
     e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
       const Reg weight = exp(e_.op("fsub", e_.vector(e_.at(scores_, j)), shift));
       e_.store(e_.at(scores_, j), weight);
       e_.set(sums, e_.op("fadd", e_.get(sums), weight));
     });
-    const Reg sum = unless(0, 1, emit_horizontal(e_, Prim::ReduceSum, e_.dtype, e_.get(sums)));
-    const Reg share = e_.splat(e_.op("fdiv", real(1, e_.element), sum), e_.lanes);
+    const Reg sum = replacing(0, 1, emit_horizontal(e_, Prim::ReduceSum, e_.dtype, e_.get(sums)));
+    const Reg reciprocal = e_.splat(e_.op("fdiv", real(1, e_.element), sum), e_.lanes);
     e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
-      e_.store(e_.at(scores_, j), e_.op("fmul", e_.vector(e_.at(scores_, j)), share));
+      e_.store(e_.at(scores_, j), e_.op("fmul", e_.vector(e_.at(scores_, j)), reciprocal));
     });
-    e_.store(logsumexp_, e_.op("fadd", peak, emit_math(e_, Prim::Log, {sum}, e_.target)));
+    e_.store(logsumexp_, e_.op("fadd", maximum, emit_math(e_, Prim::Log, {sum}, e_.target)));
     clear_hidden(scores_);
   }
 
@@ -71,20 +75,22 @@ class RowEmitter {
   Reg row_of(size_t base, size_t stride) { return e_.at(e_.pointer(base), i_, e_.number(stride)); }
   Reg larger(const Reg& a, const Reg& b) { return e_.select(e_.compare("fcmp ogt", a, b), a, b); }
 
-  Reg unless(double unwanted, double instead, const Reg& x) {
+  Reg replacing(double unwanted, double instead, const Reg& x) {
     return e_.select(e_.compare("fcmp oeq", x, real(unwanted, e_.element)),
                      real(instead, e_.element), x);
   }
 
-  // Never subnormal, which would slow the next product many times over on some processors.
+  // Gives zero for a subnormal, which would slow the next product many times on some processors.
   Reg exp(const Reg& x) {
-    const Reg tiny =
-        e_.compare("fcmp olt", x, e_.constant(e_.dtype == ir::DType::F32 ? -87 : -708));
-    const Reg y = emit_bounded_exp(e_, e_.select(tiny, e_.constant(0), x), e_.target);
-    return e_.select(tiny, e_.constant(0), y);
+    const Reg underflows = e_.compare(
+        "fcmp olt", x,
+        e_.constant(e_.dtype == ir::DType::F32 ? kLeastFloatExponent : kLeastDoubleExponent));
+    const Reg y = emit_bounded_exp(e_, e_.select(underflows, e_.constant(0), x), e_.target);
+    return e_.select(underflows, e_.constant(0), y);
   }
 
-  // Scaled and masked, with minus infinity past the last that is visible.
+  // Gives `body` each vector of scores, scaled and masked. Lanes past the last visible score hold
+  // minus infinity.
   void for_scores(const std::function<void(const Reg& j, const Reg& score)>& body) {
     const Reg mask = row_of(offsetof(Rows, mask), offsetof(Rows, mask_row));
     const Reg has_mask = e_.is_set(e_.pointer(offsetof(Rows, mask)));

@@ -9,14 +9,16 @@ namespace {
 
 using Call = GemvKernels::Call;
 
-constexpr int kRuns = 4;
+// This many rows are read together, so that they share each load of `x` or `y`. They come from as
+// many sections of the matrix, since the hardware prefetches a few long sequential reads best.
+constexpr int kSections = 4;
 
-class StreamEmitter {
+class GemvEmitter {
  public:
-  explicit StreamEmitter(RoutineEmitter& e)
+  explicit GemvEmitter(RoutineEmitter& e)
       : e_(e), rows_(e.number(offsetof(Call, rows))), columns_(e.number(offsetof(Call, columns))) {}
 
-  void dots() {
+  void dot_rows() {
     for_rows([&](const std::vector<Reg>& rows, const Reg& x, const Reg& y) {
       const std::vector<Writer::Variable> sums = e_.zeros(static_cast<int>(rows.size()));
       e_.for_vectors(columns_, [&](const Reg& j, const Reg& mask) {
@@ -30,7 +32,7 @@ class StreamEmitter {
     });
   }
 
-  void combine() {
+  void sum_rows() {
     for_rows([&](const std::vector<Reg>& rows, const Reg& x, const Reg& y) {
       std::vector<Reg> weights;
       for (const Reg& row : rows) weights.push_back(e_.broadcast(e_.at(x, row)));
@@ -46,7 +48,7 @@ class StreamEmitter {
  private:
   using Body = std::function<void(const std::vector<Reg>& rows, const Reg& x, const Reg& y)>;
 
-  // Takes a row from each run, and then those that are left over.
+  // Gives `body` one row from each section at a time, and then the rows left over one by one.
   void for_rows(const Body& body) {
     const auto for_each_vector = [&](const std::vector<Reg>& rows) {
       e_.loop(integer(0), e_.number(offsetof(Call, count)), 1, [&](const Reg& v) {
@@ -54,14 +56,14 @@ class StreamEmitter {
              e_.at(e_.pointer(offsetof(Call, y)), v, e_.number(offsetof(Call, y_row))));
       });
     };
-    const Reg length = e_.op("udiv", rows_, integer(kRuns));
+    const Reg length = e_.op("udiv", rows_, integer(kSections));
     e_.loop(integer(0), length, 1, [&](const Reg& i) {
       std::vector<Reg> rows;
-      for (int r = 0; r < kRuns; ++r)
+      for (int r = 0; r < kSections; ++r)
         rows.push_back(e_.op("add", i, e_.op("mul", length, integer(r))));
       for_each_vector(rows);
     });
-    e_.loop(e_.op("mul", length, integer(kRuns)), rows_, 1,
+    e_.loop(e_.op("mul", length, integer(kSections)), rows_, 1,
             [&](const Reg& i) { for_each_vector({i}); });
   }
 
@@ -81,8 +83,8 @@ class StreamEmitter {
 }  // namespace
 
 void GemvKernels::emit(RoutineEmitter& e) {
-  e.define("dots", dots, [&] { StreamEmitter(e).dots(); });
-  e.define("combine", combine, [&] { StreamEmitter(e).combine(); });
+  e.define("gemv_dot_rows", dot_rows, [&] { GemvEmitter(e).dot_rows(); });
+  e.define("gemv_sum_rows", sum_rows, [&] { GemvEmitter(e).sum_rows(); });
 }
 
 }  // namespace tarry::cpu

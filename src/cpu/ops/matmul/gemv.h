@@ -1,6 +1,5 @@
-// Products of a few vectors with a matrix, which take as long as reading the matrix. It is read in
-// a few long runs, which hardware prefetches best. Its elements may be halves, widened in
-// registers.
+// Matrix-vector products (GEMV), for one vector or a few. They take as long as reading the matrix
+// does, so it is read once, as it lies. It may be of 16-bit floats, which are widened in registers.
 #pragma once
 
 #include "cpu/codegen/routine_emitter.h"
@@ -10,6 +9,7 @@ namespace tarry::cpu {
 
 class GemvKernels : public RoutineKernels {
  public:
+  // Rows are contiguous, and each `_row` is the stride between them.
   struct Call {
     const void* matrix;
     int64_t matrix_row;
@@ -27,9 +27,9 @@ class GemvKernels : public RoutineKernels {
   static int64_t max_vectors(int64_t lanes) { return std::max<int64_t>(lanes / 2, 2); }
 
   // y[v, i] = x[v] . matrix[i]
-  void (*dots)(const Call*) = nullptr;
-  // y[v] += the sum of x[v, i] * matrix[i]
-  void (*combine)(const Call*) = nullptr;
+  void (*dot_rows)(const Call*) = nullptr;
+  // y[v] += the sum over i of x[v, i] * matrix[i]
+  void (*sum_rows)(const Call*) = nullptr;
 };
 
 }  // namespace tarry::cpu

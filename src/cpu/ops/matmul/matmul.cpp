@@ -1,12 +1,12 @@
-// Matrix products, blocked after Goto and van de Geijn (TOMS 2008).
+// Matrix products, blocked for the caches after Goto and van de Geijn (TOMS 2008).
 //
-// A tile broadcasts elements of `a`, which can have any strides, against vectors of `b`, which must
-// be rows. So a thread packs a block of `b` into panels that stay in its L2 cache, and takes slabs
-// of `a` past them. Three cases avoid packing a large `b` that few rows would use:
-//   `a` is a few vectors:                      `b` is streamed past them;
-//   `b` is transposed, and `a` has few rows:   the transposed product, which packs `a` instead;
-//   `b` has rows, and `a` fills few tiles:     `b` is read in order, some rows at a time.
-// Weights that do not change are packed once: see kept_matmul.h.
+// A tile (tiles.h) reads `a` with any strides, but needs contiguous rows of `b`. So in general a
+// thread packs a block of `b` into panels that stay in its L2 cache, and takes slabs of `a` past
+// them. Packing a large `b` does not pay if few rows of `a` use it, so there are four other ways:
+//   `a` is a few vectors:                         matrix-vector products read `b` as it lies;
+//   `b` is row-major, and `a` is one slab:        tiles read `b` as it lies, some rows at a time;
+//   `b` is column-major, and `a` has few rows:    the transposed product, which packs `a` instead;
+//   `b` is weights that do not change:            it is packed once (prepacked.h).
 #include "cpu/ops/matmul/matmul.h"
 
 #include <algorithm>
@@ -18,11 +18,29 @@
 namespace tarry::cpu {
 namespace {
 
+// Up to this many rows of `a`, packing `b` is a noticeable share of the product.
 constexpr int64_t kFewRows = 256;
-
+// Of a block. A tile's rows of `a` must stay in L1 while it goes across the block's panels.
 constexpr int64_t kMaxDepth = 1024;
 
-// The depth of a block that is cut from this many columns.
+// For tiles that read `b` as it lies. A task's rows of `b` are at most this long, so that the band
+// in use stays in the cache.
+constexpr int64_t kMaxUnpackedColumns = 1024;
+// A matrix with fewer panels than this is divided among threads by vectors, for even loads.
+constexpr int64_t kPanelsToBalance = 8;
+// Rows that are a multiple of this apart compete for a few cache sets, however small the matrix.
+constexpr int64_t kAliasingBytes = 512;
+// The rows of `b` in a band that comes from the cache, where sums can stay longer in registers.
+constexpr int64_t kCachedBandRows = 4 * kPrefetchRows;
+
+// Matrix-vector products wait for memory. Reading the matrix costs as much as this many vectors.
+constexpr int64_t kGemvReadCost = 3;
+// Above this many rows, tiles that read a row-major `b` as it lies beat matrix-vector products,
+// since they keep their sums in registers.
+constexpr int64_t kMaxRowMajorGemvRows = 2;
+
+// The depth of the blocks of a `b` of this size. They are shallower if that lets one span more of
+// the columns.
 template <class T>
 int64_t block_depth(int64_t depth, int64_t columns, const TileKernels& tiles) {
   const int64_t elements = cache_block_bytes() / sizeof(T);
@@ -30,10 +48,11 @@ int64_t block_depth(int64_t depth, int64_t columns, const TileKernels& tiles) {
                         tiles.lanes);
 }
 
-// Copies a slab of a transposed matrix so that each tile's part is contiguous, `stride` apart.
+// Copies a slab of a column-major `a`, of which each column is on cache lines of its own. In the
+// copy each tile's rows are one contiguous column-major matrix, and those are `stride` apart.
 template <class T>
 void pack_slab(Matrix<const T> a, int64_t rows, int64_t depth, T* to, int64_t stride) {
-  constexpr int64_t kLine = 64 / sizeof(T);
+  constexpr int64_t kLine = kCacheLineBytes / sizeof(T);
   const int64_t whole = rows / kTileRows;
   for (int64_t k = 0; k < depth; ++k, to += kTileRows) {
     for (int64_t i = 0; i < rows + kLine - 1; i += kLine)
@@ -45,101 +64,125 @@ void pack_slab(Matrix<const T> a, int64_t rows, int64_t depth, T* to, int64_t st
   }
 }
 
-// Products with `b` packed. A task is one slab of rows against one block of `b`, and the blocks of
-// depth are taken one after another.
+// The general method. Blocks of depth are taken one after another. For each, the rows are divided
+// into bands, the columns into blocks, and a band's rows into slabs. A task is one slab against one
+// block. Consecutive tasks have the same block, which a thread packs only when it changes.
 template <class T>
 class BlockedProduct {
  public:
-  // If `swaps`, it computes the transposed products, and then turns them back.
+  // If `transposes`, it computes b' @ a' into a buffer, and transposes that into the result.
   BlockedProduct(const Batch<T>& batch, const Routine::Frame& frame, const BlockKernels<>& kernels,
-                 int64_t team, bool swaps, int64_t depth)
-      : batch_(batch), frame_(frame), kernels_(kernels), team_(team), swaps_(swaps), depth_(depth) {
+                 int64_t team, bool transposes, int64_t depth)
+      : batch_(batch),
+        frame_(frame),
+        kernels_(kernels),
+        team_(team),
+        transposes_(transposes),
+        depth_(depth) {
     const Product<T>& p = batch.first;
-    const int64_t m = swaps ? p.n : p.m;
-    const int64_t n = swaps ? p.m : p.n;
+    const int64_t m = transposes ? p.n : p.m;
+    const int64_t n = transposes ? p.m : p.n;
     const int64_t width = kernels.tiles->width;
-    const int64_t elements = cache_block_bytes() / sizeof(T);
-    // Threads that share columns each pack them, and those that share rows each read them.
+    // Threads that divide the rows all pack the same `b`, and those that divide the columns all
+    // read the same `a`. So they divide the longer side.
     const int64_t parts = splits_per_job(batch.count, team);
-    const bool by_columns = n > m && n >= parts * width;
-    const int64_t most = elements / depth_ / (m <= kFewRows ? 2 : 1);
-    blocks_ = ceil_div(n, std::max(most / width, int64_t{1}) * width);
-    if (by_columns) blocks_ = std::min(round_up(blocks_, parts), ceil_div(n, width));
-    columns_ = ceil_div(ceil_div(n, width), blocks_) * width;
-    bands_ = by_columns ? 1 : parts;
+    const bool divides_columns = n > m && n >= parts * width;
+    // With few rows the next block is prefetched, and needs half of the room.
+    const int64_t elements = cache_block_bytes() / sizeof(T);
+    const int64_t most_columns = elements / depth_ / (m <= kFewRows ? 2 : 1);
+    blocks_ = ceil_div(n, std::max(most_columns / width, int64_t{1}) * width);
+    if (divides_columns) blocks_ = std::min(round_up(blocks_, parts), ceil_div(n, width));
+    block_columns_ = ceil_div(ceil_div(n, width), blocks_) * width;
+    bands_ = divides_columns ? 1 : parts;
     slabs_ = ceil_div(m, bands_ * kSlabRows);
-    if (swaps)
-      sums_ = workspace_.take<T>(depth_ < p.k ? batch.count * m * conflict_free_stride<T>(n) : 0);
+    if (!transposes) return;
+    sums_stride_ = conflict_free_stride<T>(n);
+    if (depth_ < p.k) all_sums_ = workspace_.take<T>(batch.count * m * sums_stride_);
   }
 
   void run(const Threads& threads) const {
     for (int64_t k = 0; k < batch_.first.k; k += depth_) {
       run_team(threads, team_, batch_.count * bands_ * blocks_ * slabs_,
-               [this, k](Tasks& tasks) { work(tasks, k); });
+               [this, k](Tasks& tasks) { take_tasks(tasks, k); });
     }
   }
 
  private:
-  // One block of columns, and the depth from `k0` on.
-  Product<T> block_of(int64_t block, int64_t k0) const {
-    const int64_t index = block / (bands_ * blocks_);
-    Product<T> p = batch_.in(frame_, index);
-    if (swaps_) {
+  // One block of `b`, for one band of one product in the batch.
+  struct Block {
+    int64_t number = -1;
+    int64_t product = 0;
+    int64_t band = 0;
+    int64_t first_column = 0;
+    bool has_next = false;  // to its right
+    Product<T> p{};         // cut down to the block's columns and depth
+  };
+
+  Block block_at(int64_t number, int64_t k) const {
+    const int64_t product = number / (bands_ * blocks_);
+    Product<T> p = batch_.in(frame_, product);
+    if (transposes_) {
       p = {
           p.b.transposed(), p.a.transposed(), p.bias.transposed(), p.c.transposed(), p.n, p.m, p.k};
     }
-    const auto [j, columns] = range(p.n, kernels_.tiles->width, block % blocks_, blocks_);
-    p = p.part(0, p.m, j, columns);
-    return {p.a.from(0, k0), p.b.from(k0, 0), p.bias, p.c, p.m, p.n, std::min(depth_, p.k - k0)};
+    const int64_t across = number % blocks_;
+    const int64_t j = part_start(p.n, kernels_.tiles->width, across, blocks_);
+    p = p.part(0, p.m, j, part_start(p.n, kernels_.tiles->width, across + 1, blocks_) - j);
+    p = {p.a.from(0, k), p.b.from(k, 0), p.bias, p.c, p.m, p.n, std::min(depth_, p.k - k)};
+    return {number, product, number / blocks_ % bands_, j, across + 1 < blocks_, p};
   }
 
-  static std::pair<int64_t, int64_t> range(int64_t total, int64_t unit, int64_t i, int64_t parts) {
-    const int64_t start = part_start(total, unit, i, parts);
-    return {start, part_start(total, unit, i + 1, parts) - start};
-  }
-
-  void work(Tasks& tasks, int64_t k0) const {
-    const TileKernels& tiles = *kernels_.tiles;
-    const bool is_last = k0 + depth_ >= batch_.first.k;
+  void take_tasks(Tasks& tasks, int64_t k) const {
+    const bool is_last = k + depth_ >= batch_.first.k;
     Workspace workspace;
-    T* const memory = workspace.take<T>(depth_ * columns_);
-    const int64_t tile_size = conflict_free_stride<T>(depth_ * kTileRows);
-    T* const copy = workspace.take<T>(kSlabRows / kTileRows * tile_size);
-    const int64_t stride = conflict_free_stride<T>(swaps_ ? batch_.first.m : 0);
-    const Matrix<T> own_sums{workspace.take<T>(kSlabRows * stride), stride, 1};
-    int64_t packed = -1;
-    Product<T> p{};
-    Prefetcher prefetch;
+    T* const packed_b = workspace.take<T>(depth_ * block_columns_);
+    T* const packed_a = workspace.take<T>(kSlabRows / kTileRows * packed_tile_size());
+    T* const slab_sums = workspace.take<T>(kSlabRows * sums_stride_);
+    Block block;
+    const Product<T>& p = block.p;
+    Prefetcher next_block;
     for (int64_t task = tasks.next(); task >= 0; task = tasks.next()) {
-      const int64_t block = task / slabs_;
-      if (block != packed) {
-        p = block_of(packed = block, k0);
-        Panels<T>(tiles, memory, p.k, p.n).pack(*kernels_.transposer, p.b);
-        if (p.m <= kFewRows && block % blocks_ + 1 < blocks_)
-          prefetch = {p.b.from(0, p.n), p.k, p.n};
+      const bool is_new_block = task / slabs_ != block.number;
+      if (is_new_block) block = block_at(task / slabs_, k);
+      const Panels<T> panels(*kernels_.tiles, packed_b, p.k, p.n);
+      if (is_new_block) {
+        panels.pack(*kernels_.transposer, p.b);
+        if (p.m <= kFewRows && block.has_next) next_block = {p.b.from(0, p.n), p.k, p.n};
       }
-      const int64_t slab = block / blocks_ % bands_ * slabs_ + task % slabs_;
-      const auto [i, rows] = range(p.m, swaps_ ? kSlabRows : kTileRows, slab, bands_ * slabs_);
-      const Matrix<const T> a = p.a.from(i, 0);
-      const bool copies = a.row == 1 && a.column > kSlabRows && rows > kTileRows;
-      if (copies) pack_slab(a, rows, p.k, copy, tile_size);
-      Matrix<T> sums = p.c.from(i, 0);
-      if (swaps_) {
-        const int64_t j = part_start(batch_.first.m, tiles.width, block % blocks_, blocks_);
-        const int64_t row = block / (bands_ * blocks_) * p.m + i;
-        sums = k0 == 0 && is_last ? own_sums : Matrix<T>{sums_, stride, 1}.from(row, j);
+      const int64_t slab = block.band * slabs_ + task % slabs_;
+      const int64_t unit = transposes_ ? kSlabRows : kTileRows;
+      const int64_t i = part_start(p.m, unit, slab, bands_ * slabs_);
+      const Product<T> rows =
+          p.part(i, part_start(p.m, unit, slab + 1, bands_ * slabs_) - i, 0, p.n);
+      if (!transposes_) {
+        multiply_slab(rows, panels, k == 0 ? rows.bias : rows.c.read(), rows.c, packed_a,
+                      next_block);
+        continue;
       }
-      const Matrix<const T> bias = swaps_ ? Matrix<const T>() : p.bias.from(i, 0);
-      const Matrix<const T> addend = k0 == 0 ? bias : sums.read();
-      const Panels<T> panels(tiles, memory, p.k, p.n);
-      for (int64_t r = 0; r < rows; r += kTileRows) {
-        panels.multiply(
-            copies ? Matrix<const T>{copy + r / kTileRows * tile_size, 1, kTileRows} : a.from(r, 0),
-            addend.from(r, 0), sums.from(r, 0), std::min(kTileRows, rows - r), p.n, p.k, &prefetch);
-      }
-      if (!swaps_ || !is_last) continue;
-      kernels_.transposer->transpose(sums.read(), rows, p.n, p.c.from(i, 0).transposed());
-      add_rows(p.bias.from(i, 0).transposed(), p.n, rows, p.c.from(i, 0).transposed());
+      Matrix<T> sums{all_sums_ ? all_sums_ : slab_sums, sums_stride_, 1};
+      if (all_sums_) sums = sums.from(block.product * p.m + i, block.first_column);
+      multiply_slab(rows, panels, k == 0 ? Matrix<const T>() : sums.read(), sums, packed_a,
+                    next_block);
+      if (!is_last) continue;
+      kernels_.transposer->transpose(sums.read(), rows.m, rows.n, rows.c.transposed());
+      add_rows(rows.bias.transposed(), rows.n, rows.m, rows.c.transposed());
+    }
+  }
+
+  int64_t packed_tile_size() const { return conflict_free_stride<T>(depth_ * kTileRows); }
+
+  // sums = slab.a @ panels + addend
+  void multiply_slab(const Product<T>& slab, const Panels<T>& panels, Matrix<const T> addend,
+                     Matrix<T> sums, T* packed_a, Prefetcher& prefetcher) const {
+    const bool packs_a = slab.a.row == 1 && slab.a.column > kSlabRows && slab.m > kTileRows;
+    const int64_t tile_size = packed_tile_size();
+    if (packs_a) pack_slab(slab.a, slab.m, slab.k, packed_a, tile_size);
+    for (int64_t i = 0; i < slab.m; i += kTileRows) {
+      const Matrix<const T> a =
+          packs_a ? Matrix<const T>{packed_a + i / kTileRows * tile_size, 1, kTileRows}
+                  : slab.a.from(i, 0);
+      panels.multiply(a, addend.from(i, 0), sums.from(i, 0), std::min(kTileRows, slab.m - i),
+                      slab.n, slab.k, &prefetcher);
     }
   }
 
@@ -147,33 +190,39 @@ class BlockedProduct {
   const Routine::Frame& frame_;
   const BlockKernels<>& kernels_;
   int64_t team_;
-  bool swaps_;
-  int64_t depth_, columns_;
-  int64_t bands_, blocks_, slabs_;  // each within the one before
+  bool transposes_;
+  int64_t depth_;  // of a block
+  int64_t block_columns_;
+  int64_t bands_;   // in a product
+  int64_t blocks_;  // in a band
+  int64_t slabs_;   // in a band
+  // Only for a transposed product. Its sums need room for all rows if they outlast a block of
+  // depth.
+  int64_t sums_stride_ = 0;
   Workspace workspace_;
-  T* sums_ = nullptr;
+  T* all_sums_ = nullptr;
 };
 
-// Takes a few rows of `b` at a time, so that memory is read in order. Tiles read them where they
-// lie if they do so at most twice, or from the cache. The last columns, which fill no vector, are
-// always copied.
+// For a row-major `b`, which is taken a band of rows at a time, so that memory is read in order.
+// Tiles read a band as it lies if at most two of them do, or if all of `b` stays in the cache.
+// Otherwise the band is packed first. So are the last columns, if they do not fill a vector.
 template <class T>
 void multiply_in_bands(const Product<T>& p, const BlockKernels<>& kernels) {
   const TileKernels& tiles = *kernels.tiles;
-  const bool is_cached = std::cmp_less(p.k * p.n * sizeof(T), 2 * cache_block_bytes()) &&
-                         p.b.row * sizeof(T) % 512 != 0;
-  const int64_t direct = p.m <= 2 * kTileRows || is_cached ? p.n & -tiles.lanes : 0;
-  const int64_t band = direct > 0 && !is_cached ? kPrefetchRows : 4 * kPrefetchRows;
+  const bool stays_in_l2 = std::cmp_less(p.k * p.n * sizeof(T), 2 * cache_block_bytes()) &&
+                           p.b.row * sizeof(T) % kAliasingBytes != 0;
+  const int64_t unpacked = p.m <= 2 * kTileRows || stays_in_l2 ? p.n & -tiles.lanes : 0;
+  const int64_t band = unpacked > 0 && !stays_in_l2 ? kPrefetchRows : kCachedBandRows;
   Workspace workspace;
-  T* const memory = workspace.take<T>(band * round_up(p.n - direct, tiles.lanes));
-  const int64_t width = direct > 0 ? even_part_size(direct, tiles.width, tiles.lanes) : 0;
+  T* const memory = workspace.take<T>(band * round_up(p.n - unpacked, tiles.lanes));
+  const int64_t width = unpacked > 0 ? even_part_size(unpacked, tiles.width, tiles.lanes) : 0;
   for (int64_t k = 0; k < p.k; k += band) {
     const int64_t depth = std::min(band, p.k - k);
     const Matrix<const T> addend = k == 0 ? p.bias : p.c.read();
-    for (int64_t j = 0; j < direct; j += width) {
-      const int64_t columns = std::min(width, direct - j);
-      for (int64_t d = 0; d < depth && !is_cached; ++d) {
-        for (int64_t x = 0; x < columns; x += 64 / sizeof(T))
+    for (int64_t j = 0; j < unpacked; j += width) {
+      const int64_t columns = std::min(width, unpacked - j);
+      for (int64_t d = 0; d < depth && !stays_in_l2; ++d) {
+        for (int64_t x = 0; x < columns; x += kCacheLineBytes / sizeof(T))
           __builtin_prefetch(p.b.at(k + band + d, j + x), 0, 2);
       }
       for (int64_t i = 0; i < p.m; i += kTileRows) {
@@ -181,85 +230,98 @@ void multiply_in_bands(const Product<T>& p, const BlockKernels<>& kernels) {
                  std::min(kTileRows, p.m - i), columns, depth);
       }
     }
-    if (direct == p.n) continue;
-    const Panels<T> rest(tiles, memory, depth, p.n - direct);
-    Prefetcher prefetch(p.b.from(k + depth, direct), band, p.n - direct);
-    rest.pack(*kernels.transposer, p.b.from(k, direct));
-    rest.multiply(p.a.from(0, k), addend.from(0, direct), p.c.from(0, direct), p.m, p.n - direct,
-                  depth, &prefetch);
+    if (unpacked == p.n) continue;
+    const Panels<T> rest(tiles, memory, depth, p.n - unpacked);
+    Prefetcher next_band(p.b.from(k + depth, unpacked), band, p.n - unpacked);
+    rest.pack(*kernels.transposer, p.b.from(k, unpacked));
+    rest.multiply(p.a.from(0, k), addend.from(0, unpacked), p.c.from(0, unpacked), p.m,
+                  p.n - unpacked, depth, &next_band);
   }
 }
 
 template <class T>
-void multiply(const Batch<T>& batch, bool shares_b, const Routine::Frame& frame,
-              const BlockKernels<>& kernels, const Threads& threads) {
+void multiply_unpacked(const Batch<T>& batch, const Routine::Frame& frame,
+                       const BlockKernels<>& kernels, const Threads& threads, int64_t team) {
   const Product<T>& p = batch.first;
   const int64_t width = kernels.tiles->width;
-  const int64_t work = batch.count * std::max(p.m, kTileRows) * p.n * p.k / kernels.tiles->lanes;
-  const int64_t team = team_for(threads, work / 4);
-  if (p.b.column != 1 || p.m > kSlabRows ||
-      (shares_b && batch.count == 1 && is_worth_prepacking(p, *kernels.tiles))) {
-    const bool swaps =
-        p.b.row == 1 && p.b.column != 1 && p.m <= kFewRows && 2 * p.m <= std::min(p.n, p.k);
-    const Summation order{block_depth<T>(p.k, swaps ? p.m : p.n, *kernels.tiles), swaps};
-    // Swapped, a deep product that fills its vectors spends next to nothing on packing.
-    const bool is_as_quick =
-        !shares_b && swaps && p.k > kMaxDepth / 2 && p.m % kernels.tiles->lanes == 0;
-    if (!is_as_quick && batch.count == 1 && frame.packed_weights != nullptr &&
-        multiply_prepacked(batch.in(frame, 0), order, *frame.packed_weights, shares_b, kernels,
-                           threads, team)) {
-      return;
-    }
-    return BlockedProduct<T>(batch, frame, kernels, team, swaps, order.depth).run(threads);
-  }
-  const int64_t parts = std::min(
-      round_up(ceil_div(p.n, kMaxDepth), splits_per_job(batch.count, team)), ceil_div(p.n, width));
+  const int64_t parts =
+      std::min(round_up(ceil_div(p.n, kMaxUnpackedColumns), splits_per_job(batch.count, team)),
+               ceil_div(p.n, width));
+  const int64_t unit = p.n < kPanelsToBalance * width ? kernels.tiles->lanes : width;
   run_tasks(threads, team, batch.count * parts, [&](int64_t task) {
-    const int64_t unit = p.n < 8 * width ? kernels.tiles->lanes : width;
     const int64_t j = part_start(p.n, unit, task % parts, parts);
     const int64_t columns = part_start(p.n, unit, task % parts + 1, parts) - j;
     multiply_in_bands(batch.in(frame, task / parts).part(0, p.m, j, columns), kernels);
   });
 }
 
-// Each task reads rows of `b` as it lies in memory. Where those are its depth, all but the first
-// task of a product keep their sums apart.
+// Picks among the methods that use tiles.
+template <class T>
+void multiply(const Batch<T>& batch, bool shares_b, const Routine::Frame& frame,
+              const BlockKernels<>& kernels, const Threads& threads) {
+  const Product<T>& p = batch.first;
+  const TileKernels& tiles = *kernels.tiles;
+  const int64_t multiply_adds = batch.count * std::max(p.m, kTileRows) * p.n * p.k / tiles.lanes;
+  const int64_t team = team_for(threads, multiply_adds / kMultiplyAddsPerWork);
+  const bool packing_is_shared = shares_b && batch.count == 1 && is_worth_prepacking(p, tiles);
+  if (p.b.column == 1 && p.m <= kSlabRows && !packing_is_shared)
+    return multiply_unpacked(batch, frame, kernels, threads, team);
+
+  // The transposed product packs `a` and transposes the result. Each must be at most half of `b`.
+  const bool b_is_column_major = p.b.row == 1 && p.b.column != 1;
+  const bool transposes = b_is_column_major && p.m <= kFewRows && 2 * p.m <= std::min(p.n, p.k);
+  const SumOrder order{block_depth<T>(p.k, transposes ? p.m : p.n, tiles), transposes};
+  // If that product is deep and fills its vectors, it is as quick as one with a packed copy.
+  const bool needs_no_copy =
+      !shares_b && transposes && p.k > kMaxDepth / 2 && p.m % tiles.lanes == 0;
+  if (!needs_no_copy && batch.count == 1 && frame.packed_weights != nullptr &&
+      multiply_prepacked(batch.in(frame, 0), order, *frame.packed_weights, shares_b, kernels,
+                         threads, team)) {
+    return;
+  }
+  BlockedProduct<T>(batch, frame, kernels, team, transposes, order.block_depth).run(threads);
+}
+
+// Tasks divide `b` as it lies in memory. If it is column-major, each gets some columns of the
+// result. If it is row-major, each gets some of the depth, and their sums are added afterwards.
 template <class T, class Stored>
-void stream(const Batch<T, Stored>& batch, const Routine::Frame& frame, const GemvKernels& gemv,
-            const Threads& threads) {
+void multiply_by_gemv(const Batch<T, Stored>& batch, const Routine::Frame& frame,
+                      const GemvKernels& gemv, const Threads& threads) {
   const Product<T, Stored>& whole = batch.first;
-  const bool by_dots = whole.b.row == 1 && (whole.b.column != 1 || whole.n == 1);
-  const int64_t rows = by_dots ? whole.n : whole.k;
+  const bool is_column_major = whole.b.row == 1 && (whole.b.column != 1 || whole.n == 1);
+  const int64_t lines = is_column_major ? whole.n : whole.k;
   const int64_t team =
-      team_for(threads, batch.count * (whole.m + 3) * whole.n * whole.k / gemv.lanes);
-  const int64_t parts = std::min(splits_per_job(batch.count, team), rows);
+      team_for(threads, batch.count * (whole.m + kGemvReadCost) * whole.n * whole.k / gemv.lanes);
+  const int64_t parts = std::min(splits_per_job(batch.count, team), lines);
+  // The first part of a product sums into the result, and each other into a buffer of its own.
   const int64_t size = conflict_free_stride<T>(whole.m * whole.n);
   Workspace workspace;
-  T* const apart = workspace.take<T>(by_dots ? 0 : batch.count * (parts - 1) * size);
-  const auto sums_of = [&](int64_t i, int64_t part) {
-    return apart + (i * (parts - 1) + part - 1) * size;
+  T* const buffers = workspace.take<T>(is_column_major ? 0 : batch.count * (parts - 1) * size);
+  const auto buffer_of = [&](int64_t product, int64_t part) {
+    return buffers + (product * (parts - 1) + part - 1) * size;
   };
   run_tasks(threads, team, batch.count * parts, [&](int64_t task) {
     const Product<T, Stored> p = batch.in(frame, task / parts);
     const int64_t part = task % parts;
-    const int64_t start = rows * part / parts;
-    const int64_t count = rows * (part + 1) / parts - start;
-    if (by_dots) {
+    const int64_t start = lines * part / parts;
+    const int64_t count = lines * (part + 1) / parts - start;
+    if (is_column_major) {
       const GemvKernels::Call call{p.b.at(0, start), p.b.column,       count, p.k, p.a.data,
                                    p.a.row,          p.c.at(0, start), p.n,   p.m};
-      gemv.dots(&call);
+      gemv.dot_rows(&call);
       return p.part(0, p.m, start, count).add(p.bias.from(0, start));
     }
-    T* const sums = part == 0 ? p.c.data : sums_of(task / parts, part);
+    T* const sums = part == 0 ? p.c.data : buffer_of(task / parts, part);
     std::fill_n(sums, p.m * p.n, T(0));
     const GemvKernels::Call call{p.b.at(start, 0), p.b.row, count, p.n, p.a.at(0, start),
                                  p.a.row,          sums,    p.n,   p.m};
-    gemv.combine(&call);
+    gemv.sum_rows(&call);
     if (part == 0) p.add(p.bias);
   });
-  for (int64_t i = 0; i < batch.count && !by_dots; ++i) {
+  if (is_column_major) return;
+  for (int64_t i = 0; i < batch.count; ++i) {
     for (int64_t part = 1; part < parts; ++part)
-      batch.in(frame, i).add({sums_of(i, part), whole.n, 1});
+      batch.in(frame, i).add({buffer_of(i, part), whole.n, 1});
   }
 }
 
@@ -270,7 +332,7 @@ Routine prepare_gemv(const std::vector<ArrayType>& operands, KernelCache& kernel
   const int64_t partial_sums = splits_per_job(batch.count, threads.count()) * batch.count *
                                conflict_free_stride<T>(batch.first.m * batch.first.n);
   return {[batch, gemv = kernels.routines<GemvKernels>(operands[1].dtype), threads = &threads](
-              const Routine::Frame& frame) { stream(batch, frame, *gemv, *threads); },
+              const Routine::Frame& frame) { multiply_by_gemv(batch, frame, *gemv, *threads); },
           partial_sums * int64_t{sizeof(T)}};
 }
 
@@ -294,28 +356,29 @@ Routine prepare(const std::vector<ArrayType>& operands, bool shares_b, KernelCac
 }  // namespace
 
 bool has_own_matmul(const std::vector<ArrayType>& operands) {
-  const bool bias_has_rows =
+  const bool bias_is_row_major =
       operands.size() == 2 || operands[2].strides.back() == 1 || operands[2].shape.back() == 1;
-  return bias_has_rows && !is_half(operands[0].dtype);
+  return bias_is_row_major && !is_half(operands[0].dtype);
 }
 
 bool uses_gemv(const ArrayType& a, const ArrayType& b, const Target& target) {
   const size_t row = a.shape.size() - 2;
   const int64_t lanes = target.vector_bytes / size_of(math_type(a.dtype));
-  const bool b_has_rows = b.strides.back() == 1;
-  const bool b_has_columns = b.strides[row] == 1;
-  // Tiles can read rows of floats in place, and then keep the sums in registers.
-  const int64_t most = b_has_rows && !is_half(b.dtype) ? 2 : GemvKernels::max_vectors(lanes);
-  return a.strides.back() == 1 && (b_has_rows || b_has_columns) &&
-         (a.shape[row] <= most || (b.shape.back() == 1 && b_has_columns));
+  const bool b_is_row_major = b.strides.back() == 1;
+  const bool b_is_column_major = b.strides[row] == 1;
+  const int64_t most_rows =
+      b_is_row_major && !is_half(b.dtype) ? kMaxRowMajorGemvRows : GemvKernels::max_vectors(lanes);
+  const bool b_is_a_vector = b.shape.back() == 1 && b_is_column_major;
+  return a.strides.back() == 1 && (b_is_row_major || b_is_column_major) &&
+         (a.shape[row] <= most_rows || b_is_a_vector);
 }
 
 Routine prepare_matmul(const std::vector<ArrayType>& operands, bool shares_b, KernelCache& kernels,
                        const Threads& threads) {
   if (is_half(operands[1].dtype)) return prepare_gemv<float, uint16_t>(operands, kernels, threads);
-  return (operands[0].dtype == ir::DType::F32 ? prepare<float> : prepare<double>)(operands,
-                                                                                  shares_b, kernels,
-                                                                                  threads);
+  if (operands[0].dtype == ir::DType::F32)
+    return prepare<float>(operands, shares_b, kernels, threads);
+  return prepare<double>(operands, shares_b, kernels, threads);
 }
 
 }  // namespace tarry::cpu

@@ -1,3 +1,4 @@
+// Matrix products of float32 and float64, single or batched, with an optional bias.
 #pragma once
 
 #include <vector>
@@ -9,7 +10,8 @@ namespace tarry::cpu {
 // Whether `prepare_matmul` takes these operands of a Matmul. The library gets the rest.
 bool has_own_matmul(const std::vector<ArrayType>& operands);
 
-// Whether the product reads `b` once where it lies. It may then be of halves, and the rest floats.
+// Whether the product runs as matrix-vector products (gemv.h). Only then may `b` be of 16-bit
+// floats, with the other operands of float32.
 bool uses_gemv(const ArrayType& a, const ArrayType& b, const Target& target);
 
 // `shares_b` says that many products of the program have the same `b`.

@@ -1,4 +1,4 @@
-// Weights in the form that a product wants them, for as long as they do not change.
+// A routine's handle on its weights in packed form, from the cache of runtime/packed_weights.h.
 #pragma once
 
 #include <initializer_list>
@@ -8,27 +8,29 @@
 
 namespace tarry::cpu {
 
+// Tells apart the copies that different methods make of the same weights.
 enum class PackedFormat : uint8_t { Panels, Blocks, WinogradWhole, WinogradBlocks };
 
 template <class T>
 class PackedCopy {
  public:
-  // `of_source` may be null. `facts` are the extents, strides and settings that `fill` goes by.
-  template <class Fill>
-  PackedCopy(runtime::PackedWeights* of_source, PackedFormat form, const T* source,
-             std::initializer_list<ir::Dims> facts, int64_t count, const Fill& fill) {
-    if (of_source == nullptr) return;
-    runtime::PackedWeights::Key key{static_cast<int64_t>(form), reinterpret_cast<intptr_t>(source),
-                                    sizeof(T)};
-    for (const ir::Dims& list : facts) {
+  // Finds the copy, or has `pack` write its `count` elements if it is time to make one. `cache` may
+  // be null. `settings` are all the extents, strides and options that `pack` depends on.
+  template <class Pack>
+  PackedCopy(runtime::PackedWeights* cache, PackedFormat format, const T* source,
+             std::initializer_list<ir::Dims> settings, int64_t count, const Pack& pack) {
+    if (cache == nullptr) return;
+    runtime::PackedWeights::Key key{static_cast<int64_t>(format),
+                                    reinterpret_cast<intptr_t>(source), sizeof(T)};
+    for (const ir::Dims& list : settings) {
       key.push_back(std::ssize(list));
       key.insert(key.end(), list.begin(), list.end());
     }
-    copy_ = of_source->find(key, count * sizeof(T),
-                            [&](std::byte* memory) { fill(reinterpret_cast<T*>(memory)); });
+    copy_ = cache->find(key, count * sizeof(T),
+                        [&](std::byte* memory) { pack(reinterpret_cast<T*>(memory)); });
   }
 
-  // Null if the weights are not kept.
+  // Null if there is no copy, and the routine must pack as it goes.
   T* data() const { return copy_ ? reinterpret_cast<T*>(copy_->data()) : nullptr; }
 
  private:

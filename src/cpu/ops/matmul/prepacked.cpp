@@ -1,5 +1,5 @@
-// The copy is whole panels, one after another, whatever the number of rows. A task takes all its
-// rows past a strip of them, and fetches the next strip meanwhile.
+// The packed copy is panels of the full depth, one after another, so it serves any number of rows.
+// A task takes its rows of `a` past one strip of panels, and prefetches the next strip meanwhile.
 #include "cpu/ops/matmul/prepacked.h"
 
 #include "cpu/ops/matmul/packed_copy.h"
@@ -8,101 +8,127 @@
 namespace tarry::cpu {
 namespace {
 
-constexpr int64_t kNarrowestStrip = 32;
+// With this many strips for each thread, one strip more or less hardly unbalances a team.
+constexpr int64_t kStripsToBalance = 8;
+// Strips are narrowed to balance a team only if they keep this share of their width, since narrow
+// tiles do less arithmetic for each load.
+constexpr double kMinStripShare = 0.625;
 
-// The columns, in as many strips as give each member of a team the same load, if there are enough.
+// Divides the columns into strips: of whole panels, or narrower ones if that evens a team's loads.
 class Strips {
  public:
   Strips(int64_t columns, const TileKernels& tiles, int64_t team)
       : columns_(columns),
-        unit_(round_up(kNarrowestStrip, tiles.width)),
-        count(ceil_div(columns, unit_)) {
-    const int64_t even = round_up(count, team);
-    if (count >= 8 * team || even == count || 8 * columns < 5 * even * unit_) return;
-    count = even;
+        unit_(round_up(kMinStripColumns, tiles.width)),
+        count_(ceil_div(columns, unit_)) {
+    const int64_t balanced = round_up(count_, team);
+    const bool is_balanced = balanced == count_ || count_ >= kStripsToBalance * team;
+    const bool would_be_too_narrow =
+        static_cast<double>(columns) < kMinStripShare * static_cast<double>(balanced * unit_);
+    if (is_balanced || would_be_too_narrow) return;
+    count_ = balanced;
     unit_ = tiles.lanes;
   }
 
-  int64_t start(int64_t i) const { return part_start(columns_, unit_, i, count); }
+  int64_t count() const { return count_; }
+  int64_t start(int64_t strip) const { return part_start(columns_, unit_, strip, count_); }
 
  private:
   int64_t columns_;
   int64_t unit_;
+  int64_t count_;
+};
 
- public:
-  int64_t count;
+template <class T>
+struct PrepackedProduct {
+  // Computes rows `top` to `bottom` of one strip, a block of depth at a time.
+  void compute(int64_t strip, int64_t top, int64_t bottom) const {
+    const int64_t first = strips.start(strip);
+    const int64_t end = strips.start(strip + 1);
+    const bool adds_bias_last = order.bias_is_last && order.block_depth < p.k;
+    const Matrix<const T> first_addend = adds_bias_last ? Matrix<const T>() : p.bias;
+    for (int64_t k = 0; k < p.k; k += order.block_depth) {
+      const int64_t depth = std::min(order.block_depth, p.k - k);
+      const Matrix<const T> addend = k == 0 ? first_addend : p.c.read();
+      Prefetcher next = k + depth < p.k ? prefetcher(strip, k + depth) : prefetcher(strip + 1, 0);
+      next.keep_up_with(tiles, bottom - top);
+      for (int64_t i = top; i < bottom; i += kTileRows) {
+        for (int64_t j = first; j < end; j += tiles.width) {
+          const int64_t columns = std::min(tiles.width, end - j);
+          run_tile(tiles, p.a.from(i, k), panel(j, columns).from(k, 0), addend.from(i, j),
+                   p.c.from(i, j), std::min(kTileRows, bottom - i), columns, depth,
+                   next.next(depth), j == first ? p.a.at(i + kTileRows, k) : nullptr);
+        }
+      }
+    }
+    if (adds_bias_last)
+      add_rows(p.bias.from(top, first), bottom - top, end - first, p.c.from(top, first));
+  }
+
+  Matrix<const T> panel(int64_t j, int64_t columns) const {
+    return {packed + j * p.k, whole_vectors(columns, tiles.lanes), 1};
+  }
+
+  // For the block of a strip that starts at depth `k`. Each of its panels is one row to prefetch.
+  Prefetcher prefetcher(int64_t strip, int64_t k) const {
+    const int64_t j = strips.start(strip);
+    const int64_t columns = strips.start(strip + 1) - j;
+    if (is_in_l2 || columns < tiles.lanes) return {};
+    const Matrix<const T> first = panel(j, std::min(tiles.width, columns));
+    return {Matrix<const T>{first.at(k, 0), p.k * first.row, 1}, ceil_div(columns, tiles.width),
+            std::min(order.block_depth, p.k - k) * first.row};
+  }
+
+  const Product<T>& p;
+  SumOrder order;
+  const TileKernels& tiles;
+  const Strips& strips;
+  const T* packed;
+  bool is_in_l2;
 };
 
 }  // namespace
 
 template <class T>
-bool multiply_prepacked(const Product<T>& p, Summation order, runtime::PackedWeights& packed_b,
-                        bool is_recent, const BlockKernels<>& kernels, const Threads& threads,
+bool multiply_prepacked(const Product<T>& p, SumOrder order, runtime::PackedWeights& cache,
+                        bool may_be_in_l2, const BlockKernels<>& kernels, const Threads& threads,
                         int64_t team) {
   const TileKernels& tiles = *kernels.tiles;
   if (!is_worth_prepacking(p, tiles)) return false;
-  const int64_t width = tiles.width;
+  // For all the threads, and not `team`, which varies with the number of rows.
   const Strips strips(p.n, tiles, threads.count());
-  // The one that starts at column `j`, of a strip that ends at `end`.
-  const auto panel = [&](T* memory, int64_t j, int64_t end) {
-    return Panels<T>(tiles, memory + j * p.k, p.k, std::min(width, end - j));
-  };
-  const PackedCopy<T> kept(&packed_b, PackedFormat::Panels, p.b.data,
-                           {{p.k, p.n, p.b.row, p.b.column, width, strips.count}},
-                           p.k * round_up(p.n, tiles.lanes), [&](T* memory) {
-                             run_tasks(threads, team, strips.count, [&](int64_t i) {
-                               const int64_t end = strips.start(i + 1);
-                               for (int64_t j = strips.start(i); j < end; j += width)
-                                 panel(memory, j, end).pack(*kernels.transposer, p.b.from(0, j));
-                             });
-                           });
-  if (kept.data() == nullptr) return false;
-
-  const bool is_cached =
-      is_recent && std::cmp_less(p.k * p.n * sizeof(T), team * 3 * cache_block_bytes() / 2);
-  const auto lookahead = [&](int64_t strip, int64_t k) {
-    const int64_t j = strips.start(strip);
-    const int64_t columns = strips.start(strip + 1) - j;
-    if (is_cached || columns < tiles.lanes) return Prefetcher();
-    const int64_t row = panel(kept.data(), j, j + columns).panel(0).row;
-    return Prefetcher(Matrix<const T>{kept.data() + j * p.k + k * row, p.k * row, 1},
-                      ceil_div(columns, width), std::min(order.depth, p.k - k) * row);
-  };
-  const bool adds_bias_after = order.bias_is_last && order.depth < p.k;
-  const int64_t bands =
-      p.m >= team * kTileRows && strips.count < 8 * team ? splits_per_job(strips.count, team) : 1;
-  run_tasks(threads, team, bands * strips.count, [&](int64_t task) {
-    const int64_t strip = task % strips.count;
-    const int64_t first = strips.start(strip);
-    const int64_t end = strips.start(strip + 1);
-    const int64_t top = part_start(p.m, kTileRows, task / strips.count, bands);
-    const int64_t bottom = part_start(p.m, kTileRows, task / strips.count + 1, bands);
-    for (int64_t k = 0; k < p.k; k += order.depth) {
-      const int64_t depth = std::min(order.depth, p.k - k);
-      const Matrix<const T> addend =
-          k > 0 ? p.c.read() : (adds_bias_after ? Matrix<const T>() : p.bias);
-      Prefetcher prefetch = k + depth < p.k ? lookahead(strip, k + depth) : lookahead(strip + 1, 0);
-      prefetch.keep_up_with(tiles, bottom - top);
-      for (int64_t i = top; i < bottom; i += kTileRows) {
-        for (int64_t j = first; j < end; j += width) {
-          const int64_t columns = std::min(width, end - j);
-          const Matrix<const T> b{kept.data() + j * p.k, (columns + tiles.lanes - 1) & -tiles.lanes,
-                                  1};
-          run_tile(tiles, p.a.from(i, k), b.from(k, 0), addend.from(i, j), p.c.from(i, j),
-                   std::min(kTileRows, bottom - i), columns, depth, prefetch.next(depth),
-                   j == first ? p.a.at(i + kTileRows, k) : nullptr);
-        }
+  const auto pack = [&](T* memory) {
+    run_tasks(threads, team, strips.count(), [&](int64_t strip) {
+      const int64_t end = strips.start(strip + 1);
+      for (int64_t j = strips.start(strip); j < end; j += tiles.width) {
+        Panels<T>(tiles, memory + j * p.k, p.k, std::min(tiles.width, end - j))
+            .pack(*kernels.transposer, p.b.from(0, j));
       }
-    }
-    if (adds_bias_after)
-      add_rows(p.bias.from(top, first), bottom - top, end - first, p.c.from(top, first));
+    });
+  };
+  const PackedCopy<T> packed(&cache, PackedFormat::Panels, p.b.data,
+                             {{p.k, p.n, p.b.row, p.b.column, tiles.width, strips.count()}},
+                             p.k * round_up(p.n, tiles.lanes), pack);
+  if (packed.data() == nullptr) return false;
+
+  // A cache block is half of L2, so this is three quarters of each member's.
+  const bool fits_l2 = std::cmp_less(p.k * p.n * sizeof(T), team * cache_block_bytes() * 3 / 2);
+  const PrepackedProduct<T> product{p,      order,         tiles,
+                                    strips, packed.data(), may_be_in_l2 && fits_l2};
+  // If the strips alone would load the team unevenly, the rows are divided too.
+  const bool divides_rows = p.m >= team * kTileRows && strips.count() < kStripsToBalance * team;
+  const int64_t bands = divides_rows ? splits_per_job(strips.count(), team) : 1;
+  run_tasks(threads, team, bands * strips.count(), [&](int64_t task) {
+    const int64_t band = task / strips.count();
+    product.compute(task % strips.count(), part_start(p.m, kTileRows, band, bands),
+                    part_start(p.m, kTileRows, band + 1, bands));
   });
   return true;
 }
 
-template bool multiply_prepacked(const Product<float>&, Summation, runtime::PackedWeights&, bool,
+template bool multiply_prepacked(const Product<float>&, SumOrder, runtime::PackedWeights&, bool,
                                  const BlockKernels<>&, const Threads&, int64_t);
-template bool multiply_prepacked(const Product<double>&, Summation, runtime::PackedWeights&, bool,
+template bool multiply_prepacked(const Product<double>&, SumOrder, runtime::PackedWeights&, bool,
                                  const BlockKernels<>&, const Threads&, int64_t);
 
 }  // namespace tarry::cpu

@@ -1,27 +1,38 @@
-// Products with weights that were packed earlier.
+// Products whose right-hand matrix was packed by an earlier product, and cached.
 #pragma once
 
 #include "cpu/ops/matmul/product.h"
 
 namespace tarry::cpu {
 
-// How the product would be summed otherwise. Following that keeps every bit of the result.
-struct Summation {
-  int64_t depth;
+// A strip is the adjacent panels that one task takes. Narrow panels are grouped to this width, so
+// that a tile's rows of `a` are used again while they are in L1.
+inline constexpr int64_t kMinStripColumns = 32;
+
+// The order in which a product adds its terms without a cached copy. It follows the same order with
+// one, so that no bit of a result changes when the copy appears.
+struct SumOrder {
+  int64_t block_depth;
   bool bias_is_last;
 };
 
-// Gives false, and computes nothing, if there is no packed copy of `b`. It `is_recent` if it is
-// likely to have been read just before.
+// Returns false, having computed nothing, if `cache` has no packed copy of `b` yet. `may_be_in_l2`
+// says that another product has probably just read that copy.
 template <class T>
-bool multiply_prepacked(const Product<T>& p, Summation order, runtime::PackedWeights& packed_b,
-                        bool is_recent, const BlockKernels<>& kernels, const Threads& threads,
+bool multiply_prepacked(const Product<T>& p, SumOrder order, runtime::PackedWeights& cache,
+                        bool may_be_in_l2, const BlockKernels<>& kernels, const Threads& threads,
                         int64_t team);
 
-// With more rows, or a smaller matrix, packing costs too little to spend memory on.
+// Whether packing `b` is enough of the product's time to spend memory on a copy.
 template <class T>
 bool is_worth_prepacking(const Product<T>& p, const TileKernels& tiles) {
-  return p.m <= 384 && p.k * p.n >= 1 << 14 && p.n > std::max<int64_t>(tiles.width, 32);
+  // More rows than this amortise the packing.
+  constexpr int64_t kMaxRows = 384;
+  // A smaller matrix is packed within the caches, at little cost.
+  constexpr int64_t kMinElements = 1 << 14;
+  // A matrix of one strip cannot be shared among threads by its columns.
+  const int64_t strip = std::max(tiles.width, kMinStripColumns);
+  return p.m <= kMaxRows && p.k * p.n >= kMinElements && p.n > strip;
 }
 
 }  // namespace tarry::cpu

@@ -8,7 +8,7 @@
 
 namespace tarry::cpu {
 
-// `b` is of `Stored`.
+// c[m, n] = a[m, k] @ b[k, n] + bias. `b` may be stored in 16 bits, and be widened as it is read.
 template <class T, class Stored = T>
 struct Product {
   Matrix<const T> a;
@@ -24,11 +24,12 @@ struct Product {
   void add(Matrix<const T> addend) const { add_rows(addend, m, n, c); }
 };
 
+// The shapes and strides of a batch of products, which get their addresses when they run.
 template <class T, class Stored = T>
 struct Batch {
-  Product<T, Stored> first;
+  Product<T, Stored> first;  // with no addresses
   int64_t count = 1;
-  std::array<int64_t, 3> strides{};
+  std::array<int64_t, 3> strides{};  // from one product to the next, in a, b and the bias
 
   explicit Batch(const std::vector<ArrayType>& operands) {
     const size_t row = operands[0].shape.size() - 2;
@@ -47,6 +48,7 @@ struct Batch {
     if (row > 0) count = operands[0].shape[0];
   }
 
+  // Product `i` of the batch, at the addresses of one run.
   Product<T, Stored> in(const Routine::Frame& frame, int64_t i) const {
     Product<T, Stored> p = first;
     p.a.data = reinterpret_cast<const T*>(frame.operands[0]) + i * strides[0];
