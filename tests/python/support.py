@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+from accuracy import assert_as_accurate, widened
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from _tarry.native import C
@@ -58,6 +59,12 @@ def assert_same(got, want, **tolerances):
         torch.testing.assert_close(ours, eagers, equal_nan=True, **tolerances)
 
 
+def incoming_gradient(result, noise):
+    """Odd eighths: none is zero, a half holds them, and their products with integers are exact."""
+    quarters = (torch.randn(result.shape, generator=noise) * 4).floor()
+    return (quarters / 4 + 1 / 8).to(result.device, result.dtype)
+
+
 def run(function, arguments, device, grad):
     arguments = tree_map_only(torch.Tensor, lambda t: twin(t, device), arguments)
     inputs = [t for t in tree_leaves(arguments) if isinstance(t, torch.Tensor)]
@@ -66,19 +73,33 @@ def run(function, arguments, device, grad):
     gradients = []
     if leaves and (smooth := [t for t in outputs if t.requires_grad]):
         noise = torch.Generator().manual_seed(1)
-        seeds = [torch.randn(t.shape, generator=noise).to(device, t.dtype) for t in smooth]
+        seeds = [incoming_gradient(t, noise) for t in smooth]
         gradients = torch.autograd.grad(smooth, leaves, seeds, materialize_grads=True)
     return outputs, inputs, gradients
 
 
-def check(function, *arguments, grad=True, lowered=True, strides=True, **tolerances):
-    """Compare results, their strides, the arguments afterwards, and gradients."""
+def run_on_both(function, arguments, grad, strides):
     want = run(function, arguments, "cpu", grad)
     got = run(function, arguments, "xla", grad)
-    assert_same(got, want, **tolerances)
     assert not strides or [*map(significant_strides, got[0])] == [
         *map(significant_strides, want[0])
     ]
+    return got, want
+
+
+def check(function, *arguments, grad=True, lowered=True, strides=True, **tolerances):
+    """Compare results, their strides, the arguments afterwards, and gradients."""
+    assert_same(*run_on_both(function, arguments, grad, strides), **tolerances)
+    assert not lowered or not unlowered()
+
+
+def check_accuracy(function, *arguments, grad=True, lowered=True, strides=True):
+    """Like `check`, but each tensor must be about as near to float64's as eager's is."""
+    got, want = run_on_both(function, arguments, grad, strides)
+    wide = tree_map_only(torch.Tensor, lambda t: t.to(widened(t.dtype)), arguments)
+    exact = run(function, wide, "cpu", grad)
+    for tensors in zip(*map(tree_leaves, (got, want, exact)), strict=True):
+        assert_as_accurate(*tensors)
     assert not lowered or not unlowered()
 
 

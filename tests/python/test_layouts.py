@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check
+from support import check_accuracy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tarry keeps recompiling")
 
@@ -60,7 +60,7 @@ def network(seed):
             outputs = inputs if groups > 1 else r.choice([16, 32, 38])
             shape = outputs, inputs // groups, *[size] * rank
             weight = torch.randn(shape, generator=noise) / (shape[1] * size**rank) ** 0.5
-            y = getattr(F, f"conv{rank}d")(x, weight.to(x.device), None, 1, size // 2, 1, groups)
+            y = getattr(F, f"conv{rank}d")(x, weight.to(x), None, 1, size // 2, 1, groups)
             x = x + y if x.shape == y.shape and r.random() < 0.5 else y
             for step in r.sample(BETWEEN, r.randint(0, 2)):
                 x = step(x)
@@ -73,7 +73,7 @@ def network(seed):
 def check_network(seed):
     shape = [(2, 16, 9, 8), (1, 32, 10, 10), (3, 18, 21), (1, 16, 4, 5, 6)][seed % 4]
     x = torch.randn(shape)
-    check(network(seed), x, grad=seed % 3 == 0, lowered=False, rtol=2e-3, atol=2e-3)
+    check_accuracy(network(seed), x, grad=seed % 3 == 0, lowered=False)
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -93,4 +93,4 @@ def test_training_with_images_whose_sums_are_shared():
         return batch_norm(F.conv2d(y, second, padding=1, groups=32)).square().sum(1)
 
     weights = torch.randn(32, 16, 3, 3) / 12, torch.randn(32, 1, 3, 3)
-    check(run, torch.randn(3, 16, 40, 38), *weights, rtol=1e-3, atol=2e-2)
+    check_accuracy(run, torch.randn(3, 16, 40, 38), *weights)

@@ -38,8 +38,8 @@ ACTIVATIONS = "gelu silu leaky_relu elu softplus hardtanh relu6"
 
 
 def batch_norm(x, training):
-    mean, variance = torch.zeros(6, device=x.device), torch.ones(6, device=x.device)
-    scale = torch.arange(6.0, device=x.device) + x.mean()
+    mean, variance = x.new_zeros(6), x.new_ones(6)
+    scale = torch.arange(6).to(x) + x.mean()
     return F.batch_norm(x, mean, variance, scale, -scale, training), mean, variance
 
 
@@ -143,7 +143,7 @@ CASES = {
     "index": (lambda x, i: (x[i - 4], x[:, i], x[i, i], x[i[:, None], i]), X, ROWS),
     "index_apart": (lambda x, i: x[i % 3, :, i], IMAGES, ROWS),
     "index_put": (lambda x, i, y: x.index_put((i,), y[:4], accumulate=True), X, ROWS, Y),
-    "mask_put": (lambda x, m: x.detach().index_put((m,), torch.tensor(2.0)), X, MASK),
+    "mask_put": (lambda x, m: x.detach().index_put((m,), torch.tensor(2, dtype=x.dtype)), X, MASK),
     "index_add": (lambda x, i, y: x.index_add(0, i, y[:4], alpha=2), X, ROWS, Y),
     "index_copy": (lambda x, i, y: x.detach().index_copy(0, i[:2], y[:2].detach()), X, ROWS, Y),
     "scatter_corner": (
@@ -220,9 +220,7 @@ def test_float32(name):
 @pytest.mark.parametrize("name", CASES)
 def test_float64(name):
     function, *arguments = CASES[name]
-    if name not in ("batch_norm", "batch_norm_last", "batch_norm_eval", "mask_put"):
-        arguments = [t.double() if t.is_floating_point() else t for t in arguments]
-    check(function, *arguments, **({"rtol": 1e-4, "atol": 2e-5} if "batch" in name else {}))
+    check(function, *[t.double() if t.is_floating_point() else t for t in arguments])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ON_XLA, check
+from support import ON_XLA, check, check_accuracy
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tarry keeps recompiling")
 
@@ -57,7 +57,7 @@ def test_attention_and_convolutions_of_halves(dtype):
         return F.scaled_dot_product_attention(y, x, x, is_causal=True)
 
     x, weight = torch.randn(2, 16, 9, 8) / 2, torch.randn(16, 16, 3, 3) / 12
-    check(run, x.to(dtype), weight.to(dtype), rtol=0.03, atol=0.03)
+    check_accuracy(run, x.to(dtype), weight.to(dtype))
 
 
 @pytest.mark.parametrize("thin", [False, True])
@@ -102,7 +102,7 @@ def test_random_convolutions(seed, thin):
         else draw(outputs * groups, inputs, *size)
     )
     x = draw(r.randint(1, 3), inputs * groups, *space)
-    check(convolve, x, weight, draw(outputs * groups), strides=False, rtol=1e-4, atol=2e-3)
+    check(convolve, x, weight, draw(outputs * groups), strides=False, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -178,13 +178,13 @@ def test_three_by_three_convolutions(seed):
     transposed = r.random() < 0.2
     weight = whole_numbers(r, *((inputs, outputs) if transposed else (outputs, inputs)), 3, 3)
     convolve = functools.partial(F.conv_transpose2d if transposed else F.conv2d, padding=padding)
-    check(convolve, x, weight, whole_numbers(r, outputs), strides=False, rtol=1e-4, atol=2e-3)
+    check(convolve, x, weight, whole_numbers(r, outputs), strides=False, rtol=0, atol=0)
 
 
 def test_a_convolution_keeps_infinities():
     x, weight = torch.rand(1, 16, 12, 12), torch.rand(16, 16, 3, 3) + 0.1
     x[0, 3, 5, 6], x[0, 4, 10, 1] = math.inf, math.nan
-    check(F.conv2d, x, weight, rtol=1e-4, atol=1e-3)
+    check_accuracy(F.conv2d, x, weight)
 
 
 @pytest.mark.parametrize("seed", range(3 if ON_XLA else 30))
@@ -201,7 +201,7 @@ def test_depthwise_convolutions(seed):
         return torch.convolution(*arrays, stride, padding, dilation, False, [0] * rank, channels)
 
     arrays = (whole_numbers(r, *shape) for shape in shapes)
-    check(convolve, *arrays, strides=False, rtol=1e-4, atol=2e-3)
+    check(convolve, *arrays, strides=False, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
@@ -225,4 +225,4 @@ def test_products_are_joined_only_where_independent():
         return torch.stack(apart), chain, total, [x @ w for x in apart]
 
     xs = [torch.randn(3, 70) for _ in range(6)]
-    check(run, xs, torch.randn(70, 70) / 8, torch.randn(70), strides=False, rtol=1e-4, atol=1e-3)
+    check_accuracy(run, xs, torch.randn(70, 70) / 8, torch.randn(70), strides=False)
