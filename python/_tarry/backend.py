@@ -1,35 +1,33 @@
 """The backend that ``torch.compile(backend="tarry")`` finds by its entry point."""
 
-import importlib
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import partitioners
 
-from _tarry.graph import effects, from_fx, scatters
+from _tarry import engine
+from _tarry.graph import effects, from_fx, overlaps, scatters
 from _tarry.graph.function import CPU, Function
 from _tarry.graph.nodes import leaves
-from _tarry.native import C
-from _tarry.torch_internals import recurrent, resampling
-
-Boxed = Callable[[list[Any]], list[Any]]
+from _tarry.native import DEVICE, C
+from _tarry.torch_internals import aot_autograd, dynamo, partitioners, recurrent, resampling
 
 
 def _devices(module: fx.GraphModule) -> set[torch.device]:
-    examples = [node.meta.get("val") for node in module.graph.nodes]
+    examples = [node.meta.get("val") for node in from_fx.all_nodes(module)]
     return {tensor.device for tensor in leaves(examples, torch.Tensor)} - {CPU}
 
 
 def compile_graph(
     module: fx.GraphModule, examples: Sequence[Any], functional: bool = True
-) -> Boxed:
+) -> aot_autograd.Boxed:
     """Compile a graph of ATen ops. Nothing runs before the first call."""
     C.count("DynamoExtractCompiledGraph")
     devices = _devices(module)
-    if others := sorted(str(device) for device in devices if device.type not in ("xla", "meta")):
+    if others := sorted(str(each) for each in devices if each.type not in (DEVICE.type, "meta")):
         raise ValueError(f"Tarry compiles for the CPU and xla, but this graph uses {others[0]}")
     if functional:
         scatters.merge_nested(module.graph)
@@ -39,19 +37,19 @@ def compile_graph(
         # The device then records each op where it belongs.
         for node in graph.nodes:
             node.is_eager = True
-    run = Function(graph, device, moves=False).with_constants(constants)
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    return Function(graph, device, moves=False).with_constants(constants)
 
 
-def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Split forward from backward, recomputing only what is surely pure."""
-    acts = (
-        str(node.target).startswith(("with_effects", "auto_func")) for node in joint.graph.nodes
+def _is_unrepeatable(node: fx.Node) -> bool:
+    """A custom op may draw random numbers without saying so."""
+    calls = [
+        node,
+        *(each for inner in from_fx.subgraphs(node) for each in from_fx.all_nodes(inner)),
+    ]
+    return any(
+        effects.is_custom(call.target) or effects.draws(call.target, call.args, call.kwargs)
+        for call in calls
     )
-    if any(acts):
-        return partitioners.default_partition(joint, *args, **kwargs)
-    return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def backend(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:
@@ -60,13 +58,19 @@ def backend(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) ->
             f"Tarry's backend has no options, and got {', '.join(settings['options'])}"
         )
     effects.keep_writes(module)
-    compiler = aot_autograd(
-        fw_compiler=compile_graph, partition_fn=_partition, keep_inference_input_mutations=True
-    )
+    partition = functools.partial(partitioners.partition, is_unrepeatable=_is_unrepeatable)
     with effects.void_ops_marked(), resampling.kept_whole(module):
-        compiled: Callable[..., Any] = compiler(module, examples)
-    return compiled
+        compiled, assumptions = aot_autograd.compile(module, examples, compile_graph, partition)
+    return overlaps.guarded(compiled, assumptions, module, examples)
 
 
-importlib.import_module("tarry")
-recurrent.trace_for(backend)
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    # The device's tensors cannot be read while PyTorch traces with fake ones.
+    deferral = C.Deferral() if DEVICE.type == "xla" else contextlib.nullcontext()
+    with deferral, recurrent.traced_whole():
+        yield
+
+
+engine.start()
+dynamo.trace_within(_tracing, backend)

@@ -50,6 +50,7 @@ def call(net, x):
         (nn.RNN(3, 5, 2, dropout=1.0), "cpu"),
     ],
 )
+@pytest.mark.patches("admit_recurrent_modules", "trace_in_the_backends_context")
 def test_layers_are_part_of_the_graph(net, device):
     compare(call, net, torch.randn(18, 4, 3), device=device)
     assert count("xla::recur") > 0 and count("xla::recur_backward") > 0

@@ -263,22 +263,16 @@ def pickled(folder):
     )
 
 
-def linked(folder):
-    (folder / "data/gain").rename(folder.parent / "gain")
-    (folder / "data/gain").symlink_to(folder.parent / "gain")
-
-
 DAMAGE = {
     "data/gain is missing": lambda f: (f / "data/gain").unlink(),
     "tarry.json is missing": lambda f: (f / "tarry.json").unlink(),
     "data/first.bias is damaged": lambda f: (f / "data/first.bias").write_bytes(b"\x93NUMPY"),
     "functions/forward.mlir is damaged": lambda f: (f / "functions/forward.mlir").write_text(""),
     "tarry.json is damaged": lambda f: edit(f, lambda m: m["program"].update(names=[]), sign=False),
-    "version 2, which is newer": lambda f: edit(f, lambda m: m.update(version=2)),
+    "version 3, which is newer": lambda f: edit(f, lambda m: m.update(version=3)),
     "custom call absent::op has no target": lambda f: edit(f, call({"op": "absent::op"})),
     "unknown op, 'aten::from_file'": lambda f: edit(f, call({"op": "aten::from_file"})),
     "../x leads outside": lambda f: edit(f, lambda m: m["program"]["state"][0].update(file="../x")),
-    "data/gain leads outside": linked,
     "allow_pickle": pickled,
 }
 

@@ -86,6 +86,7 @@ STEPS = {
     "decomposed": lambda: decomposed,
     "explained": lambda: explained,
     "full_graph": lambda: tarry.compile(lambda w, x: plain(w, x), full_graph=True),
+    "custom_op": lambda: torch.compile(with_a_custom_op, backend="tarry", dynamic=True),
 }
 
 

@@ -1,23 +1,20 @@
 """Which ops are effects, and how they are kept through PyTorch's passes."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
-from torch._higher_order_ops import effects
-from torch._library.effects import EffectType
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
-aten = torch.ops.aten
+from _tarry.torch_internals import operators
+from _tarry.torch_internals.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 # Ops of PyTorch's own that act on the world, or raise, by the values of their arguments.
 _BUILT_IN = {
-    aten._print.default,
-    aten._assert_async.default,
-    aten._assert_async.msg,
-    aten._functional_assert_async.msg,
-    aten._linalg_check_errors.default,
+    "aten::_print",
+    "aten::_assert_async",
+    "aten::_assert_async.msg",
+    "aten::_functional_assert_async.msg",
+    "aten::_linalg_check_errors",
 }
 _OWN_NAMESPACES = (
     "aten",
@@ -37,19 +34,28 @@ def keep(tensors: list[torch.Tensor]) -> None:
 
 
 keep.register_fake(lambda tensors: None)
-effects._register_effectful_op(keep, EffectType.ORDERED)
+operators.register_effect(keep)
 
 
-def is_custom(op: object) -> bool:
+def is_custom(op: object) -> TypeGuard[OpOverload]:
     return isinstance(op, OpOverload) and op.namespace not in _OWN_NAMESPACES
 
 
 def is_effect(op: object) -> bool:
     if not isinstance(op, OpOverload | HigherOrderOperator):
         return False
-    if op in _BUILT_IN or effects._get_effect(op) is not None:
+    if operators.name(op) in _BUILT_IN or operators.is_registered_effect(op):
         return True
-    return isinstance(op, OpOverload) and is_custom(op) and _writes_or_is_void(op._schema)
+    return is_custom(op) and _writes_or_is_void(operators.schema(op))
+
+
+def draws(op: object, args: Any, kwargs: Any) -> bool:
+    """Whether the call takes random numbers. Attention and dropout may be told not to."""
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = operators.named_arguments(op, args, kwargs)
+    switches = ("dropout_p", "dropout", "train", "training")
+    return not any(parameter.name in switches and value == 0 for parameter, value in given)
 
 
 def _writes_or_is_void(schema: torch.FunctionSchema) -> bool:
@@ -58,8 +64,8 @@ def _writes_or_is_void(schema: torch.FunctionSchema) -> bool:
 
 def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     return [
-        args[i] if i < len(args) else kwargs.get(parameter.name)
-        for i, parameter in enumerate(op._schema.arguments)
+        value
+        for parameter, value in operators.named_arguments(op, args, kwargs)
         if parameter.alias_info is not None and parameter.alias_info.is_write
     ]
 
@@ -74,8 +80,8 @@ def keep_writes(module: torch.fx.GraphModule) -> None:
             op = node.target
             if isinstance(op, OpOverloadPacket):
                 overloads = (getattr(op, name) for name in op.overloads())
-                op = next((each for each in overloads if each._schema.is_mutable), None)
-            if not is_custom(op) or not op._schema.is_mutable:
+                op = next((each for each in overloads if operators.schema(each).is_mutable), None)
+            if not is_custom(op) or not operators.schema(op).is_mutable:
                 continue
             written: list[torch.fx.Node] = []
             torch.fx.map_arg(written_arguments(op, node.args, node.kwargs), written.append)
@@ -86,21 +92,12 @@ def keep_writes(module: torch.fx.GraphModule) -> None:
             inner.recompile()
 
 
-@contextlib.contextmanager
-def void_ops_marked() -> Iterator[None]:
+def void_ops_marked() -> contextlib.AbstractContextManager[None]:
     """Register every custom op that returns nothing, since a backward pass may call any."""
-    handles = []
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.partition("::")[0] in (*_OWN_NAMESPACES, "c10d", "_c10d_functional"):
-            continue
-        try:
-            schema = torch._C._get_schema(*name.partition(".")[::2])
-        except RuntimeError:
-            continue
-        if not schema.returns and not schema.is_mutable and effects._get_effect(name) is None:
-            handles.append(effects._register_effectful_op(name, EffectType.ORDERED))
-    try:
-        yield
-    finally:
-        for handle in handles:
-            handle.destroy()
+    return operators.registered_as_effects(
+        name
+        for name, schema in operators.schemas_outside(
+            (*_OWN_NAMESPACES, "c10d", "_c10d_functional")
+        )
+        if not schema.returns and not schema.is_mutable and not operators.is_registered_effect(name)
+    )

@@ -4,15 +4,14 @@ import functools
 import operator
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
 
-from _tarry.graph import control, host_calls
-from _tarry.graph.nodes import Graph, Node, Ref, filler, leaves, mapped
-from _tarry.native import C
+from _tarry.graph import control, effects, host_calls
+from _tarry.graph.nodes import Graph, Node, Ref, Refused, filler, leaves, mapped
+from _tarry.native import DEVICE, C
+from _tarry.torch_internals import modes, operators
 from _tarry.torch_internals.frames import hidden_from_dynamo
 
 # A graph with one of these sees where in its storage an argument lies.
@@ -20,19 +19,11 @@ _ABSOLUTE = ("as_strided", "storage_offset", "view.dtype", "view_as_", "set_", "
 CPU = torch.device("cpu")
 
 
-class Refused(Exception):
-    """A node could not be captured."""
-
-    def __init__(self, position: int, why: str) -> None:
-        super().__init__(why.removeprefix(C.CAPTURE_REFUSED).partition("\n")[0])
-        self.position = position
-
-
 class _Steps:
     """Some consecutive nodes of a graph, called one by one."""
 
     def __init__(self, graph: Graph, span: range, inputs: list[int], outputs: list[Any]) -> None:
-        self._graph, self._span, self._inputs, self._outputs = graph, span, inputs, outputs
+        self._graph, self.span, self.inputs, self.outputs = graph, span, inputs, outputs
         self._functions: dict[tuple[int, torch.device], Function] = {}
 
     @classmethod
@@ -43,40 +34,56 @@ class _Steps:
     def _calls(self) -> list[tuple[Any, Any, Any, int]]:
         """Each node's function, arguments and site. A graph is recorded anew for each shape."""
         calls = []
-        for node in (self._graph.nodes[n] for n in self._span):
+        for node in (self._graph.nodes[n] for n in self.span):
             args, kwargs = _for_the_device((node.args, node.kwargs))
             if _makes_a_tensor_from_nothing(node):
-                kwargs["device"] = torch.device("xla")
+                kwargs["device"] = DEVICE
             kwargs.pop("pin_memory", None)
             record = host_calls.recorder_of(node)
-            record = record._op if type(record) is OpOverload else record
             calls.append((record, filler(args), filler(kwargs), C.site_of(*node.place)))
         return calls
+
+    @functools.cached_property
+    def _last_used_by(self) -> dict[int, list[int]]:
+        """By node: the values that neither a later one nor an output needs."""
+        dying: dict[int, list[int]] = {}
+        for index, n in _last_uses(self._graph, self.span, self.outputs).items():
+            dying.setdefault(n, []).append(index)
+        return dying
 
     @hidden_from_dynamo
     def record(self, arguments: list[Any]) -> list[Any]:
         """Call the nodes on the device's tensors, whichever device the graph was made for."""
-        values = dict(zip(self._inputs, arguments, strict=True))
+        with modes.unobserved(), modes.without_autocast():
+            return self.record_nested(arguments)
+
+    def record_nested(self, arguments: list[Any]) -> list[Any]:
+        values = dict(zip(self.inputs, arguments, strict=True))
         nodes, first = self._graph.nodes, self._graph.input_count
-        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
-            for n, (record, args, kwargs, site) in zip(self._span, self._calls, strict=True):
-                C.set_captured_site(site)
-                try:
-                    if nodes[n].is_eager:
-                        raise host_calls.refuse(f"{_name(nodes[n])} needs values")
-                    values[first + n] = record(*args(values), **kwargs(values))
-                except Refused as inner:
-                    raise Refused(n, str(inner)) from None
-                except RuntimeError as error:
-                    if C.CAPTURE_REFUSED not in str(error):
-                        raise
-                    raise Refused(n, str(error)) from None
-        outputs: list[Any] = mapped(self._outputs, Ref, lambda ref: values[ref.index])
+        for n, (record, args, kwargs, site) in zip(self.span, self._calls, strict=True):
+            if nodes[n].is_eager:
+                raise Refused(f"{operators.name(nodes[n].target)} needs values", n)
+            C.start_captured_node(site)
+            try:
+                values[first + n] = record(*args(values), **kwargs(values))
+            except Refused as inner:
+                raise Refused(str(inner), n) from None
+            except RuntimeError:
+                if (why := C.capture_refusal()) is None:
+                    raise
+                raise Refused(why, n) from None
+        outputs: list[Any] = mapped(self.outputs, Ref, lambda ref: values[ref.index])
         return outputs
 
-    def run_eagerly(self, arguments: list[Any], device: torch.device | None = None) -> list[Any]:
-        values = dict(zip(self._inputs, arguments, strict=True))
-        for n in self._span:
+    @hidden_from_dynamo
+    def run_eagerly(self, arguments: list[Any], device: torch.device | None) -> list[Any]:
+        """Call the nodes as they are, or with `device` in place of those that they name."""
+        with modes.without_autocast(), torch.no_grad():
+            return self._run_nested(arguments, device)
+
+    def _run_nested(self, arguments: list[Any], device: torch.device | None) -> list[Any]:
+        values = dict(zip(self.inputs, arguments, strict=True))
+        for n in self.span:
             node = self._graph.nodes[n]
             given = functools.partial(self._eagerly, node, values, device)
             args, kwargs = mapped((node.args, node.kwargs), (Ref, torch.device, Graph), given)
@@ -85,9 +92,10 @@ class _Steps:
             if node.is_effect:
                 C.sync()
                 C.wait()
-            with torch.no_grad():
-                values[self._graph.input_count + n] = node.target(*args, **kwargs)
-        outputs: list[Any] = mapped(self._outputs, Ref, lambda ref: values[ref.index])
+            values[self._graph.input_count + n] = node.target(*args, **kwargs)
+            for index in self._last_used_by.get(n, ()):
+                del values[index]
+        outputs: list[Any] = mapped(self.outputs, Ref, lambda ref: values[ref.index])
         return outputs
 
     def _eagerly(self, node: Node, values: Any, device: torch.device | None, value: Any) -> Any:
@@ -95,41 +103,53 @@ class _Steps:
             return values[value.index]
         if isinstance(value, torch.device):
             return device or value
-        if node.target is control.autocast:
-            return functools.partial(_Steps.whole(value).run_eagerly, device=device)
-        tensors = leaves(list(values.values()), torch.Tensor)
-        where = device or next((t.device for t in tensors if t.device.type == "xla"), CPU)
+        # A capture would not see the autocast that an enclosing node has turned on.
+        if node.target is control.autocast or torch.is_autocast_enabled("cpu"):
+            return functools.partial(_Steps.whole(value)._run_nested, device=device)
+        where = device or _device_of(value, leaves(list(values.values()), torch.Tensor))
         if (id(value), where) not in self._functions:
             self._functions[id(value), where] = Function(value, where, moves=device is not None)
         return self._functions[id(value), where]
 
 
+def _last_uses(graph: Graph, span: range, outputs: list[Any]) -> dict[int, int]:
+    """By value: the last node of the span to use it. Outputs are used at the span's end."""
+    users = [*((graph.nodes[n].args, graph.nodes[n].kwargs) for n in span), outputs]
+    return {ref.index: n for n, uses in enumerate(users, span.start) for ref in leaves(uses, Ref)}
+
+
+def _device_of(graph: Graph, operands: list[torch.Tensor]) -> torch.device:
+    devices = [*(each.device for each in operands), *(node.device for node in graph.all_nodes())]
+    return next((each for each in devices if each and each.type == DEVICE.type), CPU)
+
+
 def _for_the_device(arguments: Any) -> Any:
     def convert(value: torch.device | Graph) -> Any:
-        return _Steps.whole(value).record if isinstance(value, Graph) else torch.device("xla")
+        return _Steps.whole(value).record_nested if isinstance(value, Graph) else DEVICE
 
     return mapped(arguments, (torch.device, Graph), convert)
 
 
-def _name(node: Node) -> str:
-    return str(getattr(node.target, "_name", None) or getattr(node.target, "__name__", node.target))
-
-
 def _makes_a_tensor_from_nothing(node: Node) -> bool:
     """Whether the op would make it on the CPU for want of a device."""
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and node.kwargs.get("device") is None and _is_factory(node.target)
+    is_op = isinstance(node.target, operators.OpOverload)
+    return is_op and node.kwargs.get("device") is None and _is_factory(node.target)
 
 
 @functools.cache
 def _is_factory(op: Any) -> bool:
-    parameters = op._schema.arguments
+    parameters = operators.schema(op).arguments
     takes_tensors = any("Tensor" in str(parameter.type) for parameter in parameters)
     return not takes_tensors and any(p.name == "device" and p.kwarg_only for p in parameters)
 
 
+class _Part(NamedTuple):
+    steps: _Steps
+    replayer: C.Replayer | None  # unless its node is eager
+
+
 class Function:
-    """Takes and returns lists. `device` is where the graph computes.
+    """Takes and returns lists. `device` is where the graph computes. Threads may share one.
 
     If it `moves`, all of its tensors are there, wherever they were when it was traced. Otherwise
     those that were the CPU's still are.
@@ -137,42 +157,71 @@ class Function:
 
     def __init__(self, graph: Graph, device: torch.device, moves: bool, name: str = "") -> None:
         self._graph, self._device, self._moves, self._name = graph, device, moves, name
-        names = (_name(node) for node in graph.all_nodes())
+        self._destination = device if moves else None
+        names = (operators.name(node.target) for node in graph.all_nodes())
         self._absolute = any(word in name for name in names for word in _ABSOLUTE)
-        self._eager = {n for n, node in enumerate(graph.nodes) if node.is_eager}
-        self._splitting = threading.Lock()
-        self._last_use = {
-            ref.index: n
-            for n, uses in enumerate(
-                [*((node.args, node.kwargs) for node in graph.nodes), graph.outputs]
-            )
-            for ref in leaves(uses, Ref)
-        }
-        self._parts: dict[
-            int, tuple[int, list[int], list[int], Callable[[list[Any]], list[Any]]]
-        ] = {}
-        self.replayer = self._replayer(_Steps.whole(graph), graph.outputs)
+        self._whole = _Steps.whole(graph)
+        self._last_use = _last_uses(graph, self._whole.span, graph.outputs)
+        self._replayer = self._replayer_of(self._whole.record, graph.outputs)
+        # For the next two. A signal handler may call the function while its own thread holds it.
+        self._splitting = threading.RLock()
+        self._eager = {n for n, node in enumerate(graph.nodes) if self._starts_eager(node)}
+        self._parts: dict[int, _Part] = {}  # by first node
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         return self.with_constants([])(arguments)
 
     def with_constants(self, constants: list[Any]) -> Callable[[list[Any]], list[Any]]:
         """Return a function of the arguments before these, which is one frame away from C++."""
-        eager, replay = self._eager, self.replayer.__call__
+        eager, replay = self._eager, self._replayer.__call__
 
         def call(arguments: list[Any]) -> list[Any]:
             if constants:
                 arguments = arguments + constants
             if not eager:
                 try:
-                    return replay(arguments)
-                except (Refused, RuntimeError) as error:
-                    self._split(error, range(len(self._graph.nodes)))
+                    outputs = replay(arguments)
+                except Refused as refusal:
+                    self._split(refusal.position, 0)
+                else:
+                    if outputs is None:
+                        return self._whole.run_eagerly(arguments, self._destination)
+                    return outputs
             return self._run_in_parts(arguments)
 
         return call
 
-    def _replayer(self, steps: _Steps, outputs: list[Any]) -> C.Replayer:
+    def stablehlo(
+        self, arguments: list[Any], orders: dict[int, tuple[int, ...]]
+    ) -> tuple[str, list[int], list[int]] | None:
+        """Return the text, the tensor that each parameter is, and those that are written.
+
+        Parameters are row-major. The graph gets those in `orders` with their dimensions so ordered
+        in memory, since its views may need that.
+        """
+
+        def record(given: list[Any]) -> list[Any]:
+            copies = {
+                i: torch.empty_permuted(given[i].shape, order, dtype=given[i].dtype, device=DEVICE)
+                for i, order in orders.items()
+            }
+            writes = {i: modes.write_count(copy.copy_(given[i])) for i, copy in copies.items()}
+            outputs = self._whole.record([copies.get(i, each) for i, each in enumerate(given)])
+            for i, copy in copies.items():
+                if modes.write_count(copy) > writes[i]:
+                    given[i].copy_(copy)
+            return outputs
+
+        return self._replayer_of(record, self._graph.outputs).stablehlo(arguments)
+
+    def _starts_eager(self, node: Node) -> bool:
+        # A program on the device draws from the device's generator alone.
+        stays_on_cpu = not self._moves and self._device != CPU and node.device == CPU
+        return node.is_eager or (
+            stays_on_cpu and effects.draws(node.target, node.args, node.kwargs)
+        )
+
+    def _replayer_of(self, record: control.Body, outputs: list[Any]) -> C.Replayer:
         first = self._graph.input_count
         on_host = [
             not self._moves
@@ -181,59 +230,49 @@ class Function:
             and self._graph.nodes[output.index - first].device == CPU
             for output in outputs
         ]
-        index = -1 if self._device == CPU else self._device.index
-        return C.Replayer(steps.record, self._name, index, on_host, self._absolute)
+        index = self._device.index if self._device.type == DEVICE.type else -1
+        return C.Replayer(record, self._name, index, on_host, self._absolute)
 
-    def _split(self, error: Exception, span: range) -> None:
-        """Leave to eager the node that was refused, or all of them if their arguments were."""
-        if not isinstance(error, Refused) and not str(error).startswith(C.CAPTURE_REFUSED):
-            raise error
-        if not span:
-            self._eager.add(-1)
+    def _split(self, refused: int, start: int) -> None:
+        """Leave a node to eager, and forget the part that it was in."""
         with self._splitting:
-            self._eager.update([error.position] if isinstance(error, Refused) else span)
-            self._parts.pop(span.start, None)
+            self._eager.add(refused)
+            self._parts.pop(start, None)
 
-    def _part(
-        self, start: int
-    ) -> tuple[int, list[int], list[int], Callable[[list[Any]], list[Any]]]:
-        """Return where the part ends, the values that it takes and gives, and its function."""
+    def _part(self, start: int) -> _Part:
         with self._splitting:
             if start in self._parts:
                 return self._parts[start]
             graph, first = self._graph, self._graph.input_count
-            later = (n for n in self._eager if n >= start)
+            later = [n for n in tuple(self._eager) if n >= start]
             end = max(min(later, default=len(graph.nodes)), start + 1)
             while end < len(graph.nodes) and graph.nodes[end].target is operator.getitem:
                 end += 1
             used = leaves([(node.args, node.kwargs) for node in graph.nodes[start:end]], Ref)
             inputs = sorted({ref.index for ref in used if ref.index < first + start})
-            made = [i for i in range(first + start, first + end) if self._last_use.get(i, 0) >= end]
-            steps = _Steps(graph, range(start, end), inputs, [*map(Ref, made)])
-            run: Callable[[list[Any]], list[Any]]
-            if start in self._eager:
-                run = functools.partial(
-                    steps.run_eagerly, device=self._device if self._moves else None
-                )
-            else:
-                run = self._replayer(steps, [*map(Ref, made)])
-            return self._parts.setdefault(start, (end, inputs, made, run))
+            made = range(first + start, first + end)
+            outputs = [Ref(i) for i in made if self._last_use.get(i, 0) >= end]
+            steps = _Steps(graph, range(start, end), inputs, outputs)
+            replayer = None if start in later else self._replayer_of(steps.record, outputs)
+            return self._parts.setdefault(start, _Part(steps, replayer))
 
     @hidden_from_dynamo
     def _run_in_parts(self, arguments: list[Any]) -> list[Any]:
         values, start = dict(enumerate(arguments)), 0
         while start < len(self._graph.nodes):
-            end, inputs, made, run = self._part(start)
+            steps, replayer = self._part(start)
+            given = [values[i] for i in steps.inputs]
             try:
-                values.update(zip(made, run([values[i] for i in inputs]), strict=True))
-            except (Refused, RuntimeError) as error:
-                if start in self._eager:
-                    raise
-                self._split(error, range(start, end))
+                made = None if replayer is None else replayer(given)
+            except Refused as refusal:
+                self._split(refusal.position, start)
                 continue
-            for i in inputs:
-                if self._last_use[i] < end:
+            if made is None:
+                made = steps.run_eagerly(given, self._destination)
+            values.update(zip((ref.index for ref in steps.outputs), made, strict=True))
+            start = steps.span.stop
+            for i in steps.inputs:
+                if self._last_use[i] < start:
                     del values[i]
-            start = end
         outputs: list[Any] = mapped(self._graph.outputs, Ref, lambda ref: values[ref.index])
         return outputs

@@ -5,22 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from _tarry.graph import effects
-from _tarry.graph.nodes import Layout, Node, Ref, leaves, mapped
-from _tarry.native import C
+from _tarry.graph.nodes import Layout, Node, Ref, Refused, leaves, mapped
+from _tarry.native import DEVICE, C
+from _tarry.torch_internals import modes, operators
 from _tarry.torch_internals.frames import hidden_from_dynamo
+from _tarry.torch_internals.operators import HigherOrderOperator, OpOverload
 
 # Bounds the layouts that one node is remembered with.
 _MAX_PREPARED = 64
 _CPU = torch.device("cpu")
-
-
-def refuse(why: str) -> RuntimeError:
-    return RuntimeError(C.CAPTURE_REFUSED + why)
 
 
 def _numbered(value: Any, kind: Any) -> Any:
@@ -53,32 +48,32 @@ class HostCall:
         template = mapped(_numbered((args, kwargs), torch.Tensor), torch.device, lambda _: _CPU)
         objects = [id(each) for each in leaves(template, torch.ScriptObject)]
         key = repr((template, objects, [(t.dtype, t.shape, t.stride()) for t in given]))
-        if key not in self._prepared:
+        if (prepared := self._prepared.get(key)) is None:
             if len(self._prepared) >= _MAX_PREPARED:
                 self._prepared.clear()
-            self._prepared[key] = self._prepare(args, kwargs, given, template)
-        function, returns = self._prepared[key]
+            prepared = self._prepared[key] = self._prepare(args, kwargs, given, template)
+        function, returns = prepared
         return _filled(returns, function.record(given))
 
     def _prepare(self, args: Any, kwargs: Any, given: list[torch.Tensor], template: Any) -> Any:
         op, written = self._op, []
         if isinstance(op, OpOverload):
-            if any(result.alias_info is not None for result in op._schema.returns):
-                raise refuse(f"{op.name()} returns its arguments")
+            if any(result.alias_info is not None for result in operators.schema(op).returns):
+                raise Refused(f"{op.name()} returns its arguments")
             on_device = effects.is_custom(op) and self._node.device != _CPU
-            if on_device and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.PrivateUse1):
-                raise refuse(f"{op.name()} has a kernel of its own for the device")
+            if on_device and operators.has_a_device_kernel(op):
+                raise Refused(f"{op.name()} has a kernel of its own for the device")
             written = leaves(effects.written_arguments(op, args, kwargs), torch.Tensor)
-            name = op._schema.name
+            name = operators.schema(op).name
         else:
             name = f"{op.name()}::{args[1]}" if op.name() == "call_torchbind" else op.name()
         # The op works on copies, which would hide from it what it writes through another name.
-        storages = [tensor.untyped_storage()._cdata for tensor in given]
-        if any(storages.count(tensor.untyped_storage()._cdata) > 1 for tensor in written):
-            raise refuse(f"{name} writes a tensor that it takes twice")
+        storages = [tensor.untyped_storage() for tensor in given]
+        if any(storages.count(tensor.untyped_storage()) > 1 for tensor in written):
+            raise Refused(f"{name} writes a tensor that it takes twice")
         layouts = self._layouts(name, given, template)
         returned = [
-            torch.empty_strided(shape, strides, dtype=dtype, device="xla")
+            torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
             for dtype, shape, strides in leaves(layouts, Layout)
         ]
         flags = [any(tensor is each for each in written) for tensor in given]
@@ -89,45 +84,36 @@ class HostCall:
     def _layouts(self, name: str, given: list[torch.Tensor], template: Any) -> Any:
         """Find what the op returns without running it."""
         op = self._op
-        if name == "print" or (isinstance(op, OpOverload) and not op._schema.returns):
+        if name == "print" or (isinstance(op, OpOverload) and not operators.schema(op).returns):
             return None
         if self._node.has_returns and op is self._node.target:
             return self._node.returns
         if leaves(template, torch.ScriptObject):
-            raise refuse(f"the results of {name} are not known")
+            raise Refused(f"the results of {name} are not known")
         try:
-            with FakeTensorMode(allow_fallback_kernels=False):
+            with modes.shapes_only():
                 fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in given]
                 args, kwargs = _filled(template, fakes)
                 results = op(*args, **kwargs)
         except Exception as error:
-            raise refuse(f"the results of {name} are not known: {error}") from error
+            # It is not a signal handler's, since those wait for the end of a capture.
+            raise Refused(f"the results of {name} are not known: {error}") from error
         if leaves(results, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
-            raise refuse(f"{name} returns a number")
+            raise Refused(f"{name} returns a number")
         return mapped(results, torch.Tensor, lambda t: Layout(t.dtype, tuple(t.shape), t.stride()))
-
-
-class _Redirect(TorchDispatchMode):
-    def __init__(self, op: OpOverload, call: HostCall) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._op, self._call = op, call
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._call if op is self._op else op)(*args, **(kwargs or {}))
 
 
 def _functionalized(node: Node) -> Callable[..., Any]:
     """PyTorch's own copying and viewing around the op, with the op itself recorded."""
-    from torch._higher_order_ops import auto_functionalize
-
-    dense = getattr(auto_functionalize, f"{node.target.__name__}_dense")
+    assert isinstance(node.target, HigherOrderOperator)
+    on_copies = operators.copying_form(node.target)
     call = HostCall(node, node.args[0])
 
     def run(op: OpOverload, **kwargs: Any) -> Any:
         if not isinstance(op, OpOverload):
-            raise refuse(f"{op} is not an op")
-        with _Redirect(op, call):
-            return dense(op, **kwargs)
+            raise Refused(f"{op} is not an op")
+        with modes.Redirect(op, call):
+            return on_copies(op, **kwargs)
 
     return run
 
@@ -137,13 +123,6 @@ def recorder_of(node: Node) -> Callable[..., Any]:
     op = node.target
     if getattr(op, "__name__", "").startswith("auto_functionalized"):
         return _functionalized(node)
-    if node.is_effect:
+    if node.is_effect or (effects.is_custom(op) and not operators.is_composite(op)):
         return HostCall(node, op)
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    if (
-        isinstance(op, OpOverload)
-        and effects.is_custom(op)
-        and not op.has_kernel_for_dispatch_key(composite)
-    ):
-        return HostCall(node, op)
-    return op
+    return operators.without_its_wrapper(op)

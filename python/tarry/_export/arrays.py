@@ -33,6 +33,7 @@ def write(path: Path, tensor: torch.Tensor) -> str:
 
 
 def parse(content: bytes, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    """The result is in NumPy's memory."""
     array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
     bits = _bits_of(dtype)
     if bits and array.dtype.kind == "V":
@@ -41,4 +42,4 @@ def parse(content: bytes, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
         tensor = torch.from_numpy(array)
     if tensor.dtype != dtype or list(tensor.shape) != shape:
         raise ValueError(f"it holds {tensor.dtype}{list(tensor.shape)}, and not {dtype}{shape}")
-    return tensor.clone()
+    return tensor

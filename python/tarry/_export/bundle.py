@@ -4,22 +4,21 @@ import ctypes
 import json
 import os
 import shutil
-import stat
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tarry._export import arrays, codec, stablehlo_files
-from tarry._export.model import Model, State
-from tarry._export.program import Listing
+from tarry._export import arrays, codec, memory, stablehlo_files
+from tarry._export.model import Listing, Model, State
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "tarry.json"
 _FIELDS = ("graph", "inputs", "ranges", "conditions", "names", "in_spec", "out_spec")
-_OWN = {MANIFEST, "functions", "data", "constants"}
+_FIELDS_SINCE_2 = ("late_writes",)
+_FOLDERS = ("functions", "data", "constants")
 
 
 def _canonical(body: Any) -> str:
@@ -27,7 +26,7 @@ def _canonical(body: Any) -> str:
 
 
 def _write_into(folder: Path, model: Model, listing: Listing | None, with_text: bool) -> None:
-    body = {name: codec.encode(getattr(model, name)) for name in _FIELDS}
+    body = {name: codec.encode(getattr(model, name)) for name in (*_FIELDS, *_FIELDS_SINCE_2)}
     (folder / "data").mkdir()
     (folder / "constants").mkdir()
     entries: list[dict[str, Any]] = []
@@ -52,6 +51,9 @@ def _write_into(folder: Path, model: Model, listing: Listing | None, with_text: 
                 "same_as": first.setdefault(id(entry.value), len(entries)),
             }
         )
+    plain = {i: e.value for i, e in enumerate(model.state) if memory.is_plain(e.value)}
+    for i, placement in zip(plain, memory.placements([*plain.values()]), strict=True):
+        entries[i]["placement"] = list(placement)
     body["state"] = entries
     if listing is not None:
         stablehlo_files.write(
@@ -59,7 +61,7 @@ def _write_into(folder: Path, model: Model, listing: Listing | None, with_text: 
         )
         if not with_text:
             (folder / "functions" / "forward.mlir").unlink()
-        body["further_results"] = [[*model.state, *model.inputs][i].name for i in listing.written]
+        body["further_results"] = [*map(model.name_of, listing.written)]
     body["functions"] = {
         f"functions/{path.name}": arrays.digest(path.read_bytes())
         for path in sorted(folder.glob("functions/*"))
@@ -93,6 +95,33 @@ def _exchange(new: Path, old: Path) -> None:
     aside.rename(new)
 
 
+def _own_files(folder: Path) -> set[str]:
+    """Those that the folder's manifest lists, or none if that cannot be read."""
+    try:
+        manifest = json.loads(_content(folder, MANIFEST))
+        body = manifest["program"]
+        listed = {*body["functions"], *(entry["file"] for entry in body["state"])}
+        return {MANIFEST, *listed} if manifest["format"] == "tarry" else set()
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return set()
+
+
+def _refuse_other_files(folder: Path, shown_as: object) -> None:
+    own = _own_files(folder)
+
+    def others(within: Path) -> Iterator[str]:
+        for path in sorted(within.iterdir()):
+            name = path.relative_to(folder).as_posix()
+            is_folder = path.is_dir() and not path.is_symlink()
+            if is_folder and own and name in _FOLDERS:
+                yield from others(path)
+            elif is_folder or name not in own:
+                yield name
+
+    if folder.exists() and (other := next(others(folder), None)):
+        raise FileExistsError(f"{shown_as} has {other} in it, and saving replaces only a bundle")
+
+
 def write(
     folder: str | os.PathLike[str],
     model: Model,
@@ -100,9 +129,7 @@ def write(
     with_text: bool,
 ) -> None:
     target = Path(folder).resolve()
-    present = {path.name for path in target.iterdir()} if target.exists() else set()
-    if foreign := sorted(present - _OWN if MANIFEST in present else present):
-        raise FileExistsError(f"{folder} has {foreign[0]} in it, and saving replaces only a bundle")
+    _refuse_other_files(target, folder)
     try:
         listing = make_listing()
     except NotImplementedError as error:
@@ -114,7 +141,9 @@ def write(
     try:
         _write_into(draft, model, listing, with_text)
         _flush(draft)
-        if present:
+        # Writing may have taken minutes, in which another program could add a file.
+        _refuse_other_files(target, folder)
+        if (target / MANIFEST).exists():
             _exchange(draft, target)
         else:
             draft.rename(target)
@@ -123,25 +152,50 @@ def write(
 
 
 def _content(folder: Path, name: str, checksum: str | None = None) -> bytes:
-    path = (folder / name).resolve()
-    if not path.is_relative_to(folder):
+    """A file may be a link to anywhere, as in Hugging Face's cache. Its checksum vouches for it."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ValueError(f"{name} leads outside it")
-    if not path.exists() or not stat.S_ISREG(path.stat().st_mode):
+    path = folder / name
+    if not path.is_file():
         raise ValueError(f"it is incomplete: {name} is missing")
-    content = path.read_bytes()
+    with path.open("rb") as file:
+        # With a size, since some of the system's files claim to be empty and never end.
+        content = file.read(path.stat().st_size)
     if checksum is not None and arrays.digest(content) != checksum:
         raise ValueError(f"{name} is damaged: its checksum is wrong")
     return content
+
+
+def _read_state(folder: Path, entries: list[dict[str, Any]]) -> list[State]:
+    def placement(i: int) -> memory.Placement:
+        if "placement" in entries[i]:
+            return memory.Placement(*entries[i]["placement"])
+        # Without one, as in version 1, a tensor is contiguous and has a block to itself.
+        return memory.Placement(-1 - i, 0, torch.empty(entries[i]["shape"], device="meta").stride())
+
+    def parse(entry: dict[str, Any]) -> torch.Tensor:
+        content = _content(folder, entry["file"], entry["sha256"])
+        return arrays.parse(content, codec.decode(entry["dtype"]), entry["shape"])
+
+    places = [*map(placement, range(len(entries)))]
+    values: dict[int, torch.Tensor] = {}
+    for block in memory.by_block(places):
+        parsed, cpu = [parse(entries[i]) for i in block], torch.device("cpu")
+        made = memory.in_one_block(parsed, [places[i] for i in block], cpu)
+        for i, value in zip(block, made, strict=True):
+            is_parameter = entries[i]["kind"] == "parameter"
+            values[i] = torch.nn.Parameter(value, requires_grad=False) if is_parameter else value
+    return [State(each["name"], each["kind"], values[each["same_as"]]) for each in entries]
 
 
 def _read(folder: Path) -> Model:
     text = _content(folder, MANIFEST)
     try:
         manifest = json.loads(text)
-        version = manifest["version"] if manifest["format"] == "tarry" else None
-        is_newer = version > VERSION  # type: ignore[operator]
+        version = manifest["version"] if manifest["format"] == "tarry" else 0
+        is_newer = version > VERSION
         is_whole = is_newer or (
-            version == VERSION and _canonical(manifest["program"]) == manifest["sha256"]
+            version >= 1 and _canonical(manifest["program"]) == manifest["sha256"]
         )
     except (ValueError, TypeError, KeyError, RecursionError):
         is_newer = is_whole = False
@@ -152,18 +206,11 @@ def _read(folder: Path) -> Model:
     if not is_whole:
         raise ValueError(f"{MANIFEST} is damaged")
     body = manifest["program"]
-    fields = {name: codec.decode(body[name]) for name in _FIELDS}
+    names = _FIELDS if version == 1 else (*_FIELDS, *_FIELDS_SINCE_2)
+    fields = {name: codec.decode(body[name]) for name in names}
     for name, checksum in body["functions"].items():
         _content(folder, name, checksum)
-    state: list[State] = []
-    for entry in body["state"]:
-        content = _content(folder, entry["file"], entry["sha256"])
-        if entry["same_as"] < len(state):
-            value = state[entry["same_as"]].value
-        else:
-            value = arrays.parse(content, codec.decode(entry["dtype"]), entry["shape"])
-        state.append(State(entry["name"], entry["kind"], value))
-    return Model(state=state, **fields)
+    return Model(state=_read_state(folder, body["state"]), **fields)
 
 
 def read(folder: str | os.PathLike[str]) -> Model:

@@ -7,21 +7,24 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils import _pytree as pytree
 
 from _tarry.graph import control
 from _tarry.graph.nodes import Graph, Layout, Node, Ref
+from _tarry.torch_internals import operators
+from _tarry.torch_internals.aliases import pytree
+from _tarry.torch_internals.exported import fields_of
+from _tarry.torch_internals.operators import HigherOrderOperator, OpOverload
 from tarry._export.model import Size, TensorInput, ValueInput
 
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs eq ne lt le gt ge and_ or_ xor not_"
 _OPERATORS += " lshift rshift getitem"
 _SYMBOLIC = "sym_int sym_float sym_max sym_min sym_not sym_ite sym_sum sym_sqrt _sym_sqrt"
+_CONTROL = "cond while_loop scan map autocast"
 _FUNCTIONS: dict[str, Any] = {
     **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")},
     **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split()},
-    **{f"control.{name}": getattr(control, name) for name in ("cond", "while_loop", "autocast")},
+    **{f"control.{name}": getattr(control, name) for name in _CONTROL.split()},
     "round": round,
 }
 _HIGHER_ORDER = ("auto_functionalized", "auto_functionalized_v2", "print")
@@ -123,14 +126,7 @@ def decode(value: Any) -> Any:
 
 
 def _find_op(name: str) -> OpOverload:
-    qualified, _, overload = name.partition(".")
-    namespace, _, bare = qualified.partition("::")
-    try:
-        torch._C._get_schema(qualified, overload)
-        op = getattr(getattr(getattr(torch.ops, namespace), bare), overload or "default")
-    except (RuntimeError, AttributeError):
-        op = None
-    if not isinstance(op, OpOverload):
+    if (op := operators.find(name)) is None:
         raise ValueError(
             f"its custom call {name} has no target. Import what registers that op first"
         )
@@ -145,7 +141,7 @@ def _encode_tree(spec: pytree.TreeSpec) -> Any:
         if spec.type is container:
             return {"type": name, "keys": encode(spec.context), "children": children}
     if spec.type is collections.namedtuple:
-        fields = list(spec.context._fields)
+        fields = fields_of(spec.context)
         return {
             "type": "named tuple",
             "name": spec.context.__name__,

@@ -1,13 +1,21 @@
-"""What a program assumed of its dynamic sizes besides their ranges, as trees that JSON can hold."""
+"""What a program assumed of its dynamic sizes besides their ranges, as trees that JSON can hold.
 
+A tree is a number, a symbol's name, or a list of a function's name and its arguments.
+"""
+
+import ast
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
+Condition = tuple[str, Any]  # its text, and its tree
 
-# By the name of SymPy's class.
+# Past this, a power of anything but 0 or 1 is larger than any size.
+_MAX_EXPONENT = 64
+_OF_MATH = "ceil floor trunc sqrt log2 sin cos tan sinh cosh tanh asin acos atan"
+
+# Bundles store these names. The capitalised ones are those of SymPy's classes.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
@@ -19,42 +27,120 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "FloorDiv": operator.floordiv,
-    "Pow": lambda base, exponent: base ** min(exponent, 64),
+    "Pow": lambda base, exponent: base ** min(exponent, _MAX_EXPONENT),
     "Equality": operator.eq,
     "Unequality": operator.ne,
     "StrictLessThan": operator.lt,
     "LessThan": operator.le,
     "StrictGreaterThan": operator.gt,
     "GreaterThan": operator.ge,
+    "where": lambda test, yes, no: yes if test else no,
+    "power": math.pow,
+    **{each.__name__: each for each in (abs, float, round)},
+    **{name: getattr(operator, name) for name in ("sub", "neg", "truediv", "and_", "or_", "xor")},
+    **{name: getattr(math, name) for name in _OF_MATH.split()},
+}
+_OPERATORS: dict[type, str] = {
+    ast.Add: "Add",
+    ast.Sub: "sub",
+    ast.Mult: "Mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "FloorDiv",
+    ast.Mod: "Mod",
+    ast.Pow: "power",
+    ast.USub: "neg",
+    ast.Not: "Not",
+    ast.And: "And",
+    ast.Or: "Or",
+    ast.BitAnd: "and_",
+    ast.BitOr: "or_",
+    ast.BitXor: "xor",
+    ast.Eq: "Equality",
+    ast.NotEq: "Unequality",
+    ast.Lt: "StrictLessThan",
+    ast.LtE: "LessThan",
+    ast.Gt: "StrictGreaterThan",
+    ast.GtE: "GreaterThan",
+}
+# By how PyTorch prints a call.
+_CALLS = {
+    **{f"math.{name}": name for name in _OF_MATH.split()},
+    **{f"BitwiseFn_bitwise_{name.strip('_')}": name for name in ("and_", "or_", "xor")},
+    "abs": "abs",
+    "round": "round",
+    "max": "Max",
+    "min": "Min",
+    "torch.sym_float": "float",
+    "torch._sym_sqrt": "sqrt",
 }
 
 
-def _tree(expression: Any) -> Any:
-    if expression.is_Integer:
-        return int(expression)
-    if expression.is_Symbol:
-        return str(expression)
-    name = type(expression).__name__
-    if name not in _FUNCTIONS:
-        raise NotImplementedError(name)
-    return [name, *map(_tree, expression.args)]
+def _tree(node: ast.expr, symbols: dict[str, int]) -> Any:
+    """Raise KeyError for a function, an operator or a symbol that is not known."""
+
+    def call(name: str, *arguments: ast.expr) -> Any:
+        return [name, *(_tree(each, symbols) for each in arguments)]
+
+    match node:
+        case ast.Constant(int() | float() as value) if math.isfinite(value):
+            return value
+        case ast.Name(name) if name in symbols:
+            return name
+        case ast.BinOp(base, ast.Pow(), ast.Constant(int(n)) as exponent) if n <= _MAX_EXPONENT:
+            return call("Pow", base, exponent)
+        case ast.BinOp(left, op, right):
+            return call(_OPERATORS[type(op)], left, right)
+        case ast.Compare(left, [comparison], [right]):
+            return call(_OPERATORS[type(comparison)], left, right)
+        case ast.UnaryOp(unary, operand):
+            return call(_OPERATORS[type(unary)], operand)
+        case ast.BoolOp(connective, parts):
+            return call(_OPERATORS[type(connective)], *parts)
+        case ast.IfExp(test, yes, no):
+            return call("where", test, yes, no)
+        case ast.Call(function, arguments, []):
+            return call(_CALLS[ast.unparse(function)], *arguments)
+    raise KeyError(ast.unparse(node))
 
 
-def assumed(sizes: list[Any]) -> Iterator[tuple[str, Any]]:
-    """Yield each condition's text and tree."""
-    symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
-    if not symbolic:
-        return
-    environment = symbolic[0].node.shape_env
-    for condition in dict.fromkeys(environment.replace(g.expr) for g in environment.guards):
+def encode(guards: list[str], examples: dict[str, int]) -> list[Condition]:
+    """`guards` are in Python, and `examples` has the value of each symbol that a call binds.
+
+    A symbol may itself be an expression, such as ``s0*s1``. A guard that cannot be encoded is known
+    to hold only for the example, so it fixes every symbol that it may depend on.
+    """
+    conditions: list[Condition] = []
+    compound = [symbol for symbol in examples if not symbol.isidentifier()]
+    for text, equals in (*((each, None) for each in guards), *((each, each) for each in compound)):
+        syntax = ast.parse(text, mode="eval").body
         try:
-            yield str(condition), _tree(condition)
-        except NotImplementedError:
-            continue
+            tree = _tree(syntax, examples)
+        except KeyError:
+            named = {each.id for each in ast.walk(syntax) if isinstance(each, ast.Name)}
+            is_traceable = equals is None and not compound and "L" not in named
+            for symbol in [equals] if equals else examples:
+                if symbol in named or not is_traceable:
+                    value = examples[symbol]
+                    why = f"{symbol} == {value}, as in its example, since Tarry cannot check {text}"
+                    conditions.append((why, ["Equality", symbol, value]))
+        else:
+            conditions.append(
+                (f"a size of {text}", ["Equality", equals, tree]) if equals else (text, tree)
+            )
+    return conditions
 
 
-def evaluate(tree: Any, symbols: dict[str, int]) -> Any:
-    """Raise KeyError for a symbol that has no value."""
+def _evaluate(tree: Any, symbols: dict[str, int]) -> Any:
     if isinstance(tree, list):
-        return _FUNCTIONS[tree[0]](*(evaluate(part, symbols) for part in tree[1:]))
+        return _FUNCTIONS[tree[0]](*(_evaluate(part, symbols) for part in tree[1:]))
     return symbols[tree] if isinstance(tree, str) else tree
+
+
+def holds(tree: Any, symbols: dict[str, int]) -> bool:
+    try:
+        return bool(_evaluate(tree, symbols))
+    except KeyError:
+        # A version 1 bundle may have a condition on a stride, which no call binds.
+        return True
+    except (ArithmeticError, ValueError):
+        return False

@@ -8,7 +8,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from _tarry.graph import from_fx
 from _tarry.graph.nodes import Graph, Node, Ref, mapped
-from tarry._export import conditions
+from _tarry.torch_internals import exported
+from tarry._export import conditions, memory, writes
 from tarry._export.model import Model, Size, State, TensorInput, ValueInput
 from tarry._export.program import Exported
 
@@ -29,13 +30,34 @@ def _size(size: Any) -> Any:
     symbol = min(expression.free_symbols, key=str)
     line = expression.as_poly(symbol) if len(expression.free_symbols) == 1 else None
     if line is None or line.degree() != 1 or not all(c.is_Integer for c in line.all_coeffs()):
-        return Size(str(expression), 1, 0, int(example))
+        return Size(exported.python_text(expression), 1, 0, int(example))
     return Size(str(symbol), int(line.LC()), int(line.TC()), int(example))
+
+
+def _example_of(size: int | Size) -> int:
+    return size.example if isinstance(size, Size) else size
+
+
+def _order(example: torch.Tensor) -> tuple[int, ...] | None:
+    """In numbers, since comparing symbolic sizes would add to the program's guards."""
+    if example.layout != torch.strided:
+        return None
+    shape, strides = (
+        [_example_of(_size(n)) for n in ns] for ns in (example.shape, example.stride())
+    )
+    concrete = torch.empty_strided(shape, strides, device="meta")
+    return None if concrete.is_contiguous() else memory.order_in_memory(concrete)
+
+
+def _conditions(program: torch.export.ExportedProgram, examples: list[Any]) -> list[Any]:
+    sizes = [_size(size) for each in examples for size in getattr(each, "shape", [each])]
+    symbols = {s.symbol: (s.example - s.offset) // s.scale for s in sizes if isinstance(s, Size)}
+    return conditions.encode(exported.size_guards(program, examples), symbols)
 
 
 def _input(name: str, example: Any) -> TensorInput | ValueInput:
     if isinstance(example, torch.Tensor):
-        return TensorInput(name, example.dtype, tuple(map(_size, example.shape)))
+        return TensorInput(name, example.dtype, tuple(map(_size, example.shape)), _order(example))
     return ValueInput(name, _size(example))
 
 
@@ -43,6 +65,29 @@ def _state(program: torch.export.ExportedProgram, spec: Any) -> State:
     kind = "transient buffer" if spec.persistent is False else _KINDS[spec.kind]
     holder = program.state_dict if spec.target in program.state_dict else program.constants
     return State(spec.target, kind, holder[spec.target])
+
+
+def _detach(state: list[State], written: set[int]) -> None:
+    """Replace the original model's tensors, so that nothing that the program does can reach them.
+
+    Parameters that it only reads keep their memory, which may be most of the machine's.
+    """
+    shared = {id(each.value) for each in state if each.kind == "parameter"}
+    shared -= {id(e.value) for i, e in enumerate(state) if i in written or e.kind != "parameter"}
+    tensors = {id(e.value): e.value for e in state if isinstance(e.value, torch.Tensor)}
+    plain = [each for each in tensors.values() if memory.is_plain(each)]
+    new: dict[int, torch.Tensor] = {}
+    for block in memory.by_block(memory.placements(plain)):
+        members = [plain[i] for i in block]
+        if not shared.issuperset(map(id, members)):
+            new.update(zip(map(id, members), memory.copies(members), strict=True))
+    for key, tensor in tensors.items():
+        if key not in new:
+            new[key] = tensor.detach() if key in shared else tensor.detach().clone()
+        if isinstance(tensor, torch.nn.Parameter):
+            new[key] = torch.nn.Parameter(new[key], tensor.requires_grad)
+    for entry in state:
+        entry.value = new.get(id(entry.value), entry.value)
 
 
 def _with_inputs(graph: Graph, order: list[int]) -> Graph:
@@ -59,22 +104,23 @@ def _with_inputs(graph: Graph, order: list[int]) -> Graph:
     return Graph(len(order), graph.nodes, mapped(graph.outputs, Ref, moved))
 
 
-def _write_mutations(graph: Graph, signature: Any) -> None:
-    """Make writes of the outputs that stand for mutations, and leave the user's outputs alone."""
+def _write_mutations(graph: Graph, signature: Any) -> list[int]:
+    """Make writes of the outputs that stand for mutations, and return the inputs so written."""
     places = {spec.target or spec.arg.name: i for i, spec in enumerate(signature.input_specs)}
     outputs = list(zip(signature.output_specs, graph.outputs, strict=True))
-    writes = [
+    mutations = [
         (spec.target, value) for spec, value in outputs if spec.kind.name.endswith("_MUTATION")
     ]
 
     def unshared(value: Any) -> Any:
-        is_input = writes and isinstance(value, Ref) and value.index < graph.input_count
+        is_input = mutations and isinstance(value, Ref) and value.index < graph.input_count
         return graph.add(Node(torch.ops.aten.clone.default, (value,), {})) if is_input else value
 
     # One input's new value may be another's old one.
-    for target, value in [(target, unshared(value)) for target, value in writes]:
+    for target, value in [(target, unshared(value)) for target, value in mutations]:
         graph.add(Node(torch.ops.aten.copy_.default, (Ref(places[target]), value), {}))
     graph.outputs = [value for spec, value in outputs if spec.kind == OutputKind.USER_OUTPUT]
+    return [places[target] for target, _ in mutations]
 
 
 def convert(program: torch.export.ExportedProgram) -> Exported:
@@ -85,8 +131,9 @@ def convert(program: torch.export.ExportedProgram) -> Exported:
     signature = program.graph_signature
     if signature.backward_signature is not None:
         raise ValueError("tarry.export takes a forward program, and this one has a backward pass")
-    graph, constants = from_fx.read(program.graph_module, functional=False)
-    _write_mutations(graph, signature)
+    module = program.graph_module
+    graph, constants = from_fx.read(module, functional=not writes.has_writes(module))
+    late_writes = _write_mutations(graph, signature)
 
     # A bundle travels, and its author's folders are no part of it.
     for node in graph.all_nodes():
@@ -99,6 +146,8 @@ def convert(program: torch.export.ExportedProgram) -> Exported:
     state = [_state(program, spec) for _, spec in held]
     state += [State(f"_constant{i}", "constant", value) for i, value in enumerate(constants)]
     order = [*(i for i, _ in held), *range(len(specs), graph.input_count), *(i for i, _ in given)]
+    written = {*writes.written_inputs(module), *late_writes}
+    _detach(state, {new for new, old in enumerate(order) if old in written})
     placeholders = program.graph.find_nodes(op="placeholder")
     inputs = [
         _input(spec.arg.name, getattr(spec.arg, "value", placeholders[i].meta.get("val")))
@@ -117,8 +166,8 @@ def convert(program: torch.export.ExportedProgram) -> Exported:
     names = [*(call.forward_arg_names or []), *(f"arg{i}" for i in range(count))][:count]
     graph = _with_inputs(graph, order)
     examples = [placeholders[i].meta.get("val") for i, _ in given]
-    sizes = [size for each in examples for size in getattr(each, "shape", [each])]
-    assumed = list(conditions.assumed(sizes))
-    return Exported(
-        Model(graph, state, inputs, ranges, assumed, names, call.in_spec, call.out_spec)
-    )
+    assumed = _conditions(program, examples)
+    model = Model(graph, state, inputs, ranges, assumed, names, call.in_spec, call.out_spec)
+    model.late_writes = [*map(order.index, late_writes)]
+    model.check_late_writes([*(entry.value for entry in state), *(None for _ in inputs)])
+    return Exported(model)

@@ -1,13 +1,14 @@
 """All that an exported program is, and the checking of its arguments."""
 
-import contextlib
-from dataclasses import dataclass
-from typing import Any
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
-from _tarry.graph.nodes import Graph
+from _tarry.graph.nodes import Graph, Ref, leaves
+from _tarry.native import C
+from _tarry.torch_internals.aliases import pytree
 from tarry._export import conditions
 
 
@@ -26,6 +27,8 @@ class TensorInput:
     name: str
     dtype: torch.dtype
     shape: tuple[int | Size, ...]
+    # The example's dimensions as they lay in memory, unless it was contiguous.
+    order: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,16 @@ class State:
     value: Any
 
 
+class Listing(NamedTuple):
+    """StableHLO, whose results are the tensors among the outputs and then the `written` inputs."""
+
+    text: str
+    # Each is an input of the graph: a place in the state, or past it in the flattened arguments.
+    parameters: list[int]
+    written: list[int]
+    inputs: list[Any]
+
+
 @dataclass
 class Model:
     """The graph takes the state and then the flattened arguments, and writes what it mutates."""
@@ -55,6 +68,8 @@ class Model:
     names: list[str]  # of the positional arguments
     in_spec: pytree.TreeSpec
     out_spec: pytree.TreeSpec
+    # The inputs that a functionalized graph writes only at its end, too late for any that overlap.
+    late_writes: list[int] = field(default_factory=list)
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Return the leaves of a call's arguments. Raise, naming one, if it is not as exported."""
@@ -89,12 +104,35 @@ class Model:
         return values
 
     def _check_conditions(self, symbols: dict[str, tuple[int, str]]) -> None:
-        traced = {name: value for name, (value, _) in symbols.items() if value >= 2}
+        values = {name: value for name, (value, _) in symbols.items()}
         for text, tree in self.conditions:
-            with contextlib.suppress(KeyError, ZeroDivisionError):
-                if not conditions.evaluate(tree, traced):
-                    facts = (f"{s} is {n} by {by}" for s, (n, by) in symbols.items() if s in text)
-                    raise ValueError(f"The program expected {text}, but {' and '.join(facts)}")
+            if not conditions.holds(tree, values):
+                facts = (f"{s} is {n} by {by}" for s, (n, by) in symbols.items() if s in text)
+                raise ValueError(f"The program expected {text}, but {' and '.join(facts)}")
+
+    def overlap(self, inputs: list[Any], written: list[int]) -> str | None:
+        """Name one of the `written` inputs that shares memory with another that the graph uses."""
+        used = [each if i in self._used_inputs else None for i, each in enumerate(inputs)]
+        if not C.writes_overlap(used, written, False):
+            return None
+        culprit = next(i for i in written if C.writes_overlap(used, [i], False))
+        return self.name_of(culprit)
+
+    def name_of(self, position: int) -> str:
+        held = len(self.state)
+        return (self.state[position] if position < held else self.inputs[position - held]).name
+
+    def check_late_writes(self, inputs: list[Any]) -> None:
+        if self.late_writes and (name := self.overlap(inputs, self.late_writes)):
+            raise ValueError(
+                f"The program writes {name!r}, which shares memory with another of its tensors. "
+                "run_decompositions() takes them to be separate, so export it without that"
+            )
+
+    @functools.cached_property
+    def _used_inputs(self) -> set[int]:
+        uses = [*((node.args, node.kwargs) for node in self.graph.nodes), self.graph.outputs]
+        return {ref.index for ref in leaves(uses, Ref)}
 
     def _check(self, expected: TensorInput | ValueInput, value: Any, symbols: Any) -> None:
         subject = f"The argument {expected.name!r}"
@@ -147,7 +185,12 @@ class Model:
             return size.example if isinstance(size, Size) else size
 
         return [
-            torch.empty([*map(example, each.shape)], dtype=each.dtype, device="meta")
+            torch.empty_permuted(
+                [*map(example, each.shape)],
+                each.order or tuple(range(len(each.shape))),
+                dtype=each.dtype,
+                device="meta",
+            )
             if isinstance(each, TensorInput)
             else example(each.value)
             for each in self.inputs

@@ -3,24 +3,19 @@
 import copy
 import inspect
 import os
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
-from torch.utils import _pytree as pytree
 
-from _tarry.graph.function import CPU, Function, Refused
+from _tarry.graph.function import CPU, Function
+from _tarry.graph.nodes import Refused
+from _tarry.torch_internals.aliases import pytree
+from _tarry.torch_internals.exported import StateHolder, values_at
 from _tarry.torch_internals.frames import hidden_from_dynamo
-from tarry._export.model import Model, State
-
-
-class Listing(NamedTuple):
-    """StableHLO, whose results are the tensors among the outputs and then the `written` inputs."""
-
-    text: str
-    # Each is an input of the graph: a place in the state, or past it in the flattened arguments.
-    parameters: list[int]
-    written: list[int]
-    inputs: list[Any]
+from tarry._export import bundle, memory
+from tarry._export.model import Listing, Model, State
 
 
 class _Functions:
@@ -28,55 +23,71 @@ class _Functions:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        # Held while a module moves, so that threads which call it at once move it only once.
+        self.moving = threading.RLock()
         self._by_device: dict[torch.device, Function] = {}
 
     def on(self, device: torch.device) -> Function:
         if device not in self._by_device:
-            self._by_device[device] = Function(
-                self.model.graph, device, moves=True, name="exported"
-            )
+            function = Function(self.model.graph, device, moves=True, name="exported")
+            self._by_device.setdefault(device, function)
         return self._by_device[device]
 
     def __deepcopy__(self, memo: Any) -> "_Functions":
         return self
 
 
-class ExportedModule(torch.nn.Module):
+class ExportedModule(StateHolder):
     """Runs where its arguments are, and moves its state there. It computes no gradients."""
 
     def __init__(self, functions: _Functions) -> None:
         super().__init__()
         self._tarry_functions = functions
-        self._tarry_places = [self._hold(entry) for entry in functions.model.state]
+        self._tarry_places = [
+            self.tarry_hold(e.name, e.kind, e.value) for e in functions.model.state
+        ]
         names = [*functions.model.names, *functions.model.in_spec.child(1).context]
         self.forward = _Forward(self, names)
 
-    def _hold(self, entry: State) -> tuple[torch.nn.Module, str]:
-        *path, name = entry.name.split(".")
-        owner: torch.nn.Module = self
-        for part in path:
-            if part not in owner._modules:
-                owner._modules[part] = torch.nn.Module()
-            owner = owner._modules[part]  # type: ignore[assignment]
-        if entry.kind == "parameter":
-            owner._parameters[name] = entry.value
-        elif isinstance(entry.value, torch.Tensor):
-            owner._buffers[name] = entry.value
-            if entry.kind != "buffer":
-                owner._non_persistent_buffers_set.add(name)
-        else:
-            vars(owner)[name] = entry.value
-        return owner, name
-
     def _state(self) -> list[Any]:
+        return values_at(self._tarry_places)
+
+    def _views(self) -> list[torch.Tensor]:
+        """The tensors that copying one at a time would part, or would give other strides."""
+        state = [each for each in self._state() if memory.is_plain(each)]
         return [
-            owner._parameters[name]
-            if name in owner._parameters
-            else owner._buffers[name]
-            if name in owner._buffers
-            else vars(owner)[name]
-            for owner, name in self._tarry_places
+            state[i]
+            for block in memory.by_block(memory.placements(state))
+            for i in block
+            if len(block) > 1 or memory.has_gaps_or_repeats(state[i])
         ]
+
+    def tarry_converter(self, convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        views = {id(each): each for each in self._views()}
+        # Parameters change as they are converted, so the copies are all made at the first.
+        moved: dict[int, torch.Tensor] = {}
+
+        def convert_keeping_views(tensor: torch.Tensor) -> Any:
+            result = convert(tensor)
+            is_move = result.device != tensor.device and result.dtype == tensor.dtype
+            if id(tensor) not in views or not is_move or not memory.is_plain(result):
+                return result
+            if not moved:
+                moved.update(
+                    zip(views, memory.copies([*views.values()], result.device), strict=True)
+                )
+            return moved[id(tensor)]
+
+        return convert_keeping_views
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        views = self._views()
+        for old, new in zip(views, memory.copies(views), strict=True):
+            is_parameter = isinstance(old, torch.nn.Parameter)
+            memo[id(old)] = torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
+        other = memo[id(self)] = type(self).__new__(type(self))
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        return other
 
 
 class _Forward:
@@ -95,9 +106,13 @@ class _Forward:
         devices = [each.device for each in (*given, *state) if isinstance(each, torch.Tensor)]
         device = next((each for each in devices if each != CPU), CPU)
         if device != CPU and CPU in devices:
-            self._module.to(device)
-            state = self._module._state()
-        outputs = functions.on(device)([*state, *given])
+            with functions.moving:
+                state = self._module._state()
+                if any(isinstance(each, torch.Tensor) and each.device != device for each in state):
+                    state = self._module.to(device)._state()
+        inputs = [*state, *given]
+        functions.model.check_late_writes(inputs)
+        outputs = functions.on(device)(inputs)
         return pytree.tree_unflatten(outputs, functions.model.out_spec)
 
 
@@ -105,8 +120,6 @@ class Exported:
     """A compiled program with its weights."""
 
     def __init__(self, model: Model) -> None:
-        # Moving or running the module must not change the model that it was exported from.
-        model.state = _detached(model.state)
         self._functions = _Functions(model)
         self._module = ExportedModule(self._functions)
 
@@ -123,8 +136,6 @@ class Exported:
         self._save(folder, ((), {}), with_text=True)
 
     def _save(self, folder: str | os.PathLike[str], example: Any, with_text: bool) -> None:
-        from tarry._export import bundle
-
         model = copy.copy(self._functions.model)
         pairs = zip(model.state, self._module._state(), strict=True)
         model.state = [State(entry.name, entry.kind, value) for entry, value in pairs]
@@ -133,34 +144,27 @@ class Exported:
     def _listing(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Listing:
         model = self._functions.model
         given = model.flatten(args, kwargs or {}) if args or kwargs else model.examples()
+        values = [*self._module._state(), *given]
+        tensors = {i: each for i, each in enumerate(values) if isinstance(each, torch.Tensor)}
+        device = torch.device("xla:0")
         inputs = [
-            torch.empty(each.shape, dtype=each.dtype, device="xla:0")
-            if isinstance(each, torch.Tensor)
-            else each
-            for each in (*self._module._state(), *given)
+            torch.empty(each.shape, dtype=each.dtype, device=device) if i in tensors else each
+            for i, each in enumerate(values)
         ]
+        orders = {i: memory.order_in_memory(t) for i, t in tensors.items() if not t.is_contiguous()}
+        problem = "This program is not one StableHLO function"
         try:
-            text, parameters, written = self._functions.on(
-                torch.device("xla:0")
-            ).replayer.stablehlo(inputs)
+            listed = self._functions.on(device).stablehlo(inputs, orders)
         except Refused as refusal:
             _, file, line = model.graph.nodes[refusal.position].place
-            raise NotImplementedError(
-                f"This program is not one StableHLO function: {refusal}, at {file}:{line}"
-            ) from None
-        places = [i for i, each in enumerate(inputs) if isinstance(each, torch.Tensor)]
-        return Listing(text, [places[i] for i in parameters], [places[i] for i in written], inputs)
-
-
-def _detached(state: list[State]) -> list[State]:
-    """Parameters share their memory with the original's, and what may be written is copied."""
-    copies: dict[int, Any] = {}
-    for entry in state:
-        value = entry.value
-        if id(value) in copies or not isinstance(value, torch.Tensor):
-            continue
-        if entry.kind == "parameter":
-            copies[id(value)] = torch.nn.Parameter(value.detach(), value.requires_grad)
-        else:
-            copies[id(value)] = value.detach().clone()
-    return [State(e.name, e.kind, copies.get(id(e.value), e.value)) for e in state]
+            raise NotImplementedError(f"{problem}: {refusal}, at {file}:{line}") from None
+        if listed is None:
+            raise NotImplementedError(f"{problem}: it resizes one of its inputs")
+        places = list(tensors)
+        parameters, written = ([places[i] for i in each] for each in listed[1:])
+        # Only the shapes of the arguments count, so they are taken to be separate.
+        if name := model.overlap(
+            [*values[: len(model.state)], *inputs[len(model.state) :]], written
+        ):
+            raise NotImplementedError(f"{problem}: it writes {name!r}, whose memory is shared")
+        return Listing(listed[0], parameters, written, inputs)

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from tarry._export.model import Model
-from tarry._export.program import Listing
+from _tarry.torch_internals.aliases import pytree
+from tarry._export.model import Listing, Model
 
 _DTYPES = {"i1": "bool", "ui8": "uint8", "bf16": "bfloat16"}
 

@@ -1,8 +1,6 @@
 #include "aten/record/replay.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/EmptyTensor.h>
-#include <c10/util/flat_hash_map.h>
 
 #include <cstring>
 
@@ -26,16 +24,6 @@ bool is_borrowed(const BufferRef& buffer) {
   return dynamic_cast<const BorrowedBuffer*>(buffer.get()) != nullptr;
 }
 
-int64_t start_of(const at::Tensor& tensor) {
-  return tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
-}
-
-int64_t end_of(const at::Tensor& tensor) {
-  const size_t span =
-      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-  return start_of(tensor) + static_cast<int64_t>(span);
-}
-
 Draws draws_of_the_cpu() {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
   const std::scoped_lock lock(generator.mutex());
@@ -43,121 +31,115 @@ Draws draws_of_the_cpu() {
   return {source->random(), static_cast<int64_t>(source->random64())};
 }
 
+// A tensor of bytes for each of the arguments' storages. They become the tape's first slots.
+std::vector<at::Tensor> add_inputs(const Storages& arguments, trace::Capture& capture) {
+  std::vector<at::Tensor> inputs;
+  for (const Storages::Storage& storage : arguments.all) {
+    const at::Tensor& bytes =
+        inputs.emplace_back(empty_on_device({at::kByte, {storage.bytes}, {1}}));
+    capture.add_input(lazy_storage(bytes));
+    // Some ops copy the whole of an operand's storage, and should copy only what it reaches.
+    bytes.storage().set_nbytes(storage.reach);
+  }
+  return inputs;
+}
+
+// Tensors on the `inputs`, laid out and aliased as the arguments are.
+std::vector<at::Tensor> stand_ins_for(const Storages& arguments,
+                                      const std::vector<at::Tensor>& inputs) {
+  std::vector<at::Tensor> stand_ins;
+  stand_ins.reserve(arguments.tensors.size());
+  for (size_t i = 0; i < arguments.tensors.size(); ++i) {
+    stand_ins.push_back(tensor_on(inputs[arguments.of[i]].storage(), Meta::of(arguments.tensors[i]),
+                                  arguments.offset(i)));
+  }
+  return stand_ins;
+}
+
+void refuse_if_resized(const Storages& arguments, const std::vector<at::Tensor>& inputs) {
+  for (size_t s = 0; s < inputs.size(); ++s) {
+    if (std::cmp_not_equal(inputs[s].storage().nbytes(), arguments.all[s].reach))
+      throw trace::CaptureRefused("it resizes an argument");
+  }
+}
+
+// -1 if it is none of them.
+int position_of(const at::Tensor& tensor, std::span<const at::Tensor> among) {
+  const auto same = std::ranges::find_if(among, [&](const auto& t) { return t.is_same(tensor); });
+  return same == among.end() ? -1 : static_cast<int>(same - among.begin());
+}
+
 }  // namespace
-
-Storages::Storages(std::span<const at::Tensor> tensors, bool absolute) : tensors(tensors) {
-  constexpr size_t kFew = 8;
-  ska::flat_hash_map<const void*, int> numbers;
-  c10::SmallVector<int64_t, 8> ends;
-  for (const at::Tensor& tensor : tensors) {
-    const auto is_same = [&](const Storage& s) {
-      return s.first->storage().is_alias_of(tensor.storage());
-    };
-    const int number =
-        tensors.size() <= kFew
-            ? static_cast<int>(std::ranges::find_if(all, is_same) - all.begin())
-            : numbers.emplace(tensor.storage().unsafeGetStorageImpl(), static_cast<int>(all.size()))
-                  .first->second;
-    if (number == std::ssize(all)) {
-      all.push_back({&tensor, start_of(tensor), 0, 0});
-      ends.push_back(0);
-    }
-    of.push_back(number);
-    Storage& storage = all[number];
-    const bool mixed = tensor.itemsize() != storage.first->itemsize();
-    storage.start = absolute || mixed ? 0 : std::min(storage.start, start_of(tensor));
-    ends[number] = std::max(ends[number], end_of(tensor));
-  }
-  for (size_t s = 0; s < all.size(); ++s) {
-    const auto bytes = static_cast<int64_t>(all[s].first->storage().nbytes());
-    TORCH_CHECK(ends[s] <= bytes || ends[s] == all[s].start, "A tensor needs ", ends[s],
-                " bytes, but its storage has been resized to ", bytes);
-    all[s].reach = absolute ? bytes : ends[s] - all[s].start;
-    all[s].bytes = on_device(*all[s].first) ? bytes : all[s].reach;
-  }
-}
-
-int64_t Storages::offset(size_t tensor) const {
-  return (start_of(tensors[tensor]) - all[of[tensor]].start) /
-         static_cast<int64_t>(tensors[tensor].itemsize());
-}
-
-void Storages::add_to(std::vector<int64_t>& key) const {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor& t = tensors[i];
-    const int64_t kind = static_cast<int64_t>(t.scalar_type()) | int64_t{t.is_conj()} << 8 |
-                         int64_t{t.is_neg()} << 9 | int64_t{on_device(t)} << 10 | t.dim() << 16;
-    key.insert(key.end(), {kind, of[i], offset(i), all[of[i]].reach, all[of[i]].bytes});
-    key.insert(key.end(), t.sizes().begin(), t.sizes().end());
-    key.insert(key.end(), t.strides().begin(), t.strides().end());
-  }
-}
 
 Replay::Replay(const Storages& arguments, const Trace& trace, int device,
                const std::vector<bool>& on_host)
-    : offset_words_(arguments.all.size()), device_(device) {
+    : device_(device) {
+  // The tape must not depend on the modes that its first caller happened to be in.
   const c10::impl::ForceDispatchKeyGuard keys(c10::default_included_set, c10::default_excluded_set);
   const c10::InferenceMode ordinary(false);
   const c10::NoGradGuard no_grad;
   const OnDevice guard(std::max(device, 0));
   trace::Capture capture;
-  std::vector<at::Tensor> storages;
-  for (const Storages::Storage& storage : arguments.all) {
-    capture.add_input(
-        lazy_storage(storages.emplace_back(empty_on_device({at::kByte, {storage.bytes}, {1}}))));
-    // Some ops copy the whole of an operand's storage.
-    storages.back().storage().set_nbytes(storage.reach);
-  }
-  std::vector<at::Tensor> stand_ins;
-  for (size_t i = 0; i < arguments.tensors.size(); ++i) {
-    const Meta meta = Meta::of(arguments.tensors[i]);
-    stand_ins.push_back(tensor_on(storages[arguments.of[i]].storage(), meta, arguments.offset(i)));
-    inputs_.push_back({&lazy_storage(stand_ins.back()), meta.type(), arguments.offset(i)});
-  }
-  const std::vector<at::Tensor> tensors = trace(stand_ins);
+  const std::vector<at::Tensor> inputs = add_inputs(arguments, capture);
+  const std::vector<at::Tensor> stand_ins = stand_ins_for(arguments, inputs);
+  for (const at::Tensor& each : stand_ins)
+    inputs_.push_back({&lazy_storage(each), Meta::of(each).type(), each.storage_offset()});
 
-  trace::Tape& tape = *capture.tape;
-  for (size_t s = 0; s < storages.size(); ++s) {
-    if (storages[s].storage().nbytes() != static_cast<size_t>(arguments.all[s].reach))
-      throw trace::CaptureRefused("it resizes an argument");
-  }
-  for (size_t r = 0; r < tensors.size(); ++r) {
-    const at::Tensor& tensor = tensors[r];
-    Result& result = results_.emplace_back();
-    if (!tensor.defined()) continue;
-    TORCH_CHECK(on_device(tensor), "A compiled graph made a tensor on ", tensor.device());
-    const auto place_in = [&](std::span<const at::Tensor> others) {
-      const auto same =
-          std::ranges::find_if(others, [&](const at::Tensor& t) { return t.is_same(tensor); });
-      return same == others.end() ? -1 : static_cast<int>(same - others.begin());
-    };
-    result = {tape.slot_of(lazy_storage(tensor)),
-              place_in(stand_ins),
-              place_in(std::span(tensors).first(r)),
-              Meta::of(tensor),
-              tensor.storage_offset(),
-              device < 0 || on_host.at(r)};
-    if (result.argument >= 0 && Meta::of(arguments.tensors[result.argument]) != result.meta)
-      result.argument = -1;
-  }
-  wanted_.resize(tape.slots().size());
-  for (size_t s = 0; s < storages.size(); ++s) wanted_[s] = tape.slots()[s].written;
-  for (const Result& result : results_) {
-    if (result.slot >= 0) wanted_[result.slot] = tape.slots()[result.slot].written;
-  }
-  for (const trace::Entry& entry : tape.entries()) {
-    const trace::Signature& signature = *entry.signature;
-    const auto slots = tape.operands(entry);
-    const auto first = static_cast<int>(entry.first_word);
-    for (int i = 0; i < std::ssize(slots); ++i) {
-      if (slots[i] < std::ssize(storages))
-        offset_words_[slots[i]].emplace_back(first + i, signature.operands[i].type.element_bytes);
-    }
-    if (signature.draw_word >= 0)
-      draw_words_.push_back(first + static_cast<int>(slots.size()) + signature.draw_word);
-  }
-  draws_ = capture.draws;
+  const std::vector<at::Tensor> outputs = trace(stand_ins);
+
+  refuse_if_resized(arguments, inputs);
+  describe_results(*capture.tape, outputs, arguments, stand_ins);
+  for (size_t r = 0; r < results_.size(); ++r) results_[r].on_host = device < 0 || on_host.at(r);
   tape_ = capture.tape;
+  draws_ = capture.draws;
+  find_wanted_slots(inputs.size());
+  find_varying_words(inputs.size());
+}
+
+void Replay::describe_results(trace::Tape& tape, std::span<const at::Tensor> outputs,
+                              const Storages& arguments, std::span<const at::Tensor> stand_ins) {
+  results_.resize(outputs.size());
+  for (size_t r = 0; r < outputs.size(); ++r) {
+    const at::Tensor& output = outputs[r];
+    if (!output.defined()) continue;
+    TORCH_CHECK(on_device(output), "A compiled graph made a tensor on ", output.device());
+    Result& result = results_[r];
+    result.slot = tape.slot_of(lazy_storage(output));
+    result.meta = Meta::of(output);
+    result.offset = output.storage_offset();
+    result.repeats = position_of(output, outputs.first(r));
+    // An op such as `t_` may have changed the stand-in, which is then only a view of the argument.
+    const int argument = position_of(output, stand_ins);
+    if (argument >= 0 && Meta::of(arguments.tensors[argument]) == result.meta)
+      result.argument = argument;
+  }
+}
+
+void Replay::find_wanted_slots(size_t argument_slots) {
+  const std::vector<trace::Slot>& slots = tape_->slots();
+  wanted_.resize(slots.size());
+  for (size_t s = 0; s < argument_slots; ++s) wanted_[s] = slots[s].written;
+  for (const Result& result : results_) {
+    if (result.slot >= 0) wanted_[result.slot] = slots[result.slot].written;
+  }
+}
+
+// An entry's words are an offset for each operand, and then its scalars.
+void Replay::find_varying_words(size_t argument_slots) {
+  offset_words_.resize(argument_slots);
+  for (const trace::Entry& entry : tape_->entries()) {
+    const trace::Signature& signature = *entry.signature;
+    const auto slots = tape_->operands(entry);
+    const auto first_offset = static_cast<int>(entry.first_word);
+    const int first_scalar = first_offset + static_cast<int>(slots.size());
+    for (int i = 0; i < std::ssize(slots); ++i) {
+      if (std::cmp_less(slots[i], argument_slots)) {
+        offset_words_[slots[i]].push_back(
+            {first_offset + i, signature.operands[i].type.element_bytes});
+      }
+    }
+    if (signature.draw_word >= 0) draw_words_.push_back(first_scalar + signature.draw_word);
+  }
 }
 
 // One run: binds the arguments to the slots, and makes tensors of what comes out.

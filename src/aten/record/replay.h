@@ -1,38 +1,18 @@
-// A function that is captured once for each layout of its arguments, and afterwards only launched.
+// A function's tape, captured on stand-ins, and launched for any arguments of the same layout.
 #pragma once
 
 #include <functional>
 #include <mutex>
 
 #include "aten/device/storage.h"
+#include "aten/record/storages.h"
 #include "trace/debug/listing.h"
 #include "trace/program_cache.h"
 
 namespace tarry::aten {
 
-// The tensors of one call, by the storages that they share.
-class Storages {
- public:
-  struct Storage {
-    const at::Tensor* first;
-    int64_t start;  // in bytes: the capture sees offsets from here
-    int64_t reach;  // from there: all that the capture may touch
-    int64_t bytes;  // of its slot
-  };
-
-  // Unless `absolute`, a slice is the same argument wherever in its storage it lies.
-  Storages(std::span<const at::Tensor> tensors, bool absolute);
-
-  void add_to(std::vector<int64_t>& key) const;
-  // In elements, as the capture sees it.
-  int64_t offset(size_t tensor) const;
-
-  std::span<const at::Tensor> tensors;
-  c10::SmallVector<Storage, 8> all;
-  c10::SmallVector<int, 8> of;  // by tensor
-};
-
-// What one capture left. The first slots of its tape are the arguments' storages.
+// The first slots of the tape are the arguments' storages. Any number of threads may run it at
+// once.
 class Replay {
  public:
   // Is given stand-ins for the tensors, and returns tensors, which may be undefined.
@@ -42,6 +22,8 @@ class Replay {
   Replay(const Storages& arguments, const Trace& trace, int device,
          const std::vector<bool>& on_host);
 
+  // The tape takes its slots for separate memory, which the CPU's storages need not be.
+  bool accepts(const Storages& arguments) const { return arguments.are_apart(wanted_); }
   std::vector<at::Tensor> run(const Storages& arguments, const std::string& name);
   // The results, and then the new value of each argument that is written.
   trace::Listing stablehlo(std::vector<int>& written) const;
@@ -56,18 +38,29 @@ class Replay {
     bool on_host = false;
   };
 
+  // A word of the tape that is an offset into an argument's storage.
+  struct OffsetWord {
+    int word;
+    int element_bytes;
+  };
+
   class Call;
 
+  void describe_results(trace::Tape& tape, std::span<const at::Tensor> outputs,
+                        const Storages& arguments, std::span<const at::Tensor> stand_ins);
+  void find_wanted_slots(size_t argument_slots);
+  void find_varying_words(size_t argument_slots);
+
   std::shared_ptr<const trace::Tape> tape_;
-  std::vector<bool> wanted_;
+  std::vector<bool> wanted_;  // by slot: whether it is written, and is an argument or a result
   std::vector<trace::Root> inputs_;
   std::vector<Result> results_;
-  std::vector<int> draw_words_;
+  std::vector<int> draw_words_;  // each is a random op's key, and the next word its counter
   int64_t draws_ = 0;
-  // By storage: the words that are offsets into it, with their elements' sizes.
-  std::vector<std::vector<std::pair<int, int>>> offset_words_;
+  std::vector<std::vector<OffsetWord>> offset_words_;  // by storage
   int device_;
 
+  // The program that ran last, which spares the next run a search of the cache.
   std::mutex mutex_;
   trace::VariantRef variant_;
   uint64_t hash_ = 0;

@@ -1,0 +1,64 @@
+"""Puts a context around Dynamo's tracing for our backend, which is only called afterwards."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch._dynamo import symbolic_convert
+from torch._dynamo.callback import callback_handler
+
+from _tarry.torch_internals.patching import patch
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+_contexts: list[tuple[object, Context]] = []  # each with its backend
+
+
+def _context_for(compiler: Any) -> Context | None:
+    compiler = getattr(compiler, "_torchdynamo_orig_backend", compiler)
+    compiler = getattr(compiler, "compiler_fn", compiler)
+    return next((context for backend, context in _contexts if backend is compiler), None)
+
+
+def is_tracing_for_tarry() -> bool:
+    """On this thread."""
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    return translator is not None and _context_for(translator.output.compiler_fn) is not None
+
+
+@patch("torch._dynamo.convert_frame", "compile_frame")
+def trace_in_the_backends_context(
+    original: Callable[..., Any],
+    code: Any,
+    globals: Any,
+    locals: Any,
+    builtins: Any,
+    closure: Any,
+    compiler_fn: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Dynamo's callbacks do not say which backend it compiles for, and must not raise."""
+    with (_context_for(compiler_fn) or contextlib.nullcontext)():
+        return original(code, globals, locals, builtins, closure, compiler_fn, *args, **kwargs)
+
+
+class _LastingCallbacks(list[Any]):
+    """`torch.compiler.reset()` clears Dynamo's callbacks, and would not tell us afterwards."""
+
+    def __init__(self, others: list[Any], ours: Callable[[Any], None]) -> None:
+        super().__init__([*others, ours])
+        self._ours = ours
+
+    def clear(self) -> None:
+        self[:] = [self._ours]
+
+
+def trace_within(context: Context, backend: object) -> None:
+    """Only two of Dynamo's callbacks stay. They put the patch in and out at each compile."""
+    _contexts.append((backend, context))
+    applied, handler = contextlib.ExitStack(), callback_handler
+    handler.start_callbacks = _LastingCallbacks(
+        handler.start_callbacks, lambda _: applied.enter_context(trace_in_the_backends_context)
+    )
+    handler.end_callbacks = _LastingCallbacks(handler.end_callbacks, lambda _: applied.close())
