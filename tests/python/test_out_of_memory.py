@@ -77,6 +77,12 @@ def training_keeps_its_state():
         assert torch.equal(new, old) or torch.allclose(new, old.lerp(means, 0.1), atol=1e-5)
 
 
+def value_of(uniform):
+    least, greatest = uniform.cpu().aminmax()
+    assert least == greatest
+    return least.item()
+
+
 def a_large_update_is_whole_or_not_made(later):
     total = torch.zeros(1, 4, 512, 512).to("xla")
     results = []
@@ -87,9 +93,9 @@ def a_large_update_is_whole_or_not_made(later):
 
     warm_up(step)
     for megabytes in MEGABYTES_LEFT:
-        before = total.cpu().unique().item()
+        before = value_of(total)
         finished = succeeds(step, megabytes)
-        assert total.cpu().unique().item() in ([before + 1] if finished else [before, before + 1])
+        assert value_of(total) in ([before + 1] if finished else [before, before + 1])
         yield finished
 
 

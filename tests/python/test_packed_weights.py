@@ -2,6 +2,7 @@
 
 import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -114,6 +115,24 @@ def test_a_compiled_call_sees_what_numpy_wrote():
     settled(linear, x, weight)
     weight.numpy()[:] = 1
     torch.testing.assert_close(linear(x, weight), F.linear(x, weight), rtol=1e-4, atol=1e-3)
+
+
+def test_threads_share_a_program_and_its_weights():
+    """Neither losing the packed copies in mid-run nor running without a team changes a bit."""
+    kernel, matrix = torch.randn(32, 32, 3, 3).to("xla"), torch.randn(200, 144).to("xla")
+    images = torch.randn(4, 2, 32, 12, 12)
+
+    def serve(request):
+        if request % 16 == 15:
+            torch.accelerator.empty_cache()
+        features = F.conv2d(images[request % 4].to("xla"), kernel, padding=1)
+        return F.linear(features.flatten(2).tanh(), matrix).softmax(-1).cpu()
+
+    alone, before = [serve(request) for request in range(4)], copies_made()
+    with ThreadPoolExecutor(4) as pool:
+        for request, result in enumerate(pool.map(serve, range(200))):
+            assert torch.equal(result, alone[request % 4])
+    assert copies_made() > before
 
 
 def test_training_packs_nothing():
