@@ -48,6 +48,12 @@ def test_optimizers_need_no_hash_and_are_told_apart_when_equal(device):
     assert_same(weights, [torch.zeros(2)] * 2)
 
 
+def test_an_optimizer_of_host_tensors_is_left_as_it_is():
+    optimizer = torch.optim.SGD([X.clone().requires_grad_()])
+    optimizer.step()
+    assert b"tarry" not in pickle.dumps(vars(optimizer))
+
+
 @pytest.mark.patches("tensor_betas")
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "Adamax", "NAdam", "RAdam"])
 def test_optimizers_take_tensors_for_betas(name):

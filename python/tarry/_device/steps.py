@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 from torch.utils.weak import WeakIdKeyDictionary
 
 from _tarry import environment
-from _tarry.native import C
+from _tarry.native import C, is_on_device
 from _tarry.torch_internals.frames import hidden_from_dynamo
 from tarry._device import closures, device_module
 from tarry._device.observers import everyone
@@ -107,13 +107,16 @@ def leave_open_next_step_of(optimizer: torch.optim.Optimizer) -> None:
     _syncs.count_at_step[optimizer] = -1
 
 
+def _uses_the_device(optimizer: torch.optim.Optimizer) -> bool:
+    return any(is_on_device(p) for group in optimizer.param_groups for p in group["params"])
+
+
 @hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # A thread that has synced since this optimizer last stepped marks its own steps.
     marks_its_own = _syncs.count_at_step.get(optimizer, 0) != _syncs.count
     _syncs.count_at_step[optimizer] = _syncs.count
-    devices = (p.device.type for group in optimizer.param_groups for p in group["params"])
-    if not marks_its_own and "xla" in devices and not C.in_region():
+    if not marks_its_own and _uses_the_device(optimizer) and not C.in_region():
         C.end_optimizer_step()
         end_step()
 
@@ -121,6 +124,8 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 @hidden_from_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if optimizer not in _failures_at_step:
+        if not _uses_the_device(optimizer):
+            return
         _failures_at_step[optimizer] = 0
         optimizer.register_state_dict_pre_hook(_forget_lost_state)
     _forget_lost_state(optimizer)
