@@ -34,6 +34,9 @@ _finder = _Finder()
 
 def when_imported(pattern: str, patch: Patch) -> None:
     """Call `patch` with each module whose name matches, now or once it has been imported."""
+    if pattern in sys.modules:
+        patch(sys.modules[pattern])
+        return
     for name, module in list(sys.modules.items()):
         if fnmatchcase(name, pattern):
             patch(module)

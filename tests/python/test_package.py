@@ -35,6 +35,11 @@ def test_the_jit_mode_comes_from_the_environment(mode, compiles):
     assert run_python("-c", script, TARRY_JIT=mode).stdout == f"{compiles}\n"
 
 
+def test_compiling_alone_leaves_the_process_as_it_was_and_the_import_may_follow():
+    run = run_python("engine_alone.py", TARRY_JIT="always", CPU_NUM_DEVICES="2", TARRY_ASYNC="1")
+    assert run.stdout == "done\n" and "Traceback" not in run.stderr, run.stderr
+
+
 @pytest.mark.parametrize(
     "text,is_on",
     [(text, True) for text in ("1", "True", " YES", "on ", "\tOn\n")]
