@@ -7,6 +7,7 @@
 #include "aten/fused/recurrent.h"
 #include "aten/fused/recurrent_steps.h"
 #include "aten/lowerings/families.h"
+#include "aten/record/memory_readers.h"
 #include "aten/record/recorder.h"
 
 namespace tarry::aten {
@@ -48,7 +49,11 @@ void install_device(runtime::Backend* backend, int device_count, bool asynchrono
   register_hooks();
   register_autocast();
   // XLA compiles PyTorch's composites twice as quickly.
-  if (backend == nullptr) register_recurrent();
+  if (backend == nullptr) {
+    register_recurrent();
+  } else {
+    register_readers_of_batch_sizes();
+  }
 }
 
 }  // namespace tarry::aten

@@ -110,6 +110,21 @@ def test_a_cell_refuses_gates_that_do_not_divide():
             cell(x, x, x)
 
 
+@pytest.mark.patches("byteswap_on_host")
+def test_a_storage_swaps_its_bytes():
+    x = torch.tensor([1, 2], dtype=torch.int16).to("xla") * 1
+    x.untyped_storage().byteswap(torch.int16)
+    assert x.tolist() == [256, 512]
+
+
+@pytest.mark.patches("record_from_host")
+def test_a_storage_is_written_to_an_archive(tmp_path):
+    archive = torch.PyTorchFileWriter(str(tmp_path / "archive"))
+    archive.write_record("data", torch.arange(3, device="xla").byte().untyped_storage(), 3)
+    archive.write_end_of_file()
+    assert torch.PyTorchFileReader(str(tmp_path / "archive")).get_record("data") == b"\0\1\2"
+
+
 def assert_nothing_crashes(*arguments, least):
     settings = {"TARRY_BACKEND": "native", "TARRY_ASYNC": "0", "TARRY_JIT": "never"}
     run = run_python("crash_sweep.py", *arguments, **settings)
@@ -117,6 +132,10 @@ def assert_nothing_crashes(*arguments, least):
     report = json.loads(run.stdout)
     assert report["crashes"] == {}
     assert report["called"] >= least
+
+
+def test_no_storage_method_crashes():
+    assert_nothing_crashes("methods", "UntypedStorage", least=80)
 
 
 def test_a_sample_of_ops_does_not_crash():

@@ -58,6 +58,24 @@ def read_through_host(original: Any, self: torch.UntypedStorage, /, *args: Any) 
     return self.copy_(original(torch.UntypedStorage(self.nbytes()), *args))
 
 
+@patch("torch", "UntypedStorage._byteswap")
+def byteswap_on_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -> None:
+    """It swaps at the storage's address, as when a big-endian checkpoint is loaded."""
+    original(host := self.cpu() if is_on_device(self) else self, *args)
+    if host is not self:
+        self.copy_(host)
+
+
+@patch("torch", "PyTorchFileWriter.write_record")
+def record_from_host(original: Any, *args: Any, **kwargs: Any) -> None:
+    """It writes a storage, typed or not, from its address."""
+
+    def on_host(value: Any) -> Any:
+        return value.cpu() if torch.is_storage(value) and value.device.type == "xla" else value
+
+    original(*map(on_host, args), **{name: on_host(value) for name, value in kwargs.items()})
+
+
 @patch("torch", "UntypedStorage.share_memory_")
 def sharing_warns(original: Any, self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
     """PyTorch silently does nothing, and workers that share a model would each train a copy."""
@@ -110,6 +128,8 @@ PATCHES = (
     dtensor_shards,
     write_from_host,
     read_through_host,
+    byteswap_on_host,
+    record_from_host,
     sharing_warns,
     dlpack_copies,
     to_dlpack_copies,
