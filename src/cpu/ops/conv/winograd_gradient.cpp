@@ -123,7 +123,7 @@ class WeightGradient {
                                   .channels = inputs,
                                   .findings = findings.lanes.data()};
       grid_.transforms.to_weights(&call);
-      if (std::isnan(findings.total()) && !recompute_marked(panel, output + i, input))
+      if (std::isnan(findings.total()) && !recompute_marked(panel, findings, output + i, input))
         has_failed_ = true;
       if (has_failed_) return;
     }
@@ -135,15 +135,20 @@ class WeightGradient {
 
   // Replaces the taps that are not finite, which is how the transform marks doubtful ones. Returns
   // false if they are many, or one is still not finite.
-  bool recompute_marked(float* panel, int64_t output, int64_t input) const {
+  bool recompute_marked(float* panel, const Findings& findings, int64_t output,
+                        int64_t input) const {
+    const int64_t inputs = inputs_from(input);
     int64_t recomputed = 0;
-    for (int64_t tap = 0; tap < kTaps; ++tap) {
-      for (int64_t j = 0; j < inputs_from(input); ++j) {
-        float& value = panel[tap * kPanel + j];
-        if (std::isfinite(value)) continue;
-        if (++recomputed > kMaxRecomputedTaps) return false;
-        value = direct_sum(output, input + j, tap);
-        if (!std::isfinite(value)) return false;
+    for (int64_t lane = 0; lane < grid_.tiles.lanes; ++lane) {
+      if (!std::isnan(findings.lanes[lane])) continue;
+      for (int64_t j = lane; j < inputs; j += grid_.tiles.lanes) {
+        for (int64_t tap = 0; tap < kTaps; ++tap) {
+          float& value = panel[tap * kPanel + j];
+          if (std::isfinite(value)) continue;
+          if (++recomputed > kMaxRecomputedTaps) return false;
+          value = direct_sum(output, input + j, tap);
+          if (!std::isfinite(value)) return false;
+        }
       }
     }
     return true;
