@@ -25,13 +25,14 @@ import warnings
 import numpy as np
 import schema_arguments
 import torch
+import torch._dynamo  # decompositions need it, and each child would import it again
 from torch.utils._pytree import tree_leaves
 
 import tarry
 
 # These name files, talk to other processes, or hold raw pointers.
 LEFT_OUT = re.compile(r"c10d|symm_mem|_dtensor|profiler|debugprims|from_file|::save|::_?print")
-CPU_SECONDS_PER_JOB = 3
+CPU_SECONDS_PER_JOB = 10
 SECONDS_PER_JOB = 120
 MOST_CRASHES_ON_THE_CPU = 4
 
@@ -112,6 +113,7 @@ def sweep(jobs):
             _, key, description = progress.read()
             if description:
                 crashes[names[start]] = f"{death} with {description}"
+                print(names[start], crashes[names[start]], file=sys.stderr, flush=True)
                 break
             forbidden.add((start, key))
         start += 1
@@ -120,7 +122,7 @@ def sweep(jobs):
 
 def placements(recipes):
     """All on the device; each argument alone there; and each alone on the CPU."""
-    movable = [i for i, r in enumerate(recipes) if "Made" in repr(r)]
+    movable = [i for i, r in enumerate(recipes) if re.search("Tensor|Device|Storage", repr(r))]
     chosen = [movable, *([i] for i in movable), *([j for j in movable if j != i] for i in movable)]
     for group in dict.fromkeys(tuple(group) for group in chosen if group):
         yield ["xla" if i in group else "cpu" for i in range(len(recipes))]
@@ -138,6 +140,11 @@ def op_job(name, seed):
         except schema_arguments.Unsupported:
             return
         for number, recipes in enumerate(worked or raised):
+            # Some kernels return a tensor that cannot be read.
+            if not on_cpu(f"reading {number}"):
+                continue
+            with errors_allowed():
+                read_all(schema_arguments.call(op, recipes, ["cpu"] * len(recipes)))
             for devices in itertools.islice(placements(recipes), 1 if number else None):
                 on_device(f"{recipes} on {devices}")
                 with errors_allowed():

@@ -273,7 +273,7 @@ def a_barrier_waits(rank):
 def a_failed_step_repeats_no_collective(rank):
     x, later = data(rank, 4).to("xla"), data(rank + 2, 4).to("xla")
     dist.all_reduce(x)
-    picked = x.index_select(0, torch.tensor([9 * rank]).to("xla"))
+    picked = x.index_select(0, torch.tensor([9]).to("xla") * rank)
     if rank == 1:
         with pytest.raises(IndexError):
             picked.cpu()
@@ -423,6 +423,15 @@ def a_silent_rank_times_out(rank):
         with pytest.raises(RuntimeError, match=r"c10d::all_reduce failed.*Timed out"):
             tarry.sync(wait=True)
         assert weight.tolist() == [1, 1, 1]
+
+
+@CASES.add
+def waiting_with_a_timeout_raises_a_failure(rank):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    if rank == 0:
+        work = dist.all_reduce(torch.ones(3).to("xla"), group=group, async_op=True)
+        with pytest.raises(RuntimeError, match="c10d::all_reduce failed"):
+            work.wait(datetime.timedelta(seconds=60))
 
 
 @CASES.add

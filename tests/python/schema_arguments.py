@@ -128,6 +128,8 @@ def _recipe(name, type, random, like):
         return _tensor(name, random, like)
     if text in ("Device", "Storage", *PACKED):
         return Made(text, (32,))
+    if text == "int" and name == "dim":  # some kernels do not check it
+        return random.choice([0, 0, 1])
     if text not in CHOICES:
         raise Unsupported(text)
     return random.choice(CHOICES[text])

@@ -199,3 +199,23 @@ def test_products_of_halves_run_in_every_layout():
                     check(products, a, b, grad=False, atol=0, rtol=0)
     """
     passes(script, TARRY_BACKEND="pjrt")
+
+
+def test_threads_share_a_plugins_programs_and_buffers():
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        weight = torch.arange(64.0).view(8, 8).to("xla")
+
+        def serve(factor):
+            total = torch.zeros(8).to("xla")
+            for _ in range(20):
+                total += weight @ torch.full((8,), float(factor)).to("xla")
+                last = total[0].item()
+            return last
+
+        with ThreadPoolExecutor(4) as threads:
+            assert list(threads.map(serve, range(4))) == [20 * 28 * n for n in range(4)]
+        assert count("PjrtCompile") <= 2 and count("PjrtDonate") > 0
+    """
+    passes(script, TARRY_BACKEND="pjrt")

@@ -76,6 +76,9 @@ READERS = {
         make(3, 2), [2, 2, 2], sizes(make, 2, 1), False
     ),
     "pad": lambda make: torch._pad_packed_sequence(make(3, 2), sizes(make, 2, 1), False, 0, -1),
+    "window": lambda make: torch.kaiser_window(5, device=make().device),
+    "random_bound": lambda make: torch.randint_like(make(3), sizes(make, 1)[0]),
+    "loss_into": lambda make: aten.mse_loss.out(make(4), make(4), out=make()),
     "packed_layer": packed_layer,
     "saturation": saturation,
     "sobol": sobol,

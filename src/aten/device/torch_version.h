@@ -4,24 +4,17 @@
 
 #include <torch/version.h>
 
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
 #define TARRY_TORCH_AT_LEAST(major, minor) \
   (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= (major) * 100 + (minor))
 
 static_assert(TARRY_TORCH_AT_LEAST(2, 11), "Tarry needs PyTorch 2.11 or later");
 
-// Declared here, so that this header includes none of torch.distributed.
-namespace c10d {
-#if TARRY_TORCH_AT_LEAST(2, 12)
-struct PreMulSumSupplement;
-#else
-struct NCCLPreMulSumSupplement;
-#endif
-}  // namespace c10d
-
 namespace tarry::aten::torch_version {
 
 // What a `ReduceOp::PREMUL_SUM` holds its factor in.
-#if TARRY_TORCH_AT_LEAST(2, 12)
+#if TARRY_TORCH_AT_LEAST(2, 13)
 using PreMulSumFactor = c10d::PreMulSumSupplement;
 #else
 using PreMulSumFactor = c10d::NCCLPreMulSumSupplement;

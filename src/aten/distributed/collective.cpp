@@ -172,4 +172,6 @@ void finish_collectives() {
   raise_to(finished, count);
 }
 
+void raise_failed_collective() { tracer().wait(); }
+
 }  // namespace tarry::aten

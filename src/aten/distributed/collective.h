@@ -30,5 +30,7 @@ void communicate(Collective call);
 // Runs the collectives that are pending. Whatever waits for another rank must do this first, since
 // that rank may be waiting in one of them.
 void finish_collectives();
+// A failure belongs to the thread that recorded the collective, whichever thread finished it.
+void raise_failed_collective();
 
 }  // namespace tarry::aten

@@ -59,6 +59,7 @@ class Work final : public c10d::Work {
       task();
       arrival_.get();
     }
+    if (timeout != kNoTimeout && steps_.is_recorded) raise_failed_collective();
     if (steps_.end) std::exchange(steps_.end, nullptr)();
     return true;
   }

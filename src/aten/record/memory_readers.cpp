@@ -77,7 +77,8 @@ void add(Names names, const KernelFunction& kernel) {
 
 void register_memory_readers() {
   // These are like any op with a CPU kernel, and can wait on the tape.
-  add({"_batch_norm_no_update", "_nnpack_spatial_convolution", "mkldnn_convolution", "range.out_"},
+  add({"_batch_norm_no_update", "_nnpack_spatial_convolution", "kaiser_window",
+       "kaiser_window.beta", "kaiser_window.periodic", "mkldnn_convolution", "range.out_"},
       KernelFunction::makeFromBoxedFunction<&record>());
   // These return numbers or shapes that depend on values, or take an object disguised as a tensor.
   add({"_rowwise_prune", "_saturate_weight_to_fp16", "_sobol_engine_draw", "_sobol_engine_ff_",
@@ -88,11 +89,16 @@ void register_memory_readers() {
        "fbgemm_linear_int8_weight", "fbgemm_linear_int8_weight_fp32_activation",
        "fbgemm_linear_quantize_weight"},
       KernelFunction::makeFromBoxedFunction<&at_once>());
-  // These return such an object, which has to stay on the host.
+  // These grow their output to hold the terms of a sum, which a program's buffers cannot do.
+  add({"binary_cross_entropy.out", "huber_loss.out", "mse_loss.out", "smooth_l1_loss.out",
+       "soft_margin_loss.out"},
+      KernelFunction::makeFromBoxedFunction<&at_once>());
+  // These return an object disguised as a tensor, which has to stay on the host.
   add({"_wrapped_linear_prepack", "fbgemm_pack_gemm_matrix_fp16", "fbgemm_pack_quantized_matrix",
        "fbgemm_pack_quantized_matrix.KN"},
       with_host_arguments());
-  // These read sizes from one argument, and work on the others where they are.
+  // These read numbers from one argument, and work on the others where they are.
+  add({"randint_like.Tensor", "randint_like.Tensor_generator"}, with_host_arguments("high"));
   add({"_reshape_from_tensor"}, with_host_arguments("shape"));
   add({"tensor_split.tensor_indices_or_sections"},
       with_host_arguments("tensor_indices_or_sections"));
