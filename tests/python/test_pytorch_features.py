@@ -57,6 +57,16 @@ def test_autocast_casts_as_the_cpu_does():
     assert (got[0].dtype, got[2].dtype) == (torch.bfloat16, torch.float32)
 
 
+@pytest.mark.patches("control_flow_under_autocast")
+def test_control_flow_under_autocast():
+    def square(x):
+        return torch.cond(x.sum() > 0, lambda t: t @ t, lambda t: -t @ t, (x,))
+
+    with torch.autocast("xla"):
+        y = torch.compile(square, backend="tarry", fullgraph=True)(torch.eye(2).to("xla"))
+    assert_same(y, torch.eye(2).bfloat16())
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_repeats_the_same_dropout(reentrant):
     net, results = nn.Sequential(mlp(), nn.Dropout(0.5)).to("xla"), []

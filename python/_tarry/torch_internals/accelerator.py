@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DispatchKey
 from torch.utils.backend_registration import rename_privateuse1_backend
 
 from _tarry.native import is_on_device
@@ -86,6 +87,16 @@ def masks_stay_where_they_were(function: Any) -> Any:
     return function
 
 
+@rewrite("torch._ops", "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
+def control_flow_under_autocast(keys: list[DispatchKey]) -> list[DispatchKey]:
+    """`cond` and its like pass through the autocast of PyTorch's own devices, and refuse ours."""
+    require(DispatchKey.AutocastCPU in keys, "higher-order ops passing through autocast")
+    ours = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(ours)
+    return [*keys, ours]
+
+
 def _would_drop_padding(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
     """Whether the encoder would use a nested tensor, given a padding mask and no other."""
     tensors = (src, *encoder.layers[0].parameters())
@@ -136,5 +147,6 @@ PATCHES: tuple[Patch, ...] = (
     *map(_steps_with_tensor_betas, ("adam", "adamax", "nadam", "radam")),
     loader_pins_what_it_can,
     masks_stay_where_they_were,
+    control_flow_under_autocast,
     encoder_keeps_padding,
 )

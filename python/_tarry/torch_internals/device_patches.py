@@ -71,7 +71,8 @@ def record_from_host(original: Any, *args: Any, **kwargs: Any) -> None:
     """It writes a storage, typed or not, from its address."""
 
     def on_host(value: Any) -> Any:
-        return value.cpu() if torch.is_storage(value) and value.device.type == "xla" else value
+        is_storage = bool(torch.is_storage(value))
+        return value.cpu() if is_storage and value.device.type == "xla" else value
 
     original(*map(on_host, args), **{name: on_host(value) for name, value in kwargs.items()})
 
