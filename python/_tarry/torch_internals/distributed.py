@@ -47,7 +47,7 @@ def monitored_barrier_takes_our_groups(
     if isinstance(timeout, float):
         timeout = datetime.timedelta(seconds=timeout)
     limit = dist.constants.default_pg_timeout if timeout is None else timeout
-    return members.monitored_barrier(limit, wait_all_ranks=wait_all_ranks)
+    return members.monitored_barrier(limit, wait_all_ranks=wait_all_ranks)  # type: ignore[attr-defined]
 
 
 @patch("torch.distributed.rendezvous", "_create_c10d_store")
