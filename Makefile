@@ -42,17 +42,19 @@ test-cpp: build/tests/build.ninja
 
 # Threads that spin would take the cores from the other workers.
 PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+RANDOM_PROGRAMS = OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/python/random_programs.py --jobs $(JOBS)
 EVERY_BACKEND = $(addprefix tests/python/test_,$(addsuffix .py, \
     async core_aten dynamo errors export recovery stress_cases))
 
 test-python: build
 	$(PYTEST) $(ARGS)
+	$(BIN)/pytest -q tests/conformance
 	$(BIN)/python tests/conformance/run.py --sample 150 --jobs $(JOBS)
 
 test-backends: build
 	TARRY_ASYNC=1 $(PYTEST) tests/python/test_async.py tests/python/test_recovery.py
 	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_products.py
-	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 60 --jit always
+	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 60 --jit always
 
 # Apart from the others, because transformers picks the device wherever torch_xla can be imported.
 test-compat: build
@@ -64,9 +66,9 @@ sweep: build
 	$(PYTEST) --sweep tests/compat
 	TARRY_ASYNC=1 $(PYTEST) $(EVERY_BACKEND)
 	TARRY_BACKEND=pjrt $(PYTEST) tests/python/test_ops.py
-	$(BIN)/python tests/python/random_programs.py 0 20000
-	TARRY_ASYNC=1 $(BIN)/python tests/python/random_programs.py 0 2000
-	TARRY_BACKEND=pjrt $(BIN)/python tests/python/random_programs.py 0 2000 --jit always
+	$(RANDOM_PROGRAMS) 0 20000
+	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) 0 2000
+	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 2000 --jit always
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py --jobs $(JOBS) $(ARGS)

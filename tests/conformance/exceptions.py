@@ -1,20 +1,43 @@
-"""Every case that fails, by its reason. Cases that only a rounding decides may pass elsewhere."""
+"""Every case that differs from eager, under the one difference that it may show.
+
+Cases that only a rounding decides may pass on another processor.
+"""
 
 import re
+from typing import NamedTuple
+
+
+class Refusal(NamedTuple):
+    """A sample may raise this type, with a message that starts so. Other samples must pass."""
+
+    kind: type
+    pattern: str
+
+    def matches(self, error):
+        return type(error) is self.kind and re.match(self.pattern, str(error))
+
+
+class Rounding(NamedTuple):
+    """A result may miss its tolerance, if it is about as near to float64's as eager's is."""
+
+    reason: str
+
 
 # Each is a pattern for "backend check name".
 EXCEPTIONS = {
-    "The device has no sparse tensors, and refuses them.": [
-        r"\w+ \w+ (sparse\.mm\.reduce|sparse\.sampled_addmm|to_sparse)",
+    Refusal(NotImplementedError, "The xla device has no sparse, nested or quantized tensors"): [
+        r"\w+ \w+ to_sparse",
     ],
-    "Eager rounds a half's statistics, or a sum with alpha, midway; Tarry rounds once.": [
+    Refusal(NotImplementedError, r"Could not run '\S+' with arguments from the 'SparseCsrxla'"): [
+        r"\w+ \w+ sparse\.(mm\.reduce|sampled_addmm)",
+    ],
+    Rounding("Eager rounds a half's statistics, or a sum with alpha, midway; Tarry rounds once."): [
         r"native b?float16 native_layer_norm",
         r"native bfloat16 (_native_batch_norm_legit|native_batch_norm)",
         r"native bfloat16 nn\.functional\.(batch_norm|instance_norm)",
-        r"native b?float16 nn\.functional\.linear_cross_entropy\.chunked(_none)?",
         r"native float16 add",
     ],
-    "Sums are in another order, and a result that cancels is then past the default tolerance.": [
+    Rounding("Sums are in another order, and a result that cancels is then past the tolerance."): [
         r"\w+ (float32|noncontiguous) nn\.functional\.multi_head_attention_forward",
         r"native gradient linalg\.(householder_product|multi_dot|lstsq(\.grad_oriented)?)",
         r"native gradient nn\.functional\.layer_norm",
@@ -25,9 +48,9 @@ EXCEPTIONS = {
 }
 
 
-def reason_for(backend, check, name):
+def exception_for(backend, check, name):
     case = f"{backend} {check} {name}"
-    reasons = (
-        why for why, patterns in EXCEPTIONS.items() if any(re.fullmatch(p, case) for p in patterns)
-    )
-    return next(reasons, None)
+    for exception, patterns in EXCEPTIONS.items():
+        if any(re.fullmatch(pattern, case) for pattern in patterns):
+            return exception
+    return None

@@ -14,14 +14,12 @@ SIX_DTYPES = [name for name in checks.DTYPES if name != "complex64"]
 
 
 def _cell(counts, backend, names):
-    passed, failed = (
-        sum(counts[backend, name, status] for name in names) for status in ("passed", "failed")
+    passed, excused, failed = (
+        sum(counts[backend, name, status] for name in names)
+        for status in ("passed", "excused", "failed")
     )
-    return (
-        f"{passed:,} of {passed + failed:,} ({passed / (passed + failed):.1%})"
-        if passed + failed
-        else ""
-    )
+    total = passed + excused + failed
+    return f"{passed:,} of {total:,} ({passed / total:.1%})" if total else ""
 
 
 def _ops(outcomes):

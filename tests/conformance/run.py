@@ -1,6 +1,6 @@
 """Run PyTorch's op, module and optimizer databases on the device, and compare with the CPU.
 
-Fails if an outcome is not as exceptions.py says. A whole run rewrites docs/conformance.md's tables.
+Fails on any difference but those in exceptions.py. A whole run rewrites the tables in the docs.
 """
 
 import argparse
@@ -15,17 +15,18 @@ from pathlib import Path
 
 import checks
 import report
-from exceptions import reason_for
+from exceptions import Refusal, exception_for
 
+HERE = Path(__file__).parent
 ON_PJRT = ("float32",)
 
 
-def run_cases(backend, cases):
+def run_cases(backend, cases, script=HERE / "worker.py"):
     """Return an outcome for each case. One that ends its process has failed."""
     outcomes = {}
     while cases := [case for case in cases if (backend, *case) not in outcomes]:
         worker = subprocess.run(
-            [sys.executable, Path(__file__).with_name("worker.py")],
+            [sys.executable, script],
             input=json.dumps(cases),
             env={**os.environ, "TARRY_BACKEND": backend, "TARRY_JIT": "always"},
             capture_output=True,
@@ -35,18 +36,39 @@ def run_cases(backend, cases):
             json.loads(line[1:]) for line in worker.stdout.splitlines() if line.startswith("@[")
         ]
         outcomes |= {(backend, check, name): outcome for check, name, outcome in done}
-        if len(done) < len(cases):
+        if len(done) < len(cases) or worker.returncode:
+            # A crash on the way out is charged to the last case.
+            culprit = cases[min(len(done), len(cases) - 1)]
             why = f"The process ended with {worker.returncode}: {worker.stderr[-300:]}"
-            outcomes[backend, *cases[len(done)]] = {"status": "failed", "why": why, "counters": []}
+            outcomes[backend, *culprit] = {"status": "failed", "why": why, "counters": []}
     return outcomes
 
 
-def surprises(outcomes):
+def failures(outcomes):
+    failed = [
+        f"{' '.join(case)}: {outcome['why']}"
+        for case, outcome in sorted(outcomes.items())
+        if outcome["status"] == "failed"
+    ]
+    if all(outcome["status"] == "not applicable" for outcome in outcomes.values()):
+        return ["No case was compared"]
+    return failed
+
+
+def notes(outcomes):
     for case, outcome in sorted(outcomes.items()):
-        if outcome["status"] == "failed" and reason_for(*case) is None:
-            yield f"{' '.join(case)}: {outcome['why']}"
-        elif outcome["status"] == "passed" and reason_for(*case) is not None:
-            print(f"{' '.join(case)}: passed here, though it is an exception")
+        if outcome["status"] == "passed" and exception_for(*case):
+            yield f"{' '.join(case)}: passed here, though it is an exception"
+        elif outcome["status"] == "excused":
+            is_refusal = isinstance(exception_for(*case), Refusal)
+            how = "refused" if is_refusal else f"{outcome['error_ratio']:.2f} times eager's error"
+            yield f"{' '.join(case)}: excused ({how})"
+
+
+def seed_of_commit(folder=HERE):
+    """So that each commit tries other cases, and the same ones every time. 0 if there is none."""
+    git = subprocess.run("git rev-parse HEAD", shell=True, cwd=folder, capture_output=True)
+    return 0 if git.returncode else int(git.stdout[:8], 16)
 
 
 def main():
@@ -55,7 +77,9 @@ def main():
         "pattern", nargs="?", default="", help="of cases, like 'native float32 add'"
     )
     parser.add_argument("--sample", type=int, help="run this many cases, chosen by --seed")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--seed", type=int, default=seed_of_commit(), help="by default, the commit's"
+    )
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     args = parser.parse_args()
     cases = [
@@ -66,6 +90,7 @@ def main():
         and re.search(args.pattern, f"{backend} {check} {name}")
     ]
     if args.sample:
+        print(f"To repeat this sample: --sample {args.sample} --seed {args.seed}", flush=True)
         cases = sorted(random.Random(args.seed).sample(cases, min(args.sample, len(cases))))
     shares = [
         (backend, [case[1:] for case in cases if case[0] == backend][i :: args.jobs])
@@ -78,11 +103,11 @@ def main():
             for share in pool.map(lambda s: run_cases(*s), shares)
             for case, each in share.items()
         }
-    unexpected = list(surprises(outcomes))
-    print(report.tables(outcomes), *unexpected, sep="\n")
+    failed = failures(outcomes)
+    print(report.tables(outcomes), *notes(outcomes), *failed, sep="\n")
     if not args.pattern and not args.sample:
         report.write(outcomes)
-    return 1 if unexpected or not outcomes else 0
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -1,22 +1,27 @@
 """Runs the cases that its standard input names, on the backend that its environment selects."""
 
 import json
+import os
 import sys
 import warnings
 
 import checks
 import torch
+from comparison import Comparison, NotApplicable
+from exceptions import exception_for
 
 import tarry
 from _tarry.native import C
 
 
-def outcome(check, entry):
+def outcome(check, entry, exception):
     tarry.metrics.clear()
+    comparison = Comparison(entry, exception)
     try:
-        checks.CHECKS[check](entry)
-        result = {"status": "passed"}
-    except checks.NotApplicable:
+        comparison.run(checks.CHECKS[check](entry))
+        status = "excused" if comparison.was_excused else "passed"
+        result = {"status": status, "error_ratio": comparison.worst_error_ratio}
+    except NotApplicable:
         result = {"status": "not applicable"}
     except Exception as error:
         result = {
@@ -37,7 +42,9 @@ def main():
     cases = checks.all_cases()
     wanted = json.load(sys.stdin)
     for check, name in wanted:
-        print(f"\n@{json.dumps([check, name, outcome(check, cases[check, name])])}", flush=True)
+        exception = exception_for(os.environ["TARRY_BACKEND"], check, name)
+        result = outcome(check, cases[check, name], exception)
+        print(f"\n@{json.dumps([check, name, result])}", flush=True)
 
 
 if __name__ == "__main__":
