@@ -177,6 +177,7 @@ def test_three_by_three_convolutions(seed):
     x = whole_numbers(r, r.randint(1, 3), inputs, r.randint(5, 30), r.choice([5, 6, 19, 34]))
     transposed = r.random() < 0.2
     weight = whole_numbers(r, *((inputs, outputs) if transposed else (outputs, inputs)), 3, 3)
+    weight[weight == 0] = 3  # Winograd's method declines a kernel with zeros
     convolve = functools.partial(F.conv_transpose2d if transposed else F.conv2d, padding=padding)
     check(convolve, x, weight, whole_numbers(r, outputs), strides=False, rtol=0, atol=0)
 

@@ -21,6 +21,8 @@ SEEDS = {
     "networks": 6,
     "grids": 20,
     "threads": 15,
+    "compile": 4,
+    "export": 4,
 }
 # Patterns for names of kernels that the first programs of a kind must run.
 KERNELS = {
@@ -66,7 +68,7 @@ def test_programs_reach_the_tuned_kernels(kind):
 
 
 def test_a_seed_gives_one_program():
-    assert {kind_of(seed) for seed in range(1000)} == set(KINDS)
+    assert {kind_of(seed) for seed in range(2000)} == set(KINDS)
     for kind in KINDS:
         assert generate(kind, 1)[0] == generate(kind, 1)[0] != generate(kind, 2)[0]
 

@@ -41,8 +41,8 @@ class Captured(Steps, Networks):
         door, call = self.door([line.split()[0] for line in outside]), "read(*call())"
         return [*outside, *body, door, call, *changes, call, call], None
 
-    def data(self, shape, dtype, low=-3, high=4, dense=False):
-        name = super().data(shape, dtype, low, high, dense)
+    def data(self, shape, dtype, low=-3, high=4, **options):
+        name = super().data(shape, dtype, low, high, **options)
         if low < 0 and not may_overlap_itself(self[name]):
             self.negatable.append(name)
         return name

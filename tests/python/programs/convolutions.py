@@ -112,7 +112,10 @@ class Convolutions(Program):
         low, high = (-1, 2) if dtype in HALVES else (-2, 3)
         sides = (s.inputs, s.outputs) if s.transposed else (s.outputs, s.inputs)
         x = self.data([s.batch, s.groups * s.inputs, *s.space], dtype, low, high)
-        weight = self.data([s.groups * sides[0], sides[1], *s.taps], dtype, low, high)
+        # A kernel with zeros is taken for a masked one, which Winograd's method declines.
+        weight = self.data(
+            [s.groups * sides[0], sides[1], *s.taps], dtype, low, high, zeros=self.chance(0.1)
+        )
         bias = [self.data([s.groups * s.outputs], dtype)] if self.chance(0.6) else []
         settings = f"stride={s.stride}, padding={s.padding}, dilation={s.dilation}"
         if s.transposed:
@@ -132,14 +135,16 @@ class Convolutions(Program):
         r, axis = self.random, self.random.choice([2, 3])
         inputs, outputs, size = extent(r, 80, 16), extent(r, 80, 16), r.randint(8, 20)
         x = self.data([r.randint(1, 2), inputs, size, size], torch.float32, dense=True)
-        weight = self.data([outputs, inputs, 3, 3], torch.float32, dense=True)
+        weight = self.data([outputs, inputs, 3, 3], torch.float32, dense=True, zeros=False)
         transposed = self.chance(0.3)
         edge, hides_the_end = r.randint(2, size - 2), self.chance(0.5)
         before, after = (0, edge), (edge, size - edge)
         hidden, seen = (after, before) if hides_the_end else (before, after)
         tap = 2 if hides_the_end != transposed else 0
-        self.execute(f"{weight}.select({axis}, {tap}).zero_()")
-        self.execute(f"{x}.narrow({axis}, *{hidden}).mul_(1e9 / 7)")
+        # The mask may be for only the last channels, on either side.
+        first_in, first_out = (r.choice([0, 0, r.randrange(n - 4)]) for n in (inputs, outputs))
+        self.execute(f"{weight}[{first_out}:, {first_in}:].select({axis}, {tap}).zero_()")
+        self.execute(f"{x}[:, {first_in}:].narrow({axis}, *{hidden}).mul_(1e9 / 7)")
         if self.chance(0.5):
             self.execute("sync()")
         if transposed:
@@ -147,7 +152,7 @@ class Convolutions(Program):
         else:
             y = f"F.conv2d({x}, {weight}, padding=1)"
         for _ in range(r.choice([1, 5])):
-            self.execute(f"read({y}.narrow({axis}, *{seen}))")
+            self.execute(f"read({y}[:, {first_out}:].narrow({axis}, *{seen}))")
 
 
 # Each keeps integers exact, in both passes.
@@ -186,7 +191,8 @@ class Networks(Program):
         r, leaves = self.random, []
 
         def leaf(*shape):
-            leaves.append(self.data(shape, torch.float32, -1, 2, dense=self.chance(0.7)))
+            dense = self.chance(0.7)
+            leaves.append(self.data(shape, torch.float32, -1, 2, dense=dense, zeros=False))
             if trains:
                 self.execute(f"{leaves[-1]}.requires_grad_()")
             return leaves[-1]

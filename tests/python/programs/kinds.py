@@ -24,15 +24,15 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "steps": Kind(Steps, 10, EVERY_MODE),
-    "products": Kind(Products, 32),
-    "convolutions": Kind(Convolutions, 34, ("auto", "always")),
+    "steps": Kind(Steps, 6, EVERY_MODE),
+    "products": Kind(Products, 33.8),
+    "convolutions": Kind(Convolutions, 37, ("auto", "always")),
     "attention": Kind(Attention, 12),
-    "networks": Kind(Networks, 2),
+    "networks": Kind(Networks, 3),
     "grids": Kind(Grids, 3),
-    "threads": Kind(threads, 5, ("auto", "always")),
-    "compile": Kind(Compiled, 1),
-    "export": Kind(Exported, 1),
+    "threads": Kind(threads, 4, ("auto", "always")),
+    "compile": Kind(Compiled, 0.6),
+    "export": Kind(Exported, 0.6),
 }
 
 

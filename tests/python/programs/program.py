@@ -40,13 +40,12 @@ class Program:
         self.names.remove(name)
         self.execute(f"del {name}")
 
-    def data(self, shape, dtype, low=-3, high=4, dense=False):
+    def data(self, shape, dtype, low=-3, high=4, dense=False, zeros=True):
         """Define a tensor of integers from `low` to before `high`, in any layout."""
         strides, offset = (sizes.row_major(shape), 0) if dense else sizes.layout(self.random, shape)
         seed = self.random.randrange(1000)
-        return self.define(
-            f"data({list(shape)}, {dtype}, {low}, {high}, {seed}, {strides}, {offset})"
-        )
+        arguments = f"{list(shape)}, {dtype}, {low}, {high}, {seed}, {strides}, {offset}"
+        return self.define(f"data({arguments}{'' if zeros else ', zeros=False'})")
 
     def choose_team(self):
         """The number of threads decides how a routine shares out its work."""

@@ -67,7 +67,9 @@ class Scope:
             self._workers.finish()
         finally:
             self._doors.close()
-            self.names.clear()
+            # The names are in a cycle with this object, and would outlive the program.
+            for name in [name for name, value in self.names.items() if torch.is_tensor(value)]:
+                del self.names[name]
             if torch.get_num_threads() != self._team:
                 torch.set_num_threads(self._team)
 
@@ -90,9 +92,11 @@ class Scope:
     def _on(self, thread, line, uses, changes):
         self._workers.submit(thread, self._prepare(line), uses.split(), changes.split())
 
-    def _data(self, shape, dtype, low, high, seed, strides, offset=0, on_host=False):
+    def _data(self, shape, dtype, low, high, seed, strides, offset, zeros=True, on_host=False):
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        flat = integers(offset + span, dtype, low, high, seed)
+        flat = integers(offset + span, dtype, low, high if zeros else high - 1, seed)
+        if not zeros:
+            flat += flat >= 0
         return flat.to("cpu" if on_host else self._device).as_strided(shape, strides, offset)
 
     def _read(self, *tensors, roundings=0):
