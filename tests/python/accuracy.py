@@ -2,8 +2,9 @@
 
 import torch
 
-# Two orders of summation err alike on average, but one result's largest error is a matter of luck.
-MAX_ERROR_RATIO = 4
+# One running sum of some hundred terms errs about three times as much as eager's sum of partial
+# sums, and a result's largest error varies by luck around that.
+MAX_ERROR_RATIO = 8
 
 
 def widened(dtype):

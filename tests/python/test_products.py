@@ -183,9 +183,9 @@ def test_three_by_three_convolutions(seed):
 
 
 def test_a_convolution_keeps_infinities():
-    x, weight = torch.rand(1, 16, 12, 12), torch.rand(16, 16, 3, 3) + 0.1
+    x, weight = (torch.randint(1, 5, s).float() for s in [(1, 16, 12, 12), (16, 16, 3, 3)])
     x[0, 3, 5, 6], x[0, 4, 10, 1] = math.inf, math.nan
-    check_accuracy(F.conv2d, x, weight)
+    check(F.conv2d, x, weight, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(3 if ON_XLA else 30))
