@@ -157,11 +157,18 @@ def test_arguments_of_an_export_that_overlap():
         assert_follows_eager(functional, ["in part"])
 
 
-def test_each_draw_in_a_mixed_graph_follows_its_own_generator():
+@pytest.mark.parametrize("exported", [False, True])
+def test_each_draw_in_a_mixed_graph_follows_its_own_generator(exported, tmp_path):
     def function(x):
-        return torch.rand_like(x), x + F.dropout(torch.randn(4), 0.5).to(x.device)
+        return torch.rand_like(x), x + (
+            F.dropout(torch.randn(4), 0.5) + torch.empty(4).uniform_()
+        ).to(x.device)
 
     ours, x = compiled(function), X.to("xla")
+    if exported:
+        module = type("Function", (torch.nn.Module,), {"forward": staticmethod(function)})()
+        tarry.export(torch.export.export(module, (x,))).save(tmp_path / "bundle")
+        ours = tarry.load(tmp_path / "bundle").module()
     on_cpu, on_device = torch.get_rng_state(), torch.xla.get_rng_state()
     first = ours(x)
     torch.set_rng_state(on_cpu)

@@ -92,7 +92,10 @@ class _Steps:
             if node.is_effect:
                 C.sync()
                 C.wait()
-            values[self._graph.input_count + n] = node.target(*args, **kwargs)
+            call = node.target
+            if node.draws_on_cpu and device is not None:
+                call = functools.partial(_draw_on_cpu, call, device)
+            values[self._graph.input_count + n] = call(*args, **kwargs)
             for index in self._last_used_by.get(n, ()):
                 del values[index]
         outputs: list[Any] = mapped(self.outputs, Ref, lambda ref: values[ref.index])
@@ -121,6 +124,20 @@ def _last_uses(graph: Graph, span: range, outputs: list[Any]) -> dict[int, int]:
 def _device_of(graph: Graph, operands: list[torch.Tensor]) -> torch.device:
     devices = [*(each.device for each in operands), *(node.device for node in graph.all_nodes())]
     return next((each for each in devices if each and each.type == DEVICE.type), CPU)
+
+
+def _draw_on_cpu(op: Any, destination: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op of a graph that has been moved to `destination` as if it had not been."""
+    on_cpu = mapped(
+        mapped((args, kwargs), torch.device, lambda _: CPU), torch.Tensor, torch.Tensor.cpu
+    )
+    results = op(*on_cpu[0], **on_cpu[1])
+    originals = effects.written_arguments(op, args, kwargs)
+    for original, copy in zip(originals, effects.written_arguments(op, *on_cpu), strict=True):
+        original.copy_(copy)
+        if results is copy:
+            results = original
+    return mapped(results, torch.Tensor, lambda each: each.to(destination))
 
 
 def _for_the_device(arguments: Any) -> Any:
@@ -215,11 +232,12 @@ class Function:
         return self._replayer_of(record, self._graph.outputs).stablehlo(arguments)
 
     def _starts_eager(self, node: Node) -> bool:
-        # A program on the device draws from the device's generator alone.
-        stays_on_cpu = not self._moves and self._device != CPU and node.device == CPU
-        return node.is_eager or (
-            stays_on_cpu and effects.draws(node.target, node.args, node.kwargs)
-        )
+        """A program on the device draws from the device's generator alone."""
+        if node.is_eager or self._device == CPU:
+            return node.is_eager
+        if self._moves:
+            return node.draws_on_cpu
+        return node.device == CPU and effects.draws(node.target, node.args, node.kwargs)
 
     def _replayer_of(self, record: control.Body, outputs: list[Any]) -> C.Replayer:
         first = self._graph.input_count

@@ -37,6 +37,8 @@ class Node:
     has_returns: bool = False
     # The device of its tensors, if it is known to have any.
     device: torch.device | None = None
+    # Whether it takes the CPU's random numbers, wherever the graph is moved.
+    draws_on_cpu: bool = False
 
 
 class Refused(Exception):

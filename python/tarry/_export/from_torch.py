@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from _tarry.graph import from_fx
+from _tarry.graph import effects, from_fx
 from _tarry.graph.nodes import Graph, Node, Ref, mapped
 from _tarry.torch_internals import exported
 from tarry._export import conditions, memory, writes
@@ -123,6 +123,14 @@ def _write_mutations(graph: Graph, signature: Any) -> list[int]:
     return [places[target] for target, _ in mutations]
 
 
+def _mark_draws_on_cpu(graph: Graph) -> None:
+    """A program traced on the CPU alone moves whole. In any other, the CPU was a choice."""
+    if any(node.device and node.device.type != "cpu" for node in graph.all_nodes()):
+        for node in graph.all_nodes():
+            is_on_cpu = node.device is not None and node.device.type == "cpu"
+            node.draws_on_cpu = is_on_cpu and effects.draws(node.target, node.args, node.kwargs)
+
+
 def convert(program: torch.export.ExportedProgram) -> Exported:
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(
@@ -134,6 +142,7 @@ def convert(program: torch.export.ExportedProgram) -> Exported:
     module = program.graph_module
     graph, constants = from_fx.read(module, functional=not writes.has_writes(module))
     late_writes = _write_mutations(graph, signature)
+    _mark_draws_on_cpu(graph)
 
     # A bundle travels, and its author's folders are no part of it.
     for node in graph.all_nodes():
