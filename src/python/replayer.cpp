@@ -124,6 +124,42 @@ bool writes_overlap(const py::sequence& values, const std::vector<size_t>& writt
   return aten::writes_overlap(tensors, is_written, only_across_storages);
 }
 
+// Raises it at the main thread's next bytecode, as a signal handler would.
+void raise_later(const py::error_already_set& error) {
+  const auto raise = [](void* pending) {
+    const std::unique_ptr<py::error_already_set> owned(
+        static_cast<py::error_already_set*>(pending));
+    owned->restore();
+    return -1;
+  };
+  auto pending = std::make_unique<py::error_already_set>(error);
+  if (Py_AddPendingCall(raise, pending.get()) == 0) std::ignore = pending.release();
+}
+
+// Dynamo discards whatever one of its Python guards raises, and that may be a signal's exception.
+// Python's own `try` cannot catch one that is raised as a function is entered, so this is C++.
+py::cpp_function keeping_interruptions(const py::object& guard) {
+  const auto main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<uint64_t>();
+  return py::cpp_function([guard, main_thread](const py::object& value) -> py::object {
+    try {
+      return guard(value);
+    } catch (const py::error_already_set& first) {
+      if (PyThread_get_thread_ident() != main_thread) throw;
+      // A guard is pure, so an error of its own comes again.
+      try {
+        py::object holds = guard(value);
+        raise_later(first);
+        return holds;
+      } catch (const py::error_already_set& second) {
+        if (!first.type().is(second.type()))
+          raise_later(second.matches(PyExc_Exception) ? first : second);
+        throw;
+      }
+    }
+  });
+}
+
 std::vector<at::Tensor> decompose(const c10::OperatorHandle& op,
                                   const torch::jit::Stack& arguments) {
   const py::gil_scoped_acquire gil;
@@ -155,6 +191,7 @@ void bind_replayer(py::module_& module) {
              return replayer.call(arguments);
            }))
       .def("stablehlo", &Replayer::stablehlo);
+  module.def("keeping_interruptions", &keeping_interruptions);
   module.def("writes_overlap", &writes_overlap);
   module.def("site_of", [](std::string function, std::string file, int line) {
     return aten::tracer().frontend().site_of({std::move(function), std::move(file), line});

@@ -340,6 +340,27 @@ def test_a_signals_exception_is_never_taken_for_a_refusal(error, device):
     assert moment > 30 and remaining > 0
 
 
+@pytest.mark.patches("guards_keep_interruptions")
+@pytest.mark.parametrize("error", [KeyboardInterrupt, Alarm])
+def test_a_signals_exception_is_never_taken_for_a_failed_guard(error):
+    torch._dynamo.reset()
+    ours, pending = compiled(lambda x: x + 1, dynamic=True), [error]
+    ours(X)
+
+    def trace(frame, event, _):
+        if frame.f_code.co_name == "guard" and pending:
+            raise pending.pop()
+
+    with pytest.raises(error):
+        sys.settrace(trace)
+        try:
+            ours(X)
+        finally:
+            sys.settrace(None)
+    assert_same(ours(X), X + 1)
+    assert count("DynamoExtractCompiledGraph") == 1
+
+
 def test_no_patch_outlasts_a_compile():
     script = """if True:
         import sys, torch

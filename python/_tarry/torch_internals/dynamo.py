@@ -7,11 +7,13 @@ from typing import Any
 from torch._dynamo import symbolic_convert
 from torch._dynamo.callback import callback_handler
 
+from _tarry.native import C
 from _tarry.torch_internals.patching import patch
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _contexts: list[tuple[object, Context]] = []  # each with its backend
+_until_the_compile_ends = contextlib.ExitStack()
 
 
 def _context_for(compiler: Any) -> Context | None:
@@ -24,6 +26,18 @@ def is_tracing_for_tarry() -> bool:
     """On this thread."""
     translator = getattr(symbolic_convert.tls, "current_tx", None)
     return translator is not None and _context_for(translator.output.compiler_fn) is not None
+
+
+@patch(
+    "torch._dynamo.guards",
+    "GuardManager.add_lambda_guard",
+    "RootGuardManager.add_epilogue_lambda_guard",
+)
+def guards_keep_interruptions(
+    original: Callable[..., Any], manager: Any, guard: Callable[[Any], Any], *rest: Any
+) -> Any:
+    """Dynamo takes a Ctrl-C in one of its Python guards for a failed guard, and recompiles."""
+    return original(manager, C.keeping_interruptions(guard), *rest)
 
 
 @patch("torch._dynamo.convert_frame", "compile_frame")
@@ -39,7 +53,10 @@ def trace_in_the_backends_context(
     **kwargs: Any,
 ) -> Any:
     """Dynamo's callbacks do not say which backend it compiles for, and must not raise."""
-    with (_context_for(compiler_fn) or contextlib.nullcontext)():
+    if context := _context_for(compiler_fn):
+        # The guards are made after the tracing.
+        _until_the_compile_ends.enter_context(guards_keep_interruptions)
+    with (context or contextlib.nullcontext)():
         return original(code, globals, locals, builtins, closure, compiler_fn, *args, **kwargs)
 
 
@@ -55,9 +72,9 @@ class _LastingCallbacks(list[Any]):
 
 
 def trace_within(context: Context, backend: object) -> None:
-    """Only two of Dynamo's callbacks stay. They put the patch in and out at each compile."""
+    """Only two of Dynamo's callbacks stay. They put the patches in and out at each compile."""
     _contexts.append((backend, context))
-    applied, handler = contextlib.ExitStack(), callback_handler
+    applied, handler = _until_the_compile_ends, callback_handler
     handler.start_callbacks = _LastingCallbacks(
         handler.start_callbacks, lambda _: applied.enter_context(trace_in_the_backends_context)
     )

@@ -37,7 +37,7 @@ def _stored_guards(program: torch.export.ExportedProgram, examples: list[Any]) -
     """After `torch.export.load` they are only text, as in ``L['x'].size()[0] % 3 == 0``."""
     from torch.export.exported_program import _convert_guards_to_code
 
-    traced = _convert_guards_to_code(program.graph_module)  # type: ignore[no-untyped-call]
+    traced = _convert_guards_to_code(program.graph_module)
     guards = [each for each in program._guards_code if each not in traced]
     guards = [each for each in guards if ".stride()" not in each and ".storage_off" not in each]
     if not guards:
