@@ -145,7 +145,7 @@ bool Stream::claim(Ticket ticket, const std::function<void()>& task) {
 
 void Stream::run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* report) noexcept {
   std::unique_lock lock(mutex_);
-  const FailureRef earlier = failed_job_ ? failed_job_->failure : nullptr;
+  const FailureRef earlier = unraised_.failure;
   lock.unlock();
 
   running_here = true;
@@ -160,8 +160,8 @@ void Stream::run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* repo
   job->results.clear();
 
   lock.lock();
-  if (job->error && !failed_job_) {
-    failed_job_ = job;
+  if (job->error && !earlier) {
+    unraised_ = {std::move(job->error), job->failure};
     has_failed_ = true;
   }
   finished_ = ticket;
@@ -183,13 +183,10 @@ void Stream::wait(Ticket ticket) {
   }
 }
 
-std::shared_ptr<const Job> Stream::take_failed_job() {
+Stream::Unraised Stream::take_failure() {
   const std::scoped_lock lock(mutex_);
   has_failed_ = false;
-  const auto job = std::const_pointer_cast<Job>(std::move(failed_job_));
-  if (!job) return nullptr;
-  // The queue may hold the job for a moment longer, and must not keep its error alive.
-  return std::make_shared<Job>(Job{.error = std::move(job->error), .failure = job->failure});
+  return std::exchange(unraised_, {});
 }
 
 }  // namespace tarry::trace

@@ -29,6 +29,12 @@ class Stream {
   // How far recording may run ahead of asynchronous execution.
   static constexpr Ticket kMaxQueued = 4;
 
+  // A failure that the stream's thread has yet to raise. Both are null if there is none.
+  struct Unraised {
+    std::shared_ptr<const std::exception_ptr> error;
+    FailureRef failure;
+  };
+
   // With a `queue`, execution is asynchronous. Without, a job runs on the thread that starts it.
   Stream(Frontend& frontend, Runner& runner, runtime::Queue* queue, int device)
       : frontend_(frontend), runner_(runner), queue_(queue), device_(device) {}
@@ -36,7 +42,7 @@ class Stream {
   // Whether this thread is in the middle of a job, as it is during a custom op.
   static bool is_running_here();
 
-  int device() const { return device_; }
+  bool is_asynchronous() const { return queue_ != nullptr; }
 
   // These need the tracer's lock.
   const Tape& tape() const { return *tape_; }
@@ -58,13 +64,14 @@ class Stream {
   // Runs or queues the jobs up to `ticket` that nobody has started. If the last of them has been
   // prepared already, `prepared` is its report.
   void start(Ticket ticket, RunReport* prepared = nullptr);
+  // Likewise, and waits until they are done.
   void finish(Ticket ticket);
 
   // These may be called with or without it.
   bool is_done(Ticket ticket) const { return finished_ >= ticket; }
   bool has_failed() const { return has_failed_; }
-  // Lets later jobs run again. Gives the job that failed, or null. Every job must be done.
-  std::shared_ptr<const Job> take_failed_job();
+  // Lets later jobs run again. Every job must be done.
+  Unraised take_failure();
 
  private:
   struct Waiting {
@@ -96,7 +103,7 @@ class Stream {
   std::condition_variable progressed_;
   std::deque<Waiting> waiting_;  // the first has the ticket after `started_`
   Ticket started_ = 0;
-  std::shared_ptr<const Job> failed_job_;
+  Unraised unraised_;
   std::atomic<Ticket> last_not_queued_ = 0;
   std::atomic<Ticket> finished_ = 0;
   std::atomic<bool> has_failed_ = false;

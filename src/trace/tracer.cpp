@@ -53,10 +53,28 @@ bool is_full(const Stream& stream) {
          stream.retained_bytes() > Tracer::kMaxRetainedBytes;
 }
 
-void print_if_unseen(const std::shared_ptr<const Job>& failed) {
-  if (!failed || failed->failure->was_raised) return;
+// Gives the job that computes the storage's value, and ends a tape for it if need be. `trigger` is
+// the reason to give if that tape is the `user`'s own.
+Milestone flush_writer(const LazyStorage& storage, const Stream& user,
+                       const Trigger& trigger = {}) {
+  if (storage.is_pending())
+    storage.writer->end_tape(storage.writer == &user ? trigger : Trigger{Cause::OtherThread});
+  return {storage.writer, storage.ticket};
+}
+
+// Whether the stream's tape must run before a captured one, on these storages, can.
+bool comes_first(const Stream& stream, const Job& job, std::span<LazyStorage* const> storages) {
+  for (size_t s = 0; s < storages.size(); ++s) {
+    const int slot = storages[s] != nullptr ? stream.tape().find(*storages[s]) : -1;
+    if (slot >= 0 && (job.wanted[s] || stream.tape().slots()[slot].written)) return true;
+  }
+  return stream.tape().has_effects();
+}
+
+void print_if_unseen(const FailureRef& failure) {
+  if (!failure || failure->was_raised) return;
   std::fprintf(stderr, "Tarry: a thread left a tensor that has no value: %s\n",
-               failed->failure->why.c_str());
+               failure->why.c_str());
 }
 
 }  // namespace
@@ -67,7 +85,7 @@ Tracer::Tracer(Frontend& frontend, const Backends& backends, const Profiler& pro
       device_count_(backends.device_count),
       used_(&backends.device != &backends.host),
       runner_(frontend, backends, profiler),
-      queues_(backends.asynchronous ? backends.device_count : 0) {}
+      streams_(frontend, runner_, backends) {}
 
 void Tracer::check_usable() const {
   if (disowned_) {
@@ -79,81 +97,38 @@ void Tracer::check_usable() const {
     throw std::runtime_error("A custom op used the xla device while it was running a program.");
 }
 
-std::deque<Stream>& Tracer::own_streams() {
-  struct Own {
-    uint64_t tracer = 0;
-    ThreadStreams* thread = nullptr;
-    std::shared_ptr<const void> life;  // ends with the thread
-  };
-  thread_local Own own;
+StreamTable::Streams& Tracer::own_streams() {
   check_usable();
-  if (own.tracer == id_) return own.thread->streams;
-
+  if (StreamTable::Streams* known = streams_.own()) return *known;
   retire_ended_threads();
   const std::scoped_lock lock(mutex_);
-  // A signal handler may have come this way meanwhile.
-  if (own.tracer == id_) return own.thread->streams;
-  const auto free = std::ranges::find_if(threads_, &ThreadStreams::is_free);
-  ThreadStreams& thread = free != threads_.end() ? *free : threads_.emplace_back();
-  for (int device = static_cast<int>(thread.streams.size()); device < device_count_; ++device)
-    thread.streams.emplace_back(frontend_, runner_, queues_.empty() ? nullptr : &queues_[device],
-                                device);
-  own = {id_, &thread, std::make_shared<char>()};
-  thread.owner = own.life;
-  thread.is_free = false;
-  return thread.streams;
+  return streams_.add_this_thread();
 }
 
 std::vector<Stream*> Tracer::all_streams() {
   const std::scoped_lock lock(mutex_);
-  std::vector<Stream*> all;
-  for (ThreadStreams& thread : threads_) {
-    for (Stream& stream : thread.streams) all.push_back(&stream);
-  }
-  return all;
+  return streams_.all();
 }
 
-// Runs what each thread that has ended left pending, so that its effects happen and its memory
-// goes.
+// Runs what threads that have ended left pending, so that its effects happen and its memory goes.
 void Tracer::retire_ended_threads() {
-  const auto has_ended = [](const ThreadStreams& t) { return !t.is_free && t.owner.expired(); };
-  for (;;) {
-    std::unique_lock lock(mutex_);
-    const auto found = std::ranges::find_if(threads_, has_ended);
-    if (found == threads_.end()) return;
-    ThreadStreams& thread = *found;
-    // Owning it keeps other threads away. If this one is interrupted, it counts as ended again.
-    const auto life = std::make_shared<char>();
-    thread.owner = life;
+  std::unique_lock lock(mutex_);
+  while (const std::optional<StreamTable::Claim> ended = streams_.claim_an_ended_thread()) {
     lock.unlock();
-    for (Stream& stream : thread.streams) print_if_unseen(recover(stream));
+    for (Stream& stream : ended->streams()) print_if_unseen(recover(stream).failure);
     lock.lock();
-    thread.is_free = true;
+    StreamTable::free(*ended);
   }
 }
 
-// Gives the job that computes the storage's value, ending a tape for it if need be.
-Milestone Tracer::flush_writer(const LazyStorage& storage, const Stream& user,
-                               const Trigger& trigger) {
-  if (storage.is_pending())
-    storage.writer->end_tape(storage.writer == &user ? trigger : Trigger{Cause::OtherThread});
-  return {storage.writer, storage.ticket};
-}
-
-void Tracer::detach_from_others(LazyStorage& storage, const Stream* except) {
-  for (ThreadStreams& thread : threads_) {
-    Stream& stream = thread.streams[storage.device];
-    if (&stream != except) stream.detach(storage);
-  }
-}
-
-// Orders the `user` stream's next use of a storage after other threads' earlier uses.
+// Orders the `user` stream's next use of a storage after other threads' earlier uses. The jobs that
+// it then depends on are added to `to_start`.
 void Tracer::prepare_use(LazyStorage& storage, Stream& user, bool writes,
                          std::vector<Milestone>& to_start) {
   if (storage.writer == &user && storage.is_pending()) return;
   if (storage.writer != &user && !is_computed(storage))
-    user.depend_on(to_start.emplace_back(flush_writer(storage, user, {})));
-  if (writes) detach_from_others(storage, &user);
+    user.depend_on(to_start.emplace_back(flush_writer(storage, user)));
+  if (writes) streams_.detach(storage, &user);
 }
 
 void Tracer::record(const Call& call) {
@@ -202,60 +177,56 @@ void Tracer::flush(Cause cause) {
   retire_ended_threads();
 }
 
-void Tracer::flush_stream(Stream& stream, Trigger trigger) {
-  std::unique_lock lock(mutex_);
+Ticket Tracer::end_tape(Stream& stream, Trigger trigger) {
+  const std::scoped_lock lock(mutex_);
   stream.end_tape(std::move(trigger));
-  const Ticket last = stream.last();
-  lock.unlock();
-  stream.start(last);
-  // Another thread may be the one that runs it.
-  if (queues_.empty()) stream.finish(last);
+  return stream.last();
+}
+
+Ticket Tracer::last_job(const Stream& stream) {
+  const std::scoped_lock lock(mutex_);
+  return stream.last();
+}
+
+void Tracer::flush_stream(Stream& stream, Trigger trigger) {
+  const Ticket last = end_tape(stream, std::move(trigger));
+  if (stream.is_asynchronous()) {
+    stream.start(last);
+  } else {
+    stream.finish(last);
+  }
   raise_any_failure(stream);
 }
 
 void Tracer::wait() {
   for (Stream& stream : own_streams()) {
-    std::unique_lock lock(mutex_);
-    const Ticket last = stream.last();
-    lock.unlock();
-    stream.finish(last);
+    stream.finish(last_job(stream));
     raise_any_failure(stream);
   }
 }
 
 void Tracer::finish_all_threads(Cause cause) {
   if (disowned_ || Stream::is_running_here()) return;
-  for (Stream* stream : all_streams()) finish_stream(*stream, {cause});
+  for (Stream* stream : all_streams()) stream->finish(end_tape(*stream, {cause}));
 }
 
 void Tracer::shut_down() {
   for (Stream* stream : all_streams()) {
-    std::unique_lock lock(mutex_);
-    const Ticket last = stream->last();
-    lock.unlock();
-    stream->finish(last);
-    print_if_unseen(stream->take_failed_job());
+    stream->finish(last_job(*stream));
+    print_if_unseen(stream->take_failure().failure);
   }
 }
 
-void Tracer::finish_stream(Stream& stream, Trigger trigger) {
-  std::unique_lock lock(mutex_);
-  stream.end_tape(std::move(trigger));
-  const Ticket last = stream.last();
-  lock.unlock();
-  stream.finish(last);
-}
-
-// Leaves the stream with no work and no failure. Gives the job that had failed, if one had.
-std::shared_ptr<const Job> Tracer::recover(Stream& stream) {
-  finish_stream(stream, {Cause::OtherThread});
-  return stream.take_failed_job();
+// Leaves the stream with no work and no failure.
+Stream::Unraised Tracer::recover(Stream& stream) {
+  stream.finish(end_tape(stream, {Cause::OtherThread}));
+  return stream.take_failure();
 }
 
 void Tracer::raise_any_failure(Stream& stream) {
   if (!stream.has_failed()) return;
-  // Null if a signal handler has raised it meanwhile.
-  if (const std::shared_ptr<const Job> failed = recover(stream)) frontend_.rethrow(*failed->error);
+  // There is none if a signal handler has raised it meanwhile.
+  if (const auto error = recover(stream).error) frontend_.rethrow(*error);
 }
 
 void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
@@ -266,42 +237,44 @@ void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* cons
 
   std::unique_lock lock(mutex_);
   used_ = true;
-  bool depends_on_tape = stream.tape().has_effects();
-  uint64_t first_result = LazyStorage::next_serial();
-  for (size_t s = 0; s < storages.size(); ++s) {
-    LazyStorage* storage = storages[s];
-    if (storage == nullptr) continue;
-    if (const FailureRef failure = failure_of(*storage)) {
+  for (const LazyStorage* storage : storages) {
+    if (const FailureRef failure = storage != nullptr ? failure_of(*storage) : nullptr) {
       lock.unlock();
       raise_for_lost(*failure, frontend_);
     }
-    depends_on_tape |= (storage->is_pending() && storage->writer == &stream) ||
-                       (job->wanted[s] && stream.tape().find(*storage) >= 0);
-    if (!job->tape->slots()[s].is_input) {
-      first_result = std::min(first_result, storage->serial);
-    } else if (!storage->future && !storage->is_pending()) {
-      detach_from_others(*storage, nullptr);
-      set_value(*storage, zeros(storage->bytes));
-    }
   }
-  if (depends_on_tape) {
+  if (comes_first(stream, *job, storages)) {
     ++runtime::counter("DynamoSyncInputExecuteTime");
     stream.end_tape({Cause::CompiledInputs});
   }
-  std::vector<Milestone> started_with_the_job;
-  for (size_t s = 0; s < storages.size(); ++s) {
-    if (storages[s] == nullptr) continue;
-    prepare_use(*storages[s], stream, job->wanted[s], started_with_the_job);
-    job->data[s] = storages[s]->future;
-  }
-  job->first_later_storage = first_result;
-  stream.add(job, storages, report.trigger);
+  bind_and_add(job, storages, stream, report.trigger);
   const Ticket ticket = stream.last();
   lock.unlock();
 
   stream.start(ticket, &report);
-  if (queues_.empty()) stream.finish(ticket);
+  // Another thread may be the one that runs it.
+  if (!stream.is_asynchronous()) stream.finish(ticket);
   raise_any_failure(stream);
+}
+
+void Tracer::bind_and_add(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
+                          Stream& stream, const Trigger& trigger) {
+  // If the job fails, eager would not have returned its results, so they count as later storages.
+  uint64_t first_result = LazyStorage::next_serial();
+  std::vector<Milestone> started_with_the_job;
+  for (size_t s = 0; s < storages.size(); ++s) {
+    if (storages[s] == nullptr) continue;
+    LazyStorage& storage = *storages[s];
+    prepare_use(storage, stream, job->wanted[s], started_with_the_job);
+    if (!job->tape->slots()[s].is_input) {
+      first_result = std::min(first_result, storage.serial);
+    } else if (!storage.future) {
+      own_value(storage);
+    }
+    job->data[s] = storage.future;
+  }
+  job->first_later_storage = first_result;
+  stream.add(job, storages, trigger);
 }
 
 void Tracer::replay_on_host(Job& job, RunReport& report) {
@@ -346,7 +319,7 @@ BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write
 
 // Gives a computed or uninitialised storage a buffer on the host that nothing else has.
 BufferRef Tracer::own_value(LazyStorage& storage) {
-  detach_from_others(storage, nullptr);
+  streams_.detach(storage);
   if (!storage.future) set_value(storage, zeros(storage.bytes));
   set_value(storage, std::make_shared<FutureBuffer>(storage.future->value()));
   runtime::make_exclusive(storage.future->buffer);
@@ -373,7 +346,7 @@ void Tracer::assign(LazyStorage& storage, BufferRef buffer) {
   check_usable();
   const std::scoped_lock lock(mutex_);
   used_ = true;
-  detach_from_others(storage, nullptr);
+  streams_.detach(storage);
   set_value(storage, std::move(future));
 }
 

@@ -11,12 +11,11 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <functional>
 #include <string_view>
 
 #include "trace/region.h"
-#include "trace/stream.h"
+#include "trace/stream_table.h"
 
 namespace tarry::trace {
 
@@ -86,44 +85,32 @@ class Tracer {
   std::atomic<bool> eager = false;
 
  private:
-  // One thread's streams, by device. They pass to a new thread after it ends, and are never
-  // destroyed, since storages point to them.
-  struct ThreadStreams {
-    std::deque<Stream> streams;
-    std::weak_ptr<const void> owner;
-    bool is_free = false;
-  };
-
   // These take the lock when they need it.
-  std::deque<Stream>& own_streams();
+  StreamTable::Streams& own_streams();
   std::vector<Stream*> all_streams();
   void check_usable() const;
   void flush_stream(Stream& stream, Trigger trigger);
-  void finish_stream(Stream& stream, Trigger trigger);
+  Ticket end_tape(Stream& stream, Trigger trigger);
+  Ticket last_job(const Stream& stream);
   void raise_any_failure(Stream& stream);
-  std::shared_ptr<const Job> recover(Stream& stream);
+  Stream::Unraised recover(Stream& stream);
   void retire_ended_threads();
   void refuse_in_full_graph(std::string_view op);
 
   // These are called with it.
-  static Milestone flush_writer(const LazyStorage& storage, const Stream& user,
-                                const Trigger& trigger);
   void prepare_use(LazyStorage& storage, Stream& user, bool writes,
                    std::vector<Milestone>& to_start);
   runtime::BufferRef own_value(LazyStorage& storage);
-  void detach_from_others(LazyStorage& storage, const Stream* except);
+  void bind_and_add(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
+                    Stream& stream, const Trigger& trigger);
 
-  static inline std::atomic<uint64_t> next_id_ = 0;
-  const uint64_t id_ = ++next_id_;
   Frontend& frontend_;
   const int device_count_;
   std::atomic<bool> used_;
   bool disowned_ = false;
   Runner runner_;
   Mutex mutex_{frontend_};
-  std::deque<ThreadStreams> threads_;
-  // One for each device, if execution is asynchronous. They go first, and finish their jobs.
-  std::deque<runtime::Queue> queues_;
+  StreamTable streams_;
 };
 
 }  // namespace tarry::trace
