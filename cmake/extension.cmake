@@ -14,9 +14,12 @@ target_include_directories(_C SYSTEM PRIVATE "${torch_root}/include"
                                              "${torch_root}/include/torch/csrc/api/include")
 target_compile_definitions(_C PRIVATE AT_PER_OPERATOR_HEADERS)
 target_precompile_headers(_C PRIVATE src/aten/precompiled.h)
-# Each file of bindings would spend most of its time on the same headers.
-file(GLOB binding_sources src/python/*.cpp)
-set_source_files_properties(${binding_sources} PROPERTIES UNITY_GROUP bindings)
+# Each file would spend most of its time on the same headers, so each folder is compiled as one.
+foreach(source IN LISTS extension_sources)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${group}")
+endforeach()
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 # OpenMP resolves to the runtime that PyTorch has already loaded.
 target_compile_options(_C PRIVATE -fopenmp)

@@ -30,6 +30,8 @@ void create_device(const Setup& setup) {
     the_engine = new cpu::Engine({setup.jit, threads(), library()}, setup.disk);
     pthread_atfork(nullptr, nullptr, [] { the_tracer->disown(); });
   }
+  // A tracer that only served compiled functions of CPU tensors may still be running one, so it
+  // is left as it is.
   runtime::Backend& backend = setup.backend != nullptr ? *setup.backend : *the_engine;
   the_tracer = new trace::Tracer(setup.frontend,
                                  {backend, *the_engine, setup.device_count, setup.asynchronous},

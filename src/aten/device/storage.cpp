@@ -128,6 +128,15 @@ trace::LazyStorage& lazy_storage(const at::Tensor& tensor) {
   return *lazy;
 }
 
+ir::Strided bytes_of(const at::Tensor& tensor) {
+  const auto size = static_cast<int64_t>(tensor.itemsize());
+  ir::Strided region{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset() * size};
+  for (int64_t& stride : region.strides) stride *= size;
+  region.shape.push_back(size);
+  region.strides.push_back(1);
+  return region;
+}
+
 at::Tensor empty_on_device(const Meta& meta) {
   const size_t bytes =
       at::detail::computeStorageNbytes(meta.sizes, meta.strides, c10::elementSize(meta.dtype));

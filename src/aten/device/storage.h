@@ -28,6 +28,9 @@ struct Meta {
 // Throws if the tensor reaches past the end of its storage.
 trace::LazyStorage& lazy_storage(const at::Tensor& tensor);
 
+// The bytes of its storage that the tensor covers.
+ir::Strided bytes_of(const at::Tensor& tensor);
+
 // On the current device.
 at::Tensor empty_on_device(const Meta& meta);
 // A tensor on `storage`, which may be the host's or the device's.

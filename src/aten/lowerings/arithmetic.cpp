@@ -1,6 +1,5 @@
 // Arithmetic and the elementary functions.
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 #include "aten/lowerings/elementwise.h"
@@ -10,7 +9,6 @@ namespace {
 
 using X = const Operands&;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int kLargestIntegerPower = 64;
 
 // For halves, ATen keeps a one-element factor or divisor at float precision.

@@ -2,7 +2,6 @@
 #include <ATen/ops/result_type.h>
 
 #include <cmath>
-#include <limits>
 
 #include "aten/lowerings/elementwise.h"
 #include "ir/text.h"
@@ -11,8 +10,6 @@ namespace tarry::aten {
 namespace {
 
 using X = const Operands&;
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Expr truth(X x, int i) { return x.as(i, DType::Bool); }
 

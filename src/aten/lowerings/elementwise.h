@@ -2,9 +2,13 @@
 // settled here, by asking ATen.
 #pragma once
 
+#include <limits>
+
 #include "aten/record/lowering.h"
 
 namespace tarry::aten {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // The arguments of an elementwise call, in the result's memory order.
 class Operands {

@@ -39,7 +39,7 @@ void softmax_backward(Call& call, bool logarithm) {
                   .to(given.dtype()));
 }
 
-Expr variance(const Expr& x, const Expr& centre, const Dims& dims) {
+Expr variance_about(const Expr& x, const Expr& centre, const Dims& dims) {
   return mean((x - centre) * (x - centre), dims);
 }
 
@@ -68,7 +68,7 @@ void layer_norm(Call& call) {
   const Dims dims = normalised_dims(call, 1, x);
   const ir::Type parameter{parameter_dtype(call, input, {2, 3}), call[1].toIntVector()};
   const Expr centre = mean(x, dims);
-  const Expr scale = 1 / sqrt(variance(x, centre, dims) + call.number(4, x.dtype()));
+  const Expr scale = 1 / sqrt(variance_about(x, centre, dims) + call.number(4, x.dtype()));
   Expr y = (x - centre) * scale;
   if (const Expr weight = matching(call, 2, parameter)) y = y * weight;
   if (const Expr bias = matching(call, 3, parameter)) y = y + bias;
@@ -147,7 +147,7 @@ void batch_norm(Call& call) {
   const bool training = call[5].toBool();
   require(call.has(3) == call.has(4) && (training ? c.count() > 1 : call.has(3)));
   const Expr centre = training ? mean(x, c.others) : c.vector(3);
-  const Expr spread = training ? variance(x, centre, c.others) : c.vector(4);
+  const Expr spread = training ? variance_about(x, centre, c.others) : c.vector(4);
   const Expr scale = 1 / sqrt(spread + call.number(7, x.dtype()));
   call.require_nonzero(7, DType::F64);
 
@@ -204,7 +204,7 @@ std::vector<Expr> group_norm(Call& call, const Layouts& layouts) {
   const Groups groups(call, 3);
   const Expr x = groups.image(floats(call, 0));
   const Expr centre = mean(x, {2, 3});
-  const Expr scale = 1 / sqrt(variance(x, centre, {2, 3}) + call.number(7, x.dtype()));
+  const Expr scale = 1 / sqrt(variance_about(x, centre, {2, 3}) + call.number(7, x.dtype()));
   Expr y = (x - centre) * scale;
   if (call.has(1)) y = y * groups.parameter(call.tensor(1));
   if (call.has(2)) y = y + groups.parameter(call.tensor(2));

@@ -114,7 +114,7 @@ struct Windows {
 };
 
 // For the backward pass, the input is argument 1 and the settings are one further on.
-Expr average(Call& call, const Meta& result, int space, bool adaptive, bool backward) {
+Expr average_pool(Call& call, const Meta& result, int space, bool adaptive, bool backward) {
   Expr x = floats(call, 0).widen();
   // There eager rounds halves at every step.
   require(space == 2 || !is_half(call.tensor(0).dtype()));
@@ -175,7 +175,7 @@ void add_pooling(Rules& rules) {
         rules.add(concat(adaptive ? "_adaptive_avg_pool" : "avg_pool", space, 'd',
                          backward ? "_backward" : ""),
                   probed([=](Call& call, const Meta& result) {
-                    return average(call, result, space, adaptive, backward);
+                    return average_pool(call, result, space, adaptive, backward);
                   }));
       }
     }

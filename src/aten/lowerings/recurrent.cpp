@@ -47,7 +47,7 @@ recurrent::Stepper<Exprs> stepper_of(Call& call) {
           call.tensor(5).size(0)};
 }
 
-void results(Call& call, std::initializer_list<Expr> values) {
+void return_all(Call& call, std::initializer_list<Expr> values) {
   for (const Expr& value : values) value ? call.result(value) : call.undefined_result();
 }
 
@@ -56,12 +56,12 @@ void results(Call& call, std::initializer_list<Expr> values) {
 void add_recurrent(Rules& rules) {
   rules.add("tarry::recur", [](Call& call) {
     const auto f = stepper_of(call).forward({call.tensor(5), call.tensor(6)});
-    results(call, {f.outputs, f.products, f.memories, f.last.hidden, f.last.memory});
+    return_all(call, {f.outputs, f.products, f.memories, f.last.hidden, f.last.memory});
   });
   rules.add("tarry::recur_backward", [](Call& call) {
     const auto b = stepper_of(call).backward(
         {call.tensor(7), call.tensor(8), call.tensor(9), {call.tensor(5), call.tensor(6)}});
-    results(call, {b.inputs, b.products, b.first.hidden, b.first.memory});
+    return_all(call, {b.inputs, b.products, b.first.hidden, b.first.memory});
   });
 }
 

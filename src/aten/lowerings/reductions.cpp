@@ -70,7 +70,7 @@ void position_of_extreme(Call& call, Prim prim, const Reduced& r) {
                   .reshape(r.shape));
 }
 
-void truth(Call& call, Prim prim, const Reduced& r) {
+void quantify(Call& call, Prim prim, const Reduced& r) {
   const Expr x = call.tensor(0);
   const DType dtype = x.dtype() == DType::U8 ? DType::U8 : DType::Bool;
   call.result(reduce(prim, x.to(DType::Bool), r.dims).to(dtype).reshape(r.shape));
@@ -142,11 +142,11 @@ void add_reductions(Rules& rules) {
     });
 
     const std::string quantifier = prim == Prim::ReduceMax ? "any" : "all";
-    rules.add(quantifier, [prim](Call& c) { truth(c, prim, {c, -1, -1}); });
-    rules.add(quantifier + ".dim", [prim](Call& c) { truth(c, prim, {c, 1, 2}); });
+    rules.add(quantifier, [prim](Call& c) { quantify(c, prim, {c, -1, -1}); });
+    rules.add(quantifier + ".dim", [prim](Call& c) { quantify(c, prim, {c, 1, 2}); });
     rules.add(quantifier + ".dims", [prim](Call& c) {
       require(!c.has(1) || !c[1].toListRef().empty());  // here alone, no dimensions means none
-      truth(c, prim, {c, 1, 2});
+      quantify(c, prim, {c, 1, 2});
     });
   }
 }

@@ -13,9 +13,9 @@ bool holds_indices(const at::Tensor& tensor) {
 }
 
 // Collects the ranges of one call, whose arguments go by their place in the schema.
-class Ranges {
+class RangeCollector {
  public:
-  explicit Ranges(const Arguments& arguments) : arguments_(arguments) {}
+  explicit RangeCollector(const Arguments& arguments) : arguments_(arguments) {}
 
   const at::Tensor& tensor(int i) const { return arguments_.values[i].toTensor(); }
   // A tensor of rank 0 counts as having one element along any dimension.
@@ -101,7 +101,7 @@ std::vector<IndexRange> index_ranges(const Arguments& arguments) {
     return std::ranges::find(names, name) != names.end();
   };
   const auto integer = [&](int i) { return arguments.values[i].toInt(); };
-  Ranges ranges(arguments);
+  RangeCollector ranges(arguments);
   if (is({"index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add",
           "index_copy", "index_reduce"})) {
     ranges.below(2, ranges.extent(0, integer(1)));

@@ -41,15 +41,6 @@ trace::Site current_site() {
   return site;
 }
 
-ir::Strided bytes_of(const at::Tensor& tensor) {
-  const auto size = static_cast<int64_t>(tensor.itemsize());
-  ir::Strided region{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset() * size};
-  for (int64_t& stride : region.strides) stride *= size;
-  region.shape.push_back(size);
-  region.strides.push_back(1);
-  return region;
-}
-
 constexpr size_t kFewOperands = 16;
 
 bool writes_are_apart(const Arguments& arguments) {

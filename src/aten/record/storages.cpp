@@ -56,13 +56,9 @@ bool any_clash(Ranges& ranges, const Clash& clash) {
   return false;
 }
 
-ir::Strided bytes_of(const at::Tensor& tensor) {
-  const auto size = static_cast<int64_t>(tensor.itemsize());
-  ir::Strided bytes{tensor.sizes().vec(), tensor.strides().vec(),
-                    address_of(tensor.storage()) + start_of(tensor)};
-  for (int64_t& stride : bytes.strides) stride *= size;
-  bytes.shape.push_back(size);
-  bytes.strides.push_back(1);
+ir::Strided addresses_of(const at::Tensor& tensor) {
+  ir::Strided bytes = bytes_of(tensor);
+  bytes.offset += address_of(tensor.storage());
   return bytes;
 }
 
@@ -86,7 +82,7 @@ bool writes_overlap(std::span<const at::Tensor> tensors, const std::vector<bool>
   return any_clash(ranges, [&](size_t a, size_t b) {
     const bool is_exempt = only_across_storages && tensors[a].is_alias_of(tensors[b]);
     return (written.at(a) || written.at(b)) && !is_exempt &&
-           may_overlap(bytes_of(tensors[a]), bytes_of(tensors[b]));
+           may_overlap(addresses_of(tensors[a]), addresses_of(tensors[b]));
   });
 }
 
