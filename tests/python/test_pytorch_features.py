@@ -349,3 +349,15 @@ def test_checkpointing_saves_memory(reentrant):
 def test_histograms_take_integers_as_on_other_accelerators():
     values = torch.randint(0, 6, (50,), dtype=torch.int32)
     assert_same(values.to("xla").histc(4, 0, 3), values.float().histc(4, 0, 3).int())
+
+
+@pytest.mark.patches("chunked_loss_sums_in_float32")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_chunked_loss_of_halves_is_as_accurate_as_on_the_cpu(dtype):
+    def loss(x, weight, labels):
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=2)
+        return F.linear_cross_entropy(x, weight, labels, reduction="none", options=options)
+
+    x, weight = torch.randn(24, 64).to(dtype), torch.randn(9, 64).to(dtype)
+    labels = (x @ weight.T).topk(2).indices[:, 1]
+    assert_same(loss(*(t.to("xla") for t in (x, weight, labels))), loss(x, weight, labels))

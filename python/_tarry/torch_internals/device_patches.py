@@ -123,6 +123,22 @@ def default_dtype_waits(original: Any, default: Any, /) -> None:
     original(default)
 
 
+@patch("torch.nn.modules.linear_cross_entropy_options", "LinearCrossEntropyOptions._adjust")
+def chunked_loss_sums_in_float32(
+    original: Any,
+    self: Any,
+    num_batches: int,
+    in_features: int,
+    num_classes: int,
+    dtype: torch.dtype,
+    device: torch.device | None = None,
+) -> Any:
+    """On a device that it does not know, `linear_cross_entropy` would sum halves as halves."""
+    if device is not None and device.type == "xla":
+        device = torch.device("cpu")
+    return original(self, num_batches, in_features, num_classes, dtype, device)
+
+
 PATCHES = (
     copies_keep_aliasing,
     mesh_makes_groups,
@@ -136,4 +152,5 @@ PATCHES = (
     to_dlpack_copies,
     dlpack_names_host,
     default_dtype_waits,
+    chunked_loss_sums_in_float32,
 )
