@@ -44,7 +44,7 @@ test-cpp: build/tests/build.ninja
 PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 RANDOM_PROGRAMS = OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/python/random_programs.py --jobs $(JOBS)
 EVERY_BACKEND = $(addprefix tests/python/test_,$(addsuffix .py, \
-    async core_aten dynamo errors export recovery stress_cases))
+    async core_aten dynamo errors export recovery stress_cases threads))
 
 test-python: build
 	$(PYTEST) $(ARGS)
@@ -52,7 +52,7 @@ test-python: build
 	$(BIN)/python tests/conformance/run.py --sample 150 --jobs $(JOBS)
 
 test-backends: build
-	TARRY_ASYNC=1 $(PYTEST) tests/python/test_async.py tests/python/test_recovery.py
+	TARRY_ASYNC=1 $(PYTEST) $(addprefix tests/python/test_,async.py recovery.py threads.py)
 	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_products.py
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 60 --jit always
 
