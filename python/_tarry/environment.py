@@ -3,9 +3,9 @@
 import os
 from collections.abc import Collection
 
+_ON = {"1", "true", "yes", "y", "on"}
 _SWITCHES = {
-    **dict.fromkeys(("1", "true", "yes", "y", "on"), True),
-    **dict.fromkeys(("0", "false", "no", "n", "off"), False),
+    word: word in _ON for word in ("1", "true", "0", "false", "yes", "no", "y", "n", "on", "off")
 }
 
 

@@ -31,7 +31,8 @@ HeadroomClaim::~HeadroomClaim() {
 
 bool HeadroomClaim::try_claim(size_t bytes) {
   // The total grows first, so that two threads cannot both count on the same memory.
-  if (!can_map(claimed_bytes += bytes)) {
+  const size_t total = claimed_bytes += bytes;
+  if (!can_map(total)) {
     claimed_bytes -= bytes;
     return false;
   }

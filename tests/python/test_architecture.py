@@ -18,6 +18,16 @@ print(json.dumps({format: C.dump([y], format) for format in ("text", "ir", "llvm
 """
 
 
+def as_expression(ir):
+    """The order of independent nodes depends on which C++ compiler built the lowerings."""
+    nodes = dict(re.findall(r"(%\d+): (.*)", ir))
+
+    def expanded(text):
+        return re.sub(r"%\d+", lambda name: expanded(nodes[name[0]]), text)
+
+    return len(nodes), expanded(ir.splitlines()[-1])
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the listing is of 128-bit x86 code")
 def test_the_listings_are_real(tmp_path):
     script = tmp_path / "example.py"
@@ -27,5 +37,8 @@ def test_the_listings_are_real(tmp_path):
     listings = re.findall(r"<!-- listing: (\w+) -->\n```\w*\n(.*?)```", PAGE, re.DOTALL)
     assert [format for format, _ in listings] == ["text", "ir", "llvm", "llvm"]
     for format, listing in listings:
+        if format == "ir":
+            assert as_expression(listing) == as_expression(dumps[format])
+            continue
         pattern = ".*".join(map(re.escape, listing.split("...\n")))
         assert re.search(pattern, dumps[format], re.DOTALL), dumps[format]

@@ -171,7 +171,7 @@ def test_exiting_with_work_in_flight_is_clean(environment):
         for _ in range(4):
             x = (x @ x @ x).tanh()
             tarry.sync()
-        x[torch.tensor([900])]
+        x[torch.tensor([450]).to("xla") * 2]
         tarry.sync()
     """
     assert (

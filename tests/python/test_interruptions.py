@@ -122,6 +122,20 @@ def test_interrupting_code_reads_and_saves_tensors(name, interruptions):
     assert_same(w, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+@pytest.mark.parametrize("as_zip", [True, False])
+def test_saving_works_where_dynamo_traces_it(device, as_zip):
+    """As it does a handler that interrupts a compiled function."""
+    w, file = torch.arange(3.0).to(device), io.BytesIO()
+
+    def save():
+        torch.save(w, file, _use_new_zipfile_serialization=as_zip)
+
+    torch.compiler.reset()
+    torch.compile(save, backend="tarry")()
+    assert torch.load(io.BytesIO(file.getvalue())).tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize("name", ["plain", "decomposed", "full_graph"])
 def test_what_a_handler_raises_is_never_swallowed(name):
     class Stop(BaseException):

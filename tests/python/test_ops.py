@@ -39,7 +39,7 @@ ACTIVATIONS = "gelu silu leaky_relu elu softplus hardtanh relu6"
 
 def batch_norm(x, training):
     mean, variance = x.new_zeros(6), x.new_ones(6)
-    scale = torch.arange(6).to(x) + x.mean()
+    scale = torch.arange(6, dtype=x.dtype, device=x.device) + x.mean()
     return F.batch_norm(x, mean, variance, scale, -scale, training), mean, variance
 
 

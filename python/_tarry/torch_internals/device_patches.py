@@ -8,6 +8,7 @@ import torch
 from torch.utils.dlpack import DLDeviceType
 
 from _tarry.native import C, is_on_device
+from _tarry.torch_internals.frames import hidden_from_dynamo
 from _tarry.torch_internals.patching import patch, require, rewrite
 
 
@@ -45,12 +46,14 @@ def dtensor_shards(code: types.CodeType) -> types.CodeType:
 
 
 @patch("torch", "UntypedStorage._write_file")
+@hidden_from_dynamo
 def write_from_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -> None:
     """The format before zip files writes from the storage's address."""
     original(self.cpu() if is_on_device(self) else self, *args)
 
 
 @patch("torch", "UntypedStorage._set_from_file")
+@hidden_from_dynamo
 def read_through_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -> Any:
     """The format before zip files reads to the storage's address."""
     if not is_on_device(self):
@@ -59,6 +62,7 @@ def read_through_host(original: Any, self: torch.UntypedStorage, /, *args: Any) 
 
 
 @patch("torch", "UntypedStorage._byteswap")
+@hidden_from_dynamo
 def byteswap_on_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -> None:
     """It swaps at the storage's address, as when a big-endian checkpoint is loaded."""
     original(host := self.cpu() if is_on_device(self) else self, *args)
@@ -67,6 +71,7 @@ def byteswap_on_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -
 
 
 @patch("torch", "PyTorchFileWriter.write_record")
+@hidden_from_dynamo
 def record_from_host(original: Any, *args: Any, **kwargs: Any) -> None:
     """It writes a storage, typed or not, from its address."""
 
@@ -116,6 +121,7 @@ def dlpack_names_host(original: Any, self: torch.Tensor) -> Any:
 
 
 @patch("torch", "_C._set_default_dtype", "_C._set_default_tensor_type")
+@hidden_from_dynamo
 def default_dtype_waits(original: Any, default: Any, /) -> None:
     """ATen's kernels look at the default dtype when they run, which must be before it changes."""
     if default is not torch.get_default_dtype():
