@@ -82,6 +82,7 @@ bench: build
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/detector.py
 	$(BIN)/python bench/overheads.py
+	$(BIN)/python bench/serving.py
 	$(BIN)/python bench/ddp.py
 
 lint: build build/tests/build.ninja

@@ -5,6 +5,7 @@ the rest go on in a new process. The package `programs` writes them.
 """
 
 import argparse
+import contextlib
 import faulthandler
 import multiprocessing
 import sys
@@ -19,6 +20,7 @@ from programs.faults import PyTorchFault, check_program
 from programs.kinds import EVERY_MODE, KINDS, kind_of
 
 HANG_SECONDS = 300
+EAGER_RAN = "eager has run the program"
 
 
 class Outcome(NamedTuple):
@@ -27,9 +29,9 @@ class Outcome(NamedTuple):
     seconds: float = 0
 
 
-def check(kind, seed, args):
+def check(kind, seed, args, after_eager):
     try:
-        check_program(kind, seed, args.jit, args.shrink)
+        check_program(kind, seed, args.jit, args.shrink, after_eager)
     except PyTorchFault as error:
         print(f"Seed {seed} ({kind}) is skipped, as PyTorch alone gives {error!s:.200}", flush=True)
         return "skipped"
@@ -48,25 +50,41 @@ def work(programs, args, pipe):
     for kind, seed in programs:
         faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
         start = time.process_time()
-        pipe.send((check(kind, seed, args), time.process_time() - start))
+        status = check(kind, seed, args, lambda: pipe.send(EAGER_RAN))
+        pipe.send((status, time.process_time() - start))
+
+
+def until_a_crash(programs, args):
+    """Return the outcomes from one process, its exit code, and whether it ended in eager's part."""
+    context, outcomes, is_in_eager = multiprocessing.get_context("spawn"), [], True
+    ours, theirs = context.Pipe(duplex=False)
+    worker = context.Process(target=work, args=(programs, args, theirs))
+    worker.start()
+    theirs.close()
+    with contextlib.suppress(EOFError):
+        while len(outcomes) < len(programs):
+            message = ours.recv()
+            if is_in_eager := message != EAGER_RAN:
+                outcomes.append(Outcome(programs[len(outcomes)][0], *message))
+    worker.join()
+    return outcomes, worker.exitcode, is_in_eager
 
 
 def outcomes_of(programs, args):
-    context, outcomes = multiprocessing.get_context("spawn"), []
-    while rest := programs[len(outcomes) :]:
-        ours, theirs = context.Pipe(duplex=False)
-        worker = context.Process(target=work, args=(rest, args, theirs))
-        worker.start()
-        theirs.close()
-        for kind, seed in rest:
-            try:
-                outcomes.append(Outcome(kind, *ours.recv()))
-            except EOFError:
-                worker.join()
-                print(f"Seed {seed} ({kind}) ended its process with {worker.exitcode}", flush=True)
-                outcomes.append(Outcome(kind, "failed"))
-                break
-        worker.join()
+    outcomes = []
+    while len(outcomes) < len(programs):
+        done, code, is_in_eager = until_a_crash(programs[len(outcomes) :], args)
+        outcomes += done
+        if len(outcomes) == len(programs):
+            break
+        kind, seed = program = programs[len(outcomes)]
+        # It is eager's crash only if it also comes in a process that has not used the device.
+        if is_in_eager and until_a_crash([program], args) == ([], code, True):
+            print(f"Seed {seed} ({kind}) is skipped, as PyTorch alone ends with {code}", flush=True)
+            outcomes.append(Outcome(kind, "skipped"))
+        else:
+            print(f"Seed {seed} ({kind}) ended its process with {code}", flush=True)
+            outcomes.append(Outcome(kind, "failed"))
     return outcomes
 
 

@@ -1,5 +1,7 @@
 """Each thread has its own tape, graphs and failures, and may share tensors with the others."""
 
+import http.client
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -184,3 +186,23 @@ def test_a_step_closure_waits_for_its_own_threads_step(other):
     assert not called
     other(tarry.sync)
     assert called == ["other"]
+
+
+@pytest.mark.sweep
+def test_the_example_server_answers_good_and_bad_requests_at_once():
+    import serve
+
+    def post(body):
+        connection = http.client.HTTPConnection("localhost", server.server_port, timeout=120)
+        connection.request("POST", "/", body)
+        response = connection.getresponse()
+        answer = json.load(response)
+        return max(answer, key=answer.get) if response.status == 200 else response.status
+
+    bodies = [b"A quiet, moving film.", b"\xff", b"Dull and far too long. " * 5] * 6
+    with serve.server(serve.load(serve.MODEL), 0) as server, ThreadPoolExecutor(5) as pool:
+        pool.submit(server.serve_forever)
+        try:
+            assert list(pool.map(post, bodies)) == ["POSITIVE", 400, "NEGATIVE"] * 6
+        finally:
+            server.shutdown()

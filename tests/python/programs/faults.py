@@ -15,7 +15,7 @@ MAX_SHRINKING_SECONDS = 20
 
 
 class PyTorchFault(Exception):
-    """PyTorch's own capture refuses the program or changes its results, with no part of Tarry."""
+    """PyTorch refuses the program or gets it wrong, with no part of Tarry."""
 
 
 def reads_of(lines, device="cpu", compiler=None):
@@ -46,6 +46,13 @@ def row_major_reads(lines):
     return reads_of([re.sub(r"= data\(.*?\)", rf"\g<0>{copied}", line) for line in lines])
 
 
+def exact_reads(lines, like):
+    """In float64 and row-major, rounded once to the dtypes of `like`."""
+    wide = row_major_reads([re.sub(r"torch\.b?float(16|32)", "torch.float64", x) for x in lines])
+    pairs = zip(wide, like, strict=True)
+    return [read._replace(tensor=exact.tensor.to(read.tensor.dtype)) for exact, read in pairs]
+
+
 def difference(lines, want, device, compiler):
     try:
         reads = reads_of(lines, device, compiler)
@@ -59,6 +66,11 @@ def difference(lines, want, device, compiler):
     if wrong and any("F.conv" in line for line in lines):
         second_opinion = row_major_reads(lines)
         wrong = {i: why for i, why in wrong.items() if mismatch(reads[i], second_opinion[i])}
+        # The device leaves convolutions of halves to ATen, which gets a few wrong in any layout.
+        if wrong and any(re.search(r"torch\.b?float16", line) for line in lines):
+            exact = exact_reads(lines, want)
+            if all(mismatch(want[i], exact[i]) for i in wrong):
+                raise PyTorchFault("a convolution of halves that is not float64's")
     return next((f"Read {i}: {why}" for i, why in wrong.items()), None)
 
 
@@ -94,11 +106,18 @@ def shrink(lines, fails):
         size = max(size // 2, 1)
 
 
-def check_program(kind, seed, modes=None, shrinks=True):
+def check_program(kind, seed, modes=None, shrinks=True, after_eager=lambda: None):
     """Raise an AssertionError, with the lines that matter, if the device differs from eager."""
-    lines, want = generate(kind, seed)
+    try:
+        lines, want = generate(kind, seed)
+    except RuntimeError as error:
+        # Eager's own gradient of a convolution trips over some strides of extents of 1.
+        if "grad_weight needs to be contiguous" in str(error):
+            raise PyTorchFault(error) from None
+        raise
     want = want or reads_of(lines)
     assert want, f"Seed {seed} ({kind}) reads nothing"
+    after_eager()
     for mode in modes or KINDS[kind].modes:
         C.set_jit_mode(C.JitMode.__members__[mode])
         if fault := fault_in(lines, want):
