@@ -30,6 +30,7 @@ class _Closure(NamedTuple):
 waiting: dict[int, _Closure] = {}
 _numbers = itertools.count()
 _threads_with_steps: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_this_thread = threading.local()
 
 
 @hidden_from_dynamo
@@ -92,7 +93,7 @@ def _is_on_device(value: Any) -> bool:
 
 def _take_due() -> list[_Closure]:
     """A closure waits for its own thread's step, unless that thread takes no steps."""
-    _threads_with_steps.add(here := threading.current_thread())
+    here = threading.current_thread()
     due = [
         waiting.pop(number, None)
         for number, (*_, thread) in waiting.copy().items()
@@ -102,6 +103,11 @@ def _take_due() -> list[_Closure]:
 
 
 def run() -> None:
+    if not hasattr(_this_thread, "takes_steps"):
+        _this_thread.takes_steps = True
+        _threads_with_steps.add(threading.current_thread())
+    if not waiting:
+        return
     # Those that a closure adds belong to the next step.
     due = _take_due()
     for closure, args, run_async, _ in due:

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.weak import WeakIdKeyDictionary
 
 from _tarry import environment
 from _tarry.native import C, is_on_device
@@ -20,8 +20,6 @@ from tarry._device.observers import everyone
 
 _process = os.getpid()
 _always_wait = environment.flag("XLA_SYNC_WAIT")
-# Optimizers are told apart by identity: a class may define equality, and so have no hash.
-_failures_at_step = WeakIdKeyDictionary()
 
 
 class _Syncs(threading.local):
@@ -29,13 +27,30 @@ class _Syncs(threading.local):
 
     def __init__(self) -> None:
         self.count = 0
-        # What `count` was when each optimizer last stepped on this thread.
-        self.count_at_step = WeakIdKeyDictionary()
         # Why the one that is under way was called.
         self.reason: str | None = None
 
 
+class _History:
+    """What is remembered of an optimizer from its last step."""
+
+    def __init__(self) -> None:
+        # Has `count`: how many syncs each thread had made by its own last step of it.
+        self.syncs = threading.local()
+        # How many jobs had failed in the process. None until it has stepped on the device.
+        self.failures: int | None = None
+
+
 _syncs = _Syncs()
+# By the optimizer's id, since a class may define equality, and so have no hash.
+_histories: dict[int, _History] = {}
+
+
+def _history_of(optimizer: torch.optim.Optimizer) -> _History:
+    if (history := _histories.get(id(optimizer))) is None:
+        history = _histories[id(optimizer)] = _History()
+        weakref.finalize(optimizer, _histories.pop, id(optimizer), None)
+    return history
 
 
 def device(index: int | None = None) -> torch.device:
@@ -51,7 +66,7 @@ def resolved(name: torch.device | str) -> torch.device:
 
 @hidden_from_dynamo
 def sync(wait: bool = False) -> None:
-    """Run everything that is pending, as one program for each device.
+    """Run all that this thread has pending, as one program for each device.
 
     Calling this is optional: reading a value or stepping an optimizer does it too. Where execution
     is asynchronous it returns once the program is queued, or with `wait` once it has finished.
@@ -104,7 +119,7 @@ def eager_mode(enable: bool) -> None:
 
 @hidden_from_dynamo
 def leave_open_next_step_of(optimizer: torch.optim.Optimizer) -> None:
-    _syncs.count_at_step[optimizer] = -1
+    _history_of(optimizer).syncs.count = -1
 
 
 def _uses_the_device(optimizer: torch.optim.Optimizer) -> bool:
@@ -114,8 +129,9 @@ def _uses_the_device(optimizer: torch.optim.Optimizer) -> bool:
 @hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # A thread that has synced since this optimizer last stepped marks its own steps.
-    marks_its_own = _syncs.count_at_step.get(optimizer, 0) != _syncs.count
-    _syncs.count_at_step[optimizer] = _syncs.count
+    at_last_step = _history_of(optimizer).syncs
+    marks_its_own = getattr(at_last_step, "count", 0) != _syncs.count
+    at_last_step.count = _syncs.count
     if not marks_its_own and _uses_the_device(optimizer) and not C.in_region():
         C.end_optimizer_step()
         end_step()
@@ -123,10 +139,10 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @hidden_from_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if optimizer not in _failures_at_step:
+    if (history := _history_of(optimizer)).failures is None:
         if not _uses_the_device(optimizer):
             return
-        _failures_at_step[optimizer] = 0
+        history.failures = 0
         optimizer.register_state_dict_pre_hook(_forget_lost_state)
     _forget_lost_state(optimizer)
 
@@ -134,8 +150,8 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 @hidden_from_dynamo
 def _forget_lost_state(optimizer: torch.optim.Optimizer) -> None:
     """State that a failed step was to create does not exist in eager, and is created anew."""
-    if _failures_at_step.get(optimizer) != (failures := C.failures()):
-        _failures_at_step[optimizer] = failures
+    if (history := _history_of(optimizer)).failures != (failures := C.failures()):
+        history.failures = failures
         C.forget_lost_state(optimizer.state)
 
 
