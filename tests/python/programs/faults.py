@@ -112,7 +112,7 @@ def check_program(kind, seed, modes=None, shrinks=True, after_eager=lambda: None
         lines, want = generate(kind, seed)
     except RuntimeError as error:
         # Eager's own gradient of a convolution trips over some strides of extents of 1.
-        if "grad_weight needs to be contiguous" in str(error):
+        if re.search("grad_weight (needs to|must) be contiguous", str(error)):
             raise PyTorchFault(error) from None
         raise
     want = want or reads_of(lines)
