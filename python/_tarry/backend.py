@@ -22,7 +22,10 @@ def _devices(module: fx.GraphModule) -> set[torch.device]:
 
 
 def compile_graph(
-    module: fx.GraphModule, examples: Sequence[Any], functional: bool = True
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    functional: bool = True,
+    frozen: Sequence[int] = (),
 ) -> aot_autograd.Boxed:
     """Compile a graph of ATen ops. Nothing runs before the first call."""
     C.count("DynamoExtractCompiledGraph")
@@ -37,7 +40,7 @@ def compile_graph(
         # The device then records each op where it belongs.
         for node in graph.nodes:
             node.is_eager = True
-    return Function(graph, device, moves=False).with_constants(constants)
+    return Function(graph, device, moves=False, frozen=frozen).with_constants(constants)
 
 
 def _is_unrepeatable(node: fx.Node) -> bool:
@@ -52,15 +55,29 @@ def _is_unrepeatable(node: fx.Node) -> bool:
     )
 
 
-def backend(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    if settings.get("options"):
+def _freezes(options: dict[str, Any]) -> bool:
+    if unknown := [str(name) for name in options if name != "freeze"]:
         raise ValueError(
-            f"Tarry's backend has no options, and got {', '.join(settings['options'])}"
+            f"Tarry's backend has only the option 'freeze', and got {', '.join(unknown)}"
         )
+    freezes = options.get("freeze", False)
+    if freezes not in (True, False):
+        raise ValueError(f"The option 'freeze' must be True or False, and got {freezes!r}")
+    return bool(freezes)
+
+
+def backend(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    freezes = _freezes(settings.get("options") or {})
+
+    def compile_part(
+        graph: fx.GraphModule, inputs: Sequence[Any], weights: Sequence[int]
+    ) -> aot_autograd.Boxed:
+        return compile_graph(graph, inputs, frozen=weights if freezes else ())
+
     effects.keep_writes(module)
     partition = functools.partial(partitioners.partition, is_unrepeatable=_is_unrepeatable)
     with effects.void_ops_marked(), resampling.kept_whole(module):
-        compiled, assumptions = aot_autograd.compile(module, examples, compile_graph, partition)
+        compiled, assumptions = aot_autograd.compile(module, examples, compile_part, partition)
     return overlaps.guarded(compiled, assumptions, module, examples)
 
 

@@ -13,34 +13,55 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-# For testing narrower vectors than the host's.
-_X86_LEVELS = {"x86-64-v2": 16, "x86-64-v3": 32, "x86-64-v4": 64}
+_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
+# For testing the code of processors that have less than the host: what each name asks of it.
+_X86_LEVELS = {
+    "x86-64-v2": (),
+    "x86-64-v3": ("avx2",),
+    "x86-64-v3+vnni": ("avx2", "avxvnni"),
+    "x86-64-v4": ("avx2", *_AVX512),
+    "x86-64-v4+dots": ("avx2", *_AVX512, "avx512vnni", "avx512bf16"),
+}
+# Linux's number for `arch_prctl`, and its arguments that ask for the use of AMX's registers.
+_REQUEST_AMX = (158, 0x1023, 18)
 _SLEEF = re.compile(rb"Sleef_\w+_u10")
 # A linker keeps 9 KB of each library that it has unloaded, until it goes itself with the last of
 # them. A new one takes 120 KB and a millisecond, so each serves a batch.
 _LIBRARIES_PER_LINKER = 64
 
 
-def _host_vector_bytes(features: dict[str, bool]) -> int:
-    if all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
-        return 64
-    return 32 if features.get("avx2") else 16
+def host_features() -> set[str]:
+    return {name for name, is_there in llvm.get_host_cpu_features().items() if is_there}
+
+
+def can_run(level: str) -> bool:
+    is_known = platform.machine() == "x86_64" and level in _X86_LEVELS
+    return is_known and host_features().issuperset(_X86_LEVELS[level])
 
 
 class Compiler:
     def __init__(self, level: str | None = None) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        features = llvm.get_host_cpu_features()
-        self.vector_bytes = _host_vector_bytes(features)
-        cpu, flags = llvm.get_host_cpu_name(), features.flatten()
+        features = host_features()
+        cpu, flags = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         if level:
-            if platform.machine() != "x86_64" or _X86_LEVELS.get(level, 128) > self.vector_bytes:
+            if not can_run(level):
                 raise ValueError(f"This processor cannot run code for {level!r}")
-            cpu, flags, self.vector_bytes = level, "", _X86_LEVELS[level]
-        self.multiplies_bfloat16 = "+avx512bf16" in flags or "+bf16" in flags
-        few_registers = platform.machine() == "x86_64" and self.vector_bytes < 64
-        self.vector_registers = 16 if few_registers else 32
+            features = set(_X86_LEVELS[level])
+            cpu, flags = level.partition("+")[0], ",".join(f"+{each}" for each in sorted(features))
+        is_wide = features.issuperset(_AVX512)
+        self.is_x86 = platform.machine() == "x86_64"
+        self.vector_bytes = 64 if is_wide else 32 if "avx2" in features else 16
+        self.vector_registers = 16 if self.is_x86 and not is_wide else 32
+        self.has_byte_dots = ("avx512vnni" if is_wide else "avxvnni") in features
+        self.has_bfloat16_dots = is_wide and "avx512bf16" in features
+        self.has_amx = (
+            self.has_bfloat16_dots
+            and features >= {"amx-bf16", "amx-int8"}
+            and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_AMX)) == 0
+        )
+        self.library_has_bfloat16 = "bf16" in features
         if self.vector_bytes == 16:
             # Without instructions for float16, LLVM calls the compiler's run-time library.
             ctypes.CDLL("libgcc_s.so.1", ctypes.RTLD_GLOBAL)

@@ -14,7 +14,7 @@ from tarry._debug import dumps, xla_debug
 from tarry._device import device_module, plugins, steps, workers
 from tarry._device.observers import everyone
 from tarry._distributed import process_group
-from tarry._integrations import hub_kernels
+from tarry._integrations import hub_kernels, torchao
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -63,6 +63,7 @@ def install() -> None:
     for patch in (*accelerator.PATCHES, *device_patches.PATCHES, adam.fused_adam):
         patch.apply()
     hub_kernels.allow_the_device()
+    torchao.multiply_on_the_device()
     process_group.register()
     workers.send_storages_by_value()
     steps.end_steps_at_optimizers()

@@ -9,12 +9,14 @@
 #include "cpu/ops/attention/attention.h"
 #include "cpu/ops/conv/convolution.h"
 #include "cpu/ops/conv/winograd_transforms.h"
-#include "cpu/ops/matmul/gemv.h"
+#include "cpu/ops/gemm/gemv.h"
+#include "cpu/ops/gemm/products.h"
 #include "cpu/ops/matmul/matmul.h"
 #include "cpu/ops/matmul/tiles.h"
 #include "cpu/ops/scatter.h"
 #include "cpu/ops/transposer.h"
 #include "cpu/support/routines.h"
+#include "cpu/weights.h"
 #include "ir/library.h"
 #include "ir/text.h"
 
@@ -34,6 +36,16 @@ constexpr int64_t kLibraryCopies = 4;
 
 // Gives an action in the form that a wavefront needs, once its addresses are known.
 using RowLoopMaker = std::function<RowLoop(Run&)>;
+
+bool is_matmul(const Node& node) {
+  return node.prim == Prim::Matmul || node.prim == Prim::QuantizedMatmul;
+}
+
+// The nests that run inside a product's step: see product_steps.h.
+struct Companions {
+  std::vector<Action> preparation;
+  std::optional<Launcher> epilogue;
+};
 
 // An upper estimate, since the library does not say.
 int64_t library_scratch_bytes(const Node& node, const std::vector<ArrayType>& operands,
@@ -62,8 +74,7 @@ class Binder {
         threads_(&host.threads),
         kernels_(kernels) {
     for (const Step& step : schedule.steps) {
-      if (graph_.nodes[step.node].prim == Prim::Matmul)
-        products_[matrix_of(step)].push_back(step.node);
+      if (is_matmul(graph_.nodes[step.node])) products_[matrix_of(step)].push_back(step.node);
     }
   }
 
@@ -94,7 +105,7 @@ class Binder {
   }
 
   // For a step that has no nest: a routine, a host call or a check.
-  void bind_call(const Step& step, Program::Step& bound) const {
+  void bind_call(const Step& step, Companions companions, Program::Step& bound) const {
     const Node& node = graph_.nodes[step.node];
     std::vector<Address> addresses;
     for (const StridedOperand& operand : step.operands) {
@@ -120,12 +131,27 @@ class Binder {
     } else if (node.prim == Prim::HostCall) {
       bound.actions.push_back(framed(call_host(node), std::move(addresses), std::move(dynamic)));
     } else if (node.prim != Prim::Undefined) {
-      if (dynamic.empty()) addresses.push_back({allocation(node.result)});
       Routine routine = prepare_routine(step);
       bound.scratch_bytes = routine.scratch_bytes;
-      bound.actions.push_back(
-          framed(call_routine(step, std::move(routine)), std::move(addresses), std::move(dynamic)));
+      if (dynamic.empty()) addresses.push_back({allocation(node.result)});
+      for (AllocationId id :
+           routine.is_given_results ? std::exchange(dynamic, {}) : std::vector<AllocationId>()) {
+        addresses.push_back({id});
+        bound.actions.emplace_back([id, bytes = plan_.allocations[id].bytes](Run& run) {
+          run.adopt(id, runtime::allocate(bytes));
+        });
+      }
+      Action call = weight_count(node) == 0
+                        ? call_routine(step, std::move(routine))
+                        : call_product(step, std::move(routine), addresses, std::move(companions));
+      bound.actions.push_back(framed(std::move(call), std::move(addresses), std::move(dynamic)));
     }
+  }
+
+  // A library routine allocates its result, so the epilogue would not know where to find it.
+  bool can_have_epilogue(const Step& product) const {
+    const Node& node = graph_.nodes[product.node];
+    return is_matmul(node) || has_own_convolution(node, operand_types(graph_, product));
   }
 
   // Whether `later` reads an array that `earlier` stores, and that is too large for the caches.
@@ -171,8 +197,10 @@ class Binder {
   // A routine picks its method by size. This loads the other methods' code too, so that a later
   // call with other sizes compiles nothing.
   void load_for_other_sizes(const Node& node, const std::vector<ArrayType>& operands) const {
-    const bool is_matmul = node.prim == Prim::Matmul && has_own_matmul(operands);
-    if (is_matmul || has_own_attention(node, operands)) {
+    if (is_half(operands[0].dtype)) {
+      kernels_.routines<GemvKernels>(operands[0].dtype);
+    } else if ((node.prim == Prim::Matmul && has_own_matmul(operands)) ||
+               has_own_attention(node, operands)) {
       kernels_.routines<TileKernels>(operands[0].dtype);
       kernels_.routines<Transposer>(operands[0].dtype);
       kernels_.routines<GemvKernels>(operands[0].dtype);
@@ -189,10 +217,13 @@ class Binder {
     if (graph_.sizes != ir::Sizes::Fixed) load_for_other_sizes(node, operands);
     if (node.prim == Prim::Scatter) return prepare_scatter(node, operands, *threads_);
     if (node.prim == Prim::Normal) return prepare_normal(results[0]);
+    if (node.prim == Prim::QuantizedMatmul ||
+        (node.prim == Prim::Matmul && has_gemm(operands, kernels_.target())))
+      return prepare_gemm(node, operands, results[0], kernels_, *threads_);
     if (node.prim == Prim::Matmul && has_own_matmul(operands))
       return prepare_matmul(operands, shares_matrix(step), kernels_, *threads_);
     if (has_own_convolution(node, operands))
-      return prepare_convolution(node, operands, results, kernels_, *threads_);
+      return prepare_convolution(node, operands, results, false, kernels_, *threads_);
     if (has_own_attention(node, operands))
       return prepare_attention(node, operands, results, kernels_, *threads_);
     Routine routine = host_.library.prepare(node, operands, results);
@@ -207,36 +238,59 @@ class Binder {
     }};
   }
 
-  // The input that holds a product's or convolution's weights, if the program only reads it; or -1.
-  int constant_weights_of(const Step& step) const {
-    const Prim prim = graph_.nodes[step.node].prim;
-    if (prim != Prim::Matmul && prim != Prim::Convolution) return -1;
-    const Allocation& weights = plan_.allocations[allocation(step.operands[1].value)];
-    return weights.kind == Allocation::Input && weights.donated_at < 0 ? weights.input : -1;
-  }
-
   ValueId matrix_of(const Step& product) const {
     return graph_.strip_aliases(product.operands[1].value);
   }
 
   // Whether it is one of many products with the same right-hand matrix, as in a recurrent layer.
   bool shares_matrix(const Step& step) const {
-    return graph_.nodes[step.node].prim == Prim::Matmul && step.operands[1].shift == ir::kNoValue &&
+    return is_matmul(graph_.nodes[step.node]) && step.operands[1].shift == ir::kNoValue &&
            products_.at(matrix_of(step)).size() >= kManyProducts;
   }
 
-  // Packed weights are cached with the input's buffer if they can be. Failing that, a shared matrix
-  // stays packed within the run, until its last product.
-  Action call_routine(const Step& step, Routine routine) const {
-    const ValueId shared = shares_matrix(step) ? matrix_of(step) : ir::kNoValue;
-    const bool is_last = shared != ir::kNoValue && products_.at(shared).back() == step.node;
-    return [routine = std::move(routine), operands = step.operands.size(),
-            input = constant_weights_of(step), shared, is_last](Run& run) {
-      auto* packed = input < 0 ? nullptr : runtime::PackedWeights::of(*run.given.inputs[input]);
-      if (packed == nullptr && shared != ir::kNoValue) packed = &run.packed[shared];
+  static Action call_routine(const Step& step, Routine routine) {
+    return [routine = std::move(routine), operands = step.operands.size()](Run& run) {
       const std::span pointers(run.pointers);
-      routine.run({pointers.first(operands), pointers.subspan(operands), run.results, packed});
-      if (is_last) run.packed.erase(shared);
+      routine.run({pointers.first(operands), pointers.subspan(operands), run.results});
+    };
+  }
+
+  // Float32 has routines of its own for weights that must be packed anew in each run. Only a run
+  // can tell whether they must, since the caller may lend its own memory.
+  Routine prepare_for_kept_weights(const Step& step, const WeightSources& sources) const {
+    const Node& node = graph_.nodes[step.node];
+    if (sources.inputs.empty() || sources.operands[0].input < 0) return {};
+    const std::vector<ArrayType> operands = operand_types(graph_, step);
+    if (node.prim == Prim::Matmul && has_own_matmul(operands) && is_worth_keeping_packed(operands))
+      return prepare_gemm(node, operands, graph_.type(node.result), kernels_, *threads_);
+    if (has_own_convolution(node, operands) && gains_by_keeping_weights(node, operands)) {
+      return prepare_convolution(node, operands, graph_.result_types(node), true, kernels_,
+                                 *threads_);
+    }
+    return {};
+  }
+
+  Action call_product(const Step& step, Routine routine, std::span<const Address> addresses,
+                      Companions companions) const {
+    WeightSources sources(graph_, plan_, step, addresses);
+    sources.preparation = std::move(companions.preparation);
+    // Products that share integers need not share their scales.
+    if (shares_matrix(step) && sources.operands.size() == 1) sources.shared = matrix_of(step);
+    const bool is_last =
+        sources.shared != ir::kNoValue && products_.at(sources.shared).back() == step.node;
+    return [routine = std::move(routine), if_kept = prepare_for_kept_weights(step, sources),
+            operands = step.operands.size(), sources = std::move(sources),
+            nest = std::move(companions.epilogue), is_last](Run& run) {
+      RunWeights weights(sources, run);
+      const Routine& chosen = if_kept.run && weights.are_cached() ? if_kept : routine;
+      if (!chosen.loads_weights) weights.load();
+      std::optional<LaunchedEpilogue> epilogue;
+      if (nest) epilogue.emplace(*nest, run);
+      const std::span pointers(run.pointers);
+      chosen.run({pointers.first(operands), pointers.subspan(operands), run.results, &weights,
+                  epilogue ? &*epilogue : nullptr});
+      if (nest && !epilogue->has_run()) (*nest)(run);
+      if (is_last) run.packed.erase(sources.shared);
     };
   }
 
@@ -270,20 +324,24 @@ class Binder {
   std::map<ValueId, std::vector<int>> products_;  // by right-hand matrix: the nodes that use it
 };
 
+// Makes one step answer for another, which is left with nothing to do. Returns its actions.
+std::vector<Action> absorb(Program::Step& into, Program::Step& from) {
+  std::ranges::copy(from.info.origins, std::back_inserter(into.info.origins));
+  std::ranges::copy(std::exchange(from.donated, {}), std::back_inserter(into.donated));
+  return std::exchange(from.actions, {});
+}
+
 // The first of the steps gets one action that does the work of all, and the rest get none. It also
 // answers for the inputs that any of them overwrites.
 void join_in_wavefront(const Threads& threads, std::span<Program::Step> steps,
                        std::span<std::vector<RowLoopMaker>> row_loops) {
   std::vector<RowLoopMaker> all;
-  std::vector<int> origins;
   for (size_t s = 0; s < steps.size(); ++s) {
     std::ranges::move(row_loops[s], std::back_inserter(all));
-    std::ranges::copy(steps[s].info.origins, std::back_inserter(origins));
-    steps[s].actions.clear();
-    if (s > 0)
-      std::ranges::copy(std::exchange(steps[s].donated, {}), std::back_inserter(steps[0].donated));
+    if (s > 0) absorb(steps[0], steps[s]);
   }
-  steps[0].info = {concat(steps[0].info.name, " and ", steps.size() - 1, " more"), origins};
+  append(steps[0].info.name, " and ", steps.size() - 1, " more");
+  steps[0].actions.clear();
   steps[0].actions.emplace_back([threads = &threads, all = std::move(all)](Run& run) {
     std::vector<RowLoop> loops;
     for (const RowLoopMaker& make_loop : all) loops.push_back(make_loop(run));
@@ -303,10 +361,7 @@ std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Wor
   std::vector<std::vector<RowLoopMaker>> row_loops(steps.size());
   for (size_t s = 0, k = 0; s < steps.size(); ++s) {
     bound[s].info = describe(schedule.graph, steps[s]);
-    if (!steps[s].nest) {
-      binder.bind_call(steps[s], bound[s]);
-      continue;
-    }
+    if (!steps[s].nest) continue;
     row_loops[s] = binder.bind_nest(schedule.graph.nodes[steps[s].node], schedule.plan.staging[s],
                                     schedule.kernels[k], std::move(schedule.launches[k]),
                                     std::move(codes[k]), bound[s]);
@@ -315,6 +370,24 @@ std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Wor
   for (AllocationId id = 0; id < std::ssize(schedule.plan.allocations); ++id) {
     if (const int s = schedule.plan.allocations[id].donated_at; s >= 0)
       bound[s].donated.push_back(id);
+  }
+  for (size_t s = 0; s < steps.size(); ++s) {
+    if (steps[s].nest) continue;
+    Companions companions;
+    for (size_t i = s - steps[s].preparing_steps; i < s; ++i) {
+      std::ranges::move(absorb(bound[s], bound[i]), std::back_inserter(companions.preparation));
+      row_loops[i].clear();
+    }
+    if (s + 1 < steps.size() && is_epilogue(steps[s + 1]) && binder.can_have_epilogue(steps[s])) {
+      const Launcher& nest = *bound[s + 1].actions.front().target<Launcher>();
+      if (nest.runs_on_blocks()) {
+        companions.epilogue = nest;
+        append(bound[s].info.name, " and ", bound[s + 1].info.name);
+        absorb(bound[s], bound[s + 1]);
+        row_loops[s + 1].clear();
+      }
+    }
+    binder.bind_call(steps[s], std::move(companions), bound[s]);
   }
 
   const auto continues_wavefront = [&](size_t s) {

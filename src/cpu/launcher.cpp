@@ -121,6 +121,13 @@ RowLoop Launcher::row_loop(Run& run) const {
   return row_loop;
 }
 
+// It has no reduction, and so needs no scratch.
+void LaunchedEpilogue::run(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+  const std::array bounds{row, row + rows, column, column + columns};
+  function_(arguments_.data(), bounds.data(), nullptr);
+  if (!has_run_.load(std::memory_order_relaxed)) has_run_ = true;
+}
+
 ByteRanges CopyUnwritten::skipped(const Run& run) const {
   const ByteRanges ranges(replaced.in(run), element_bytes);
   const bool is_mostly_replaced = 2 * ranges.count() * ranges.length() >= bytes;

@@ -26,8 +26,11 @@ class Launcher {
   void operator()(Run& run) const;
   bool can_join_wavefront() const { return !footprints_.empty(); }
   RowLoop row_loop(Run& run) const;
+  bool runs_on_blocks() const { return launch_.runs_on_blocks; }
 
  private:
+  friend class LaunchedEpilogue;
+
   // Completes the arguments with this run's addresses and scalars. Returns the code that suits
   // them.
   KernelFunction fill(std::vector<int64_t>& arguments, const Run& run) const;
@@ -42,6 +45,21 @@ class Launcher {
   // Empty unless the arrays are large. Each `start` is the index of the argument that will hold it.
   std::vector<RowLoop::Footprint> footprints_;
   int aligned_size_ = 0;  // the element size of the store that a wavefront aligns, or 0
+};
+
+// A nest as the epilogue of one run of a product.
+class LaunchedEpilogue final : public Epilogue {
+ public:
+  LaunchedEpilogue(const Launcher& launcher, const Run& run)
+      : function_(launcher.fill(arguments_, run)) {}
+
+  void run(int64_t row, int64_t rows, int64_t column, int64_t columns) const override;
+  bool has_run() const { return has_run_; }
+
+ private:
+  std::vector<int64_t> arguments_;
+  KernelFunction function_;
+  mutable std::atomic<bool> has_run_ = false;
 };
 
 // A region of an array, whose offset may have a run-time part.

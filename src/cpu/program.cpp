@@ -83,6 +83,8 @@ BufferRef Program::allocate(Run& run) const {
     if (allocation.kind == Allocation::Input) {
       BufferRef& input = run.given.inputs[allocation.input];
       if (allocation.donated_at >= 0) runtime::make_exclusive(input);
+      if (!input->is_on_host() && !allocation.is_only_weights)
+        run.replace_input(allocation.input, input->download());
       run.addresses[id] = input->data();
     }
   }
@@ -117,6 +119,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
     for (AllocationId id : step.released) run.buffers[id].reset();
   }
   donations.succeed();
+  if (run.has_freed_weights) runtime::pool::return_free_pages();
 
   for (AllocationId id : outputs_)
     outputs.push_back(run.buffers[id] ? run.buffers[id] : input_of(id));

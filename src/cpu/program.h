@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "cpu/fusion/kernel.h"
@@ -24,6 +25,8 @@ struct Run {
   // Packed copies, for this run alone, of matrices that many of its products share.
   std::map<ir::ValueId, runtime::PackedWeights> packed;
 
+  bool has_freed_weights = false;
+
   // Reused from action to action, to save allocating them.
   std::vector<int64_t> arguments;
   std::vector<std::byte*> pointers;
@@ -32,6 +35,12 @@ struct Run {
   void adopt(AllocationId allocation, runtime::BufferRef buffer) {
     addresses[allocation] = buffer->data();
     buffers[allocation] = std::move(buffer);
+  }
+  // Swaps an input for a buffer with the same contents, for this run and later ones.
+  void replace_input(int input, runtime::BufferRef buffer) {
+    const runtime::BufferRef old = std::exchange(given.inputs[input], std::move(buffer));
+    if (given.replaced) given.replaced(input);
+    has_freed_weights |= old.use_count() == 1 && old->is_on_host();
   }
 };
 

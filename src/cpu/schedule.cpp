@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "cpu/fusion/loop_order.h"
+#include "cpu/fusion/product_steps.h"
 #include "cpu/passes/half_precision.h"
 #include "cpu/passes/layouts.h"
+#include "cpu/passes/quantization.h"
 #include "cpu/passes/recurrences.h"
 #include "cpu/passes/reductions.h"
 #include "cpu/passes/tiny_products.h"
@@ -59,8 +61,8 @@ KernelAndLaunch choose_for_varying_sizes(const ir::Graph& graph, const Nest& nes
 }
 
 ir::Graph run_passes(ir::Graph graph, const Target& target) {
-  graph = loop_tiny_products(join_products(std::move(graph)));
-  graph = carry_channels_last(widen_products(std::move(graph), target));
+  graph = loop_tiny_products(join_products(find_quantized_products(std::move(graph))));
+  graph = carry_channels_last(adapt_half_products(std::move(graph), target));
   return reshape_reductions(std::move(graph));
 }
 
@@ -73,7 +75,7 @@ int prominence(ir::Prim prim) {
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)
     : graph(run_passes(std::move(source), jit.target())),
-      steps(fuse(graph)),
+      steps(arrange_around_products(graph, fuse(graph))),
       plan(plan_memory(graph, steps, donatable)) {
   kernels.reserve(steps.size());
   launches.reserve(steps.size());

@@ -16,7 +16,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 Array product(const Array& a, const Array& b, bool a_transposed = false,
               bool b_transposed = false) {
   const int64_t rows = a.rank() - 2;
-  Shape result{std::max(a.element(), Element::F32), a.dims()};
+  Shape result{a.element() == Element::S32 ? a.element() : std::max(a.element(), Element::F32),
+               a.dims()};
   result.dims[rows] = a.size(a_transposed ? -1 : -2);
   result.dims.back() = b.size(b_transposed ? -2 : -1);
   return a.writer().add(Op::Dot, result, {a, b},

@@ -8,6 +8,27 @@
 
 namespace tarry::ir {
 
+// Which operands follow `a` and `b`, in this order. `b` stands for (b - zeros) * scales, where
+// those have a row for each group of its rows. If `a` is 8 bits too, it stands for
+// (a - row_zeros) * row_scales, where those are one column of s32 and of f32.
+struct QuantizedAttrs {
+  bool scales = false;
+  bool zeros = false;
+  bool bias = false;
+  bool row_scales = false;
+  bool row_zeros = false;
+  bool zeros_are_added = false;  // then `b` stands for b * scales + zeros
+  bool a_is_zero = false;        // a promise, with which only the sums of b's columns are read
+
+  Dims pack() const {
+    return {scales, zeros, bias, row_scales, row_zeros, zeros_are_added, a_is_zero};
+  }
+  static QuantizedAttrs unpack(const Dims& attrs) {
+    return {attrs[0] != 0, attrs[1] != 0, attrs[2] != 0, attrs[3] != 0,
+            attrs[4] != 0, attrs[5] != 0, attrs[6] != 0};
+  }
+};
+
 // For convolution and pooling. Operands are (batch, channel, space...). Results that are images
 // or weights have their channels last if `channels_last`, and are like the operands otherwise.
 struct WindowAttrs {

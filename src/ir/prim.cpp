@@ -69,6 +69,7 @@ constexpr auto kPrims = std::to_array<PrimInfo>({
     {"reduce_max", Reduction, 1, 1, Math},
     {"reduce_min", Reduction, 1, 1, Math},
     {"matmul", Library, 2, 3},
+    {"quantized_matmul", Library, 2, 7},
     {"convolution", Library, 2, 3},
     {"convolution_backward", Library, 3, 3},
     {"attention", Library, 3, 4},

@@ -74,6 +74,7 @@ enum class Prim : uint8_t {
 
   // Never fused: each runs as a routine. Their attributes are described in library.h.
   Matmul,               // (a, b, bias?): two matrices, or two batches of them
+  QuantizedMatmul,      // (a, b, ...): the same with `b` in 8 bits; only the CPU engine makes it
   Convolution,          // (x, weight, bias?)
   ConvolutionBackward,  // (grad, x, weight) -> the wanted ones of (x, weight) gradients
   Attention,            // (q, k, v, mask?) -> (out, logsumexp)

@@ -96,10 +96,15 @@ class PythonJit final : public cpu::Jit {
   void start() {
     compiler_ = load_compiler_();
     identity_ = compiler_.attr("identity").cast<std::string>();
+    const auto flag = [&](const char* name) { return compiler_.attr(name).cast<bool>(); };
     target_ = {compiler_.attr("vector_bytes").cast<int>(),
                compiler_.attr("vector_registers").cast<int>(),
-               compiler_.attr("has_sleef").cast<bool>(),
-               compiler_.attr("multiplies_bfloat16").cast<bool>()};
+               flag("has_sleef"),
+               flag("is_x86"),
+               flag("has_byte_dots"),
+               flag("has_bfloat16_dots"),
+               flag("has_amx"),
+               flag("library_has_bfloat16")};
     started_ = true;
   }
 

@@ -27,11 +27,12 @@ std::optional<int64_t> as_integer(py::handle value) {
   return overflow == 0 ? std::optional(integer) : std::nullopt;
 }
 
-ReplayCache::Call call_with(const py::list& arguments) {
+ReplayCache::Call call_with(const py::list& arguments, const std::vector<bool>& frozen) {
   ReplayCache::Call call(arguments.size());
-  for (const py::handle argument : arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const py::handle argument = PyList_GET_ITEM(arguments.ptr(), i);
     if (is_tensor(argument)) {
-      call.add_tensor(THPVariable_Unpack(argument.ptr()));
+      call.add_tensor(THPVariable_Unpack(argument.ptr()), i < frozen.size() && frozen[i]);
     } else if (PyFloat_CheckExact(argument.ptr())) {
       call.add_float(PyFloat_AS_DOUBLE(argument.ptr()));
     } else if (const std::optional<int64_t> integer = as_integer(argument)) {
@@ -69,13 +70,14 @@ py::list to_python(ReplayCache::Outputs outputs) {
 class Replayer {
  public:
   Replayer(py::object function, std::string name, int device, std::vector<bool> on_host,
-           bool absolute)
+           bool absolute, std::vector<bool> frozen)
       : function_(std::move(function)),
+        frozen_(std::move(frozen)),
         cache_({std::move(name), device, std::move(on_host), absolute}) {}
 
   // None if the caller is to run the function's ops itself.
   py::object call(const py::list& arguments) {
-    ReplayCache::Call call = call_with(arguments);
+    ReplayCache::Call call = call_with(arguments, frozen_);
     if (cache_.joins_region(call)) {
       // A capture goes first, since a refusal halfway would leave ops on the region's tape.
       const bool is_capturable = cache_.replay_for(std::move(call), tracing(arguments)) != nullptr;
@@ -90,7 +92,7 @@ class Replayer {
   // For tensors that share no storage. Gives the text, the tensor that each parameter is, and those
   // that are written; or None.
   py::object stablehlo(const py::list& arguments) {
-    const auto replay = cache_.replay_for(call_with(arguments), tracing(arguments));
+    const auto replay = cache_.replay_for(call_with(arguments, frozen_), tracing(arguments));
     if (!replay) return py::none();
     std::vector<int> written;
     const trace::Listing listing = replay->stablehlo(written);
@@ -110,6 +112,7 @@ class Replayer {
   }
 
   const py::object function_;
+  const std::vector<bool> frozen_;  // by argument
   ReplayCache cache_;
 };
 
@@ -185,7 +188,7 @@ std::vector<at::Tensor> decompose(const c10::OperatorHandle& op,
 void bind_replayer(py::module_& module) {
   aten::set_decomposer(&decompose);
   py::class_<Replayer>(module, "Replayer")
-      .def(py::init<py::object, std::string, int, std::vector<bool>, bool>())
+      .def(py::init<py::object, std::string, int, std::vector<bool>, bool, std::vector<bool>>())
       .def("__call__",
            torch::wrap_pybind_function([](Replayer& replayer, const py::list& arguments) {
              return replayer.call(arguments);

@@ -67,6 +67,9 @@ struct Arguments {
   Monitor monitor;  // optional
   Journal* journal = nullptr;
   int device = 0;
+  // Optional. Tells the caller at once that an input has been replaced by another buffer with the
+  // same contents, so that it can let the old one go.
+  std::function<void(int input)> replaced;
 
   void call(const HostOp& op, int origin, std::span<std::byte* const> storages, int64_t first_word,
             std::span<BufferRef> results) const {

@@ -24,15 +24,13 @@ class OwnedBuffer final : public Buffer {
     }
   }
 
-  PackedWeights packed_weights;
+  PackedWeights* packed_weights() override { return &packed_weights_; }
+
+ private:
+  PackedWeights packed_weights_;
 };
 
 }  // namespace
-
-PackedWeights* PackedWeights::of(Buffer& buffer) {
-  auto* const owned = dynamic_cast<OwnedBuffer*>(&buffer);
-  return owned != nullptr ? &owned->packed_weights : nullptr;
-}
 
 BufferRef allocate(size_t bytes) { return std::make_shared<OwnedBuffer>(bytes); }
 
@@ -48,7 +46,7 @@ void make_exclusive(BufferRef& buffer) {
   // Reading the count orders nothing, but changing it does. This puts the caller's writes after
   // the reads of a thread that has just dropped its reference.
   BufferRef(buffer).reset();
-  if (PackedWeights* const stale = PackedWeights::of(*buffer)) stale->clear();
+  if (PackedWeights* const stale = buffer->packed_weights()) stale->note_change();
 }
 
 }  // namespace tarry::runtime

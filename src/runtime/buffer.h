@@ -7,6 +7,7 @@
 namespace tarry::runtime {
 
 class Buffer;
+class PackedWeights;
 using BufferRef = std::shared_ptr<Buffer>;
 
 // A subclass owns the memory.
@@ -16,9 +17,11 @@ class Buffer {
   Buffer& operator=(const Buffer&) = delete;
   virtual ~Buffer() = default;
 
-  // One that is on a device has no `data`, and gives the host a copy instead.
+  // One that is on a device, or held only in packed form, has no `data`. It gives a copy instead.
   virtual bool is_on_host() const { return true; }
   virtual BufferRef download() const { return nullptr; }
+  // Null if its contents can change without notice.
+  virtual PackedWeights* packed_weights() { return nullptr; }
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }

@@ -19,6 +19,8 @@ class FreeList {
   size_t take_ending_at(size_t end);
   // Whether one range is exactly this.
   bool has(size_t start, size_t size) const { return by_size_.contains({size, start}); }
+  // Each range's start and size.
+  const std::map<size_t, size_t>& ranges() const { return by_start_; }
 
  private:
   using Ranges = std::map<size_t, size_t>;

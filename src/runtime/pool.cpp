@@ -119,8 +119,20 @@ bool release(void* data) {
 
 void trim() {
   PackedWeights::clear_all();
-  const std::scoped_lock lock(instance().mutex);
-  instance().unmap_idle(0);
+  return_free_pages();
+}
+
+// Only whole huge pages go, since the system would split the others.
+void return_free_pages() {
+  Pool& pool = instance();
+  const std::scoped_lock lock(pool.mutex);
+  pool.unmap_idle(0);
+  for (const auto& [start, size] : pool.free.ranges()) {
+    const size_t first = round_up(start, kHugePage);
+    const size_t end = (start + size) / kHugePage * kHugePage;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+  }
 }
 
 size_t reserved_bytes() {

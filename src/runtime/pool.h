@@ -26,6 +26,8 @@ void* allocate(size_t bytes);
 bool release(void* data);
 // Gives the system back what is not in use.
 void trim();
+// The same for free memory alone: packed weights stay.
+void return_free_pages();
 // Bytes mapped, whether in use or not.
 size_t reserved_bytes();
 

@@ -49,6 +49,14 @@ class Values {
     }
   }
 
+  // Later jobs are to find this input in the form that the program has just given it.
+  void publish(int s) {
+    if (!job_.data[s] || job_.tape->slots()[s].written) return;
+    BufferRef freed_after_unlocking = buffers[s];
+    const std::scoped_lock lock(FutureBuffer::moving);
+    std::swap(job_.data[s]->buffer, freed_after_unlocking);
+  }
+
   bool has_all_inputs() const {
     for (size_t s = 0; s < buffers.size(); ++s) {
       if (job_.tape->slots()[s].is_input && !buffers[s]) return false;
@@ -142,8 +150,9 @@ class Attempt {
 
  private:
   void run_program() {
-    std::vector<BufferRef> outputs = job_.variant->executable->run(
-        {values_.buffers, job_.words, op_by_op_.monitor, &journal_, job_.device});
+    std::vector<BufferRef> outputs =
+        job_.variant->executable->run({values_.buffers, job_.words, op_by_op_.monitor, &journal_,
+                                       job_.device, [this](int input) { values_.publish(input); }});
     auto output = outputs.begin();
     for (size_t s = 0; s < values_.buffers.size(); ++s) {
       if (job_.variant->computes[s]) values_.buffers[s] = std::move(*output++);

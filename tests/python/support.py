@@ -9,6 +9,7 @@ import torch
 from accuracy import assert_as_accurate, widened
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import tarry
 from _tarry.native import C
 from tarry import metrics
 
@@ -29,6 +30,15 @@ def clear_metrics():
 def executions():
     C.wait()
     return (metrics.metric_data("ExecuteTime") or (0,))[0]
+
+
+def kernels_of(function):
+    """The names of the steps that a call runs."""
+    with torch.profiler.profile() as profile:
+        function()
+        tarry.sync(wait=True)
+    prefix = "tarry::kernel "
+    return [each.name.removeprefix(prefix) for each in profile.events() if prefix in each.name]
 
 
 def line_of(function):

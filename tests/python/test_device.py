@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ON_XLA, assert_same, check, executions, run_python, unlowered
+from support import assert_same, check, check_accuracy, executions, run_python, unlowered
 
 import tarry
 from _tarry.native import C
@@ -179,9 +179,8 @@ def test_attention_takes_the_cpus_kernel_for_a_mask_in_any_layout(layout, dtype)
         return [F.scaled_dot_product_attention(q, k, v, mask, is_causal=c) for c in (False, True)]
 
     operands = [*torch.randn(3, 2, 3, 5, 8).to(dtype), torch.randn(2, 3, 5, 5).to(dtype)]
-    # XLA rounds the weights of halves in fewer places than eager.
-    bounds = {"atol": 0.05, "rtol": 0.02} if ON_XLA and dtype == torch.bfloat16 else {}
-    check(attend, *operands, **bounds)
+    # The weights of halves are rounded in other places than in eager.
+    (check if dtype == torch.float32 else check_accuracy)(attend, *operands)
 
 
 def test_threads_draw_different_numbers_and_keep_the_statistics_exact():

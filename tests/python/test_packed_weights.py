@@ -1,8 +1,10 @@
 """Weights that stay packed between runs change no bit of a result, and never go stale."""
 
 import functools
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -146,3 +148,75 @@ def test_training_packs_nothing():
         optimizer.step()
         tarry.sync()
     assert copies_made() == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_that_is_read_both_ways_is_seldom_unpacked(dtype):
+    x, weight = torch.randn(30, 130).to(dtype), torch.randn(140, 130).to(dtype)
+    moved = x.to("xla"), weight.to("xla")
+    first = settled(F.linear, *moved)
+    for _ in range(40):
+        assert torch.equal((-moved[1]).cpu(), -weight)
+        assert torch.equal(F.linear(*moved).cpu(), first)
+    assert 1 <= count("UnpackedWeights") <= 2
+
+
+def test_autocast_rounds_a_weight_once():
+    layer, x = torch.nn.Linear(130, 140).to("xla"), torch.randn(30, 130).to("xla")
+
+    def forward():
+        with torch.no_grad(), torch.autocast("xla"):
+            y = layer(x)
+        return y
+
+    for copies in (1, 2):
+        want = F.linear(*(t.detach().cpu().bfloat16() for t in (x, layer.weight, layer.bias)))
+        torch.testing.assert_close(settled(forward), want)
+        assert copies_made() == copies
+        layer.weight.data.mul_(2)
+
+
+@torch.no_grad()
+def test_frozen_weights_stay_packed():
+    def forward(layer, x):
+        return layer(x)
+
+    compiled = torch.compile(forward, backend="tarry", options={"freeze": True})
+    layers, x = [torch.nn.Linear(130, 140) for _ in range(2)], torch.randn(30, 130)
+    for step in range(8):
+        if step == 5:
+            layers[0].weight.mul_(2)
+        x.numpy()[:] += 1
+        torch.testing.assert_close(
+            compiled(layers[step % 2], x), layers[step % 2](x), rtol=0, atol=1e-4
+        )
+    assert copies_made() == 3
+
+
+@pytest.mark.parametrize(
+    "options,cause", [({"frozen": True}, "frozen"), ({"freeze": "no"}, "'no'")]
+)
+def test_other_options_are_refused(options, cause):
+    with pytest.raises(Exception, match=f"'freeze'.*{cause}"):
+        torch.compile(lambda x: x + 1, backend="tarry", options=options)(torch.ones(2))
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_packed_nibbles_take_the_place_of_their_bytes():
+    layers, n, x = 40, 2048, torch.randn(1, 2048).to("xla")
+    integers = torch.randint(-8, 8, (n, n // 32, 32), dtype=torch.int8)
+    scales = torch.rand(n, n // 32, 1)
+
+    def forward(weights):
+        return sum(F.linear(x, (q * scale).flatten(1)) for q, scale in weights).cpu()
+
+    forward([(integers.to("xla"), scales.to("xla")) for _ in range(layers)])
+    torch.accelerator.empty_cache()
+    before = resident_bytes()
+    weights = [(integers.to("xla"), scales.to("xla")) for _ in range(layers)]
+    forward(weights)
+    assert resident_bytes() - before < 1.3 * layers * (integers.nbytes // 2 + scales.nbytes)
+    assert torch.equal(weights[-1][0].cpu(), integers)

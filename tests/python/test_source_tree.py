@@ -17,8 +17,8 @@ PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_make", "_replace"}
 # A file belongs to the longest of these paths that holds it.
 CPP_LAYERS = """
     ir hlo runtime pjrt
-    cpu/support cpu/fusion cpu/codegen cpu/ops cpu/ops/matmul cpu/ops/conv cpu/ops/attention
-    cpu/passes cpu
+    cpu/support cpu/fusion cpu/codegen cpu/ops
+    cpu/ops/gemm cpu/ops/matmul cpu/ops/conv cpu/ops/attention cpu/passes cpu
     trace/tape trace/debug trace
     aten/device aten/record aten/fused aten/lowerings aten/distributed aten
     python

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import run_python
 
-from _tarry.jit import Compiler
+from _tarry.jit import Compiler, can_run
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the levels are x86's")
@@ -28,6 +28,26 @@ def test_narrower_vectors_give_the_same_results(level, width):
         tests,
         _TARRY_CPU=level,
     )
+    assert run.returncode == 0, run.stdout
+
+
+def low_precision_kernels(compiler):
+    return (
+        compiler.vector_bytes,
+        compiler.has_byte_dots,
+        compiler.has_bfloat16_dots,
+        compiler.has_amx,
+    )
+
+
+@pytest.mark.parametrize("level", ["v2", "v3", "v3+vnni", "v4", "v4+dots"])
+def test_low_precision_with_other_instructions(level):
+    level = f"x86-64-{level}"
+    if not can_run(level) or low_precision_kernels(Compiler(level)) == low_precision_kernels(
+        Compiler()
+    ):
+        pytest.skip("the other tests run with these, or the host lacks them")
+    run = run_python("-m", "pytest", "-qx", "test_low_precision.py", _TARRY_CPU=level)
     assert run.returncode == 0, run.stdout
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -169,17 +169,25 @@ class Function:
     """Takes and returns lists. `device` is where the graph computes. Threads may share one.
 
     If it `moves`, all of its tensors are there, wherever they were when it was traced. Otherwise
-    those that were the CPU's still are.
+    those that were the CPU's still are. The arguments at the `frozen` positions do not change.
     """
 
-    def __init__(self, graph: Graph, device: torch.device, moves: bool, name: str = "") -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        device: torch.device,
+        moves: bool,
+        name: str = "",
+        frozen: Collection[int] = (),
+    ) -> None:
+        self._frozen = set(frozen)
         self._graph, self._device, self._moves, self._name = graph, device, moves, name
         self._destination = device if moves else None
         names = (operators.name(node.target) for node in graph.all_nodes())
         self._absolute = any(word in name for name in names for word in _ABSOLUTE)
         self._whole = _Steps.whole(graph)
         self._last_use = _last_uses(graph, self._whole.span, graph.outputs)
-        self._replayer = self._replayer_of(self._whole.record, graph.outputs)
+        self._replayer = self._replayer_of(self._whole.record, self._whole)
         # For the next two. A signal handler may call the function while its own thread holds it.
         self._splitting = threading.RLock()
         self._eager = {n for n, node in enumerate(graph.nodes) if self._starts_eager(node)}
@@ -229,7 +237,7 @@ class Function:
                     given[i].copy_(copy)
             return outputs
 
-        return self._replayer_of(record, self._graph.outputs).stablehlo(arguments)
+        return self._replayer_of(record, self._whole).stablehlo(arguments)
 
     def _starts_eager(self, node: Node) -> bool:
         """A program on the device draws from the device's generator alone."""
@@ -239,17 +247,18 @@ class Function:
             return node.draws_on_cpu
         return node.device == CPU and effects.draws(node.target, node.args, node.kwargs)
 
-    def _replayer_of(self, record: control.Body, outputs: list[Any]) -> C.Replayer:
+    def _replayer_of(self, record: control.Body, steps: _Steps) -> C.Replayer:
         first = self._graph.input_count
         on_host = [
             not self._moves
             and isinstance(output, Ref)
             and output.index >= first
             and self._graph.nodes[output.index - first].device == CPU
-            for output in outputs
+            for output in steps.outputs
         ]
+        frozen = [i in self._frozen for i in steps.inputs]
         index = self._device.index if self._device.type == DEVICE.type else -1
-        return C.Replayer(record, self._name, index, on_host, self._absolute)
+        return C.Replayer(record, self._name, index, on_host, self._absolute, frozen)
 
     def _split(self, refused: int, start: int) -> None:
         """Leave a node to eager, and forget the part that it was in."""
@@ -271,7 +280,7 @@ class Function:
             made = range(first + start, first + end)
             outputs = [Ref(i) for i in made if self._last_use.get(i, 0) >= end]
             steps = _Steps(graph, range(start, end), inputs, outputs)
-            replayer = None if start in later else self._replayer_of(steps.record, outputs)
+            replayer = None if start in later else self._replayer_of(steps.record, steps)
             return self._parts.setdefault(start, _Part(steps, replayer))
 
     @hidden_from_dynamo

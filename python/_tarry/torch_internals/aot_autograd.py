@@ -24,12 +24,14 @@ class Assumptions:
     has_shared_bases: bool = False
 
 
+def _metadata() -> Any:
+    return TracingContext.get().fw_metadata
+
+
 def _read_assumptions(forward: fx.GraphModule, into: Assumptions) -> None:
-    metadata = TracingContext.get().fw_metadata
-    assert metadata is not None
     sources = [node.meta.get("desc") for node in forward.graph.find_nodes(op="placeholder")]
     sources = [each for each in sources if not isinstance(each, descriptors.ForwardTokenAOTInput)]
-    for source, use in zip(sources, metadata.input_info, strict=False):
+    for source, use in zip(sources, _metadata().input_info, strict=False):
         while isinstance(source, descriptors.SubclassGetAttrAOTInput):
             source = source.base
         if isinstance(source, descriptors.ViewBaseAOTInput | descriptors.SyntheticBaseAOTInput):
@@ -41,19 +43,20 @@ def _read_assumptions(forward: fx.GraphModule, into: Assumptions) -> None:
 def compile(
     module: fx.GraphModule,
     examples: Sequence[Any],
-    compile_graph: Callable[[fx.GraphModule, Sequence[Any]], Boxed],
+    compile_graph: Callable[[fx.GraphModule, Sequence[Any], Sequence[int]], Boxed],
     partition: Callable[..., Any],
 ) -> tuple[Callable[..., Any], Assumptions]:
+    """`compile_graph` is also given the positions of the parameters and buffers."""
     assumptions = Assumptions()
 
-    def compile_boxed(graph: fx.GraphModule, examples: Any) -> Boxed:
-        compiled = compile_graph(graph, examples)
+    def compile_boxed(graph: fx.GraphModule, examples: Any, weights: Sequence[int] = ()) -> Boxed:
+        compiled = compile_graph(graph, examples, weights)
         compiled._boxed_call = True  # type: ignore[attr-defined]
         return compiled
 
     def compile_forward(graph: fx.GraphModule, examples: Any) -> Boxed:
         _read_assumptions(graph, assumptions)
-        return compile_boxed(graph, examples)
+        return compile_boxed(graph, examples, _metadata().static_input_indices)
 
     compiler = aot_autograd(
         fw_compiler=compile_forward,

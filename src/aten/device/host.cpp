@@ -77,8 +77,11 @@ class AdoptedBuffer final : public runtime::Buffer {
     PoolingAllocator::instance().hand_over(storage_.mutable_data_ptr());
   }
 
+  runtime::PackedWeights* packed_weights() override { return &packed_weights_; }
+
  private:
-  c10::Storage storage_;
+  c10::Storage storage_;  // nothing else refers to it
+  runtime::PackedWeights packed_weights_;
 };
 
 c10::DispatchKeySet skipped_keys() {

@@ -166,7 +166,11 @@ void add_arithmetic(Rules& rules) {
               }));
   }
   rules.add("add.Tensor", elementwise(add));
-  rules.add("sub.Tensor", elementwise([](X x) { return fma(x[1], -x[2], x[0]); }));
+  // A zero point is recognised only if its subtraction has no factor.
+  Rule subtract =
+      elementwise([](X x) { return x.call().is_scalar(2) ? fma(x[1], -x[2], x[0]) : x[0] - x[1]; });
+  subtract.fixed_if_one = "alpha";
+  rules.add("sub.Tensor", std::move(subtract));
   rules.add("rsub.Tensor", elementwise([](X x) { return fma(x[0], -x[2], x[1]); }));
   rules.add("mul.Tensor", elementwise([](X x) {
               return x.dtype() == DType::Bool ? x[0] & x[1] : x[0] * factor(x);

@@ -1,10 +1,14 @@
+// Matrix products. Those of 8-bit and 4-bit integers become the plain arithmetic that they stand
+// for, which the CPU engine recognises and runs with integer kernels.
+#include <ATen/Version.h>
+
 #include "aten/record/lowering.h"
 
 namespace tarry::aten {
 namespace {
 
 Expr product_of(const Expr& a, const Expr& b, int rank) {
-  require(is_float(a.dtype()) && a.rank() == rank && b.rank() == rank);
+  require((is_float(a.dtype()) || a.dtype() == DType::I32) && a.rank() == rank && b.rank() == rank);
   return matmul(a, b);
 }
 
@@ -14,7 +18,7 @@ Expr scaled_product(Call& call, const Expr& bias, const Expr& a, const Expr& b, 
   const double alpha = call[4].toScalar().toDouble();
   const Expr product = product_of(a, b, rank);
   const Expr addend = bias.expand(product.shape());
-  require(bias.dtype() == a.dtype() && alpha != 0);
+  require(is_float(a.dtype()) && bias.dtype() == a.dtype() && alpha != 0);
   if (alpha == 1 && (beta == 0 || beta == 1)) return beta == 0 ? product : matmul(a, b, addend);
   require(!is_half(a.dtype()));
   return beta == 0 ? product * alpha : product * alpha + addend * beta;
@@ -34,6 +38,81 @@ void dot(Call& call) {
   call.result(sum(a.widen() * call.tensor(1).widen(), {0}).to(a.dtype()).reshape({}));
 }
 
+void int_mm(Call& call) {
+  const Expr a = call.tensor(0);
+  const Expr b = call.tensor(1);
+  require((a.dtype() == DType::I8 || a.dtype() == DType::U8) && b.dtype() == DType::I8 &&
+          a.rank() == 2 && b.rank() == 2 && a.size(1) == b.size(0));
+  call.result(matmul(a.to(DType::I32), b.to(DType::I32)));
+}
+
+Expr activations_of(Call& call) {
+  Expr x = call.tensor(0);
+  require(is_float(x.dtype()) && x.dtype() != DType::F64 && x.rank() == 2 &&
+          call.meta(0).stride(1) == 1 && call.meta(1).is_contiguous());
+  return x;
+}
+
+void weight_int8pack_mm(Call& call) {
+  const Expr x = activations_of(call);
+  const Expr weights = call.tensor(1);
+  const Expr scales = call.tensor(2);
+  require(weights.dtype() == DType::I8 && weights.rank() == 2 && weights.size(1) == x.size(1) &&
+          scales.type() == ir::Type{x.dtype(), {weights.size(0)}} && call.meta(2).is_contiguous());
+  const Expr dequantized = weights.to(DType::F32) * scales.along(0, 2).widen();
+  call.result(matmul(x, dequantized.to(x.dtype()).permute({1, 0})));
+}
+
+// `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks, and each block a depth at a
+// time. With vector instructions, a byte of a whole block holds two columns that are half a block
+// apart. Otherwise it holds two neighbours. Gives them as (depth, column), from -8 to 7.
+Expr unpacked_nibbles(const Expr& packed, int64_t depth, int64_t columns) {
+#ifndef __x86_64__
+  throw Declined();
+#endif
+  const std::string instructions = at::get_cpu_capability();
+  const int64_t block = instructions == "AVX512" ? 64 : 32;
+  const bool has_vectors = instructions == "AVX512" || instructions == "AVX2";
+  ir::Builder& builder = packed.builder();
+  ir::ValueId all = builder.add(Prim::Undefined, {}, {DType::I8, {depth, columns}});
+  const auto unpack = [&](int64_t first, int64_t blocks, int64_t width, bool are_neighbours) {
+    if (blocks * width == 0) return;
+    const Dims shape{blocks, depth, width / 2};
+    const ir::Strided bytes{shape, ir::row_major_strides(shape), first * depth / 2};
+    const Expr x = Expr(builder, builder.view(packed.id(), bytes)).to(DType::F32);
+    const Expr high = floor(x * (1. / 16));
+    ir::Strided region{shape, {width, columns, are_neighbours ? 2 : 1}, first};
+    for (const Expr& nibble : {x - high * 16, high}) {
+      all = builder.write(all, (nibble - 8).to(DType::I8).id(), region);
+      region.offset += are_neighbours ? 1 : width / 2;
+    }
+  };
+  unpack(0, columns / block, block, !has_vectors);
+  unpack(columns / block * block, 1, columns % block, true);
+  return {builder, all};
+}
+
+void weight_int4pack_mm(Call& call) {
+  const Expr x = activations_of(call);
+  const Expr packed = call.tensor(1);
+  const int64_t group = call[2].toInt();
+  const Expr pairs = call.tensor(3);
+  const int64_t depth = x.size(1);
+  require(packed.dtype() == DType::U8 && packed.rank() == 2 && 2 * packed.size(1) == depth &&
+          packed.size(0) % 16 == 0 && call.meta(0).is_contiguous() &&
+          (group == 32 || group == 64 || group == 128 || group == 256) && depth % group == 0);
+  const int64_t columns = packed.size(0);
+  const int64_t groups = depth / group;
+  require(pairs.type() == ir::Type{x.dtype(), {groups, columns, 2}} &&
+          call.meta(3).is_contiguous());
+  const auto part = [&](int64_t i) { return pairs.narrow(2, i, 1).permute({0, 2, 1}); };
+  const Dims grouped{groups, group, columns};
+  const Expr integers = unpacked_nibbles(packed, depth, columns).reshape(grouped).to(DType::F32);
+  const Expr dequantized =
+      integers * part(0).expand(grouped).widen() + part(1).expand(grouped).widen();
+  call.result(matmul(x, dequantized.to(x.dtype()).reshape({depth, columns})));
+}
+
 }  // namespace
 
 void add_matmuls(Rules& rules) {
@@ -48,6 +127,9 @@ void add_matmuls(Rules& rules) {
   }
   rules.add("addmv", {addmv, scales});
   rules.add("dot", dot);
+  rules.add("_int_mm", int_mm);
+  rules.add("_weight_int8pack_mm", weight_int8pack_mm);
+  rules.add("_weight_int4pack_mm_for_cpu", weight_int4pack_mm);
 }
 
 }  // namespace tarry::aten

@@ -83,7 +83,8 @@ void Arguments::add_argument(const Parameter& parameter, IValue& value, bool is_
     add_item({Item::Generator, static_cast<int>(scalars.size())});
     scalars.append({draws.key, draws.counter});
   } else if (parameter.kind == Parameter::Number &&
-             (value.isDouble() || value.isInt() || value.isBool())) {
+             (value.isDouble() || value.isInt() || value.isBool()) &&
+             !(parameter.is_fixed_if_one && value.isInt() && value.toInt() == 1)) {
     add_scalar(Item::Number, value.toScalar(), value.toScalar().type(), false);
   } else {
     add_item({Item::Fixed});

@@ -101,6 +101,7 @@ class Call {
 struct Rule {
   std::function<void(Call&)> lower;
   std::vector<std::string> specialised;  // the numbers that are part of the signature, or "*"
+  std::string fixed_if_one;              // a factor that is part of it only when it is 1
   bool elementwise = false;
   std::optional<c10::OperatorHandle> base;  // the op that it was added for
 };

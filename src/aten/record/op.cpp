@@ -45,6 +45,7 @@ Parameter describe(const Op& op, const c10::Argument& argument) {
   if ((kind == c10::TypeKind::NumberType || kind == c10::TypeKind::FloatType) && !specialised &&
       !sets_shape(op, argument)) {
     parameter.kind = Parameter::Number;
+    parameter.is_fixed_if_one = op.rule != nullptr && op.rule->fixed_if_one == argument.name();
   }
   parameter.is_index = !parameter.written && holds_tensors(argument.type()) &&
                        is_one_of(argument.name(), {"index", "indices", "lengths", "batch_sizes",

@@ -7,6 +7,7 @@
 #include "aten/device/device.h"
 #include "aten/device/generator.h"
 #include "aten/device/host.h"
+#include "aten/record/frozen.h"
 #include "trace/tape/capture.h"
 
 namespace tarry::aten {
@@ -17,7 +18,13 @@ using runtime::BufferRef;
 // The caller's own memory, for as long as the call lasts.
 class BorrowedBuffer final : public runtime::Buffer {
  public:
-  BorrowedBuffer(std::byte* data, size_t bytes) : Buffer(data, bytes) {}
+  BorrowedBuffer(std::byte* data, size_t bytes, std::shared_ptr<runtime::PackedWeights> frozen)
+      : Buffer(data, bytes), frozen_(std::move(frozen)) {}
+
+  runtime::PackedWeights* packed_weights() override { return frozen_.get(); }
+
+ private:
+  std::shared_ptr<runtime::PackedWeights> frozen_;
 };
 
 bool is_borrowed(const BufferRef& buffer) {
@@ -238,8 +245,8 @@ class Replay::Call {
     if (on_host()) {
       TORCH_CHECK(storage.first->is_cpu(), "A graph of CPU tensors was given one on ",
                   storage.first->device());
-      job->data[s] = std::make_shared<trace::FutureBuffer>(
-          std::make_shared<BorrowedBuffer>(memory_of(s), storage.bytes));
+      job->data[s] = std::make_shared<trace::FutureBuffer>(std::make_shared<BorrowedBuffer>(
+          memory_of(s), storage.bytes, job->wanted[s] ? nullptr : frozen_weights(arguments_, s)));
     } else if (storage.first->is_cpu()) {
       lazy_storages[s] = &give_storage(s, runtime::copy_of(memory_of(s), storage.bytes));
     } else {

@@ -23,7 +23,8 @@ ReplayCache::Call::Call(size_t arguments) {
   key_.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
 }
 
-void ReplayCache::Call::add_tensor(const at::Tensor& tensor) {
+void ReplayCache::Call::add_tensor(const at::Tensor& tensor, bool is_frozen) {
+  frozen_.push_back(is_frozen);
   key_.push_back(kTensor);
   tensors_.push_back(tensor);
 }
@@ -46,7 +47,8 @@ void ReplayCache::Call::add_object(Object object) {
 
 std::optional<ReplayCache::Outputs> ReplayCache::launch(Call call, const Trace& trace) {
   if (!is_capturable(call)) return {};
-  const Storages storages(call.tensors_, settings_.absolute);
+  Storages storages(call.tensors_, settings_.absolute);
+  storages.freeze(call.frozen_);
   const std::shared_ptr<Captured> captured = find_or_capture(call, storages, trace);
   if (!captured->replay || !captured->replay->accepts(storages)) return {};
   return Outputs{captured->replay->run(storages, settings_.name), captured->outputs};

@@ -22,7 +22,7 @@ class ReplayCache {
    public:
     explicit Call(size_t arguments);
 
-    void add_tensor(const at::Tensor& tensor);
+    void add_tensor(const at::Tensor& tensor, bool is_frozen = false);
     void add_integer(int64_t value);
     void add_float(double value);
     void add_object(Object object);
@@ -31,6 +31,7 @@ class ReplayCache {
     friend class ReplayCache;
 
     std::vector<at::Tensor> tensors_;
+    std::vector<bool> frozen_;  // by tensor
     std::vector<Object> objects_;
     std::vector<int64_t> key_;
     ir::Sizes sizes_ = ir::Sizes::Fixed;

@@ -123,6 +123,15 @@ int64_t Storages::offset(size_t tensor) const {
          static_cast<int64_t>(tensors[tensor].itemsize());
 }
 
+void Storages::freeze(const std::vector<bool>& is_frozen) {
+  for (Storage& storage : all) storage.is_frozen = true;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    Storage& storage = all[of[i]];
+    storage.is_frozen &= is_frozen[i];
+    if (storage.is_frozen && !tensors[i].is_inference()) storage.writes += tensors[i]._version();
+  }
+}
+
 void Storages::add_to(std::vector<int64_t>& key) const {
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& t = tensors[i];

@@ -23,11 +23,15 @@ class Storages {
     int64_t start;  // in bytes: the capture sees offsets from here
     int64_t reach;  // from there: all that the capture may touch
     int64_t bytes;  // of its slot
+    bool is_frozen = false;
+    int64_t writes = 0;  // if it is frozen: those that PyTorch has counted
   };
 
   // Unless `absolute`, a slice is the same argument wherever in its storage it lies.
   Storages(std::span<const at::Tensor> tensors, bool absolute);
 
+  // Marks each storage whose tensors all have their flag set.
+  void freeze(const std::vector<bool>& is_frozen);
   void add_to(std::vector<int64_t>& key) const;
   // In elements, as the capture sees it.
   int64_t offset(size_t tensor) const;

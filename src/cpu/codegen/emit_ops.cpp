@@ -143,6 +143,12 @@ Reg emit_pointwise(Writer& w, Prim prim, DType dtype, DType result,
   return integer_op(w, prim, dtype, operands.front(), operands.back());
 }
 
+Reg emit_sum_as(Writer& w, DType dtype, const Reg& x, const Target& target) {
+  if (dtype != DType::BF16 || !target.has_bfloat16_dots) return convert(w, DType::F32, dtype, x);
+  const Reg rounded = w.call("llvm.x86.avx512bf16.cvtneps2bf16.512", {{}, "bfloat", x.lanes}, {x});
+  return w.cast("bitcast", rounded, "i16");
+}
+
 Reg emit_identity(Prim reduction, DType dtype) {
   const std::string_view element = element_of(dtype);
   if (reduction == Prim::ReduceSum || reduction == Prim::ReduceProd) {

@@ -1,7 +1,9 @@
 // Caches machine code in memory and on disk, so that LLVM compiles each distinct kernel once.
 #pragma once
 
+#include <cstring>
 #include <map>
+#include <tuple>
 #include <typeindex>
 
 #include "cpu/codegen/routine_emitter.h"
@@ -27,12 +29,17 @@ class KernelCache {
 
   // Compiles those that are not cached.
   std::vector<Code> load(const std::vector<Kernel>& kernels);
-  // The generated functions of a RoutineKernels subclass, for one dtype.
-  template <class Kernels>
-  std::shared_ptr<const Kernels> routines(ir::DType dtype) {
-    std::shared_ptr<const RoutineKernels>& known = routines_[{typeid(Kernels), dtype}];
+  // The generated functions of a RoutineKernels subclass, for one dtype. `options` go to its
+  // constructor, and are at most a word of plain data.
+  template <class Kernels, class... Options>
+  std::shared_ptr<const Kernels> routines(ir::DType dtype, const Options&... options) {
+    static_assert(sizeof...(options) <= 1 && (sizeof(options) + ... + 0) <= sizeof(uint64_t));
+    static_assert((std::has_unique_object_representations_v<Options> && ...));
+    uint64_t variant = 0;
+    (std::memcpy(&variant, &options, sizeof(options)), ...);
+    std::shared_ptr<const RoutineKernels>& known = routines_[{typeid(Kernels), dtype, variant}];
     if (!known) {
-      const auto made = std::make_shared<Kernels>();
+      const auto made = std::make_shared<Kernels>(options...);
       RoutineEmitter emitter(dtype, target());
       made->emit(emitter);
       link(emitter, *made);
@@ -53,7 +60,8 @@ class KernelCache {
   Jit& jit_;
   runtime::DiskCache& disk_;
   runtime::Lru<std::vector<int64_t>, Code, WordsHash> codes_{kCapacity};
-  std::map<std::pair<std::type_index, ir::DType>, std::shared_ptr<const RoutineKernels>> routines_;
+  std::map<std::tuple<std::type_index, ir::DType, uint64_t>, std::shared_ptr<const RoutineKernels>>
+      routines_;
 };
 
 }  // namespace tarry::cpu

@@ -36,20 +36,21 @@ void RoutineEmitter::prefetch(const Reg& address, int level) {
 }
 
 Reg RoutineEmitter::opaque(const Reg& x) {
-  return assign(x.element, 1, "call ", x.element, R"( asm "", "=r,0"()", x.typed(),
-                ") nounwind readnone");
+  const char place = x.lanes == 1 ? 'r' : target.is_x86 ? 'v' : 'w';
+  return assign(x.element, x.lanes, "call ", x.type(), R"( asm "", "=)", place, R"(,0"()",
+                x.typed(), ") nounwind readnone");
 }
 
-Reg RoutineEmitter::first_lanes(const Reg& count) {
-  const Reg capped = cast("trunc", intrinsic("smin", {count, integer(lanes)}), "i32");
-  return compare("icmp slt", lane_numbers(lanes, "i32"), capped);
+Reg RoutineEmitter::first_lanes(const Reg& count, int width) {
+  const Reg capped = cast("trunc", intrinsic("smin", {count, integer(width)}), "i32");
+  return compare("icmp slt", lane_numbers(width, "i32"), capped);
 }
 
-void RoutineEmitter::for_vectors(const Reg& count, const Masked& body) {
-  const Reg whole = op("and", count, integer(-lanes));
-  loop(integer(0), whole, lanes, [&](const Reg& i) { body(i, {}); });
+void RoutineEmitter::for_vectors(const Reg& count, int width, const Masked& body) {
+  const Reg whole = op("and", count, integer(-width));
+  loop(integer(0), whole, width, [&](const Reg& i) { body(i, {}); });
   when(compare("icmp slt", whole, count),
-       [&] { body(whole, first_lanes(op("sub", count, whole))); });
+       [&] { body(whole, first_lanes(op("sub", count, whole), width)); });
 }
 
 void RoutineEmitter::with_mask(const Reg& count, const std::function<void(const Reg&)>& body) {

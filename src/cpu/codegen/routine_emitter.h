@@ -62,13 +62,18 @@ class RoutineEmitter : public Writer {
   void prefetch(const Reg& address, int level = 1);
   // Hides how an address or a number was computed from LLVM. Otherwise it gives each access of an
   // unrolled loop an induction variable of its own, runs out of registers, and spills them.
+  // On a vector of sums, it keeps LLVM from regrouping the additions, to the same effect.
   Reg opaque(const Reg& x);
+  // Keeps LLVM from moving loads to before this point, where their values would be spilled.
+  void keep_order() { line(R"(call void asm sideeffect "", "~{memory}"() nounwind)"); }
   Reg is_set(const Reg& pointer) { return compare("icmp ne", pointer, {"null", "ptr"}); }
 
   // A mask of the first `count` lanes.
-  Reg first_lanes(const Reg& count);
+  Reg first_lanes(const Reg& count) { return first_lanes(count, lanes); }
+  Reg first_lanes(const Reg& count, int width);
   // Covers `count` elements with whole vectors, and then a masked one if need be.
-  void for_vectors(const Reg& count, const Masked& body);
+  void for_vectors(const Reg& count, const Masked& body) { for_vectors(count, lanes, body); }
+  void for_vectors(const Reg& count, int width, const Masked& body);
   // Gives `body` the mask of the first `count` lanes, or none if that is all of them: on some
   // processors a masked store takes ten times as long.
   void with_mask(const Reg& count, const std::function<void(const Reg& mask)>& body);

@@ -82,6 +82,10 @@ Reg Writer::cast(std::string_view opcode, const Reg& x, std::string_view element
   return assign(element, x.lanes, opcode, ' ', x.typed(), " to ", Reg{{}, element, x.lanes}.type());
 }
 
+Reg Writer::reinterpret(const Reg& x, std::string_view element, int lanes) {
+  return assign(element, lanes, "bitcast ", x.typed(), " to ", Reg{{}, element, lanes}.type());
+}
+
 Reg Writer::shuffle(const Reg& a, const Reg& b, const std::vector<int>& picks) {
   return assign(a.element, static_cast<int>(picks.size()), "shufflevector ", a.typed(), ", ",
                 b.typed(), ", <", picks.size(), " x i32> <i32 ", join(picks, ", i32 "), '>');

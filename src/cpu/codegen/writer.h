@@ -53,6 +53,8 @@ class Writer {
   Reg compare(std::string_view predicate, const Reg& a, const Reg& b);
   Reg select(const Reg& condition, const Reg& a, const Reg& b);
   Reg cast(std::string_view opcode, const Reg& x, std::string_view element);
+  // The same bits, as another number of lanes.
+  Reg reinterpret(const Reg& x, std::string_view element, int lanes);
   // Picks from the lanes of `a` followed by those of `b`: the listed ones, or `lanes` from `first`
   // on.
   Reg shuffle(const Reg& a, const Reg& b, const std::vector<int>& picks);

@@ -47,6 +47,8 @@ struct Nest {
   Space space;
   std::vector<Term> terms;
   std::vector<Store> stores;  // the root's comes first
+  // If it is a product's epilogue: the accesses that count the product's rows, and its columns.
+  std::optional<std::array<AccessId, 2>> block;
 };
 
 // An operand of a node that is not fused: a region of a value in memory, with an optional run-time
@@ -63,6 +65,7 @@ struct Step {
   int node;
   std::optional<Nest> nest;
   std::vector<StridedOperand> operands;
+  int preparing_steps = 0;  // of a product: see product_steps.h
 };
 
 std::vector<Step> fuse(const ir::Graph& graph);

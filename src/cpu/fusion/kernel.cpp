@@ -36,10 +36,16 @@ class KernelMaker {
       const Access& access = nest.space[store.access];
       store_access_.push_back(index_of(staged && store_access_.empty() ? densely(access) : access));
     }
+    // As accesses, these keep the rows and the columns from merging into one loop.
+    const int row = nest.block ? index_of(nest.space[(*nest.block)[0]]) : -1;
+    const int column = nest.block ? index_of(nest.space[(*nest.block)[1]]) : -1;
     const int lanes = target.vector_bytes / kLaneBytes;
     order_ = order_loops(nest.space.axes(), accesses_, lanes, static_cast<int>(nest.terms.size()),
                          options.value_or(KernelOptions()).vectorised);
     shape_loops(lanes, options);
+    launch_.runs_on_blocks = nest.block && order_.loops.size() == 2 &&
+                             order_.loops[0].strides[row] == 1 &&
+                             order_.loops[1].strides[column] == 1;
 
     kernel_.body.reserve(nest.terms.size());
     kernel_.patterns.reserve(accesses_.size());

@@ -82,6 +82,8 @@ struct Launch {
   std::vector<Scalar> scalars;
   ir::Dims extents;
   int64_t work = 0;  // roughly, in vector instructions
+  // Whether its two axes are the rows and the columns of the product whose epilogue it is.
+  bool runs_on_blocks = false;
 };
 
 // Choices that the extents otherwise make. Overriding them lets a nest use another nest's kernel.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/fusion/product_steps.h"
 #include "cpu/support/host.h"
 #include "runtime/free_list.h"
 #include "runtime/pool.h"
@@ -50,12 +51,18 @@ class Planner {
       if (allocation.kind == Allocation::Arena && allocation.last_step == end())
         allocation.kind = Allocation::Output;
     }
+    find_weights();
     pack_arena();
     return std::move(plan_);
   }
 
  private:
   int end() const { return static_cast<int>(steps_.size()); }
+
+  // An epilogue runs while its product still reads these.
+  std::span<const StridedOperand> running_beside(int s) const {
+    return is_epilogue(steps_[s]) ? steps_[s - 1].operands : std::span<const StridedOperand>();
+  }
 
   void find_reads(int s) {
     const Step& step = steps_[s];
@@ -64,6 +71,7 @@ class Planner {
     if (node.prim == Prim::Write) last_read_[root_[node.operands[0]]] = s;
     for (const StridedOperand& operand : step.operands) last_read_[root_[operand.value]] = s;
     if (!step.nest) return;
+    for (const StridedOperand& operand : running_beside(s)) last_read_[root_[operand.value]] = s;
     for (const Term& term : step.nest->terms) {
       if (term.reads_memory()) last_read_[root_[term.value]] = s;
     }
@@ -88,7 +96,8 @@ class Planner {
   }
 
   bool may_overwrite(ValueId old) const {
-    if (last_read_[old] != now_) return false;
+    const auto is_old = [&](const StridedOperand& operand) { return root_[operand.value] == old; };
+    if (last_read_[old] != now_ || std::ranges::any_of(running_beside(now_), is_old)) return false;
     return allocation(old).kind != Allocation::Input ||
            (now_ > last_failure_ && donatable_[allocation(old).input]);
   }
@@ -146,7 +155,8 @@ class Planner {
         continue;
       }
       // An output prefers to take over an input, which saves allocating it. A temporary prefers
-      // another temporary, which leaves the inputs to the outputs.
+      // another temporary, which leaves the inputs to the outputs. An epilogue prefers its
+      // product's result, which then never has to reach memory.
       const bool is_output = last_read_[store.value] == end();
       ValueId best = ir::kNoValue;
       for (const Term& term : nest.terms) {
@@ -158,6 +168,10 @@ class Planner {
         }
         if (best == ir::kNoValue || (allocation(old).kind == Allocation::Input) == is_output)
           best = old;
+        if (nest.block && old == graph_.nodes[steps_[now_ - 1].node].result) {
+          best = old;
+          break;
+        }
       }
       if (best == ir::kNoValue) {
         allocate(store.value);
@@ -187,6 +201,32 @@ class Planner {
       } else {
         allocate(value);
       }
+    }
+  }
+
+  void find_weights() {
+    std::vector<const StridedOperand*> as_weights(plan_.allocations.size());
+    std::vector<bool> is_read_otherwise(plan_.allocations.size());
+    const auto read = [&](ValueId value) { is_read_otherwise[plan_.allocation_of[value]] = true; };
+    for (const Step& step : steps_) {
+      const Node& node = graph_.nodes[step.node];
+      if (node.prim == Prim::Write) read(node.operands[0]);
+      for (size_t i = 0; i < step.operands.size(); ++i) {
+        const StridedOperand& operand = step.operands[i];
+        const StridedOperand*& first = as_weights[plan_.allocation_of[operand.value]];
+        if (first == nullptr) first = &operand;
+        if (i == 0 || i > weight_count(node) || operand.region != first->region)
+          read(operand.value);
+      }
+      if (!step.nest) continue;
+      for (const Term& term : step.nest->terms) {
+        if (term.reads_memory()) read(term.value);
+      }
+    }
+    for (size_t id = 0; id < plan_.allocations.size(); ++id) {
+      Allocation& a = plan_.allocations[id];
+      a.is_only_weights = a.kind == Allocation::Input && a.last_step < end() &&
+                          !donatable_[a.input] && !is_read_otherwise[id];
     }
   }
 

@@ -25,6 +25,8 @@ struct Allocation {
   size_t offset = 0;
   int input = -1;       // an Input's index among the program's
   int donated_at = -1;  // the first step that overwrites an Input, or -1
+  // Whether an Input is read only as weights, all in one layout. It may then come in packed form.
+  bool is_only_weights = false;
 };
 
 struct MemoryPlan {

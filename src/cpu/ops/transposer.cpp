@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstring>
 
+#include "cpu/codegen/emit.h"
+
 namespace tarry::cpu {
 namespace {
 
@@ -49,19 +51,27 @@ void emit_squares(RoutineEmitter& e, bool whole) {
   const Reg columns = e.number(offsetof(Call, columns));
   const Reg from_row = e.number(offsetof(Call, from_row));
   const Reg to_row = e.number(offsetof(Call, to_row));
+  // Elements of 16 bits are shuffled in lanes of 32.
+  const std::string_view stored = element_of(e.stored);
+  const std::string_view shuffled = is_half(e.stored) ? "i32" : stored;
+  const auto row_of = [&](const Reg& start, const Reg& i, const Reg& stride) {
+    return e.advance(start, stored, e.op("mul", i, stride));
+  };
   const auto square_at = [&](const Reg& i, const Reg& j) {
-    const Reg from = e.at(e.at(e.pointer(offsetof(Call, from)), i, from_row), j);
-    const Reg to = e.at(e.at(e.pointer(offsetof(Call, to)), j, to_row), i);
+    const Reg from = e.advance(row_of(e.pointer(offsetof(Call, from)), i, from_row), stored, j);
+    const Reg to = e.advance(row_of(e.pointer(offsetof(Call, to)), j, to_row), stored, i);
     const Reg rows_left = whole ? integer(e.lanes) : e.op("sub", rows, i);
     const Reg columns_left = whole ? integer(e.lanes) : e.op("sub", columns, j);
     const Reg loaded = whole ? Reg() : e.first_lanes(columns_left);
     std::vector<Reg> square = e.clamped(e.lanes, rows_left);
-    for (Reg& row : square) row = e.vector(e.at(from, row, from_row), loaded);
+    for (Reg& row : square)
+      row = e.cast("zext", e.load(row_of(from, row, from_row), stored, e.lanes, loaded), shuffled);
     square = transposed(e, std::move(square));
     const std::vector<Reg> targets = e.clamped(e.lanes, columns_left);
     // Rows past the edge are stored at the last real one's address. Going backwards, it comes last.
     e.with_mask(rows_left, [&](const Reg& mask) {
-      for (int r = e.lanes; r-- > 0;) e.store(e.at(to, targets[r], to_row), square[r], mask);
+      for (int r = e.lanes; r-- > 0;)
+        e.store(row_of(to, targets[r], to_row), e.cast("trunc", square[r], stored), mask);
     });
   };
   e.loop(integer(0), rows, e.lanes, [&](const Reg& i) {
@@ -136,6 +146,7 @@ void StridedCopy::run(const Transposer& transposer, const T* from, T* to, size_t
 
 template void Transposer::transpose(Matrix<const float>, int64_t, int64_t, Matrix<float>) const;
 template void Transposer::transpose(Matrix<const double>, int64_t, int64_t, Matrix<double>) const;
+template void StridedCopy::run(const Transposer&, const uint16_t*, uint16_t*, size_t) const;
 template void StridedCopy::run(const Transposer&, const float*, float*, size_t) const;
 template void StridedCopy::run(const Transposer&, const double*, double*, size_t) const;
 

@@ -31,6 +31,7 @@ using ir::ValueId;
 // Gains and costs for each element. The unit is the transposing that Winograd's method is spared.
 constexpr double kWinogradGain = 1;
 constexpr double kDepthwiseGain = 2;
+constexpr double kHalfGain = 3;       // 16-bit results are otherwise stored an element at a time
 constexpr double kDirectGain = 0.25;  // general tiles read any layout, and only store faster
 constexpr double kGatheringCost = 3;
 // A sum over each channel of a channels-last image goes through all of the image at once. So a
@@ -152,6 +153,7 @@ class LayoutAnalysis {
   }
 
   double gain_per_element(const Node& node, const ir::WindowAttrs& w, const Dims& weights) const {
+    if (is_half(graph_.type(node.result).dtype)) return kHalfGain;
     if (w.groups > 1 && weights[0] * weights[1] == w.groups) return kDepthwiseGain;
     if (Winograd::suits(w, {graph_.type(node.result).dtype, weights},
                         graph_.type(node.operands[0]).shape))

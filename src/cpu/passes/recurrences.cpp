@@ -91,7 +91,8 @@ class Joiner {
   const Node* product(ValueId value) const {
     const Node& node = graph_.producer(value);
     const ir::Type& type = graph_.type(value);
-    return node.prim == Prim::Matmul && type.rank() == 2 && !is_half(type.dtype) ? &node : nullptr;
+    return node.prim == Prim::Matmul && type.rank() == 2 && type.dtype >= ir::DType::F32 ? &node
+                                                                                         : nullptr;
   }
 
   // If `value` is a transpose with one use, its operand and true. Otherwise `value` and false.

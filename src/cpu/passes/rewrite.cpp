@@ -41,4 +41,10 @@ ir::Graph rewrite(ir::Graph& graph, const std::function<bool(const ir::Node&)>& 
   return rewritten;
 }
 
+ir::Dims strides_of(const ir::Graph& graph, ir::ValueId operand) {
+  const ir::Node& node = graph.producer(operand);
+  return node.prim == ir::Prim::View ? graph.region(node).strides
+                                     : ir::row_major_strides(graph.type(operand).shape);
+}
+
 }  // namespace tarry::cpu

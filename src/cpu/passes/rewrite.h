@@ -18,4 +18,11 @@ using Replacement =
 ir::Graph rewrite(ir::Graph& graph, const std::function<bool(const ir::Node&)>& applies,
                   const Replacement& replace);
 
+// The strides with which a routine would read this operand.
+ir::Dims strides_of(const ir::Graph& graph, ir::ValueId operand);
+
+inline bool has_contiguous_rows(const ir::Graph& graph, ir::ValueId operand) {
+  return graph.type(operand).shape.back() == 1 || strides_of(graph, operand).back() == 1;
+}
+
 }  // namespace tarry::cpu

@@ -16,8 +16,13 @@ namespace tarry::cpu {
 struct Target {
   int vector_bytes = 16;
   int vector_registers = 16;
-  bool has_sleef = false;            // whether generated code may call SLEEF at this vector width
-  bool multiplies_bfloat16 = false;  // whether it has bfloat16 instructions that the library uses
+  bool has_sleef = false;  // whether generated code may call SLEEF at this vector width
+  bool is_x86 = false;
+  // Of x86's extensions: VNNI, AVX512-BF16 and the matrix unit.
+  bool has_byte_dots = false;
+  bool has_bfloat16_dots = false;
+  bool has_amx = false;
+  bool library_has_bfloat16 = false;  // whether it uses instructions for that which we do not
 };
 
 // Machine code that is loaded and can be called.
@@ -54,6 +59,44 @@ struct ArrayType {
   ir::Dims strides;  // in elements; that of an extent of 1 is arbitrary, and often 0
 };
 
+// The weights of a product or convolution in one run: operand 1, and any scales and zero points
+// that follow it. If they do not change from run to run, they can be kept packed.
+class Weights {
+ public:
+  // Writes `bytes` of one of the weights back from their packed copy.
+  struct Unpacker {
+    runtime::Unpack run;
+    int64_t bytes = 0;
+  };
+  struct Packing {
+    runtime::PackedWeights::Key key;  // all that `pack` depends on, besides the weights' values
+    int64_t bytes;                    // the most that it allocates
+    bool are_integers;
+    bool are_narrowed;  // to a smaller dtype
+    std::function<runtime::BufferRef()> pack;
+    std::function<Unpacker(size_t weight)> unpacker;  // gives an empty one if there is no way back
+  };
+
+  virtual ~Weights() = default;
+  virtual bool may_be_kept() const = 0;
+  // Whether a packed copy would take the weights' place in memory, or the user has asked for one.
+  virtual bool is_free_to_keep() const = 0;
+  // The packed copy, if there is one or it is time to make one. Requires `may_be_kept`.
+  virtual runtime::BufferRef find(Packing packing) = 0;
+  // Gives the weights valid addresses in the frame. `find` does that before it calls `pack`.
+  virtual void load() = 0;
+  // For routines that keep their own kind of second copy of operand 1. Null if it may change.
+  virtual runtime::PackedWeights* second_copies() = 0;
+};
+
+// The loop nest that follows a product, to be run on each block of its result while that is in the
+// cache. Rows are counted through the whole batch. A routine runs it on all the blocks or on none.
+class Epilogue {
+ public:
+  virtual ~Epilogue() = default;
+  virtual void run(int64_t row, int64_t rows, int64_t column, int64_t columns) const = 0;
+};
+
 // Computes a primitive that is never fused, such as a product, for fixed operand layouts. It has
 // no state, so several threads may run it at once.
 struct Routine {
@@ -61,12 +104,16 @@ struct Routine {
     std::span<std::byte* const> operands;
     std::span<std::byte* const> results;      // where to write, unless `allocates_results`
     std::span<runtime::BufferRef> allocated;  // where to put the results if so
-    // The cache for packed copies of operand 1. Null if that operand may change.
-    runtime::PackedWeights* packed_weights = nullptr;
+    Weights* weights = nullptr;               // set for products and forward convolutions
+    const Epilogue* epilogue = nullptr;
   };
   std::function<void(const Frame&)> run;
   // An upper estimate of what a run allocates besides its results and each thread's Workspace.
   int64_t scratch_bytes = 0;
+  // Whether it calls `Weights::load` itself if it needs to.
+  bool loads_weights = false;
+  // Whether its results are allocated for it, in spite of `allocates_results`.
+  bool is_given_results = false;
 };
 
 // These primitives allocate their own results, because the library's versions of them do.

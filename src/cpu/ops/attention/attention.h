@@ -1,4 +1,4 @@
-// Scaled dot-product attention of float32 and float64, and its gradients.
+// Scaled dot-product attention, and its gradients.
 #pragma once
 
 #include <vector>

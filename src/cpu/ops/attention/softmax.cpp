@@ -43,18 +43,30 @@ class RowEmitter {
         replacing(-kInfinity, 0, emit_horizontal(e_, Prim::ReduceMax, e_.dtype, e_.get(maxima)));
     const Reg shift = e_.splat(maximum, e_.lanes);
     const Writer::Variable sums = e_.variable(e_.constant(0));
+    const std::string_view stored = element_of(e_.stored);
+    const Reg weights = e_.advance(e_.pointer(offsetof(Rows, weights)), stored,
+                                   e_.op("mul", i_, e_.number(offsetof(Rows, weights_row))));
+    const auto store = [&](const Reg& j, const Reg& x) {
+      e_.store(e_.advance(weights, stored, j),
+               is_half(e_.stored) ? emit_sum_as(e_, e_.stored, x, e_.target) : x);
+    };
     e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
       const Reg weight = exp(e_.op("fsub", e_.vector(e_.at(scores_, j)), shift));
-      e_.store(e_.at(scores_, j), weight);
+      store(j, weight);
       e_.set(sums, e_.op("fadd", e_.get(sums), weight));
     });
+    for_hidden([&](const Reg& j) { store(j, e_.constant(0)); });
     const Reg sum = replacing(0, 1, emit_horizontal(e_, Prim::ReduceSum, e_.dtype, e_.get(sums)));
-    const Reg reciprocal = e_.splat(e_.op("fdiv", real(1, e_.element), sum), e_.lanes);
-    e_.loop(integer(0), padded_, e_.lanes, [&](const Reg& j) {
-      e_.store(e_.at(scores_, j), e_.op("fmul", e_.vector(e_.at(scores_, j)), reciprocal));
-    });
+    e_.store(reciprocal(), e_.op("fdiv", real(1, e_.element), sum));
     e_.store(logsumexp_, e_.op("fadd", maximum, emit_math(e_, Prim::Log, {sum}, e_.target)));
-    clear_hidden(scores_);
+  }
+
+  void normalise() {
+    const Reg factor = e_.broadcast(reciprocal());
+    e_.for_vectors(e_.number(offsetof(Rows, columns)), [&](const Reg& j, const Reg& mask) {
+      const Reg place = e_.at(scores_, j);
+      e_.store(place, e_.op("fmul", e_.vector(place, mask), factor), mask);
+    });
   }
 
   void backward() {
@@ -67,8 +79,9 @@ class RowEmitter {
       e_.store(e_.at(scores_, j), weight);
       e_.store(e_.at(gradients, j), e_.op("fmul", e_.op("fmul", weight, excess), scale_));
     });
-    clear_hidden(scores_);
-    clear_hidden(gradients);
+    for_hidden([&](const Reg& j) {
+      for (const Reg& row : {scores_, gradients}) e_.store(e_.at(row, j), e_.constant(0));
+    });
   }
 
  private:
@@ -104,10 +117,10 @@ class RowEmitter {
     });
   }
 
-  void clear_hidden(const Reg& row) {
-    e_.loop(padded_, e_.number(offsetof(Rows, columns)), e_.lanes,
-            [&](const Reg& j) { e_.store(e_.at(row, j), e_.constant(0)); });
+  void for_hidden(const std::function<void(const Reg& j)>& body) {
+    e_.loop(padded_, e_.number(offsetof(Rows, cleared)), e_.lanes, body);
   }
+  Reg reciprocal() { return e_.at(e_.pointer(offsetof(Rows, reciprocals)), i_); }
 
   RoutineEmitter& e_;
   Reg i_;
@@ -128,6 +141,7 @@ void SoftmaxKernels::emit(RoutineEmitter& e) {
     });
   };
   e.define("softmax", forward, [&] { each_row(&RowEmitter::forward); });
+  e.define("softmax_normalise", normalise, [&] { each_row(&RowEmitter::normalise); });
   e.define("softmax_backward", backward, [&] { each_row(&RowEmitter::backward); });
 }
 

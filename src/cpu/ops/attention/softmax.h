@@ -1,4 +1,5 @@
-// The generated softmax between attention's two products. It works in place on a block of scores.
+// The generated softmax between attention's two products. Its emitter's stored dtype is that of the
+// weights.
 #pragma once
 
 #include "cpu/codegen/routine_emitter.h"
@@ -8,7 +9,7 @@ namespace tarry::cpu {
 class SoftmaxKernels : public RoutineKernels {
  public:
   // Rows are padded to whole vectors. Row i uses its first min(`visible` + i, `columns`) scores,
-  // which is how causality is expressed. The rest of its `columns` become zero.
+  // which is how causality is expressed. The rest of its first `cleared` weights are zero.
   struct Rows {
     void* scores;
     int64_t row;  // the stride between rows
@@ -20,6 +21,11 @@ class SoftmaxKernels : public RoutineKernels {
     int64_t mask_row;
     void* logsumexp;
     int64_t logsumexp_step;
+    int64_t cleared;
+    // For the forward pass only.
+    void* weights;  // may be the scores
+    int64_t weights_row;
+    void* reciprocals;  // of each row's sum of weights
     // For the backward pass only.
     void* gradients;   // of the weights, laid out like the scores
     const void* dots;  // for each row, its output . that output's gradient
@@ -27,8 +33,11 @@ class SoftmaxKernels : public RoutineKernels {
 
   void emit(RoutineEmitter& e);
 
-  // Scores become weights, and `logsumexp` is written.
+  // Writes `weights`, `reciprocals` and `logsumexp`. A row's largest weight is 1, which no rounding
+  // harms, and its outputs are fewer to divide by the sum than its weights are.
   void (*forward)(const Rows*) = nullptr;
+  // Multiplies each row of `scores`, which here are outputs, by its reciprocal.
+  void (*normalise)(const Rows*) = nullptr;
   // Scores become weights, using `logsumexp`. The weights' gradients become the scores'.
   void (*backward)(const Rows*) = nullptr;
 };

@@ -1,7 +1,8 @@
 // A convolution relates an input, weights and an output. The forward pass and the two gradients
 // each compute one of those from the other two, and a transposed convolution is the same three
 // computations with input and output exchanged. This file describes each as an implicit GEMM, and
-// picks the method that runs it: Winograd's, the depthwise kernels, or the general tiles.
+// picks the method that runs it: Winograd's, the depthwise kernels, the general tiles, or gemm.h,
+// which takes 16-bit floats and weights that stay packed.
 //
 // Arrays are (batch, channel, space...), with any strides. A position is an index of the batch and
 // of space, and a tap is a spatial index of the weights.
@@ -14,6 +15,7 @@
 #include "cpu/ops/conv/depthwise.h"
 #include "cpu/ops/conv/implicit_gemm.h"
 #include "cpu/ops/conv/winograd.h"
+#include "cpu/ops/gemm/gemm.h"
 #include "cpu/support/blocks.h"
 #include "cpu/support/parallel.h"
 #include "ir/library.h"
@@ -30,6 +32,8 @@ constexpr int64_t kMinChannels = 4;
 // channels in a group, and those channels are too few to fill a tile.
 constexpr int64_t kDepthwiseGroupsPerChannel = 4;
 constexpr int64_t kMaxDepthwiseChannels = 8;
+// With fewer output channels, the widest panels of gemm.h are partly padding.
+constexpr int64_t kMinGemmChannels = 64;
 // In vector instructions.
 constexpr double kFillWorkPerElement = 0.2;
 
@@ -66,6 +70,7 @@ struct Methods {
   BlockKernels<IndexedTileKernels> general;
   std::shared_ptr<const DepthwiseKernels> depthwise;
   std::optional<Winograd> winograd;
+  std::shared_ptr<const gemm::Plan> gemm;
 };
 
 template <class T>
@@ -74,11 +79,13 @@ class Convolver {
   using In = Array<const T>;
   using Out = Array<T>;
 
-  Convolver(const ir::WindowAttrs& w, const Methods& methods, const Threads& threads)
+  Convolver(const ir::WindowAttrs& w, const Methods& methods, const Routine::Frame& frame,
+            const Threads& threads)
       : w_(w),
         rank_(w.stride.size()),
         no_padding_(rank_),
         methods_(methods),
+        frame_(frame),
         threads_(threads),
         padder_{*methods.general.transposer, threads} {}
 
@@ -175,14 +182,36 @@ class Convolver {
   }
 
   void run(const ImplicitGemm& gemm, const T* x, const In& y, const T* bias, T* out) const {
-    if (methods_.depthwise) return methods_.depthwise->run(gemm, x, y.data, bias, out, threads_);
-    run_implicit_gemm(gemm, x, y.data, bias, out, methods_.general, threads_, y.packed_weights);
+    if constexpr (std::is_floating_point_v<T>) {
+      if (methods_.depthwise) return methods_.depthwise->run(gemm, x, y.data, bias, out, threads_);
+      if (!methods_.gemm) {
+        return run_implicit_gemm(gemm, x, y.data, bias, out, methods_.general, threads_,
+                                 y.second_copies(), frame_.epilogue);
+      }
+    }
+    const ir::DType dtype = methods_.gemm->types.result;
+    const auto source_of = [&](const ImplicitGemm::Operand& axes, ir::DType stored) {
+      return gemm::Source{stored, Offsets(axes.free), Offsets(axes.depth), axes.group_stride};
+    };
+    const gemm::Problem problem{
+        .batch = gemm.groups,
+        .a = source_of(gemm.x, dtype),
+        .b = source_of(gemm.y, dtype),
+        .result = {dtype, Offsets(gemm.x.result), Offsets(gemm.y.result), gemm.result_group_stride},
+        .bias = {.batch = ir::product(gemm.y.free.shape)}};
+    auto* const b = reinterpret_cast<std::byte*>(const_cast<T*>(y.data));
+    gemm::multiply(*methods_.gemm, problem,
+                   {reinterpret_cast<const std::byte*>(x),
+                    y.weights ? frame_.operands.subspan(1, 1) : std::span(&b, 1),
+                    reinterpret_cast<std::byte*>(out), reinterpret_cast<const std::byte*>(bias)},
+                   y.weights, frame_.epilogue, threads_);
   }
 
   // The next four also give the depthwise kernels arrays whose groups are adjacent.
   In padded(const In& x, const Dims& low, const Dims& high) const {
     if (methods_.depthwise)
       return merge_groups(padder_.padded(split_groups(x, w_.groups), low, high, true), rank_ + 2);
+    if (methods_.gemm && low == no_padding_ && high == no_padding_) return x;
     const bool channels_fill_a_line = x.layout.shape[1] * int64_t{sizeof(T)} >= kCacheLineBytes;
     return padder_.padded(x, low, high, x.layout.strides[1] == 1 && channels_fill_a_line);
   }
@@ -208,7 +237,8 @@ class Convolver {
       append_axis(in_input, weights.shape[d + 2], input.strides[d + 2] * w_.dilation[d]);
       append_axis(in_weights, weights.shape[d + 2], weights.strides[d + 2]);
     }
-    sort_like(in_input, in_weights);
+    // The general tiles read the input in any order. gemm.h copies it, in every run.
+    methods_.gemm ? sort_like(in_weights, in_input) : sort_like(in_input, in_weights);
     return {in_input, in_weights};
   }
 
@@ -250,6 +280,7 @@ class Convolver {
       gemm.x.result.offset += start * out.strides[d + 2];
       gemm.y.depth.offset += first_tap * weights.strides[d + 2];
     }
+    if (methods_.gemm) sort_like(gemm.y.depth, gemm.x.depth);
     return gemm;
   }
 
@@ -279,6 +310,7 @@ class Convolver {
   size_t rank_;  // of space
   Dims no_padding_;
   const Methods& methods_;
+  const Routine::Frame& frame_;
   const Threads& threads_;
   Padder<T> padder_;
 };
@@ -290,8 +322,13 @@ bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& weights) {
 }
 
 Methods methods_for(const ir::WindowAttrs& w, const ArrayType& weights, const Dims& input,
-                    KernelCache& cache, const Threads& threads) {
+                    bool uses_gemm, KernelCache& cache, const Threads& threads) {
   const auto transposer = cache.routines<Transposer>(weights.dtype);
+  if (uses_gemm) {
+    const gemm::Types types{weights.dtype, weights.dtype, weights.dtype, weights.dtype};
+    return {.general = {nullptr, transposer},
+            .gemm = std::make_shared<const gemm::Plan>(types, cache)};
+  }
   if (is_depthwise(w, weights))
     return {{nullptr, transposer}, cache.routines<DepthwiseKernels>(weights.dtype)};
   Methods methods{{cache.routines<IndexedTileKernels>(weights.dtype), transposer}};
@@ -327,15 +364,14 @@ struct Prepared {
       return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
                             {operands[i].shape, operands[i].strides},
                             nullptr,
-                            i == 1 ? frame.packed_weights : nullptr};
+                            i == 1 ? frame.weights : nullptr};
     };
-    size_t allocated = 0;
+    size_t written = 0;
     const auto next_result = [&] {
-      const size_t i = allocated++;
-      frame.allocated[i] = runtime::allocate(ir::product(results[i].shape) * sizeof(T));
-      return Array<T>{reinterpret_cast<T*>(frame.allocated[i]->data()), results[i]};
+      const size_t i = written++;
+      return Array<T>{reinterpret_cast<T*>(frame.results[i]), results[i]};
     };
-    const Convolver<T> convolver(w, methods, *threads);
+    const Convolver<T> convolver(w, methods, frame, *threads);
     const auto along = w.transposed ? &Convolver<T>::input_gradient : &Convolver<T>::forward;
     const auto against = w.transposed ? &Convolver<T>::forward : &Convolver<T>::input_gradient;
     if (is_forward) {
@@ -369,27 +405,38 @@ bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& ope
                                   operands[2].strides[0] == 1 || operands[2].shape[0] == 1;
   const bool has_thin_groups =
       w.groups > 1 && std::min(weights.shape[0] / w.groups, weights.shape[1]) < kMinChannels;
-  return (weights.dtype == ir::DType::F32 || weights.dtype == ir::DType::F64) &&
-         bias_is_contiguous && (!has_thin_groups || is_depthwise(w, weights));
+  return bias_is_contiguous &&
+         (is_depthwise(w, weights) ? !is_half(weights.dtype) : !has_thin_groups);
+}
+
+bool gains_by_keeping_weights(const ir::Node& node, const std::vector<ArrayType>& operands) {
+  const auto w = ir::WindowAttrs::unpack(node.attrs);
+  return operands[1].dtype == ir::DType::F32 && w.channels_last && !w.transposed && w.groups == 1 &&
+         operands[1].shape[0] >= kMinGemmChannels &&
+         !Winograd::suits(w, operands[1], operands[0].shape);
 }
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
-                            const std::vector<ir::Type>& results, KernelCache& kernels,
-                            const Threads& threads) {
+                            const std::vector<ir::Type>& results, bool keeps_weights,
+                            KernelCache& kernels, const Threads& threads) {
   const auto w = ir::WindowAttrs::unpack(node.attrs);
   const bool is_forward = node.prim == ir::Prim::Convolution;
   const ArrayType& weights = operands[is_forward ? 1 : 2];
   std::vector<Strided> layouts;
   for (const ir::Type& type : results)
     layouts.push_back(ir::transposed(type.shape, ir::inverse(w.order(type.rank()))));
-  const Methods methods = methods_for(w, weights, operands[0].shape, kernels, threads);
+  const Methods methods = methods_for(w, weights, operands[0].shape,
+                                      keeps_weights || is_half(weights.dtype), kernels, threads);
   const Dims& other_side = is_forward ? layouts[0].shape : operands[1].shape;
   const int64_t scratch_bytes =
       scratch_elements(w, weights.shape, {operands[0].shape, other_side}, threads.count()) *
       size_of(weights.dtype);
-  if (weights.dtype == ir::DType::F32)
-    return {Prepared<float>{w, is_forward, operands, layouts, methods, &threads}, scratch_bytes};
-  return {Prepared<double>{w, is_forward, operands, layouts, methods, &threads}, scratch_bytes};
+  const auto routine_for = [&]<class T>(T) {
+    return Routine{Prepared<T>{w, is_forward, operands, layouts, methods, &threads}, scratch_bytes,
+                   methods.gemm != nullptr, true};
+  };
+  if (is_half(weights.dtype)) return routine_for(uint16_t{});
+  return weights.dtype == ir::DType::F32 ? routine_for(float{}) : routine_for(double{});
 }
 
 }  // namespace tarry::cpu

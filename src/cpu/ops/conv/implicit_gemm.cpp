@@ -7,7 +7,7 @@
 #include <cstring>
 #include <limits>
 
-#include "cpu/ops/matmul/packed_copy.h"
+#include "cpu/ops/gemm/packed_copy.h"
 #include "cpu/support/blocks.h"
 #include "cpu/support/parallel.h"
 
@@ -96,7 +96,7 @@ class Worker {
   }
 
   // `prepacked` is what `pack_all` wrote, or null.
-  void run(int64_t first_row, int64_t row_count, const T* prepacked) {
+  void run(int64_t first_row, int64_t row_count, const T* prepacked, const Epilogue* epilogue) {
     const Matrix<T> result = result_as_matrix();
     const Matrix<const T> bias = Matrix<const T>{b_.bias, 0, 1}.from(0, group_ * b_.free.size);
     // Sums that cannot go straight to the result wait in a buffer. It is one slab, unless they must
@@ -125,6 +125,7 @@ class Worker {
         if (result.data != nullptr) {
           const Matrix<T> sums = result.from(row, block.j);
           multiply(row, rows, panels, block, is_first ? bias.from(0, block.j) : sums.read(), sums);
+          if (is_last && epilogue != nullptr) epilogue->run(row, rows, block.j, block.columns);
           continue;
         }
         const Matrix<T> sums{buffer + (buffers_all_rows ? i * stride : 0), stride, 1};
@@ -308,7 +309,7 @@ Split best_split(const Operand<T>& a, const Operand<T>& b, int64_t tasks,
 template <class T>
 void run_implicit_gemm(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c,
                        const BlockKernels<IndexedTileKernels>& kernels, const Threads& threads,
-                       runtime::PackedWeights* packed_y) {
+                       runtime::PackedWeights* packed_y, const Epilogue* epilogue) {
   const int64_t lanes = kernels.tiles->lanes;
   const Operand<T> first(gemm.x, x, nullptr);
   const Operand<T> second(gemm.y, y, bias);
@@ -355,16 +356,17 @@ void run_implicit_gemm(const ImplicitGemm& gemm, const T* x, const T* y, const T
     const int64_t rows = part_start(a.free.size, kTileRows, row_part + 1, split.row_parts) - i;
     if (rows == 0) return;
     with_worker(task / parts, task % split.column_parts, [&](Worker<T>& worker, int64_t start) {
-      worker.run(i, rows, packed.data() ? packed.data() + start : nullptr);
+      worker.run(i, rows, packed.data() ? packed.data() + start : nullptr,
+                 packs_x ? nullptr : epilogue);
     });
   });
 }
 
 template void run_implicit_gemm(const ImplicitGemm&, const float*, const float*, const float*,
                                 float*, const BlockKernels<IndexedTileKernels>&, const Threads&,
-                                runtime::PackedWeights*);
+                                runtime::PackedWeights*, const Epilogue*);
 template void run_implicit_gemm(const ImplicitGemm&, const double*, const double*, const double*,
                                 double*, const BlockKernels<IndexedTileKernels>&, const Threads&,
-                                runtime::PackedWeights*);
+                                runtime::PackedWeights*, const Epilogue*);
 
 }  // namespace tarry::cpu

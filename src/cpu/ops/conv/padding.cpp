@@ -119,6 +119,7 @@ void Padder<T>::copy_out(const Array<T>& output, const Array<T>& result) const {
              });
 }
 
+template struct Padder<uint16_t>;
 template struct Padder<float>;
 template struct Padder<double>;
 

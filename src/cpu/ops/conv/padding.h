@@ -12,9 +12,12 @@ template <class T>
 struct Array {
   T* data;
   ir::Strided layout;
-  runtime::BufferRef owner;                          // null if the memory is the caller's
-  runtime::PackedWeights* packed_weights = nullptr;  // set for weights that do not change
+  runtime::BufferRef owner;    // null if the memory is the caller's
+  Weights* weights = nullptr;  // set for the weights of a forward pass
 
+  runtime::PackedWeights* second_copies() const {
+    return weights ? weights->second_copies() : nullptr;
+  }
   Array<const T> read() const { return {data, layout, owner}; }
 };
 

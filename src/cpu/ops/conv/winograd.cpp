@@ -8,7 +8,7 @@
 #include <cmath>
 
 #include "cpu/ops/conv/winograd_grid.h"
-#include "cpu/ops/matmul/packed_copy.h"
+#include "cpu/ops/gemm/packed_copy.h"
 
 namespace tarry::cpu {
 namespace winograd {
@@ -168,7 +168,7 @@ class Convolution {
   // The cached weights in the basis, if there are any. Their count of holes is stored after them.
   template <class Transform>
   PackedCopy<float> find_packed(PackedFormat format, int64_t size, const Transform& transform) {
-    PackedCopy<float> packed(weights_.packed_weights, format, weights_.data,
+    PackedCopy<float> packed(weights_.second_copies(), format, weights_.data,
                              {weights_.layout.shape, weights_.layout.strides, {flips_}}, size + 1,
                              [&](float* memory) {
                                transform(memory);

@@ -11,7 +11,7 @@
 
 #include <algorithm>
 
-#include "cpu/ops/matmul/gemv.h"
+#include "cpu/ops/gemm/gemv.h"
 #include "cpu/ops/matmul/prepacked.h"
 #include "cpu/support/parallel.h"
 
@@ -157,6 +157,8 @@ class BlockedProduct {
       if (!transposes_) {
         multiply_slab(rows, panels, k == 0 ? rows.bias : rows.c.read(), rows.c, packed_a,
                       next_block);
+        if (is_last && frame_.epilogue != nullptr)
+          frame_.epilogue->run(block.product * p.m + i, rows.m, block.first_column, rows.n);
         continue;
       }
       Matrix<T> sums{all_sums_ ? all_sums_ : slab_sums, sums_stride_, 1};
@@ -166,6 +168,9 @@ class BlockedProduct {
       if (!is_last) continue;
       kernels_.transposer->transpose(sums.read(), rows.m, rows.n, rows.c.transposed());
       add_rows(rows.bias.transposed(), rows.n, rows.m, rows.c.transposed());
+      if (frame_.epilogue != nullptr)
+        frame_.epilogue->run(block.product * batch_.first.m + block.first_column, rows.n, i,
+                             rows.m);
     }
   }
 
@@ -274,9 +279,10 @@ void multiply(const Batch<T>& batch, bool shares_b, const Routine::Frame& frame,
   // If that product is deep and fills its vectors, it is as quick as one with a packed copy.
   const bool needs_no_copy =
       !shares_b && transposes && p.k > kMaxDepth / 2 && p.m % tiles.lanes == 0;
-  if (!needs_no_copy && batch.count == 1 && frame.packed_weights != nullptr &&
-      multiply_prepacked(batch.in(frame, 0), order, *frame.packed_weights, shares_b, kernels,
-                         threads, team)) {
+  runtime::PackedWeights* const cache = frame.weights->second_copies();
+  if (!needs_no_copy && batch.count == 1 && cache != nullptr &&
+      multiply_prepacked(batch.in(frame, 0), order, *cache, shares_b, kernels, threads, team,
+                         frame.epilogue)) {
     return;
   }
   BlockedProduct<T>(batch, frame, kernels, team, transposes, order.block_depth).run(threads);
@@ -284,10 +290,10 @@ void multiply(const Batch<T>& batch, bool shares_b, const Routine::Frame& frame,
 
 // Tasks divide `b` as it lies in memory. If it is column-major, each gets some columns of the
 // result. If it is row-major, each gets some of the depth, and their sums are added afterwards.
-template <class T, class Stored>
-void multiply_by_gemv(const Batch<T, Stored>& batch, const Routine::Frame& frame,
-                      const GemvKernels& gemv, const Threads& threads) {
-  const Product<T, Stored>& whole = batch.first;
+template <class T>
+void multiply_by_gemv(const Batch<T>& batch, const Routine::Frame& frame, const GemvKernels& gemv,
+                      const Threads& threads) {
+  const Product<T>& whole = batch.first;
   const bool is_column_major = whole.b.row == 1 && (whole.b.column != 1 || whole.n == 1);
   const int64_t lines = is_column_major ? whole.n : whole.k;
   const int64_t team =
@@ -301,7 +307,7 @@ void multiply_by_gemv(const Batch<T, Stored>& batch, const Routine::Frame& frame
     return buffers + (product * (parts - 1) + part - 1) * size;
   };
   run_tasks(threads, team, batch.count * parts, [&](int64_t task) {
-    const Product<T, Stored> p = batch.in(frame, task / parts);
+    const Product<T> p = batch.in(frame, task / parts);
     const int64_t part = task % parts;
     const int64_t start = lines * part / parts;
     const int64_t count = lines * (part + 1) / parts - start;
@@ -325,10 +331,10 @@ void multiply_by_gemv(const Batch<T, Stored>& batch, const Routine::Frame& frame
   }
 }
 
-template <class T, class Stored>
+template <class T>
 Routine prepare_gemv(const std::vector<ArrayType>& operands, KernelCache& kernels,
                      const Threads& threads) {
-  const Batch<T, Stored> batch(operands);
+  const Batch<T> batch(operands);
   const int64_t partial_sums = splits_per_job(batch.count, threads.count()) * batch.count *
                                conflict_free_stride<T>(batch.first.m * batch.first.n);
   return {[batch, gemv = kernels.routines<GemvKernels>(operands[1].dtype), threads = &threads](
@@ -336,11 +342,22 @@ Routine prepare_gemv(const std::vector<ArrayType>& operands, KernelCache& kernel
           partial_sums * int64_t{sizeof(T)}};
 }
 
+bool uses_gemv(const ArrayType& a, const ArrayType& b, const Target& target) {
+  const size_t row = a.shape.size() - 2;
+  const int64_t lanes = target.vector_bytes / size_of(a.dtype);
+  const bool b_is_row_major = b.strides.back() == 1;
+  const bool b_is_column_major = b.strides[row] == 1;
+  const int64_t most_rows = b_is_row_major ? kMaxRowMajorGemvRows : GemvKernels::max_vectors(lanes);
+  const bool b_is_a_vector = b.shape.back() == 1 && b_is_column_major;
+  return a.strides.back() == 1 && (b_is_row_major || b_is_column_major) &&
+         (a.shape[row] <= most_rows || b_is_a_vector);
+}
+
 template <class T>
 Routine prepare(const std::vector<ArrayType>& operands, bool shares_b, KernelCache& cache,
                 const Threads& threads) {
   if (uses_gemv(operands[0], operands[1], cache.target()))
-    return prepare_gemv<T, T>(operands, cache, threads);
+    return prepare_gemv<T>(operands, cache, threads);
   const ir::DType dtype = operands[0].dtype;
   const Batch<T> batch(operands);
   const BlockKernels<> kernels{cache.routines<TileKernels>(dtype),
@@ -358,24 +375,11 @@ Routine prepare(const std::vector<ArrayType>& operands, bool shares_b, KernelCac
 bool has_own_matmul(const std::vector<ArrayType>& operands) {
   const bool bias_is_row_major =
       operands.size() == 2 || operands[2].strides.back() == 1 || operands[2].shape.back() == 1;
-  return bias_is_row_major && !is_half(operands[0].dtype);
-}
-
-bool uses_gemv(const ArrayType& a, const ArrayType& b, const Target& target) {
-  const size_t row = a.shape.size() - 2;
-  const int64_t lanes = target.vector_bytes / size_of(math_type(a.dtype));
-  const bool b_is_row_major = b.strides.back() == 1;
-  const bool b_is_column_major = b.strides[row] == 1;
-  const int64_t most_rows =
-      b_is_row_major && !is_half(b.dtype) ? kMaxRowMajorGemvRows : GemvKernels::max_vectors(lanes);
-  const bool b_is_a_vector = b.shape.back() == 1 && b_is_column_major;
-  return a.strides.back() == 1 && (b_is_row_major || b_is_column_major) &&
-         (a.shape[row] <= most_rows || b_is_a_vector);
+  return bias_is_row_major && is_float(operands[0].dtype) && !is_half(operands[0].dtype);
 }
 
 Routine prepare_matmul(const std::vector<ArrayType>& operands, bool shares_b, KernelCache& kernels,
                        const Threads& threads) {
-  if (is_half(operands[1].dtype)) return prepare_gemv<float, uint16_t>(operands, kernels, threads);
   if (operands[0].dtype == ir::DType::F32)
     return prepare<float>(operands, shares_b, kernels, threads);
   return prepare<double>(operands, shares_b, kernels, threads);

@@ -2,7 +2,7 @@
 // A task takes its rows of `a` past one strip of panels, and prefetches the next strip meanwhile.
 #include "cpu/ops/matmul/prepacked.h"
 
-#include "cpu/ops/matmul/packed_copy.h"
+#include "cpu/ops/gemm/packed_copy.h"
 #include "cpu/support/parallel.h"
 
 namespace tarry::cpu {
@@ -92,7 +92,7 @@ struct PrepackedProduct {
 template <class T>
 bool multiply_prepacked(const Product<T>& p, SumOrder order, runtime::PackedWeights& cache,
                         bool may_be_in_l2, const BlockKernels<>& kernels, const Threads& threads,
-                        int64_t team) {
+                        int64_t team, const Epilogue* epilogue) {
   const TileKernels& tiles = *kernels.tiles;
   if (!is_worth_prepacking(p, tiles)) return false;
   // For all the threads, and not `team`, which varies with the number of rows.
@@ -120,15 +120,20 @@ bool multiply_prepacked(const Product<T>& p, SumOrder order, runtime::PackedWeig
   const int64_t bands = divides_rows ? splits_per_job(strips.count(), team) : 1;
   run_tasks(threads, team, bands * strips.count(), [&](int64_t task) {
     const int64_t band = task / strips.count();
-    product.compute(task % strips.count(), part_start(p.m, kTileRows, band, bands),
-                    part_start(p.m, kTileRows, band + 1, bands));
+    const int64_t strip = task % strips.count();
+    const int64_t top = part_start(p.m, kTileRows, band, bands);
+    const int64_t bottom = part_start(p.m, kTileRows, band + 1, bands);
+    product.compute(strip, top, bottom);
+    const int64_t first = strips.start(strip);
+    if (epilogue != nullptr)
+      epilogue->run(top, bottom - top, first, strips.start(strip + 1) - first);
   });
   return true;
 }
 
 template bool multiply_prepacked(const Product<float>&, SumOrder, runtime::PackedWeights&, bool,
-                                 const BlockKernels<>&, const Threads&, int64_t);
+                                 const BlockKernels<>&, const Threads&, int64_t, const Epilogue*);
 template bool multiply_prepacked(const Product<double>&, SumOrder, runtime::PackedWeights&, bool,
-                                 const BlockKernels<>&, const Threads&, int64_t);
+                                 const BlockKernels<>&, const Threads&, int64_t, const Epilogue*);
 
 }  // namespace tarry::cpu

@@ -21,7 +21,7 @@ struct SumOrder {
 template <class T>
 bool multiply_prepacked(const Product<T>& p, SumOrder order, runtime::PackedWeights& cache,
                         bool may_be_in_l2, const BlockKernels<>& kernels, const Threads& threads,
-                        int64_t team);
+                        int64_t team, const Epilogue* epilogue);
 
 // Whether packing `b` is enough of the product's time to spend memory on a copy.
 template <class T>

@@ -8,11 +8,11 @@
 
 namespace tarry::cpu {
 
-// c[m, n] = a[m, k] @ b[k, n] + bias. `b` may be stored in 16 bits, and be widened as it is read.
-template <class T, class Stored = T>
+// c[m, n] = a[m, k] @ b[k, n] + bias.
+template <class T>
 struct Product {
   Matrix<const T> a;
-  Matrix<const Stored> b;
+  Matrix<const T> b;
   Matrix<const T> bias;  // has no data if there is none
   Matrix<T> c;
   int64_t m, n, k;
@@ -25,9 +25,9 @@ struct Product {
 };
 
 // The shapes and strides of a batch of products, which get their addresses when they run.
-template <class T, class Stored = T>
+template <class T>
 struct Batch {
-  Product<T, Stored> first;  // with no addresses
+  Product<T> first;  // with no addresses
   int64_t count = 1;
   std::array<int64_t, 3> strides{};  // from one product to the next, in a, b and the bias
 
@@ -49,10 +49,10 @@ struct Batch {
   }
 
   // Product `i` of the batch, at the addresses of one run.
-  Product<T, Stored> in(const Routine::Frame& frame, int64_t i) const {
-    Product<T, Stored> p = first;
+  Product<T> in(const Routine::Frame& frame, int64_t i) const {
+    Product<T> p = first;
     p.a.data = reinterpret_cast<const T*>(frame.operands[0]) + i * strides[0];
-    p.b.data = reinterpret_cast<const Stored*>(frame.operands[1]) + i * strides[1];
+    p.b.data = reinterpret_cast<const T*>(frame.operands[1]) + i * strides[1];
     if (frame.operands.size() == 3)
       p.bias.data = reinterpret_cast<const T*>(frame.operands[2]) + i * strides[2];
     p.c.data = reinterpret_cast<T*>(frame.results[0]) + i * p.m * p.n;

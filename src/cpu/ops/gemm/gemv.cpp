@@ -1,4 +1,4 @@
-#include "cpu/ops/matmul/gemv.h"
+#include "cpu/ops/gemm/gemv.h"
 
 #include <cstddef>
 

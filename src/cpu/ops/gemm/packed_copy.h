@@ -9,7 +9,7 @@
 namespace tarry::cpu {
 
 // Tells apart the copies that different methods make of the same weights.
-enum class PackedFormat : uint8_t { Panels, Blocks, WinogradWhole, WinogradBlocks };
+enum class PackedFormat : uint8_t { Gemm, Panels, Blocks, WinogradWhole, WinogradBlocks };
 
 template <class T>
 class PackedCopy {

@@ -1,0 +1,223 @@
+#include "cpu/fusion/product_steps.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "ir/library.h"
+
+namespace tarry::cpu {
+namespace {
+
+using ir::Graph;
+using ir::Node;
+using ir::Prim;
+using ir::ValueId;
+
+// Unpacking or casting weights takes fewer nodes than this.
+constexpr size_t kMaxLineage = 64;
+// A smaller result is still in the cache when a nest of its own reads it.
+constexpr int64_t kLeastEpilogueBytes = 64 << 10;
+
+class LineageFinder {
+ public:
+  explicit LineageFinder(const Graph& graph) : graph_(graph) {}
+
+  bool add(ValueId value) {
+    const auto known = std::ranges::find(seen_, value);
+    lineage_.signature.push_back(known - seen_.begin());
+    if (known != seen_.end()) return true;
+    const Node& node = graph_.producer(value);
+    if (node.family() >= ir::Family::Library || seen_.size() == kMaxLineage) return false;
+    seen_.push_back(value);
+    const ir::Type& type = graph_.type(value);
+    record({static_cast<int64_t>(node.prim), static_cast<int64_t>(type.dtype),
+            std::ssize(node.operands)});
+    if (node.prim == Prim::Input) {
+      lineage_.inputs.push_back(value);
+    } else if (node.prim == Prim::Scalar) {
+      lineage_.words.push_back(graph_.word_of(value));
+    } else {
+      lineage_.computed.push_back(value);
+      record(node.attrs);
+    }
+    record(type.shape);
+    return std::ranges::all_of(node.operands, [&](ValueId operand) { return add(operand); });
+  }
+
+  std::optional<Lineage> result() && {
+    std::vector<ValueId>& inputs = lineage_.inputs;
+    if (inputs.empty()) return {};
+    const auto largest =
+        std::ranges::max_element(inputs, {}, [&](ValueId x) { return graph_.type(x).bytes(); });
+    lineage_.signature.push_back(largest - inputs.begin());
+    std::iter_swap(inputs.begin(), largest);
+    return std::move(lineage_);
+  }
+
+ private:
+  void record(const ir::Dims& numbers) {
+    lineage_.signature.push_back(std::ssize(numbers));
+    lineage_.signature.insert(lineage_.signature.end(), numbers.begin(), numbers.end());
+  }
+
+  const Graph& graph_;
+  ir::ValueIds seen_;
+  Lineage lineage_;
+};
+
+class Arranger {
+ public:
+  Arranger(const Graph& graph, std::vector<Step>& steps)
+      : graph_(graph),
+        steps_(steps),
+        reads_(graph.values.size()),
+        writer_(graph.values.size(), -1),
+        places_(steps.size()) {
+    for (int s = 0; s < std::ssize(steps); ++s) {
+      places_[s] = {s, kAnchor};
+      for_reads(steps[s], [&](ValueId value) { ++reads_[value]; });
+      if (!steps[s].nest) continue;
+      for (const Store& store : steps[s].nest->stores) writer_[store.value] = s;
+    }
+    for (ValueId output : graph.outputs) ++reads_[graph.strip_aliases(output)];
+  }
+
+  std::vector<Step> run() && {
+    for (int s = 0; s < std::ssize(steps_); ++s) {
+      if (steps_[s].nest || weight_count(graph_.nodes[steps_[s].node]) == 0) continue;
+      places_[s] = {find_epilogue(s), kProduct};
+      find_preparing_steps(s);
+    }
+    std::vector<int> order(steps_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int s) { return places_[s]; });
+    std::vector<Step> arranged;
+    arranged.reserve(steps_.size());
+    for (int s : order) arranged.push_back(std::move(steps_[s]));
+    return arranged;
+  }
+
+ private:
+  // Steps that move to the place of one step, their anchor, come in this order.
+  enum Rank : uint8_t { kPreparing, kProduct, kAnchor };
+
+  template <class Body>
+  void for_reads(const Step& step, const Body& body) const {
+    const Node& node = graph_.nodes[step.node];
+    if (node.prim == Prim::Write) body(graph_.strip_aliases(node.operands[0]));
+    for (const StridedOperand& operand : step.operands) body(graph_.strip_aliases(operand.value));
+    if (!step.nest) return;
+    for (const Term& term : step.nest->terms) {
+      if (term.reads_memory()) body(graph_.strip_aliases(term.value));
+    }
+  }
+
+  // Returns the step of the epilogue, or else the product's own.
+  int find_epilogue(int product) {
+    const Node& node = graph_.nodes[steps_[product].node];
+    const ir::Type& type = graph_.type(node.result);
+    if (node.prim == Prim::Convolution) {
+      const auto w = ir::WindowAttrs::unpack(node.attrs);
+      if (!w.channels_last || w.transposed || w.groups > 1) return product;
+    }
+    if (type.bytes() < kLeastEpilogueBytes || graph_.sizes != ir::Sizes::Fixed) return product;
+    for (int s = product + 1; s < std::ssize(steps_); ++s) {
+      // A write may be to one of the product's operands, which would then have to be copied.
+      std::optional<Nest>& nest = steps_[s].nest;
+      if (!nest || graph_.nodes[steps_[s].node].prim == Prim::Write) break;
+      const auto reads_result = [&](const Term& term) {
+        return term.reads_memory() && graph_.strip_aliases(term.value) == node.result;
+      };
+      const auto first = std::ranges::find_if(nest->terms, reads_result);
+      if (first == nest->terms.end()) continue;
+      const bool reads_in_step = std::ranges::all_of(nest->terms, [&](const Term& term) {
+        return !reads_result(term) || (term.kind == Term::Load && term.access == first->access &&
+                                       graph_.type(term.value).dtype == type.dtype);
+      });
+      return reads_in_step && try_blocks(*nest, first->access, type) ? s : product;
+    }
+    return product;
+  }
+
+  static bool try_blocks(Nest& nest, AccessId access, const ir::Type& result) {
+    Space space = nest.space;
+    const int64_t columns = result.shape.back();
+    const ir::Dims matrix{result.numel() / columns, columns};
+    if (space.iterations() != result.numel() || space[access].shift != ir::kNoValue ||
+        std::ranges::any_of(space.axes(), [](const Axis& a) { return a.column || a.unrolled; }) ||
+        !space.make_storable(access, result.numel()) || matrix[0] == 1) {
+      return false;
+    }
+    const std::optional<AccessId> row = space.through(access, {matrix, {1, 0}});
+    const std::optional<AccessId> column = space.through(access, {matrix, {0, 1}});
+    if (!row || !column) return false;
+    nest.space = std::move(space);
+    nest.block = {*row, *column};
+    return true;
+  }
+
+  // From the last to the first, a step joins if those that have joined are all that read it.
+  void find_preparing_steps(int product) {
+    Step& step = steps_[product];
+    const Node& node = graph_.nodes[step.node];
+    // Wider types have their own routines, which always read their weights.
+    if (node.prim != Prim::QuantizedMatmul && !is_half(graph_.type(node.operands[0]).dtype)) return;
+    const std::optional<Lineage> lineage = lineage_of(graph_, step);
+    if (!lineage) return;
+    std::vector<int> candidates;
+    for (ValueId value : lineage->computed) {
+      if (writer_[value] >= 0) candidates.push_back(writer_[value]);
+    }
+    std::ranges::sort(candidates, std::greater());
+    candidates.erase(std::unique(candidates.begin(), candidates.end()), candidates.end());
+    std::vector<ValueId> reads;
+    for (size_t i = 1; i <= weight_count(node); ++i)
+      reads.push_back(graph_.strip_aliases(step.operands[i].value));
+    for (int s : candidates) {
+      const Node& root = graph_.nodes[steps_[s].node];
+      const bool updates_input =
+          root.prim == Prim::Write &&
+          graph_.producer(graph_.strip_aliases(root.operands[0])).prim == Prim::Input;
+      const bool is_private =
+          std::ranges::all_of(steps_[s].nest.value().stores, [&](const Store& store) {
+            return std::ranges::count(lineage->computed, store.value) > 0 &&
+                   std::ranges::count(reads, store.value) == reads_[store.value];
+          });
+      if (updates_input || !is_private) continue;
+      for_reads(steps_[s], [&](ValueId value) { reads.push_back(value); });
+      places_[s] = {places_[product].first, kPreparing};
+      ++step.preparing_steps;
+    }
+  }
+
+  const Graph& graph_;
+  std::vector<Step>& steps_;
+  std::vector<int> reads_;                    // by value: how many terms and operands read it
+  std::vector<int> writer_;                   // by value: the nest that stores it, or -1
+  std::vector<std::pair<int, Rank>> places_;  // by step
+};
+
+}  // namespace
+
+size_t weight_count(const Node& node) {
+  if (node.prim != Prim::QuantizedMatmul)
+    return node.prim == Prim::Matmul || node.prim == Prim::Convolution ? 1 : 0;
+  const auto has = ir::QuantizedAttrs::unpack(node.attrs);
+  return 1 + size_t{has.scales} + size_t{has.zeros};
+}
+
+std::optional<Lineage> lineage_of(const Graph& graph, const Step& product) {
+  LineageFinder finder(graph);
+  for (size_t i = 1; i <= weight_count(graph.nodes[product.node]); ++i) {
+    if (!finder.add(graph.strip_aliases(product.operands[i].value))) return {};
+  }
+  return std::move(finder).result();
+}
+
+std::vector<Step> arrange_around_products(const Graph& graph, std::vector<Step> steps) {
+  if (std::ranges::all_of(steps, [](const Step& step) { return step.nest.has_value(); }))
+    return steps;
+  return Arranger(graph, steps).run();
+}
+
+}  // namespace tarry::cpu

@@ -1,0 +1,36 @@
+// Brings two kinds of nest next to the product or convolution that they belong to.
+//
+// Its preparing steps compute only its weights, from inputs alone. They come just before it, and
+// are skipped while a packed copy of those weights is kept.
+//
+// Its epilogue is the first nest to read its result, if that goes through the result element by
+// element. It comes just after, and can run on each block of the result as that is finished.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "cpu/fusion/fusion.h"
+
+namespace tarry::cpu {
+
+// How many of the node's operands, from operand 1 on, are weights that it packs.
+size_t weight_count(const ir::Node& node);
+
+// What a product's weights are computed from.
+struct Lineage {
+  std::vector<ir::ValueId> inputs;  // the largest comes first
+  std::vector<int> words;
+  std::vector<ir::ValueId> computed;
+  // Equal for equal computations on the corresponding inputs and words, in any program.
+  std::vector<int64_t> signature;
+};
+
+// Gives nothing if they depend on a routine or a host call, or on very many nodes.
+std::optional<Lineage> lineage_of(const ir::Graph& graph, const Step& product);
+
+std::vector<Step> arrange_around_products(const ir::Graph& graph, std::vector<Step> steps);
+
+inline bool is_epilogue(const Step& step) { return step.nest && step.nest->block; }
+
+}  // namespace tarry::cpu

@@ -1,0 +1,243 @@
+// What attention's tasks share at every precision: their blocks of queries, masks, and the softmax.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "cpu/ops/attention/softmax.h"
+#include "cpu/ops/gemm/plan.h"
+#include "cpu/ops/matmul/panels.h"
+#include "ir/library.h"
+
+namespace tarry::cpu::attention {
+
+// In a block. Its scores are read three times, and should still be in the cache.
+inline constexpr int64_t kMaxQueries = 16 * kTileRows;
+
+// An array of (batch, head, position, feature). It has no data if it is an absent mask.
+template <class T>
+struct Heads {
+  T* data = nullptr;
+  std::array<int64_t, 4> strides{};
+
+  Matrix<T> of(int64_t batch, int64_t head, int64_t position = 0) const {
+    if (data == nullptr) return {};
+    return Matrix<T>{data + batch * strides[0] + head * strides[1], strides[2], strides[3]}.from(
+        position, 0);
+  }
+};
+
+// All that is known before a run. See ir/prim.h for the order of the operands.
+struct Problem {
+  size_t mask_operand() const { return is_forward ? 3 : 6; }
+
+  bool is_forward;
+  ir::AttentionAttrs attrs;
+  ir::DType dtype;
+  int64_t batch, key_heads;
+  int64_t group;  // query heads for each key head
+  int64_t queries, keys, features;
+  std::vector<std::array<int64_t, 4>> strides;  // of the operands and then the results
+  BlockKernels<> blocks;
+  std::shared_ptr<const SoftmaxKernels> softmax;
+  std::shared_ptr<const GemvKernels> gemv;  // null unless the keys are read unpacked
+  // For 16-bit floats: the products whose left-hand matrix is an operand, and those of scores.
+  std::shared_ptr<const gemm::Plan> of_operands, of_scores;
+  gemm::Packer widener;
+};
+
+// `rows` queries of one head from `start` on, none of which sees more than the first `keys` keys.
+struct QueryBlock {
+  int64_t head, start, rows, keys;
+};
+
+// Scores, masks and sums are of T. Queries, keys, values and their gradients are of Stored.
+template <class T, class Stored>
+class Task {
+ public:
+  using Sum = T;
+
+  Matrix<Stored> key_result(size_t i) const { return result(i).of(batch_, key_head_); }
+
+ protected:
+  // `parts` tasks share each key head, and take its blocks of queries in turn. A block of scores
+  // has room for whole tiles of this height and width.
+  Task(const Problem& p, const Routine::Frame& frame, int64_t number, int64_t parts, int64_t height,
+       int64_t width)
+      : p_(p),
+        frame_(frame),
+        batch_(number / parts / p.key_heads),
+        key_head_(number / parts % p.key_heads),
+        part_(number % parts),
+        parts_(parts),
+        stride_(conflict_free_stride<T>(round_up(p.keys, width))) {
+    // Two blocks of scores must fit, since the backward pass also has their gradients.
+    const int64_t fitting = cache_block_bytes() / static_cast<int64_t>(2 * stride_ * sizeof(T));
+    // Smaller blocks skip more of what a causal mask hides.
+    const int64_t most = p.attrs.causal ? kMaxQueries / 2 : kMaxQueries;
+    // If the parts cannot divide the query heads, each head needs a block for every part.
+    const int64_t shared = p.group % parts == 0 ? p.queries : ceil_div(p.queries, parts);
+    block_rows_ = even_part_size(shared, std::clamp(fitting, most / 2, most), height);
+    scores_ = new_block();
+  }
+
+  template <class U = Stored>
+  Heads<const U> operand(size_t i) const {
+    if (i >= frame_.operands.size()) return {};
+    return {reinterpret_cast<const U*>(frame_.operands[i]), p_.strides[i]};
+  }
+  template <class U = Stored>
+  Heads<U> result(size_t i) const {
+    return {reinterpret_cast<U*>(frame_.results[i]), p_.strides[frame_.operands.size() + i]};
+  }
+  template <class U>
+  Matrix<U> rows_in(const Heads<U>& x, const QueryBlock& b) const {
+    return x.of(batch_, b.head, b.start);
+  }
+  Matrix<T> new_block() { return {workspace_.take<T>(block_rows_ * stride_), stride_, 1}; }
+
+  template <class Body>
+  void for_blocks(const Body& body) {
+    const int64_t each = ceil_div(p_.queries, block_rows_);
+    for (int64_t i = part_; i < each * p_.group; i += parts_) {
+      const int64_t start = i / p_.group * block_rows_;
+      const int64_t rows = std::min(block_rows_, p_.queries - start);
+      QueryBlock b{key_head_ * p_.group + i % p_.group, start, rows,
+                   p_.attrs.causal ? std::min(start + rows, p_.keys) : p_.keys};
+      b.keys = keys_needed(b);
+      body(b);
+    }
+  }
+
+  // Gives each row `columns` weights. The strides are in elements.
+  void softmax(const QueryBlock& b, void* weights, int64_t stride, int64_t columns) {
+    SoftmaxKernels::Rows call = softmax_call(b, rows_in(result<T>(1), b).read());
+    call.cleared = columns;
+    call.weights = weights;
+    call.weights_row = stride;
+    call.reciprocals = reciprocals_.data();
+    p_.softmax->forward(&call);
+  }
+  void softmax(const QueryBlock& b) { softmax(b, scores_.data, stride_, b.keys); }
+
+  // Divides the outputs of the last `softmax` by their sums of weights.
+  void normalise(const QueryBlock& b, Matrix<T> out) {
+    const SoftmaxKernels::Rows call{.scores = out.data,
+                                    .row = out.row,
+                                    .rows = b.rows,
+                                    .columns = p_.features,
+                                    .reciprocals = reciprocals_.data()};
+    p_.softmax->normalise(&call);
+  }
+
+  // `grad` and `out` are the block's rows of the output's gradient, and of the output.
+  void softmax_backward(const QueryBlock& b, Matrix<T> gradients, Matrix<const T> grad,
+                        Matrix<const T> out) {
+    std::array<T, kMaxQueries> dots{};
+    for (int64_t i = 0; i < b.rows; ++i) {
+      T sum = 0;
+      if (grad.column == 1 && out.column == 1) {
+#pragma omp simd reduction(+ : sum)
+        for (int64_t j = 0; j < p_.features; ++j) sum += grad.at(i, 0)[j] * out.at(i, 0)[j];
+      } else {
+        for (int64_t j = 0; j < p_.features; ++j) sum += *grad.at(i, j) * *out.at(i, j);
+      }
+      dots[i] = sum;
+    }
+    SoftmaxKernels::Rows call = softmax_call(b, rows_in(operand<T>(5), b));
+    call.gradients = gradients.data;
+    call.dots = dots.data();
+    p_.softmax->backward(&call);
+  }
+
+  // Reads the keys and values as they lie.
+  void attend_by_gemv(const QueryBlock& b, Matrix<const T> q, Matrix<T> out) {
+    const Matrix<const Stored> k = operand(1).of(batch_, key_head_);
+    const Matrix<const Stored> v = operand(2).of(batch_, key_head_);
+    const GemvKernels::Call score{k.data, k.row,        b.keys,  p_.features, q.data,
+                                  q.row,  scores_.data, stride_, b.rows};
+    p_.gemv->dot_rows(&score);
+    softmax(b);
+    for (int64_t i = 0; i < b.rows; ++i) std::fill_n(out.at(i, 0), p_.features, T(0));
+    const GemvKernels::Call mix{v.data,  v.row,    b.keys,  p_.features, scores_.data,
+                                stride_, out.data, out.row, b.rows};
+    p_.gemv->sum_rows(&mix);
+    normalise(b, out);
+  }
+
+  const Problem& p_;
+  const Routine::Frame& frame_;
+  int64_t batch_, key_head_, part_, parts_;
+  int64_t stride_;  // between rows of scores
+  int64_t block_rows_;
+  Workspace workspace_;
+  Matrix<T> scores_;
+
+ private:
+  // Drops the last keys if the mask hides them from every query of the block, as it does padding.
+  int64_t keys_needed(const QueryBlock& b) {
+    const Matrix<const T> mask = rows_in(operand<T>(p_.mask_operand()), b);
+    if (mask.data == nullptr || mask.column != 1 || p_.gemv) return b.keys;
+    int64_t end = 1;
+    for (int64_t i = b.rows; i-- > 0 && end < b.keys;) {
+      // Rows of a padding mask are equal, and comparing them is quicker than searching each.
+      const size_t bytes = (b.keys - end) * sizeof(T);
+      if (i + 1 < b.rows && std::memcmp(mask.at(i, end), mask.at(i + 1, end), bytes) == 0) continue;
+      int64_t j = b.keys;
+      while (j > end && *mask.at(i, j - 1) == -std::numeric_limits<T>::infinity()) --j;
+      end = j;
+    }
+    // In eager, a hidden key or value that is not finite still makes the result NaN, so it stays.
+    for (; finite_from_ > end; --finite_from_) {
+      for (const size_t i : {1, 2}) {
+        if (!is_finite(operand(p_.is_forward ? i : i + 1).of(batch_, key_head_, finite_from_ - 1)))
+          return std::min(finite_from_, b.keys);
+      }
+    }
+    return end;
+  }
+
+  bool is_finite(Matrix<const Stored> row) const {
+    if constexpr (std::is_floating_point_v<Stored>) {
+      // Multiplying by zero gives NaN for exactly the values that are not finite.
+      T sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int64_t j = 0; j < p_.features; ++j) sum += row.data[j * row.column] * 0;
+      return sum == 0;
+    } else {
+      const int exponent = p_.dtype == ir::DType::BF16 ? 0x7f80 : 0x7c00;
+      int is_full = 0;
+#pragma omp simd reduction(| : is_full)
+      for (int64_t j = 0; j < p_.features; ++j)
+        is_full |= int{(row.data[j * row.column] & exponent) == exponent};
+      return is_full == 0;
+    }
+  }
+
+  SoftmaxKernels::Rows softmax_call(const QueryBlock& b, Matrix<const T> logsumexp) {
+    Matrix<const T> mask = rows_in(operand<T>(p_.mask_operand()), b);
+    if (mask.data != nullptr && mask.column != 1) {
+      if (mask_.data == nullptr) mask_ = new_block();
+      p_.blocks.transposer->transpose(mask.transposed(), b.keys, b.rows, mask_);
+      mask = mask_.read();
+    }
+    return {scores_.data,
+            stride_,
+            b.rows,
+            b.keys,
+            p_.attrs.causal ? b.start + 1 : b.keys,
+            p_.attrs.scale,
+            mask.data,
+            mask.row,
+            const_cast<T*>(logsumexp.data),
+            logsumexp.row,
+            b.keys};
+  }
+
+  int64_t finite_from_ = p_.keys;  // keys and values are known to be finite from here on
+  Matrix<T> mask_;
+  std::array<T, kMaxQueries> reciprocals_{};
+};
+
+}  // namespace tarry::cpu::attention

@@ -1,0 +1,113 @@
+#include "cpu/ops/gemm/finisher.h"
+
+#include <cstddef>
+
+#include "cpu/codegen/emit.h"
+
+namespace tarry::cpu::gemm {
+namespace {
+
+using Call = Finisher::Call;
+
+class RowFinisher {
+ public:
+  RowFinisher(RoutineEmitter& e, Sums kind, const Reg& i)
+      : e_(e),
+        kind_(kind),
+        stored_(element_of(e.stored)),
+        sums_(row_of(offsetof(Call, sums), offsetof(Call, sums_row), "i32", i)),
+        result_(row_of(offsetof(Call, result), offsetof(Call, result_row), stored_, i)),
+        bias_(row_of(offsetof(Call, bias), offsetof(Call, bias_row), stored_, i)) {
+    if (kind == Sums::Floats) return;
+    const auto term = [&](size_t member, std::string_view element) {
+      const Reg bytes = e.op("add", e.op("mul", i, integer(sizeof(RowTerms))),
+                             integer(static_cast<int64_t>(member)));
+      const Reg place = e.advance(e.pointer(offsetof(Call, row_terms)), "i8", bytes);
+      return e.splat(e.load(place, element, 1), e.lanes);
+    };
+    scale_ = term(offsetof(RowTerms, scale), "float");
+    zero_ = term(offsetof(RowTerms, zero), "i32");
+    total_ = term(offsetof(RowTerms, total), "i32");
+  }
+
+  void emit() {
+    e_.for_vectors(e_.number(offsetof(Call, columns)), [&](const Reg& j, const Reg& mask) {
+      const Reg value = ir::is_integer(e_.stored) ? exact_sum(j) : with_bias(scaled(j), j, mask);
+      e_.store(e_.advance(result_, stored_, j), value, mask);
+    });
+  }
+
+ private:
+  Reg row_of(size_t base, size_t stride, std::string_view element, const Reg& i) {
+    return e_.advance(e_.pointer(base), element, e_.op("mul", i, e_.number(stride)));
+  }
+  // Sums and panels are padded to whole vectors, and need no mask.
+  Reg load(const Reg& row, const Reg& j, std::string_view element) {
+    return e_.load(e_.advance(row, element, j), element, e_.lanes);
+  }
+  Reg of_column(size_t member, const Reg& j, std::string_view element) {
+    return load(e_.pointer(member), j, element);
+  }
+  Reg has(size_t member) { return e_.is_set(e_.pointer(member)); }
+
+  // The sum of (a - za) (b - zb) is that of a b, less za times that of b, less zb times that of
+  // (a - za). The terms may wrap around, which does no harm to a total that fits.
+  Reg exact_sum(const Reg& j) {
+    const Reg correction = e_.op("mul", zero_, of_column(offsetof(Call, column_sums), j, "i32"));
+    const Writer::Variable sum = e_.variable(e_.op("sub", load(sums_, j, "i32"), correction));
+    const auto subtract = [&](const Reg& zero) {
+      e_.set(sum, e_.op("sub", e_.get(sum), e_.op("mul", total_, zero)));
+    };
+    const Reg offset = e_.number(offsetof(Call, offset));
+    e_.when(e_.compare("icmp ne", offset, integer(0)),
+            [&] { subtract(e_.cast("trunc", offset, "i32")); });
+    e_.when(has(offsetof(Call, zeros)), [&] {
+      subtract(e_.cast("fptosi", of_column(offsetof(Call, zeros), j, "float"), "i32"));
+    });
+    return e_.get(sum);
+  }
+
+  Reg scaled(const Reg& j) {
+    if (kind_ == Sums::Floats) return load(sums_, j, "float");
+    if (kind_ == Sums::ScaledGroups) {
+      const Reg factor = e_.cast("sitofp", e_.op("sub", integer(0, "i32"), zero_), "float");
+      const Reg column = of_column(offsetof(Call, column_sums), j, "float");
+      return e_.op("fmul", e_.intrinsic("fmuladd", {factor, column, load(sums_, j, "float")}),
+                   scale_);
+    }
+    const Writer::Variable x =
+        e_.variable(e_.op("fmul", e_.cast("sitofp", exact_sum(j), "float"), scale_));
+    e_.when(has(offsetof(Call, scales)), [&] {
+      e_.set(x, e_.op("fmul", e_.get(x), of_column(offsetof(Call, scales), j, "float")));
+    });
+    return e_.get(x);
+  }
+
+  Reg with_bias(const Reg& sum, const Reg& j, const Reg& mask) {
+    const Writer::Variable x = e_.variable(sum);
+    e_.when(has(offsetof(Call, bias)), [&] {
+      const Reg bias = e_.load(e_.advance(bias_, stored_, j), stored_, e_.lanes, mask);
+      const Reg wide =
+          emit_pointwise(e_, ir::Prim::Convert, e_.stored, ir::DType::F32, {bias}, e_.target);
+      e_.set(x, e_.op("fadd", sum, wide));
+    });
+    return emit_sum_as(e_, e_.stored, e_.get(x), e_.target);
+  }
+
+  RoutineEmitter& e_;
+  Sums kind_;
+  std::string_view stored_;
+  Reg sums_, result_, bias_;
+  Reg scale_, zero_, total_;
+};
+
+}  // namespace
+
+void Finisher::emit(RoutineEmitter& e) {
+  e.define("gemm_finish", run, [&] {
+    e.loop(integer(0), e.number(offsetof(Call, rows)), 1,
+           [&](const Reg& i) { RowFinisher(e, sums_, i).emit(); });
+  });
+}
+
+}  // namespace tarry::cpu::gemm

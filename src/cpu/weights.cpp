@@ -1,0 +1,138 @@
+#include "cpu/weights.h"
+
+#include <algorithm>
+
+namespace tarry::cpu {
+namespace {
+
+using runtime::BufferRef;
+using runtime::PackedWeights;
+
+// A smaller buffer is not worth the risk of having to unpack it.
+constexpr size_t kLeastReplacedBytes = 4096;
+// Copies that are outside the budget may together be this many times their source: nibbles that
+// are unpacked to bytes, and then their scales.
+constexpr size_t kMostGrowth = 3;
+
+}  // namespace
+
+WeightSources::WeightSources(const ir::Graph& graph, const MemoryPlan& plan, const Step& product,
+                             std::span<const Address> addresses) {
+  for (size_t i = 1; i <= weight_count(graph.nodes[product.node]); ++i) {
+    const StridedOperand& operand = product.operands[i];
+    const Allocation& home = plan.allocations[addresses[i].allocation];
+    ir::Strided distinct = operand.region;
+    for (size_t d = 0; d < distinct.shape.size(); ++d) {
+      if (distinct.strides[d] == 0) distinct.shape[d] = 1;
+    }
+    const bool is_whole = distinct.is_dense() &&
+                          std::cmp_equal(distinct.span() * addresses[i].element_bytes, home.bytes);
+    const bool is_input =
+        graph.producer(graph.strip_aliases(operand.value)).prim == ir::Prim::Input;
+    operands.push_back({addresses[i], is_input ? home.input : -1,
+                        home.is_only_weights && is_whole && home.bytes >= kLeastReplacedBytes});
+  }
+  std::optional<Lineage> lineage = lineage_of(graph, product);
+  if (!lineage) return;
+  const auto home_of = [&](ir::ValueId x) { return plan.allocations[plan.allocation_of[x]]; };
+  if (std::ranges::any_of(lineage->inputs, [&](auto x) { return home_of(x).donated_at >= 0; }))
+    return;
+  for (ir::ValueId x : lineage->inputs) inputs.push_back(home_of(x).input);
+  words = std::move(lineage->words);
+  signature = std::move(lineage->signature);
+}
+
+RunWeights::RunWeights(const WeightSources& sources, Run& run)
+    : sources_(sources),
+      run_(run),
+      are_cached_(!sources.inputs.empty() && std::ranges::all_of(sources.inputs, [&](int i) {
+        return run.given.inputs[i] && input(i).packed_weights() != nullptr;
+      })) {}
+
+PackedWeights& RunWeights::cache() const {
+  return are_cached_ ? *input(sources_.inputs[0]).packed_weights() : run_.packed[sources_.shared];
+}
+
+bool RunWeights::is_free_to_keep() const {
+  return are_cached_ && (sources_.operands[0].is_replaceable || cache().is_frozen);
+}
+
+PackedWeights* RunWeights::second_copies() {
+  if (are_cached_ && sources_.operands[0].input >= 0) return &cache();
+  return sources_.shared != ir::kNoValue ? &run_.packed[sources_.shared] : nullptr;
+}
+
+void RunWeights::load() {
+  if (std::exchange(are_loaded_, true)) return;
+  for (size_t i = 0; i < sources_.operands.size(); ++i) {
+    const WeightSources::Operand& operand = sources_.operands[i];
+    if (operand.input >= 0 && run_.addresses[operand.address.allocation] == nullptr) {
+      if (!input(operand.input).is_on_host())
+        run_.replace_input(operand.input, input(operand.input).download());
+      run_.addresses[operand.address.allocation] = input(operand.input).data();
+    }
+    run_.pointers[1 + i] = operand.address.in(run_);
+  }
+  for (const Action& action : sources_.preparation) action(run_);
+}
+
+RunWeights::Request RunWeights::request_for(Packing& packing) const {
+  Request request{std::move(packing.key), static_cast<size_t>(packing.bytes)};
+  for (const WeightSources::Operand& operand : sources_.operands) {
+    request.key.push_back(operand.address.bytes);
+    request.key.push_back(shift_in(run_.words, operand.address.shift_word));
+  }
+  if (!are_cached_) return request;
+  request.key.insert(request.key.end(), sources_.signature.begin(), sources_.signature.end());
+  for (int i : std::span(sources_.inputs).subspan(1))
+    request.other_sources.push_back(input(i).packed_weights()->version());
+  for (int word : sources_.words) request.other_sources.push_back(run_.words[word]);
+  // Nobody trains integers.
+  request.is_urgent = cache().is_frozen || packing.are_integers;
+  const bool is_wanted = request.is_urgent || packing.are_narrowed;
+  if (is_wanted || sources_.operands[0].is_replaceable) {
+    request.free_from = is_wanted ? 0 : cache().requests_before_replacing();
+    request.free_bytes = kMostGrowth * input(sources_.inputs[0]).size();
+  }
+  return request;
+}
+
+BufferRef RunWeights::find(Packing packing) {
+  const Request request = request_for(packing);
+  if (are_cached_ && !input(sources_.inputs[0]).is_on_host() && !cache().is_replaced_by(request))
+    load();
+  const auto [copy, requests] = cache().find(request, [&] {
+    load();
+    return packing.pack();
+  });
+  if (copy && is_free_to_keep() && !cache().is_frozen &&
+      requests >= cache().requests_before_replacing()) {
+    replace_inputs(packing, request, copy);
+  }
+  return copy;
+}
+
+// The scales and zero points go only with the weights, so that they keep no copy alive by
+// themselves.
+void RunWeights::replace_inputs(const Packing& packing, const Request& request,
+                                const BufferRef& copy) {
+  if (sources_.operands[0].input != sources_.inputs[0]) return;
+  // Padding can make the copy of a thin matrix much larger than the matrix.
+  if (copy->size() > 2 * input(sources_.inputs[0]).size()) return;
+  for (size_t i = 0; i < sources_.operands.size(); ++i) {
+    const WeightSources::Operand& operand = sources_.operands[i];
+    if (!operand.is_replaceable || !input(operand.input).is_on_host()) continue;
+    runtime::Buffer& plain = input(operand.input);
+    Unpacker unpacker = packing.unpacker(i);
+    if (std::cmp_not_equal(unpacker.bytes, plain.size())) {
+      if (i == 0) return;
+      continue;
+    }
+    run_.replace_input(operand.input,
+                       PackedWeights::replacement_for(plain, copy, std::move(unpacker.run),
+                                                      i == 0 ? &request : nullptr));
+    run_.addresses[operand.address.allocation] = nullptr;
+  }
+}
+
+}  // namespace tarry::cpu

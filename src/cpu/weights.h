@@ -1,0 +1,58 @@
+// Connects a product's weights to the packed copies that are cached with the program's inputs.
+#pragma once
+
+#include "cpu/fusion/product_steps.h"
+#include "cpu/program.h"
+
+namespace tarry::cpu {
+
+// What is known of them when the program is compiled.
+struct WeightSources {
+  // `addresses` are those of all the product's operands.
+  WeightSources(const ir::Graph& graph, const MemoryPlan& plan, const Step& product,
+                std::span<const Address> addresses);
+
+  struct Operand {
+    Address address;
+    int input = -1;  // the one that it lies in, unless it is computed
+    bool is_replaceable = false;
+  };
+
+  std::vector<Operand> operands;
+  std::vector<Action> preparation;
+  // These three are empty if the weights may differ from run to run even with the same inputs.
+  std::vector<int> inputs;  // packed copies are cached with the first
+  std::vector<int> words;
+  std::vector<int64_t> signature;
+  // If many products of the program have this matrix, it stays packed within a run at least.
+  ir::ValueId shared = ir::kNoValue;
+};
+
+class RunWeights final : public Weights {
+ public:
+  // `run.pointers` must hold the product's operands.
+  RunWeights(const WeightSources& sources, Run& run);
+
+  bool are_cached() const { return are_cached_; }
+  bool may_be_kept() const override { return are_cached_ || sources_.shared != ir::kNoValue; }
+  bool is_free_to_keep() const override;
+  runtime::BufferRef find(Packing packing) override;
+  void load() override;
+  runtime::PackedWeights* second_copies() override;
+
+ private:
+  using Request = runtime::PackedWeights::Request;
+
+  runtime::Buffer& input(int number) const { return *run_.given.inputs[number]; }
+  runtime::PackedWeights& cache() const;
+  Request request_for(Packing& packing) const;
+  void replace_inputs(const Packing& packing, const Request& request,
+                      const runtime::BufferRef& copy);
+
+  const WeightSources& sources_;
+  Run& run_;
+  bool are_cached_;  // with the inputs
+  bool are_loaded_ = false;
+};
+
+}  // namespace tarry::cpu
