@@ -2,6 +2,7 @@
 
 from _tarry.version import VERSION
 from tarry import _install, _moved, metrics
+from tarry._capture import capture
 from tarry._debug.dumps import dump
 from tarry._debug.explain import explain
 from tarry._device.closures import add_step_closure
@@ -18,6 +19,7 @@ __all__ = [
     "GraphBreakError",
     "GraphLimitError",
     "add_step_closure",
+    "capture",
     "compile",
     "device",
     "dump",

@@ -63,7 +63,7 @@ def install() -> None:
     for patch in (*accelerator.PATCHES, *device_patches.PATCHES, adam.fused_adam):
         patch.apply()
     hub_kernels.allow_the_device()
-    torchao.multiply_on_the_device()
+    torchao.speed_up_on_the_device()
     process_group.register()
     workers.send_storages_by_value()
     steps.end_steps_at_optimizers()

@@ -89,17 +89,18 @@ class Compiled(Generic[P, R]):
     """A function, method or module whose every call is a compiled region."""
 
     __wrapped__: Callable[P, R]
+    _maker = "tarry.compile"
 
     def __init__(self, function: Callable[P, R], options: _Options) -> None:
         if isinstance(function, Compiled):
             function = function.__wrapped__
         if not callable(function):
             raise TypeError(
-                f"tarry.compile needs a function or module, not {type(function).__name__}"
+                f"{self._maker} needs a function or module, not {type(function).__name__}"
             )
         if any(test(function) for test in _SUSPENDS):
             raise TypeError(
-                "tarry.compile cannot wrap a generator or coroutine: its body runs later"
+                f"{self._maker} cannot wrap a generator or coroutine: its body runs later"
             )
         functools.update_wrapper(self, function, updated=())
         self.__name__ = getattr(function, "__name__", type(function).__name__)
@@ -117,9 +118,12 @@ class Compiled(Generic[P, R]):
         return self._trie.graphs()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._in_region(self.__wrapped__, args, kwargs)
+
+    def _in_region(self, function: Callable[..., R], args: Any, kwargs: Any) -> R:
         region = _enter(self._trie, self._options.name or self.__name__, self._options.full_graph)
         try:
-            result = self.__wrapped__(*args, **kwargs)
+            result = function(*args, **kwargs)
         except BaseException as error:
             _leave(region, error)
             raise
@@ -147,7 +151,7 @@ class Compiled(Generic[P, R]):
         return Compiled, (self.__wrapped__, self._options)
 
     def __repr__(self) -> str:
-        return f"tarry.compile({self.__wrapped__!r})"
+        return f"{self._maker}({self.__wrapped__!r})"
 
 
 _SUSPENDS = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)

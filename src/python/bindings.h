@@ -20,6 +20,8 @@ void bind_fused(py::module_& module);
 void bind_host_functions(py::module_& module);
 void bind_process_group(py::module_& module);
 void bind_replayer(py::module_& module);
+void bind_recordings(py::module_& module);
+void bind_guards(py::module_& module);
 void bind_regions(py::module_& module);
 void bind_recovery(py::module_& module);
 void bind_debugging(py::module_& module);

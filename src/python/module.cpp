@@ -65,6 +65,8 @@ PYBIND11_MODULE(_C, module) {
   bind_host_functions(module);
   bind_process_group(module);
   bind_replayer(module);
+  bind_recordings(module);
+  bind_guards(module);
   bind_regions(module);
   bind_recovery(module);
   bind_debugging(module);

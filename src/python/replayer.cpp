@@ -89,6 +89,14 @@ class Replayer {
     return to_python(*std::move(outputs));
   }
 
+  // Records the function's ops without running its Python. None if the caller is to do that.
+  py::object splice(const py::list& arguments) {
+    ReplayCache::Call call = call_with(arguments, frozen_);
+    std::optional<ReplayCache::Outputs> outputs =
+        without_gil([&] { return cache_.splice(std::move(call), tracing(arguments)); });
+    return outputs ? to_python(*std::move(outputs)) : py::object(py::none());
+  }
+
   // For tensors that share no storage. Gives the text, the tensor that each parameter is, and those
   // that are written; or None.
   py::object stablehlo(const py::list& arguments) {
@@ -192,6 +200,9 @@ void bind_replayer(py::module_& module) {
       .def("__call__",
            torch::wrap_pybind_function([](Replayer& replayer, const py::list& arguments) {
              return replayer.call(arguments);
+           }))
+      .def("splice", torch::wrap_pybind_function([](Replayer& replayer, const py::list& arguments) {
+             return replayer.splice(arguments);
            }))
       .def("stablehlo", &Replayer::stablehlo);
   module.def("keeping_interruptions", &keeping_interruptions);

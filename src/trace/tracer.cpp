@@ -8,6 +8,7 @@
 #include "runtime/metrics.h"
 #include "trace/tape/capture.h"
 #include "trace/tape/collective.h"
+#include "trace/tape/recording.h"
 
 namespace tarry::trace {
 namespace {
@@ -157,6 +158,7 @@ void Tracer::record(const Call& call) {
     // A lost storage starts afresh if the op replaces all of it.
     if (failure_of(storage) && operands[i].overwrites(storage.bytes)) set_value(storage, nullptr);
   }
+  if (Recording* recording = Recording::current()) recording->append(call);
   stream.append(call);
   used_.store(true, std::memory_order_relaxed);
   lock.unlock();
@@ -231,6 +233,8 @@ void Tracer::raise_any_failure(Stream& stream) {
 
 void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
                     RunReport& report) {
+  if (Recording* recording = Recording::current())
+    recording->refuse("it calls a compiled graph that has tensors on the CPU");
   Stream& stream = own_streams()[job->device];
   raise_any_failure(stream);
   runner_.prepare(report);
@@ -291,6 +295,10 @@ void Tracer::replay_on_host(Job& job, RunReport& report) {
 BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write) {
   if (Capture::current() != nullptr) throw CaptureRefused(concat(op, " needs values"));
   refuse_in_full_graph(op);
+  if (Recording* recording = Recording::current()) {
+    recording->refuse(
+        concat("it reads a value: ", op, " at ", frontend_.describe(frontend_.current_site())));
+  }
   Stream& stream = own_streams()[storage.device];
   for (;;) {
     // An op with an effect may fail, and eager would have raised that before this read.
@@ -344,6 +352,7 @@ void Tracer::assign(LazyStorage& storage, BufferRef buffer) {
     return;
   }
   check_usable();
+  if (Recording* recording = Recording::current()) recording->note_upload(storage);
   const std::scoped_lock lock(mutex_);
   used_ = true;
   streams_.detach(storage);

@@ -112,7 +112,7 @@ def _functionalized(node: Node) -> Callable[..., Any]:
     def run(op: OpOverload, **kwargs: Any) -> Any:
         if not isinstance(op, OpOverload):
             raise Refused(f"{op} is not an op")
-        with modes.Redirect(op, call):
+        with modes.Redirect({op: call}):
             return on_copies(op, **kwargs)
 
     return run

@@ -31,11 +31,11 @@ def write_count(tensor: torch.Tensor) -> int:
 
 
 class Redirect(TorchDispatchMode):
-    """Calls `replacement` in place of `op`."""
+    """Calls its replacement in place of each of some ops."""
 
-    def __init__(self, op: Any, replacement: Callable[..., Any]) -> None:
+    def __init__(self, replacements: dict[Any, Callable[..., Any]]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._op, self._replacement = op, replacement
+        self._replacements = replacements
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (self._replacement if op is self._op else op)(*args, **(kwargs or {}))
+        return self._replacements.get(op, op)(*args, **(kwargs or {}))

@@ -56,6 +56,9 @@ class _Watcher(Observer):
     def met_unlowered(self, op: str, place: Place) -> None:
         self._report._unlowered[short(place), op] += 1
 
+    def ran_python(self, function: str, reason: str) -> None:
+        self._report._not_replayed[function, reason] += 1
+
 
 @contextlib.contextmanager
 def explain() -> Iterator[Report]:

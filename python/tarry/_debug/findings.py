@@ -139,6 +139,7 @@ class Findings:
         self._recompiles: list[Recompile] = []
         self._syncs: Counter[tuple[str, str]] = Counter()
         self._unlowered: Counter[tuple[str, str]] = Counter()
+        self._not_replayed: Counter[tuple[str, str]] = Counter()
         self._events: list[Event] = []
 
     def __str__(self) -> str:
@@ -189,6 +190,11 @@ class Findings:
             "ran",
             "flushed at",
         )
+        not_replayed = Table(
+            "Captured calls that ran their Python",
+            (">count", "function", "because"),
+            _by_count(self._not_replayed),
+        )
         return [
             Table("Graphs", headings, overview),
             Table(
@@ -198,6 +204,7 @@ class Findings:
             ),
             Table("Forced syncs", (">count", "line", "by"), _by_count(self._syncs)),
             Table("Ops without a lowering", (">count", "line", "op"), _by_count(self._unlowered)),
+            *([not_replayed] if not_replayed.rows else []),
             Table(
                 "Slowest kernels",
                 ("graph", ">share", "kernel", "lines"),

@@ -20,6 +20,9 @@ class Observer:
     def met_unlowered(self, op: str, place: Place) -> None:
         """An op without a lowering was called."""
 
+    def ran_python(self, function: str, reason: str) -> None:
+        """A call of a captured function could not be replayed."""
+
     def ended_step(self) -> None:
         """There was a sync, an optimizer step or a compiled region."""
 
@@ -51,6 +54,10 @@ class _Everyone(Observer):
     def met_unlowered(self, op: str, place: Place) -> None:
         for observer in self.observers:
             observer.met_unlowered(op, place)
+
+    def ran_python(self, function: str, reason: str) -> None:
+        for observer in self.observers:
+            observer.ran_python(function, reason)
 
     def ended_step(self) -> None:
         for observer in self.observers:

@@ -24,23 +24,6 @@ using torch::jit::Stack;
 thread_local int site_scopes = 0;
 thread_local const void* last_written = nullptr;  // only compared
 
-trace::Site current_site() {
-  const trace::Capture* capture = trace::Capture::current();
-  if (capture != nullptr && (capture->site != trace::kNoSite || capture->is_quiet))
-    return capture->site;
-  // On another thread, backward would only record while this one waits, and outside its regions.
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-
-  // Every op of one backward pass has the line that started it.
-  thread_local int last_pass = -1;
-  thread_local trace::Site site = trace::kNoSite;
-  const int pass = torch::autograd::get_current_graph_task_id();
-  if (site_scopes == 0 && (pass < 0 || pass != last_pass))
-    site = tracer().frontend().current_site();
-  last_pass = pass;
-  return site;
-}
-
 constexpr size_t kFewOperands = 16;
 
 bool writes_are_apart(const Arguments& arguments) {
@@ -212,6 +195,23 @@ bool needs_own_registration(const c10::OperatorHandle& op) {
 }
 
 }  // namespace
+
+trace::Site current_site() {
+  const trace::Capture* capture = trace::Capture::current();
+  if (capture != nullptr && (capture->site != trace::kNoSite || capture->is_quiet))
+    return capture->site;
+  // On another thread, backward would only record while this one waits, and outside its regions.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+
+  // Every op of one backward pass has the line that started it.
+  thread_local int last_pass = -1;
+  thread_local trace::Site site = trace::kNoSite;
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (site_scopes == 0 && (pass < 0 || pass != last_pass))
+    site = tracer().frontend().current_site();
+  last_pass = pass;
+  return site;
+}
 
 bool is_bare(const at::Tensor& tensor) {
   return !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(0).defined();

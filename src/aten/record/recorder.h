@@ -3,6 +3,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
+#include "trace/tape/frontend.h"
+
 namespace tarry::aten {
 
 // The one boxed kernel behind every op: puts the call on the tape and returns pending tensors.
@@ -28,5 +30,8 @@ void register_random();
 void register_composites();
 // Goes last, since it takes the ops that have no kernel of ours yet.
 void register_recorder();
+
+// The user's line that an op is recorded for.
+trace::Site current_site();
 
 }  // namespace tarry::aten

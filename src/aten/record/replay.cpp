@@ -1,6 +1,7 @@
 #include "aten/record/replay.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstring>
 
@@ -8,6 +9,7 @@
 #include "aten/device/generator.h"
 #include "aten/device/host.h"
 #include "aten/record/frozen.h"
+#include "aten/record/recorder.h"
 #include "trace/tape/capture.h"
 
 namespace tarry::aten {
@@ -125,7 +127,7 @@ void Replay::describe_results(trace::Tape& tape, std::span<const at::Tensor> out
 void Replay::find_wanted_slots(size_t argument_slots) {
   const std::vector<trace::Slot>& slots = tape_->slots();
   wanted_.resize(slots.size());
-  for (size_t s = 0; s < argument_slots; ++s) wanted_[s] = slots[s].written;
+  for (size_t s = 0; s < argument_slots + closed_over_.size(); ++s) wanted_[s] = slots[s].written;
   for (const Result& result : results_) {
     if (result.slot >= 0) wanted_[result.slot] = slots[result.slot].written;
   }
@@ -140,7 +142,7 @@ void Replay::find_varying_words(size_t argument_slots) {
     const auto first_offset = static_cast<int>(entry.first_word);
     const int first_scalar = first_offset + static_cast<int>(slots.size());
     for (int i = 0; i < std::ssize(slots); ++i) {
-      if (std::cmp_less(slots[i], argument_slots)) {
+      if (std::cmp_less(slots[i], argument_slots) && signature.operands[i].type.span_bytes() > 0) {
         offset_words_[slots[i]].push_back(
             {first_offset + i, signature.operands[i].type.element_bytes});
       }
@@ -152,9 +154,9 @@ void Replay::find_varying_words(size_t argument_slots) {
 // One run: binds the arguments to the slots, and makes tensors of what comes out.
 class Replay::Call {
  public:
-  Call(const Replay& replay, const Storages& arguments)
+  Call(const Replay& replay, const Storages& arguments, std::vector<runtime::Word> words)
       : job(std::make_shared<trace::Job>(
-            trace::Job{replay.tape_, replay.tape_->words(), replay.wanted_})),
+            trace::Job{replay.tape_, std::move(words), replay.wanted_})),
         replay_(replay),
         arguments_(arguments),
         slots_(replay.tape_->slots()),
@@ -162,8 +164,11 @@ class Replay::Call {
     job->device = std::max(replay.device_, 0);
     job->data.resize(slots_.size());
     lazy_storages.resize(on_host() ? 0 : slots_.size());
-    for (size_t s = 0; s < slots_.size(); ++s)
-      s < arguments.all.size() ? bind_argument(s) : bind_other(s);
+    size_t s = 0;
+    for (; s < arguments.all.size(); ++s) bind_argument(s);
+    for (const std::weak_ptr<trace::LazyStorage>& storage : replay.closed_over_)
+      lazy_storages[s++] = held_.emplace_back(storage).get();
+    for (; s < slots_.size(); ++s) bind_other(s);
     if (replay.draw_words_.empty()) return;
     const Draws draws = on_host() ? draws_of_the_cpu() : reserve({}, replay.draws_);
     for (int word : replay.draw_words_) {
@@ -207,6 +212,30 @@ class Replay::Call {
     }
     if (!storages_[s]) give_storage(s);
     return tensor_on(storages_[s], result.meta, result.offset);
+  }
+
+  // Records the tape's ops again, with a storage of their own for each temporary.
+  void record() {
+    for (size_t s = 0; s < slots_.size(); ++s) {
+      if (lazy_storages[s] != nullptr) continue;
+      lazy_storages[s] =
+          held_.emplace_back(std::make_shared<trace::LazyStorage>(slots_[s].bytes, job->device))
+              .get();
+      lazy_storages[s]->future = job->data[s];
+    }
+    const auto release = c10::make_scope_exit([&] {
+      for (const auto& each : std::span(held_).subspan(replay_.closed_over_.size()))
+        each->release();
+    });
+    const trace::Site site = current_site();
+    c10::SmallVector<trace::LazyStorage*, 8> storages;
+    for (const trace::Entry& entry : job->tape->entries()) {
+      storages.clear();
+      for (int slot : job->tape->uses(entry)) storages.push_back(lazy_storages[slot]);
+      const size_t words = entry.signature->operands.size() + entry.signature->scalar_words;
+      tracer().record({entry.signature, storages,
+                       std::span(job->words).subspan(entry.first_word, words), site});
+    }
   }
 
   bool on_host() const { return replay_.device_ < 0; }
@@ -270,11 +299,32 @@ class Replay::Call {
   const Storages& arguments_;
   const std::vector<trace::Slot>& slots_;
   std::vector<c10::Storage> storages_;
+  std::vector<std::shared_ptr<trace::LazyStorage>> held_;  // closed over, and then temporaries
 };
 
-std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string& name) {
+bool Replay::accepts(const Storages& arguments) const {
+  if (closed_over_.empty()) return arguments.are_apart(wanted_);
+  std::vector<const trace::LazyStorage*> given;
+  for (const Storages::Storage& each : arguments.all) given.push_back(&lazy_storage(*each.first));
+  std::ranges::sort(given);
+  return std::ranges::all_of(closed_over_, [&](const std::weak_ptr<trace::LazyStorage>& weak) {
+    const std::shared_ptr<trace::LazyStorage> storage = weak.lock();
+    return storage && storage->alive && !std::ranges::binary_search(given, storage.get());
+  });
+}
+
+std::vector<at::Tensor> Replay::splice(const Storages& arguments) const {
+  const OnDevice guard(device_);
+  Call call(*this, arguments, tape_->words());
+  call.record();
+  return results_of(call, arguments);
+}
+
+std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string& name,
+                                    std::vector<runtime::Word> words) {
   const OnDevice guard(std::max(device_, 0));
-  Call call(*this, arguments);
+  if (words.empty()) words = tape_->words();
+  Call call(*this, arguments, std::move(words));
   if (tape_->has_effects() || std::find(wanted_.begin(), wanted_.end(), true) != wanted_.end()) {
     trace::RunReport report{
         *tape_, wanted_, {trace::Cause::CompiledCall, {}, name}, call.on_host()};
@@ -295,6 +345,10 @@ std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string
     variant_ = report.variant;
     hash_ = report.hash;
   }
+  return results_of(call, arguments);
+}
+
+std::vector<at::Tensor> Replay::results_of(Call& call, const Storages& arguments) const {
   std::vector<at::Tensor> tensors;
   tensors.reserve(results_.size());
   for (const Result& result : results_) {

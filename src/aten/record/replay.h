@@ -8,11 +8,14 @@
 #include "aten/record/storages.h"
 #include "trace/debug/listing.h"
 #include "trace/program_cache.h"
+#include "trace/tape/recording.h"
 
 namespace tarry::aten {
 
-// The first slots of the tape are the arguments' storages. Any number of threads may run it at
-// once.
+struct RecordedCall;
+
+// The first slots of the tape are the arguments' storages, and the next are any that the function
+// closes over. Any number of threads may run it at once.
 class Replay {
  public:
   // Is given stand-ins for the tensors, and returns tensors, which may be undefined.
@@ -22,9 +25,23 @@ class Replay {
   Replay(const Storages& arguments, const Trace& trace, int device,
          const std::vector<bool>& on_host);
 
-  // The tape takes its slots for separate memory, which the CPU's storages need not be.
-  bool accepts(const Storages& arguments) const { return arguments.are_apart(wanted_); }
-  std::vector<at::Tensor> run(const Storages& arguments, const std::string& name);
+  // From a call that has run on the device. See recorded_call.h.
+  explicit Replay(const RecordedCall& call);
+
+  // The tape takes its slots for separate memory, which the CPU's storages need not be. What it
+  // closes over must also still exist.
+  bool accepts(const Storages& arguments) const;
+  // `words` replaces the tape's own, unless it is empty.
+  std::vector<at::Tensor> run(const Storages& arguments, const std::string& name,
+                              std::vector<runtime::Word> words = {});
+  // Instead of running, adds its ops to this thread's pending ones. All must be on the device.
+  std::vector<at::Tensor> splice(const Storages& arguments) const;
+
+  // Whether the two do the same, apart from the scalars of their stretches.
+  bool repeats(const Replay& other) const;
+  // The tape's words, with the scalars of each stretch taken from the corresponding tape. Empty if
+  // one of those has other ops.
+  std::vector<runtime::Word> words_with(std::span<const trace::Tape* const> stretches) const;
   // The results, and then the new value of each argument that is written.
   trace::Listing stablehlo(std::vector<int>& written) const;
 
@@ -36,6 +53,8 @@ class Replay {
     Meta meta;
     int64_t offset = 0;
     bool on_host = false;
+
+    bool operator==(const Result&) const = default;
   };
 
   // A word of the tape that is an offset into an argument's storage.
@@ -48,6 +67,7 @@ class Replay {
 
   void describe_results(trace::Tape& tape, std::span<const at::Tensor> outputs,
                         const Storages& arguments, std::span<const at::Tensor> stand_ins);
+  std::vector<at::Tensor> results_of(Call& call, const Storages& arguments) const;
   void find_wanted_slots(size_t argument_slots);
   void find_varying_words(size_t argument_slots);
 
@@ -58,6 +78,8 @@ class Replay {
   std::vector<int> draw_words_;  // each is a random op's key, and the next word its counter
   int64_t draws_ = 0;
   std::vector<std::vector<OffsetWord>> offset_words_;  // by storage
+  std::vector<std::weak_ptr<trace::LazyStorage>> closed_over_;
+  std::vector<trace::Recording::Stretch> stretches_;
   int device_;
 
   // The program that ran last, which spares the next run a search of the cache.

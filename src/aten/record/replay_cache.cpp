@@ -54,6 +54,17 @@ std::optional<ReplayCache::Outputs> ReplayCache::launch(Call call, const Trace& 
   return Outputs{captured->replay->run(storages, settings_.name), captured->outputs};
 }
 
+std::optional<ReplayCache::Outputs> ReplayCache::splice(Call call, const Trace& trace) {
+  const auto is_here = [&](const at::Tensor& x) {
+    return x.device() == device_at(settings_.device);
+  };
+  if (!is_capturable(call) || !std::ranges::all_of(call.tensors_, is_here)) return {};
+  const Storages storages(call.tensors_, settings_.absolute);
+  const std::shared_ptr<Captured> captured = find_or_capture(call, storages, trace);
+  if (!captured->replay) return {};
+  return Outputs{captured->replay->splice(storages), captured->outputs};
+}
+
 std::shared_ptr<const Replay> ReplayCache::replay_for(Call call, const Trace& trace) {
   if (!is_capturable(call)) return nullptr;
   const std::shared_ptr<Captured> captured =

@@ -58,6 +58,8 @@ class ReplayCache {
   // Gives nothing, and has changed nothing, if a tape would not do what the function's ops do for
   // this call. The caller then runs those.
   std::optional<Outputs> launch(Call call, const Trace& trace);
+  // Likewise, but it adds the ops to this thread's pending ones, as calling the function would.
+  std::optional<Outputs> splice(Call call, const Trace& trace);
   // What `launch` would run. Null if the call cannot be captured.
   std::shared_ptr<const Replay> replay_for(Call call, const Trace& trace);
   // A compiled region is one program, so within one a call's ops should be recorded like any

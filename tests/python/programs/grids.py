@@ -24,7 +24,7 @@ class Grids(Steps):
         """Updates of windows. A second round has the same graph, with other offsets and factors."""
         r, team = self.random, self.random.choice([1, 1, 2, 3])
         self.execute(f"torch.set_num_threads({team})")
-        shape = self.shape_of(400_000 * team)
+        shape = self.shape_of(560_000 * team)
         grids = [self.data(shape, torch.float32, dense=True) for _ in range(2)]
         margins = [min(r.choice([0, 1, 2, 5]), size - 1) for size in shape]
         updates = [(r.choice(grids), *r.choices(grids, k=2)) for _ in range(r.randint(2, 3))]

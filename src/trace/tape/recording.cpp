@@ -1,0 +1,58 @@
+#include "trace/tape/recording.h"
+
+#include "trace/tape/collective.h"
+
+namespace tarry::trace {
+namespace {
+
+thread_local Recording* running = nullptr;
+
+}  // namespace
+
+Recording::Recording(bool is_dry) {
+  if (is_dry) {
+    tape_ = capture_.emplace().tape;
+  } else {
+    tape_ = std::make_shared<Tape>();
+    running = this;
+  }
+}
+
+Recording::~Recording() {
+  if (running == this) running = nullptr;
+}
+
+// It lets go of the older storages' values, which a program may then overwrite.
+void Recording::stop() {
+  if (running == this) running = nullptr;
+  if (capture_ && capture_->draws > 0) refuse("its backward pass draws random numbers");
+  capture_.reset();
+  if (constants_) return;
+  constants_ = tape_->take_inputs();
+  for (size_t s = 0; s < constants_->size(); ++s) {
+    if (is_older(*tape_->slots()[s].storage)) (*constants_)[s].reset();
+  }
+}
+
+Recording* Recording::current() { return running; }
+
+void Recording::append(const Call& call) {
+  if (is_collective(*call.signature)) refuse("it calls a collective");
+  if (!refusal) tape_->append(call);
+}
+
+void Recording::note_upload(const LazyStorage& storage) {
+  if (is_older(storage) || tape_->find(storage) >= 0)
+    refuse("it copies from the CPU into a tensor that has a value");
+}
+
+void Recording::refuse(const std::string& why) {
+  if (!refusal) refusal = why;
+}
+
+runtime::BufferRef Recording::constant(size_t slot) const {
+  const FutureRef& future = constants_.value().at(slot);
+  return future ? future->value() : nullptr;
+}
+
+}  // namespace tarry::trace

@@ -1,0 +1,52 @@
+// A copy of all that one thread records during one call, kept so that it can be launched again.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "trace/tape/capture.h"
+
+namespace tarry::trace {
+
+class Recording {
+ public:
+  // Consecutive entries whose scalars are found anew for each launch.
+  struct Stretch {
+    size_t first = 0;
+    size_t end = 0;
+
+    bool operator==(const Stretch&) const = default;
+  };
+
+  // Starts it on this thread. If it `is_dry`, the ops are only recorded, and never run.
+  explicit Recording(bool is_dry);
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+  ~Recording();
+  void stop();
+
+  // The one that this thread's ops are copied to, or null. A dry one takes them as a Capture does.
+  static Recording* current();
+  void append(const Call& call);
+  // The storage is about to get a value from the host.
+  void note_upload(const LazyStorage& storage);
+  // The call has done something that its tape cannot repeat.
+  void refuse(const std::string& why);
+
+  const Tape& tape() const { return *tape_; }
+  // Whether the storage was made before the call.
+  bool is_older(const LazyStorage& storage) const { return storage.serial < first_serial_; }
+  // What the call uploaded to a slot of its own, or null. It must have stopped.
+  runtime::BufferRef constant(size_t slot) const;
+
+  std::optional<std::string> refusal;
+  std::vector<Stretch> stretches;
+
+ private:
+  const uint64_t first_serial_ = LazyStorage::next_serial();
+  std::optional<Capture> capture_;
+  std::shared_ptr<Tape> tape_;
+  std::optional<std::vector<FutureRef>> constants_;  // by slot
+};
+
+}  // namespace tarry::trace
