@@ -56,7 +56,9 @@ def serve(backend: str, rank: int, name: str, folder: str, pipe: Connection) -> 
     (model, inputs), device = WORKLOADS[name](), DEVICES[backend]
     model = DistributedDataParallel(model.to(device).train(), gradient_as_bucket_view=True)
     step = Training(
-        model, lambda i: model(**{k: x[i % 8, rank].to(device) for k, x in inputs.items()}).loss
+        model,
+        lambda *batch: model(**dict(zip(inputs, batch, strict=True))).loss,
+        lambda i: [each[i % 8, rank] for each in inputs.values()],
     )
     while steps := pipe.recv():
         dist.barrier()

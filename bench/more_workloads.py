@@ -18,8 +18,13 @@ def workload(build: Callable[[str, Wrap], Step]) -> Callable[[str, Wrap], Step]:
     return build
 
 
-def training(model: nn.Module, loss_of: Step, optimizer: torch.optim.Optimizer) -> Step:
-    step = Training(model, loss_of)
+def training(
+    model: nn.Module,
+    loss_of: Callable[..., torch.Tensor],
+    batches: list[torch.Tensor],
+    optimizer: torch.optim.Optimizer,
+) -> Step:
+    step = Training(model, loss_of, lambda i: [each[i % 4] for each in batches])
     step.optimizer = optimizer
     return step
 
@@ -57,7 +62,8 @@ def convnext_train(device: str, wrap: Wrap) -> Step:
     forward = wrap(lambda x, y: F.cross_entropy(model(x).logits, y))
     return training(
         model,
-        lambda i: forward(images[i % 4].to(device), labels[i % 4].to(device)),
+        forward,
+        [images, labels],
         torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9),
     )
 
@@ -88,7 +94,8 @@ def t5_train(device: str, wrap: Wrap) -> Step:
     forward = wrap(lambda x, m, y: model(x, attention_mask=m, labels=y, use_cache=False).loss)
     return training(
         model,
-        lambda i: forward(*(each[i % 4].to(device) for each in (ids, masks, labels))),
+        forward,
+        [ids, masks, labels],
         torch.optim.RMSprop(model.parameters(), lr=1e-5),
     )
 
@@ -123,7 +130,7 @@ def lstm_train(device: str, wrap: Wrap) -> Step:
 
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-4)
     optimizer.register_step_pre_hook(clip)
-    return training(model, lambda i: forward(tokens[i % 4].to(device)), optimizer)
+    return training(model, forward, [tokens], optimizer)
 
 
 @workload
@@ -156,4 +163,4 @@ def unet_train(device: str, wrap: Wrap) -> Step:
         return F.mse_loss(model[4](model[3](torch.cat([fine, coarse], 1))), x)
 
     optimizer = torch.optim.Adagrad(model.parameters(), lr=1e-4)
-    return training(model, lambda i: forward(images[i % 4].to(device)), optimizer)
+    return training(model, forward, [images], optimizer)

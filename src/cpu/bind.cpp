@@ -15,6 +15,7 @@
 #include "cpu/ops/matmul/tiles.h"
 #include "cpu/ops/scatter.h"
 #include "cpu/ops/transposer.h"
+#include "cpu/static_caches.h"
 #include "cpu/support/routines.h"
 #include "cpu/weights.h"
 #include "ir/library.h"
@@ -36,15 +37,17 @@ constexpr int64_t kLibraryCopies = 4;
 
 // Gives an action in the form that a wavefront needs, once its addresses are known.
 using RowLoopMaker = std::function<RowLoop(Run&)>;
+using SharedRoutine = std::shared_ptr<const Routine>;
 
 bool is_matmul(const Node& node) {
   return node.prim == Prim::Matmul || node.prim == Prim::QuantizedMatmul;
 }
 
-// The nests that run inside a product's step: see product_steps.h.
+// What else runs inside a product's step: see product_steps.h.
 struct Companions {
   std::vector<Action> preparation;
   std::optional<Launcher> epilogue;
+  bool has_siblings = false;
 };
 
 // An upper estimate, since the library does not say.
@@ -74,7 +77,19 @@ class Binder {
         threads_(&host.threads),
         kernels_(kernels) {
     for (const Step& step : schedule.steps) {
-      if (is_matmul(graph_.nodes[step.node])) products_[matrix_of(step)].push_back(step.node);
+      const Node& node = graph_.nodes[step.node];
+      if (is_matmul(node)) products_[matrix_of(step)].push_back(step.node);
+      if (node.prim == Prim::Scatter) scatters_[node.result] = &step;
+      if (node.prim != Prim::Attention || step.operands.size() < 4) continue;
+      for (const StridedOperand& operand : std::span(step.operands).subspan(1, 2)) {
+        const auto scatter = scatters_.find(graph_.strip_aliases(operand.value));
+        if (scatter == scatters_.end() ||
+            graph_.type(scatter->first).dtype != graph_.type(operand.value).dtype) {
+          continue;
+        }
+        if (const auto cache = StaticCache::updated_by(graph_, plan_, *scatter->second))
+          caches_.emplace(scatter->first, *cache);
+      }
     }
   }
 
@@ -105,7 +120,7 @@ class Binder {
   }
 
   // For a step that has no nest: a routine, a host call or a check.
-  void bind_call(const Step& step, Companions companions, Program::Step& bound) const {
+  void bind_call(const Step& step, Companions companions, Program::Step& bound) {
     const Node& node = graph_.nodes[step.node];
     std::vector<Address> addresses;
     for (const StridedOperand& operand : step.operands) {
@@ -131,11 +146,13 @@ class Binder {
     } else if (node.prim == Prim::HostCall) {
       bound.actions.push_back(framed(call_host(node), std::move(addresses), std::move(dynamic)));
     } else if (node.prim != Prim::Undefined) {
-      Routine routine = prepare_routine(step);
-      bound.scratch_bytes = routine.scratch_bytes;
+      SharedRoutine routine = shared_routine(step, false, [&] { return prepare_routine(step); });
+      bound.scratch_bytes = routine->scratch_bytes;
+      if (const auto cache = caches_.find(node.result); cache != caches_.end())
+        bound.actions.emplace_back([cache = cache->second](Run& run) { cache.check_update(run); });
       if (dynamic.empty()) addresses.push_back({allocation(node.result)});
       for (AllocationId id :
-           routine.is_given_results ? std::exchange(dynamic, {}) : std::vector<AllocationId>()) {
+           routine->is_given_results ? std::exchange(dynamic, {}) : std::vector<AllocationId>()) {
         addresses.push_back({id});
         bound.actions.emplace_back([id, bytes = plan_.allocations[id].bytes](Run& run) {
           run.adopt(id, runtime::allocate(bytes));
@@ -210,6 +227,27 @@ class Binder {
     }
   }
 
+  // A model's layers have the same routines. Sharing them saves preparing each, and keeps them in
+  // the cache while the weights stream through it.
+  template <class Prepare>
+  SharedRoutine shared_routine(const Step& step, bool keeps_weights, const Prepare& prepare) {
+    const Node& node = graph_.nodes[step.node];
+    std::vector<int64_t> key{static_cast<int64_t>(node.prim), keeps_weights, shares_matrix(step)};
+    const auto add = [&](ir::DType dtype, const ir::Dims& numbers) {
+      key.insert(key.end(), {static_cast<int64_t>(dtype), std::ssize(numbers)});
+      key.insert(key.end(), numbers.begin(), numbers.end());
+    };
+    add(ir::DType::Token, node.attrs);
+    for (const StridedOperand& operand : step.operands) {
+      add(graph_.type(operand.value).dtype, operand.region.shape);
+      add(ir::DType::Token, operand.region.strides);
+    }
+    for (const ir::Type& type : graph_.result_types(node)) add(type.dtype, type.shape);
+    SharedRoutine& known = routines_[std::move(key)];
+    if (!known) known = std::make_shared<const Routine>(prepare());
+    return known;
+  }
+
   Routine prepare_routine(const Step& step) const {
     const Node& node = graph_.nodes[step.node];
     const std::vector<ArrayType> operands = operand_types(graph_, step);
@@ -248,18 +286,25 @@ class Binder {
            products_.at(matrix_of(step)).size() >= kManyProducts;
   }
 
-  static Action call_routine(const Step& step, Routine routine) {
-    return [routine = std::move(routine), operands = step.operands.size()](Run& run) {
+  Action call_routine(const Step& step, SharedRoutine routine) const {
+    std::vector<StaticCache> caches;
+    for (size_t i = 1; i < 3 && graph_.nodes[step.node].prim == Prim::Attention; ++i) {
+      const auto cache = caches_.find(graph_.strip_aliases(step.operands[i].value));
+      if (cache != caches_.end()) caches.push_back(cache->second);
+    }
+    return [routine = std::move(routine), operands = step.operands.size(), caches](Run& run) {
       const std::span pointers(run.pointers);
-      routine.run({pointers.first(operands), pointers.subspan(operands), run.results});
+      Routine::Frame frame{pointers.first(operands), pointers.subspan(operands), run.results};
+      frame.keys_are_finite =
+          caches.size() == 2 && caches[0].is_finite(run) && caches[1].is_finite(run);
+      routine->run(frame);
     };
   }
 
   // Float32 has routines of its own for weights that must be packed anew in each run. Only a run
   // can tell whether they must, since the caller may lend its own memory.
-  Routine prepare_for_kept_weights(const Step& step, const WeightSources& sources) const {
+  Routine prepare_for_kept_weights(const Step& step) const {
     const Node& node = graph_.nodes[step.node];
-    if (sources.inputs.empty() || sources.operands[0].input < 0) return {};
     const std::vector<ArrayType> operands = operand_types(graph_, step);
     if (node.prim == Prim::Matmul && has_own_matmul(operands) && is_worth_keeping_packed(operands))
       return prepare_gemm(node, operands, graph_.type(node.result), kernels_, *threads_);
@@ -270,25 +315,29 @@ class Binder {
     return {};
   }
 
-  Action call_product(const Step& step, Routine routine, std::span<const Address> addresses,
-                      Companions companions) const {
+  Action call_product(const Step& step, SharedRoutine routine, std::span<const Address> addresses,
+                      Companions companions) {
     WeightSources sources(graph_, plan_, step, addresses);
     sources.preparation = std::move(companions.preparation);
     // Products that share integers need not share their scales.
     if (shares_matrix(step) && sources.operands.size() == 1) sources.shared = matrix_of(step);
     const bool is_last =
         sources.shared != ir::kNoValue && products_.at(sources.shared).back() == step.node;
-    return [routine = std::move(routine), if_kept = prepare_for_kept_weights(step, sources),
-            operands = step.operands.size(), sources = std::move(sources),
-            nest = std::move(companions.epilogue), is_last](Run& run) {
+    SharedRoutine if_kept;
+    if (!sources.inputs.empty() && sources.operands[0].input >= 0)
+      if_kept = shared_routine(step, true, [&] { return prepare_for_kept_weights(step); });
+    if (!if_kept || !if_kept->run) if_kept = routine;
+    return [routine = std::move(routine), if_kept, operands = step.operands.size(),
+            sources = std::move(sources), nest = std::move(companions.epilogue),
+            has_siblings = companions.has_siblings, is_last](Run& run) {
       RunWeights weights(sources, run);
-      const Routine& chosen = if_kept.run && weights.are_cached() ? if_kept : routine;
+      const Routine& chosen = weights.are_cached() ? *if_kept : *routine;
       if (!chosen.loads_weights) weights.load();
       std::optional<LaunchedEpilogue> epilogue;
       if (nest) epilogue.emplace(*nest, run);
       const std::span pointers(run.pointers);
       chosen.run({pointers.first(operands), pointers.subspan(operands), run.results, &weights,
-                  epilogue ? &*epilogue : nullptr});
+                  epilogue ? &*epilogue : nullptr, has_siblings ? &run.siblings : nullptr});
       if (nest && !epilogue->has_run()) (*nest)(run);
       if (is_last) run.packed.erase(sources.shared);
     };
@@ -322,6 +371,9 @@ class Binder {
   const Threads* threads_;
   KernelCache& kernels_;
   std::map<ValueId, std::vector<int>> products_;  // by right-hand matrix: the nodes that use it
+  std::map<ValueId, const Step*> scatters_;       // these two go by result
+  std::map<ValueId, StaticCache> caches_;
+  std::map<std::vector<int64_t>, SharedRoutine> routines_;
 };
 
 // Makes one step answer for another, which is left with nothing to do. Returns its actions.
@@ -355,7 +407,7 @@ std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Wor
                                 const Host& host, KernelCache& kernels) {
   std::vector<Code> codes = kernels.load(schedule.kernels);
   kernels.load(schedule.for_other_sizes);
-  const Binder binder(schedule, sample, host, kernels);
+  Binder binder(schedule, sample, host, kernels);
   const std::vector<Step>& steps = schedule.steps;
   std::vector<Program::Step> bound(steps.size());
   std::vector<std::vector<RowLoopMaker>> row_loops(steps.size());
@@ -371,9 +423,12 @@ std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Wor
     if (const int s = schedule.plan.allocations[id].donated_at; s >= 0)
       bound[s].donated.push_back(id);
   }
+  size_t eldest = 0;  // of the siblings that are being bound
+  bool follows_sibling = false;
   for (size_t s = 0; s < steps.size(); ++s) {
     if (steps[s].nest) continue;
-    Companions companions;
+    const bool precedes_sibling = has_next_sibling(schedule.graph, steps, s);
+    Companions companions{.has_siblings = follows_sibling || precedes_sibling};
     for (size_t i = s - steps[s].preparing_steps; i < s; ++i) {
       std::ranges::move(absorb(bound[s], bound[i]), std::back_inserter(companions.preparation));
       row_loops[i].clear();
@@ -388,6 +443,17 @@ std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Wor
       }
     }
     binder.bind_call(steps[s], std::move(companions), bound[s]);
+    if (!follows_sibling) eldest = s;
+    if (follows_sibling) {
+      std::ranges::move(absorb(bound[eldest], bound[s]), std::back_inserter(bound[eldest].actions));
+      bound[eldest].scratch_bytes += bound[s].scratch_bytes;
+    }
+    if (follows_sibling && !precedes_sibling) {
+      append(bound[eldest].info.name, " and its siblings");
+      bound[eldest].actions.emplace_back(
+          [threads = &host.threads](Run& run) { run.siblings.finish(*threads); });
+    }
+    follows_sibling = precedes_sibling;
   }
 
   const auto continues_wavefront = [&](size_t s) {

@@ -76,13 +76,17 @@ runtime::MemoryUse Program::memory() const {
 
 BufferRef Program::allocate(Run& run) const {
   BufferRef arena = runtime::allocate(arena_bytes_);
+  run.finite_as.resize(allocations_.size(), ir::DType::Token);
   for (AllocationId id = 0; id < std::ssize(allocations_); ++id) {
     const Allocation& allocation = allocations_[id];
     if (allocation.kind == Allocation::Arena) run.addresses[id] = arena->data() + allocation.offset;
     if (allocation.kind == Allocation::Output) run.adopt(id, runtime::allocate(allocation.bytes));
     if (allocation.kind == Allocation::Input) {
       BufferRef& input = run.given.inputs[allocation.input];
-      if (allocation.donated_at >= 0) runtime::make_exclusive(input);
+      if (allocation.donated_at >= 0) {
+        run.finite_as[id] = input->finite_as;
+        runtime::make_exclusive(input);
+      }
       if (!input->is_on_host() && !allocation.is_only_weights)
         run.replace_input(allocation.input, input->download());
       run.addresses[id] = input->data();
@@ -119,6 +123,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
     for (AllocationId id : step.released) run.buffers[id].reset();
   }
   donations.succeed();
+  for (AllocationId id : run.finite_results) run.buffers[id]->finite_as = run.finite_as[id];
   if (run.has_freed_weights) runtime::pool::return_free_pages();
 
   for (AllocationId id : outputs_)

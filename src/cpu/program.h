@@ -11,6 +11,7 @@
 
 #include "cpu/fusion/kernel.h"
 #include "cpu/fusion/memory_plan.h"
+#include "cpu/support/joint_work.h"
 #include "runtime/backend.h"
 #include "runtime/packed_weights.h"
 
@@ -25,7 +26,11 @@ struct Run {
   // Packed copies, for this run alone, of matrices that many of its products share.
   std::map<ir::ValueId, runtime::PackedWeights> packed;
 
+  JointWork siblings;
   bool has_freed_weights = false;
+  // See static_caches.h. The first goes by allocation, and starts as its donated input's.
+  std::vector<ir::DType> finite_as;
+  std::vector<AllocationId> finite_results;
 
   // Reused from action to action, to save allocating them.
   std::vector<int64_t> arguments;

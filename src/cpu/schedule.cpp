@@ -9,6 +9,7 @@
 #include "cpu/passes/quantization.h"
 #include "cpu/passes/recurrences.h"
 #include "cpu/passes/reductions.h"
+#include "cpu/passes/repeated_heads.h"
 #include "cpu/passes/tiny_products.h"
 #include "ir/text.h"
 
@@ -63,7 +64,7 @@ KernelAndLaunch choose_for_varying_sizes(const ir::Graph& graph, const Nest& nes
 ir::Graph run_passes(ir::Graph graph, const Target& target) {
   graph = loop_tiny_products(join_products(find_quantized_products(std::move(graph))));
   graph = carry_channels_last(adapt_half_products(std::move(graph), target));
-  return reshape_reductions(std::move(graph));
+  return reshape_reductions(share_repeated_heads(std::move(graph)));
 }
 
 int prominence(ir::Prim prim) {

@@ -10,7 +10,7 @@ namespace tarry::ir {
 
 // Which operands follow `a` and `b`, in this order. `b` stands for (b - zeros) * scales, where
 // those have a row for each group of its rows. If `a` is 8 bits too, it stands for
-// (a - row_zeros) * row_scales, where those are one column of s32 and of f32.
+// (a - row_zeros) * row_scales, where those are one column of bytes and of f32.
 struct QuantizedAttrs {
   bool scales = false;
   bool zeros = false;

@@ -18,6 +18,10 @@ namespace {
 // A CPU tensor up to this size is known by its contents, and a larger one by its count of writes.
 constexpr size_t kMostHashedBytes = 64 << 10;
 
+// A program's weights push all else out of the caches, so each object here comes from memory. They
+// are asked for this many places early.
+constexpr Py_ssize_t kLookAhead = 24;
+
 bool is_plain_on_device(const at::Tensor& tensor) {
   return aten::is_plain(tensor) && aten::on_device(tensor);
 }
@@ -40,6 +44,11 @@ bool is_bound(PyObject* holder, PyObject* key, PyObject* value) {
 Py_ssize_t first_rebound(const py::list& bindings) {
   const auto item = [&](Py_ssize_t i) { return PyList_GET_ITEM(bindings.ptr(), i); };
   for (Py_ssize_t i = 0; i + 2 < PyList_GET_SIZE(bindings.ptr()); i += 3) {
+    if (i + 2 * kLookAhead < PyList_GET_SIZE(bindings.ptr())) {
+      __builtin_prefetch(item(i + 2 * kLookAhead));
+      if (PyObject* holder = item(i + kLookAhead); PyDict_Check(holder))
+        __builtin_prefetch(reinterpret_cast<PyDictObject*>(holder)->ma_keys);
+    }
     if (!is_bound(item(i), item(i + 1), item(i + 2))) return i;
   }
   return -1;
@@ -47,9 +56,20 @@ Py_ssize_t first_rebound(const py::list& bindings) {
 
 // Of all that a tape depends on: where the device's tensors lie, and what the CPU's hold.
 uint64_t fingerprint(const py::list& tensors) {
+  const auto tensor_at = [&](Py_ssize_t i) -> const at::Tensor& {
+    i = std::min(i, PyList_GET_SIZE(tensors.ptr()) - 1);
+    return THPVariable_Unpack(PyList_GET_ITEM(tensors.ptr(), i));
+  };
   uint64_t hash = 0;
-  for (const py::handle each : tensors) {
-    const at::Tensor& tensor = THPVariable_Unpack(each.ptr());
+  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tensors.ptr()); ++i) {
+    const auto* const later =
+        reinterpret_cast<const char*>(tensor_at(i + kLookAhead).unsafeGetTensorImpl());
+    for (size_t at = 0; at < sizeof(c10::TensorImpl); at += 64) __builtin_prefetch(later + at);
+    __builtin_prefetch(tensor_at(i + kLookAhead / 2)
+                           .unsafeGetTensorImpl()
+                           ->unsafe_storage()
+                           .unsafeGetStorageImpl());
+    const at::Tensor& tensor = tensor_at(i);
     hash = mix(hash, uint64_t{tensor.requires_grad()});
     if (!aten::is_plain(tensor)) continue;
     hash = mix(mix(hash, static_cast<uint64_t>(tensor.scalar_type())), tensor.storage_offset());
@@ -57,7 +77,8 @@ uint64_t fingerprint(const py::list& tensors) {
       hash = mix(mix(hash, tensor.sizes()[d]), tensor.strides()[d]);
     const c10::Storage& storage = tensor.storage();
     if (aten::on_device(tensor)) {
-      hash = mix(hash, aten::lazy_storage(tensor).serial);
+      // A tape keeps the addresses of the storages that it uses from being given to others.
+      hash = mix(hash, reinterpret_cast<uintptr_t>(storage.data_ptr().get_context()));
     } else if (storage.nbytes() <= kMostHashedBytes) {
       const std::string_view bytes(static_cast<const char*>(storage.data()), storage.nbytes());
       hash = mix(hash, std::hash<std::string_view>()(bytes));

@@ -3,6 +3,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include <bit>
+#include <ranges>
 #include <set>
 
 #include "aten/device/device.h"
@@ -83,6 +85,26 @@ class CallRecording {
     if (forward != nullptr) whole.saved_arguments = forward->saved_;
     recording.refusal = whole.refusal();
     return recording.refusal ? nullptr : std::make_shared<Replay>(whole);
+  }
+
+  // If it is a dry step of the fused Adam, makes it the next one, and adds 1 to the `counters`.
+  // That op's only scalars that change are its counts of steps, which are filled in before it.
+  bool advance_adam(const TensorVector& counters) const {
+    const trace::Tape& tape = recording.tape();
+    const auto is_count = [](const trace::Entry& e) {
+      return e.signature->name() == "aten::fill_";
+    };
+    const auto is_known = [&](const trace::Entry& e) {
+      return is_count(e) || e.signature->name().starts_with("aten::_fused_adam");
+    };
+    if (!std::ranges::all_of(tape.entries(), is_known)) return false;
+    auto& words = const_cast<std::vector<runtime::Word>&>(tape.words());
+    for (const trace::Entry& entry : tape.entries() | std::views::filter(is_count)) {
+      runtime::Word& word = words[entry.first_word + entry.signature->operands.size()];
+      word = std::bit_cast<int64_t>(double{static_cast<float>(std::bit_cast<double>(word)) + 1});
+    }
+    for (const at::Tensor& counter : counters) *counter.mutable_data_ptr<float>() += 1;
+    return true;
   }
 
   const trace::Slot* slot_of(const at::Tensor& tensor) const {
@@ -167,6 +189,10 @@ void bind_recordings(py::module_& module) {
            [](const CallRecording& self, const at::Tensor& x) {
              return !self.recording.is_older(aten::lazy_storage(x));
            })
+      .def("advance_adam",
+           torch::wrap_pybind_function([](const CallRecording& self, const TensorVector& counters) {
+             return self.advance_adam(counters);
+           }))
       .def("save_for_backward", &CallRecording::save_for_backward)
       .def("keeps_more_than", &CallRecording::keeps_more_than)
       .def("finish", torch::wrap_pybind_function(

@@ -216,6 +216,9 @@ void bind_replayer(py::module_& module) {
       capture->refusal.reset();
     }
   });
+  module.def("fix_captured_numbers", [] {
+    if (trace::Capture* capture = trace::Capture::current()) capture->fixes_numbers = true;
+  });
   module.def("capture_refusal", [] {
     const trace::Capture* capture = trace::Capture::current();
     return capture != nullptr ? capture->refusal : std::nullopt;

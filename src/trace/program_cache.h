@@ -32,6 +32,7 @@ struct GraphKey {
 struct Variant {
   std::vector<bool> computes;  // by slot; the outputs are in this order
   std::shared_ptr<const runtime::Executable> executable;
+  bool is_segmented = false;  // see segments.h
 };
 
 using VariantRef = std::shared_ptr<const Variant>;
@@ -46,6 +47,7 @@ struct CachedGraph {
   // It also keeps the signatures alive, and with them the ids that the key is made of.
   std::shared_ptr<const Outline> outline;
   std::vector<VariantRef> variants;
+  int segmented_runs = 0;
 };
 
 class ProgramCache {

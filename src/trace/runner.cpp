@@ -1,6 +1,7 @@
 #include "trace/runner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/text.h"
 #include "runtime/metrics.h"
@@ -10,6 +11,9 @@
 
 namespace tarry::trace {
 namespace {
+
+// Sizes that have come this often repay a plan of the whole tape, which can fuse a little more.
+constexpr int kRunsBySegments = 32;
 
 void sample_size(const RunReport& report) {
   static runtime::Counter& runs = runtime::counter("ExecuteComputation");
@@ -51,6 +55,7 @@ void Runner::clear_caches() {
     const std::scoped_lock lock(cache_mutex_);
     cache_.clear();
     recompiles_.clear();
+    segmenter_.clear();
     backends_.device.clear_caches();
     backends_.host.clear_caches();
   });
@@ -75,18 +80,18 @@ void Runner::prepare(RunReport& report) {
   }
   const runtime::Stopwatch stopwatch;
   const GraphKey key(report.tape, &backend_for(report) == &backends_.host ? 0 : 1);
-  const bool is_worth_compiling = look_up(report, key);
+  const Planning planning = look_up(report, key);
   ++(report.missed ? misses : hits);
   if (report.variant) return;
-  if (is_worth_compiling) compile(report, key);
+  if (planning != Planning::None) compile(report, key, planning);
   report.compile_nanoseconds = stopwatch.nanoseconds();
   if (!report.missed) return;
   runtime::metric("CompileTime").add(report.compile_nanoseconds);
   sample_aliases(report);
 }
 
-// Gives the report a cached program, or else says whether to compile one.
-bool Runner::look_up(RunReport& report, const GraphKey& key) {
+// Gives the report a cached program, or else says how to compile one.
+Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   const JitMode mode = jit_mode;
   const std::scoped_lock lock(cache_mutex_);
   CachedGraph* graph = cache_.find(key);
@@ -94,16 +99,21 @@ bool Runner::look_up(RunReport& report, const GraphKey& key) {
   report.hash = key.hash;
   if (report.variant) {
     recompiles_.remember(graph->outline);
-    return false;
+    if (!report.variant->is_segmented || ++graph->segmented_runs < kRunsBySegments)
+      return Planning::None;
+    std::erase(graph->variants, std::exchange(report.variant, nullptr));
+    return Planning::Whole;
   }
   // A graph that has only run op by op counts as a hit, though it gets its machine code now.
   report.missed = graph == nullptr || (!graph->variants.empty() && mode != JitMode::Never);
   if (report.missed) report.site = frontend_.current_site();
   // Code that may never come again runs op by op. That is no option on an accelerator, whose
   // tensors would have to travel to the host.
-  const bool pays_off = cache_.repeats(key.structure) || graph != nullptr ||
-                        &backend_for(report) != &backends_.host ||
-                        report.trigger.cause == Cause::CompiledCall;
+  const bool has_known_ops = cache_.repeats(key.structure);
+  const bool must_compile =
+      &backend_for(report) != &backends_.host || report.trigger.cause == Cause::CompiledCall;
+  const bool pays_off = has_known_ops || graph != nullptr || must_compile;
+  const bool has_new_sizes = has_known_ops && graph == nullptr && !must_compile;
   if (graph == nullptr) {
     graph = &cache_.insert(key, std::make_shared<Outline>(report.tape, key.hash, report.site));
     report.departure = recompiles_.explain(graph->outline);
@@ -112,11 +122,12 @@ bool Runner::look_up(RunReport& report, const GraphKey& key) {
                                            graph->variants.back()->computes);
   }
   recompiles_.remember(graph->outline);
-  return mode == JitMode::Always || (mode == JitMode::Auto && pays_off);
+  if (mode == JitMode::Never || (mode == JitMode::Auto && !pays_off)) return Planning::None;
+  return has_new_sizes ? Planning::BySegments : Planning::Whole;
 }
 
 // If it cannot, the job runs op by op: a fault of the compiler must not cost the user the step.
-void Runner::compile(RunReport& report, const GraphKey& key) {
+void Runner::compile(RunReport& report, const GraphKey& key, Planning planning) {
   // A signal handler has interrupted this thread's observer.
   if (compiler_mutex_.is_mine()) return;
   const std::scoped_lock compiling(compiler_mutex_);
@@ -128,9 +139,16 @@ void Runner::compile(RunReport& report, const GraphKey& key) {
     if (report.variant) return;
   }
   const auto work = [&] {
-    report.variant = std::make_shared<Variant>(
-        Variant{report.wanted, backend_for(report).compile(lower(report.tape, report.wanted),
-                                                           report.wanted, report.tape.words())});
+    runtime::Backend& backend = backend_for(report);
+    ExecutableRef program = planning == Planning::BySegments
+                                ? segmenter_.compile(report.tape, report.wanted, backend)
+                                : nullptr;
+    const bool is_segmented = program != nullptr;
+    if (!is_segmented) {
+      program =
+          backend.compile(lower(report.tape, report.wanted), report.wanted, report.tape.words());
+    }
+    report.variant = std::make_shared<Variant>(Variant{report.wanted, program, is_segmented});
   };
   try {
     profiler_.is_active() ? profiler_.scope("tarry::compile", work) : work();

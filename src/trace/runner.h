@@ -6,6 +6,7 @@
 #include "trace/job.h"
 #include "trace/mutex.h"
 #include "trace/observer.h"
+#include "trace/segments.h"
 
 namespace tarry::trace {
 
@@ -46,8 +47,10 @@ class Runner {
   std::atomic<JitMode> jit_mode = JitMode::Auto;
 
  private:
-  bool look_up(RunReport& report, const GraphKey& key);
-  void compile(RunReport& report, const GraphKey& key);
+  enum class Planning : uint8_t { None, BySegments, Whole };
+
+  Planning look_up(RunReport& report, const GraphKey& key);
+  void compile(RunReport& report, const GraphKey& key, Planning planning);
   runtime::Backend& backend_for(const RunReport& report) const;
   runtime::Monitor make_monitor(RunReport& report) const;
   void warn_of_recompiles(const Departure& departure);
@@ -58,6 +61,7 @@ class Runner {
 
   // Held for as long as a compile or a report takes. It is taken before `cache_mutex_`.
   Mutex compiler_mutex_{frontend_};
+  Segmenter segmenter_;
   std::shared_ptr<Observer> observer_;
   std::atomic<bool> is_observed_ = false;
   std::atomic<bool> observer_wants_times_ = false;

@@ -334,6 +334,30 @@ def test_a_whole_training_step(name, clears_first):
     assert step.python_runs <= (5 if name == "radam" else 3)
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_counts_of_steps_may_differ_and_be_changed(kind):
+    def run(wrap):
+        torch.manual_seed(0)
+        model = nn.Linear(6, 3).to("xla")
+        optimizer = kind(model.parameters(), 0.01)
+
+        @wrap
+        def step(x):
+            model(x).sin().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for i in range(20):
+            step(data(5, 6))
+            if i in (0, 8):
+                optimizer.state[model.bias]["step"] += 3
+            if i == 12:
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    assert_same(run(tarry.capture), run(tarry.compile))
+
+
 def test_a_schedule_inside_the_step_keeps_running():
     runs = [
         train(OPTIMIZERS["sgd"], wrap, schedules_inside=True) for wrap in (counted, tarry.compile)

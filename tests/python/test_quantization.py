@@ -84,7 +84,9 @@ def test_transformers_loads_a_quantized_model(tmp_path):
     assert_close(model(tokens.to("xla")).logits, want)
     if not ON_XLA:
         steps = kernels_of(lambda: model(tokens.to("xla")).logits.cpu())
-        assert sum("quantized_matmul" in name for name in steps) == 7
+        # The query, key and value share a step, and so do the gate and the layer beside it.
+    assert sum("quantized_matmul" in name for name in steps) == 4
+    assert sum("matmul" in name for name in steps) == 5
 
 
 def two_in_a_byte(packed, zero, scale):

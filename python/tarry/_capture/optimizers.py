@@ -13,6 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from _tarry.native import C
 
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
 
 def settings_of(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [
@@ -46,7 +48,9 @@ class Step:
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
         # These have no values, and so take no memory.
         self._gradients = [None if p.grad is None else _like(p.grad) for p in self._parameters]
-        self._last: tuple[list[Any], C.Recording] | None = None
+        # The last dry run, with the settings that it had and the counters that it left.
+        self._last: tuple[list[Any], bytes, C.Recording] | None = None
+        self._stepped: list[torch.Tensor] = []
         self._counters: list[torch.Tensor] = []
         self._numbers: list[tuple[dict[str, Any], str]] = []
 
@@ -59,6 +63,9 @@ class Step:
                     self._counters.append(each)
                 elif not isinstance(each, torch.Tensor) and each is not None:
                     self._numbers.append((state, name))
+        pairs = zip(self._parameters, self._gradients, strict=True)
+        counts = (self.optimizer.state.get(p, {}).get("step") for p, g in pairs if g is not None)
+        self._stepped = [each for each in counts if _is_on_host(each)]
 
     def host_state(self) -> tuple[bytes, list[Any]]:
         return C.host_bytes(self._counters), [state[name] for state, name in self._numbers]
@@ -69,11 +76,16 @@ class Step:
             state[name] = value
 
     def rehearse(self) -> C.Recording:
-        """Run it dry. One that keeps nothing on the host need not, until its settings change."""
-        is_stateless = type(self.optimizer) is torch.optim.SGD
-        settings = settings_of(self.optimizer) if is_stateless else []
-        if is_stateless and self._last is not None and self._last[0] == settings:
-            return self._last[1]
+        """Run it dry, unless the last run shows what that would give."""
+        kind = type(self.optimizer)
+        settings = settings_of(self.optimizer)
+        if self._last is not None and self._last[:2] == (settings, C.host_bytes(self._counters)):
+            recording = self._last[2]
+            if kind is torch.optim.SGD or (
+                kind in _ADAMS and recording.advance_adam(self._stepped)
+            ):
+                self._last = settings, C.host_bytes(self._counters), recording
+                return recording
         real = C.swap_gradients(self._parameters, self._gradients)
         recording = C.Recording(True)
         try:
@@ -82,8 +94,7 @@ class Step:
         finally:
             recording.stop()
             C.swap_gradients(self._parameters, real)
-        if is_stateless:
-            self._last = settings, recording
+        self._last = settings, C.host_bytes(self._counters), recording
         return recording
 
 

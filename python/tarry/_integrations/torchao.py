@@ -49,6 +49,8 @@ def _spliced(original: Callable[..., Any], kind: Any) -> Callable[..., Any]:
     replayers: dict[Any, C.Replayer] = {}
 
     def record(names: list[str], settings: Any, arguments: list[Any]) -> list[Any]:
+        # Then layers that quantise the same input do so once.
+        C.fix_captured_numbers()
         x, bias, *parts = arguments
         weight = kind.__tensor_unflatten__(
             dict(zip(names, parts, strict=True)), settings, None, None

@@ -12,6 +12,7 @@
 #include "aten/device/storage.h"
 #include "aten/device/transfer.h"
 #include "aten/record/lowering.h"
+#include "trace/tape/capture.h"
 
 namespace tarry::aten {
 namespace {
@@ -64,6 +65,9 @@ Arguments::Arguments(const Op& op, std::span<IValue> values) : op(op), values(va
     add_argument(op.parameters[i], values[i],
                  is_statistic ? values[kTraining].toBool() : op.parameters[i].written);
   }
+  const trace::Capture* capture = trace::Capture::current();
+  has_fixed_scalars = capture != nullptr && capture->fixes_numbers && draw_word < 0;
+  if (has_fixed_scalars) key.insert(key.end(), scalars.begin(), scalars.end());
 }
 
 void Arguments::add_item(Item item) {

@@ -43,9 +43,10 @@ class Arguments {
   c10::SmallVector<const at::Tensor*, 8> operands;
   c10::SmallVector<bool, 8> written;  // by operand
   c10::SmallVector<runtime::Word, 8> scalars;
-  std::vector<int64_t> key;  // equal for calls of the same signature
-  int draw_word = -1;        // see trace::Signature
-  bool recordable = true;    // false if some argument or the result's shape cannot be captured
+  std::vector<int64_t> key;        // equal for calls of the same signature
+  int draw_word = -1;              // see trace::Signature
+  bool has_fixed_scalars = false;  // likewise
+  bool recordable = true;  // false if some argument or the result's shape cannot be captured
 
  private:
   void add_argument(const Parameter& parameter, c10::IValue& value, bool is_written);

@@ -1,6 +1,8 @@
 #include "aten/record/op.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <mutex>
 #include <unordered_map>
 
@@ -8,6 +10,9 @@
 
 namespace tarry::aten {
 namespace {
+
+// A prime, since the hashes are addresses.
+constexpr size_t kRecentOps = 1021;
 
 bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
@@ -100,12 +105,17 @@ Op describe(const c10::OperatorHandle& handle) {
 }  // namespace
 
 const Op& Op::of(const c10::OperatorHandle& handle) {
+  // Ops are never removed, so the recent ones can be found without the lock.
+  static std::array<std::atomic<const Op*>, kRecentOps> recent{};
+  std::atomic<const Op*>& place = recent[std::hash<c10::OperatorHandle>()(handle) % kRecentOps];
+  if (const Op* op = place; op != nullptr && op->handle == handle) return *op;
   static auto* const mutex = new std::mutex;
   static auto* const ops = new std::unordered_map<c10::OperatorHandle, Op>;
   const std::scoped_lock lock(*mutex);
-  const auto known = ops->find(handle);
-  if (known != ops->end()) return known->second;
-  return ops->emplace(handle, describe(handle)).first->second;
+  auto known = ops->find(handle);
+  if (known == ops->end()) known = ops->emplace(handle, describe(handle)).first;
+  place = &known->second;
+  return known->second;
 }
 
 }  // namespace tarry::aten

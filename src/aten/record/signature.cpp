@@ -61,6 +61,7 @@ Signature::Signature(const Arguments& arguments)
   op_name = op.name;
   op_id = op.id;
   draw_word = arguments.draw_word;
+  has_fixed_scalars = arguments.has_fixed_scalars && !arguments.scalars.empty();
   fingerprint = WordsHash()(arguments.key);
   scalar_words = static_cast<int>(arguments.scalars.size());
   for (size_t i = 0; i < arguments.operands.size(); ++i) {

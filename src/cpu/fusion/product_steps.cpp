@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "ir/library.h"
 
@@ -212,6 +213,32 @@ std::optional<Lineage> lineage_of(const Graph& graph, const Step& product) {
     if (!finder.add(graph.strip_aliases(product.operands[i].value))) return {};
   }
   return std::move(finder).result();
+}
+
+// A sibling's work may wait until the last has been called. So whatever else one reads must outlast
+// them all, and none may read another's result.
+bool has_next_sibling(const Graph& graph, std::span<const Step> steps, size_t s) {
+  size_t next = s + 1;
+  while (next < steps.size() && steps[next].nest) ++next;
+  if (next == steps.size() || std::cmp_not_equal(next - s - 1, steps[next].preparing_steps) ||
+      (next + 1 < steps.size() && is_epilogue(steps[next + 1]))) {
+    return false;
+  }
+  const auto others_of = [&](const Step& step) {
+    return std::span(step.operands).subspan(1 + weight_count(graph.nodes[step.node]));
+  };
+  const auto goes_with = [&](const Step& one, const Step& other) {
+    const Prim prim = graph.nodes[one.node].prim;
+    const auto lasts = [&](const StridedOperand& x) {
+      return graph.producer(graph.strip_aliases(x.value)).prim == Prim::Input ||
+             std::ranges::count(others_of(other), x.value, &StridedOperand::value) > 0;
+    };
+    return (prim == Prim::Matmul || prim == Prim::QuantizedMatmul) &&
+           one.operands[0].value == other.operands[0].value &&
+           std::ranges::all_of(others_of(one), lasts) && lineage_of(graph, one).has_value();
+  };
+  return weight_count(graph.nodes[steps[next].node]) > 0 && goes_with(steps[s], steps[next]) &&
+         goes_with(steps[next], steps[s]);
 }
 
 std::vector<Step> arrange_around_products(const Graph& graph, std::vector<Step> steps) {

@@ -31,6 +31,10 @@ std::optional<Lineage> lineage_of(const ir::Graph& graph, const Step& product);
 
 std::vector<Step> arrange_around_products(const ir::Graph& graph, std::vector<Step> steps);
 
+// Whether the step is a product, and the next one with its preparing steps has the same left-hand
+// matrix, as a layer's queries, keys and values do. Such siblings run as one step.
+bool has_next_sibling(const ir::Graph& graph, std::span<const Step> steps, size_t s);
+
 inline bool is_epilogue(const Step& step) { return step.nest && step.nest->block; }
 
 }  // namespace tarry::cpu

@@ -232,7 +232,7 @@ Expr quantized_product(const ir::Type& type, const std::vector<Expr>& x) {
   if (has.zeros) operands.push_back(transposed(b.array(builder, b.zeros, group)));
   if (has.bias) operands.push_back(x[2]);
   if (has.row_scales) operands.push_back(a.array(builder, a.scales, depth).to(DType::F32));
-  if (has.row_zeros) operands.push_back(a.array(builder, a.zeros, depth).to(DType::I32));
+  if (has.row_zeros) operands.push_back(a.array(builder, a.zeros, depth));
   if (x.size() == 2 || adds_bias)
     return apply(Prim::QuantizedMatmul, operands, {type}, has.pack())[0];
   const Expr sums =
@@ -268,7 +268,7 @@ Graph reuse_column_sums(Graph graph) {
     };
     const Expr sums =
         apply(Prim::QuantizedMatmul,
-              {filled(DType::U8, 0, {1, weights.size(0)}), weights, filled(DType::I32, -1, {1, 1})},
+              {filled(DType::U8, 0, {1, weights.size(0)}), weights, filled(DType::I8, -1, {1, 1})},
               {{DType::I32, {1, weights.size(1)}}},
               ir::QuantizedAttrs{.row_zeros = true, .a_is_zero = true}.pack())[0];
     const ir::Type& type = graph.type(node.result);

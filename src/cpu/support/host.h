@@ -97,6 +97,8 @@ class Epilogue {
   virtual void run(int64_t row, int64_t rows, int64_t column, int64_t columns) const = 0;
 };
 
+class JointWork;
+
 // Computes a primitive that is never fused, such as a product, for fixed operand layouts. It has
 // no state, so several threads may run it at once.
 struct Routine {
@@ -106,6 +108,8 @@ struct Routine {
     std::span<runtime::BufferRef> allocated;  // where to put the results if so
     Weights* weights = nullptr;               // set for products and forward convolutions
     const Epilogue* epilogue = nullptr;
+    JointWork* siblings = nullptr;  // if set, a product may leave its tasks there
+    bool keys_are_finite = false;   // and the values too, of an attention
   };
   std::function<void(const Frame&)> run;
   // An upper estimate of what a run allocates besides its results and each thread's Workspace.

@@ -11,6 +11,10 @@ namespace {
 
 using Op = Outline::Op;
 
+// Comparing such a graph with every recent one would take as long as planning it. The latest that
+// has the same ops and lines will do.
+constexpr size_t kLongGraph = 256;
+
 template <class Iterator, class Same>
 size_t common_run(const Iterator& a, const Iterator& a_end, const Iterator& b,
                   const Iterator& b_end, const Same& same) {
@@ -89,7 +93,7 @@ void Recompiles::remember(const std::shared_ptr<const Outline>& outline) {
 
 std::optional<Departure> Recompiles::explain(const std::shared_ptr<const Outline>& outline) const {
   const auto same_op = [](const Op& a, const Op& b) {
-    return a.signature->op_id == b.signature->op_id;
+    return a.signature == b.signature || a.signature->op_id == b.signature->op_id;
   };
   const auto same_line = [](const Op& a, const Op& b) { return a.site == b.site; };
   const auto identical = [](const Op& a, const Op& b) { return a.signature == b.signature; };
@@ -110,6 +114,7 @@ std::optional<Departure> Recompiles::explain(const std::shared_ptr<const Outline
     if (nearest && score <= best) continue;
     nearest = known;
     best = score;
+    if (longest >= kLongGraph && ops == longest && lines == longest && same_flush) break;
   }
   return nearest ? std::optional(compare(nearest, outline)) : std::nullopt;
 }

@@ -32,6 +32,7 @@ class Capture {
   const std::shared_ptr<Tape> tape = std::make_shared<Tape>();
   int64_t draws = 0;                   // random numbers reserved so far; counters start at 0
   bool is_quiet = false;               // its ops are not the user's, and are not counted
+  bool fixes_numbers = false;          // see Signature::has_fixed_scalars
   Site site = kNoSite;                 // if set, the line of every op
   std::optional<std::string> refusal;  // why an op was last refused
 

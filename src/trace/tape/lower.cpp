@@ -66,7 +66,7 @@ class Lowerer {
     return entry->second;
   }
 
-  ValueId current(size_t slot) const { return current_[slot]; }
+  ValueId current(size_t slot) { return storage(static_cast<int>(slot), {DType::U8, {}, 1}); }
 
   ValueId read(const Root& root) {
     const TensorType type = in_ir(root.type);
@@ -129,9 +129,9 @@ class Lowerer {
     return {type.layout, word(entry.first_word + i, {DType::I64, {}})};
   }
 
-  ValueId word(int64_t index, const ir::Type& type) {
-    return standalone_ ? builder_.add(Prim::Constant, {}, type, {tape_.words()[index]})
-                       : builder_.add(Prim::Scalar, {}, type, {index});
+  ValueId word(int64_t index, const ir::Type& type, bool is_fixed = false) {
+    return standalone_ || is_fixed ? builder_.add(Prim::Constant, {}, type, {tape_.words()[index]})
+                                   : builder_.add(Prim::Scalar, {}, type, {index});
   }
 
   ValueId in_memory_order(ValueId value, const TensorType& type) {
@@ -144,9 +144,10 @@ class Lowerer {
     const ir::Graph& fragment = *signature.fragment;
     const auto slots = tape_.operands(entry);
     const ir::ValueIds outputs = builder_.import(fragment, [&](const ir::Node& node, const auto&) {
-      if (node.prim == Prim::Scalar)
+      if (node.prim == Prim::Scalar) {
         return word(entry.first_word + std::ssize(slots) + node.attrs[0],
-                    fragment.type(node.result));
+                    fragment.type(node.result), signature.has_fixed_scalars);
+      }
       if (node.prim != Prim::Input) return ir::kNoValue;
       const int64_t i = node.attrs[0];
       const TensorType type = signature.operands[i].type.as_reals();

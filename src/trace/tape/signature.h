@@ -77,6 +77,8 @@ class Signature : public runtime::HostOp {
   std::vector<Operand> operands;
   std::vector<TensorType> results;  // dense, each in a new storage
   int scalar_words = 0;
+  // Every call has the same scalar words. They are then constants, so that equal calls can merge.
+  bool has_fixed_scalars = false;
   bool effectful = false;  // it runs even if nothing uses what it computes
 
   // It is a custom op or a collective, which the rerun of a failed program must not repeat.

@@ -2,8 +2,8 @@
 // the cache: scores = q @ k', weights = softmax(scores), output = weights @ v. The backward pass
 // computes the weights again from the saved logsumexp.
 //
-// A task packs one head's keys and values once, for all the query heads that share them. For one or
-// two queries, as in decoding, matrix-vector products read them unpacked instead.
+// A task packs one head's keys and values once, for all the query heads that share them. For a few
+// queries, as in decoding, matrix-vector products read them unpacked instead.
 #include "cpu/ops/attention/attention.h"
 
 #include "cpu/ops/attention/half_task.h"
@@ -20,7 +20,7 @@ using attention::WideTask;
 using ir::Dims;
 
 // So few queries would not repay the packing of the keys.
-constexpr int64_t kMaxGemvQueries = 2;
+constexpr int64_t kMaxGemvQueries = 8;
 // For estimating work: packing the keys costs as much as this many more queries, and the softmax as
 // much as this many more features.
 constexpr int64_t kPackingAsQueries = 8;
@@ -93,7 +93,7 @@ void run(const Problem& p, const Routine::Frame& frame, const Threads& threads) 
   const int64_t team =
       team_for(threads, heads * (p.group * p.queries + kPackingAsQueries) * p.keys *
                             (p.features + kSoftmaxAsFeatures) / p.softmax->lanes);
-  const int64_t parts = p.gemv ? 1 : splits_per_job(heads, team);
+  const int64_t parts = std::min(splits_per_job(heads, team), p.group * p.queries);
   if (p.is_forward) {
     run_tasks(threads, team, heads * parts, [&](int64_t i) { Task(p, frame, i, parts).forward(); });
   } else if constexpr (std::is_same_v<Task, HalfTask>) {

@@ -106,9 +106,10 @@ void HalfTask::forward() {
     });
   }
   const gemm::TileScope scope(*method_of(*p_.of_scores).kernels);
+  const int64_t count = keys_to_pack();
   const Packed keys =
-      pack(operand(1).of(batch_, key_head_).transposed(), p_.features, p_.keys, workspace_);
-  const Packed values = pack(operand(2).of(batch_, key_head_), p_.keys, p_.features, workspace_);
+      pack(operand(1).of(batch_, key_head_).transposed(), p_.features, count, workspace_);
+  const Packed values = pack(operand(2).of(batch_, key_head_), count, p_.features, workspace_);
   for_blocks([&](const QueryBlock& b) {
     multiply(rows_in(operand(0), b), keys, scores_, b.rows, b.keys, p_.features);
     const int64_t depth = p_.of_scores->format(b.keys).depth();

@@ -78,7 +78,7 @@ class Task {
     const int64_t most = p.attrs.causal ? kMaxQueries / 2 : kMaxQueries;
     // If the parts cannot divide the query heads, each head needs a block for every part.
     const int64_t shared = p.group % parts == 0 ? p.queries : ceil_div(p.queries, parts);
-    block_rows_ = even_part_size(shared, std::clamp(fitting, most / 2, most), height);
+    block_rows_ = even_part_size(shared, std::clamp(fitting, most / 2, most), p.gemv ? 1 : height);
     scores_ = new_block();
   }
 
@@ -108,6 +108,13 @@ class Task {
       b.keys = keys_needed(b);
       body(b);
     }
+  }
+
+  // The most that any of its blocks needs, which is all that is worth packing.
+  int64_t keys_to_pack() {
+    int64_t most = 1;
+    for_blocks([&](const QueryBlock& b) { most = std::max(most, b.keys); });
+    return most;
   }
 
   // Gives each row `columns` weights. The strides are in elements.
@@ -175,17 +182,21 @@ class Task {
   Matrix<T> scores_;
 
  private:
+  static constexpr int64_t kMaskChunk = 64;
+
   // Drops the last keys if the mask hides them from every query of the block, as it does padding.
   int64_t keys_needed(const QueryBlock& b) {
     const Matrix<const T> mask = rows_in(operand<T>(p_.mask_operand()), b);
-    if (mask.data == nullptr || mask.column != 1 || p_.gemv) return b.keys;
+    if (mask.data == nullptr || mask.column != 1) return b.keys;
     int64_t end = 1;
     for (int64_t i = b.rows; i-- > 0 && end < b.keys;) {
       // Rows of a padding mask are equal, and comparing them is quicker than searching each.
       const size_t bytes = (b.keys - end) * sizeof(T);
       if (i + 1 < b.rows && std::memcmp(mask.at(i, end), mask.at(i + 1, end), bytes) == 0) continue;
       int64_t j = b.keys;
-      while (j > end && *mask.at(i, j - 1) == -std::numeric_limits<T>::infinity()) --j;
+      while (j - kMaskChunk >= end && are_hidden(mask.at(i, j - kMaskChunk), kMaskChunk))
+        j -= kMaskChunk;
+      while (j > end && are_hidden(mask.at(i, j - 1), 1)) --j;
       end = j;
     }
     // In eager, a hidden key or value that is not finite still makes the result NaN, so it stays.
@@ -196,6 +207,14 @@ class Task {
       }
     }
     return end;
+  }
+
+  static bool are_hidden(const T* mask, int64_t count) {
+    int shows = 0;
+#pragma omp simd reduction(| : shows)
+    for (int64_t j = 0; j < count; ++j)
+      shows |= int{mask[j] != -std::numeric_limits<T>::infinity()};
+    return shows == 0;
   }
 
   bool is_finite(Matrix<const Stored> row) const {
@@ -235,7 +254,8 @@ class Task {
             b.keys};
   }
 
-  int64_t finite_from_ = p_.keys;  // keys and values are known to be finite from here on
+  // Keys and values are known to be finite from here on.
+  int64_t finite_from_ = frame_.keys_are_finite ? 0 : p_.keys;
   Matrix<T> mask_;
   std::array<T, kMaxQueries> reciprocals_{};
 };

@@ -23,8 +23,9 @@ class WideTask : public Task<T, T> {
         this->attend_by_gemv(b, rows_in(operand(0), b), rows_in(result(0), b));
       });
     }
-    const Panels<T> keys = packed(k.transposed(), p_.features, p_.keys);
-    const Panels<T> values = packed(v, p_.keys, p_.features);
+    const int64_t count = this->keys_to_pack();
+    const Panels<T> keys = packed(k.transposed(), p_.features, count);
+    const Panels<T> values = packed(v, count, p_.features);
     for_blocks([&](const QueryBlock& b) {
       keys.multiply(rows_in(operand(0), b), {}, scores_, b.rows, b.keys, p_.features);
       this->softmax(b);

@@ -204,7 +204,7 @@ class Convolver {
                    {reinterpret_cast<const std::byte*>(x),
                     y.weights ? frame_.operands.subspan(1, 1) : std::span(&b, 1),
                     reinterpret_cast<std::byte*>(out), reinterpret_cast<const std::byte*>(bias)},
-                   y.weights, frame_.epilogue, threads_);
+                   {.weights = y.weights, .epilogue = frame_.epilogue}, threads_);
   }
 
   // The next four also give the depthwise kernels arrays whose groups are adjacent.

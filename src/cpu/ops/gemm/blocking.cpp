@@ -33,11 +33,11 @@ Blocking::Blocking(const Problem& p, const Method& method, const PanelFormat& fo
               ? format.depth()
               : even_part_size(format.depth(), budget / size / std::min(m, kLeastBlockRows),
                                format.groups > 1 ? format.group_depth : kind.step());
-  slab_rows = round_up(std::min(m, tune("SR", kLeastSlabRows)), height);
+  slab_rows = round_up(std::min(m, kLeastSlabRows), height);
 
   const int64_t panel_bytes = depth * format.width * bits_of(kind.packing) / 8;
   strip_panels = std::clamp<int64_t>(cache_block_bytes() / kStripsInCacheBlock / panel_bytes, 1,
-                                     tune("BC", kMaxStripColumns) / format.width);
+                                     kMaxStripColumns / format.width);
   column_blocks =
       ceil_div(panels, depth < format.depth() ? kDeepBlockColumns / format.width : strip_panels);
 

@@ -7,6 +7,7 @@
 #include "cpu/ops/gemm/blocking.h"
 #include "cpu/ops/gemm/output.h"
 #include "cpu/ops/gemm/packed_matrix.h"
+#include "cpu/support/joint_work.h"
 #include "cpu/support/parallel.h"
 
 namespace tarry::cpu::gemm {
@@ -19,29 +20,57 @@ constexpr int64_t kPrefetchDistance = 4096;
 constexpr int64_t kMultiplyAddsPerWork = 8;
 constexpr int64_t kBytesPerWork = 4;
 
-int64_t team_size(const Plan& plan, const Problem& p, const Threads& threads) {
+int64_t work_of(const Plan& plan, const Problem& p) {
   const int64_t elements = p.batch * p.columns() * p.depth();
-  return team_for(threads, elements * p.rows() / plan.finisher->lanes / kMultiplyAddsPerWork +
-                               elements * size_of(p.b.dtype) / kBytesPerWork);
+  return elements * p.rows() / plan.finisher->lanes / kMultiplyAddsPerWork +
+         elements * size_of(p.b.dtype) / kBytesPerWork;
 }
 
 // What the threads of one multiplication share.
-struct Job {
+struct Job final : JointWork::Piece {
+  Job(const Plan& plan, const Problem& problem, const Addresses& addresses,
+      const Epilogue* epilogue, PackedMatrix kept, int64_t team)
+      : plan(plan),
+        problem(problem),
+        addresses(addresses),
+        packed(std::move(kept)),
+        format(packed ? packed.format() : plan.format(problem.depth(), problem.groups())),
+        method(plan.method(format.packing, problem.rows())),
+        blocking(problem, method, format, team),
+        output(plan, problem, this->addresses, epilogue) {
+    tasks = problem.batch * blocking.row_blocks * blocking.column_blocks;
+    work = work_of(plan, problem);
+  }
+
+  void run(const JointWork::Next& next) const override;
+
+  const Plan& plan;
+  const Problem& problem;
+  const Addresses addresses;
+  PackedMatrix packed;  // if it is empty, each task packs its own panels
+  const PanelFormat format;
+  const Method& method;
+  const Blocking blocking;
+  const Output output;
+};
+
+// A job's members, under their own names.
+struct Shared {
   const Plan& plan;
   const Problem& problem;
   const Addresses& addresses;
   const PanelFormat& format;
   const Method& method;
   const Blocking& blocking;
-  const PackedMatrix& packed;  // if it is empty, each task packs its own panels
+  const PackedMatrix& packed;
   const Output& output;
 };
 
 // One thread's buffers, and the tasks that it runs.
-class Worker : Job {
+class Worker : Shared {
  public:
-  explicit Worker(const Job& job)
-      : Job(job),
+  explicit Worker(const Shared& job)
+      : Shared(job),
         kind_(method.kernels->kind),
         scope_(*method.kernels),
         a_(method, format, blocking.rows, blocking.depth, workspace_),
@@ -129,7 +158,8 @@ class Worker : Job {
       const auto of_row = [&](const auto* array, const RowStrides& strides, auto otherwise) {
         return array ? array[strides.at(product_, rows_.first + i)] : otherwise;
       };
-      const int32_t zero = of_row(addresses.row_zeros, problem.row_zeros, 0) + shift;
+      const uint8_t bits = of_row(addresses.row_zeros, problem.row_zeros, uint8_t{0});
+      const int32_t zero = (problem.row_zeros_are_signed ? (bits ^ 0x80) + INT8_MIN : bits) + shift;
       row_terms_[i] = {of_row(addresses.row_scales, problem.row_scales, 1.F), zero,
                        static_cast<int32_t>(a_.total(i) - zero * problem.depth())};
     }
@@ -156,8 +186,7 @@ class Worker : Job {
     const int64_t steps = tiles * b.count * depth.count / kind_.step();
     const int64_t panel = format.panel_bytes();
     if (packed && tiles == 1 && !is_deep_ && !method.expander) {
-      return {b.data + format.elements_at() + tune("PD", kPrefetchDistance), panel, b.count, panel,
-              steps};
+      return {b.data + format.elements_at() + kPrefetchDistance, panel, b.count, panel, steps};
     }
     const int64_t columns = std::min(b.count * format.width, problem.columns() - next.first_column);
     if (columns == 0) return {};
@@ -191,6 +220,11 @@ class Worker : Job {
   RowTerms* row_terms_ = nullptr;
 };
 
+void Job::run(const JointWork::Next& next) const {
+  Worker worker({plan, problem, addresses, format, method, blocking, packed, output});
+  for (int64_t task = next(); task >= 0; task = next()) worker.run(task);
+}
+
 bool suits_gemv(const Plan& plan, const Problem& p) {
   return plan.gemv && p.rows() <= GemvKernels::max_vectors(plan.gemv->lanes) &&
          p.b.lines.is_regular() && p.b.depth.is_regular() &&
@@ -201,7 +235,7 @@ bool suits_gemv(const Plan& plan, const Problem& p) {
 void multiply_by_gemv(const Plan& plan, const Problem& p, const Addresses& addresses,
                       const Output& output, const Threads& threads) {
   const int64_t lanes = plan.gemv->lanes;
-  const int64_t team = team_size(plan, p, threads);
+  const int64_t team = team_for(threads, work_of(plan, p));
   const int64_t parts = std::min(splits_per_job(p.batch, team), ceil_div(p.columns(), lanes));
   run_tasks(threads, team, p.batch * parts, [&](int64_t task) {
     const int64_t product = task / parts;
@@ -248,8 +282,8 @@ PackedMatrix find_kept(const Plan& plan, const Problem& problem, const Addresses
 }  // namespace
 
 void multiply(const Plan& plan, const Problem& problem, const Addresses& addresses,
-              Weights* weights, const Epilogue* epilogue, const Threads& threads) {
-  const Output output(plan, problem, addresses, epilogue);
+              const Routine::Frame& frame, const Threads& threads) {
+  Weights* const weights = frame.weights;
   // Matrix-vector products gain too little from packing to pay for it each time, or in memory.
   const bool uses_gemv = suits_gemv(plan, problem) &&
                          (weights == nullptr || problem.batch > 1 || !weights->is_free_to_keep());
@@ -259,23 +293,24 @@ void multiply(const Plan& plan, const Problem& problem, const Addresses& address
       packed = find_kept(plan, problem, addresses, *weights, threads);
     if (!packed) weights->load();
   }
-  if (uses_gemv) return multiply_by_gemv(plan, problem, addresses, output, threads);
-
-  const PanelFormat format =
-      packed ? packed.format() : plan.format(problem.depth(), problem.groups());
-  const Method& method = plan.method(format.packing, problem.rows());
-  const int64_t team = team_size(plan, problem, threads);
-  const Blocking blocking(problem, method, format, team);
-  const bool is_read_again = blocking.row_blocks > 1 || blocking.depth < format.depth() ||
+  if (uses_gemv) {
+    return multiply_by_gemv(plan, problem, addresses, {plan, problem, addresses, frame.epilogue},
+                            threads);
+  }
+  // Weights that are not kept may lie in memory that the next sibling reuses.
+  if (packed && frame.siblings != nullptr) {
+    return frame.siblings->add(std::make_unique<Job>(plan, problem, addresses, nullptr,
+                                                     std::move(packed), threads.count()));
+  }
+  const int64_t team = team_for(threads, work_of(plan, problem));
+  Job job(plan, problem, addresses, frame.epilogue, std::move(packed), team);
+  const bool is_read_again = job.blocking.row_blocks > 1 ||
+                             job.blocking.depth < job.format.depth() ||
                              (problem.batch > 1 && problem.b.batch_stride == 0);
-  if (!packed && is_read_again)
-    packed = PackedMatrix::of(plan, problem, addresses.weights, false, threads);
-  const Job job{plan, problem, addresses, format, method, blocking, packed, output};
-  run_team(threads, team, problem.batch * blocking.row_blocks * blocking.column_blocks,
-           [&job](Tasks& tasks) {
-             Worker worker(job);
-             for (int64_t task = tasks.next(); task >= 0; task = tasks.next()) worker.run(task);
-           });
+  if (!job.packed && is_read_again)
+    job.packed = PackedMatrix::of(plan, problem, addresses.weights, false, threads);
+  run_team(threads, team, job.tasks,
+           [&job](Tasks& tasks) { job.run([&tasks] { return tasks.next(); }); });
 }
 
 // Counts a packed copy of `b`, and for each thread its least blocks of rows and of columns.

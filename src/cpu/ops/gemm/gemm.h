@@ -12,9 +12,10 @@
 
 namespace tarry::cpu::gemm {
 
-// `weights` and `epilogue` may be null. With an epilogue, the result must be dense and row-major.
+// Of the frame it takes the weights, the epilogue and the siblings, which may each be null. With an
+// epilogue, the result must be dense and row-major. `plan` and `problem` must outlast the siblings.
 void multiply(const Plan& plan, const Problem& problem, const Addresses& addresses,
-              Weights* weights, const Epilogue* epilogue, const Threads& threads);
+              const Routine::Frame& frame, const Threads& threads);
 
 // An upper estimate of what it allocates.
 int64_t scratch_bytes(const Plan& plan, int64_t batch, int64_t rows, int64_t columns, int64_t depth,

@@ -8,13 +8,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
-#define tune(n, d)                     \
-  ([&]() -> int64_t {                  \
-    const char* s = getenv("T_" n);    \
-    const int64_t v = s ? atol(s) : 0; \
-    return s ? v : (d);                \
-  }())
 
 namespace tarry::cpu::gemm {
 

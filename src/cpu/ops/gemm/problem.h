@@ -36,6 +36,7 @@ struct Problem {
   bool a_is_zero = false;
   RowStrides row_scales;
   RowStrides row_zeros;
+  bool row_zeros_are_signed = false;
 };
 
 // Those that a problem lacks are null.
@@ -45,7 +46,7 @@ struct Addresses {
   std::byte* result = nullptr;
   const std::byte* bias = nullptr;
   const float* row_scales = nullptr;
-  const int32_t* row_zeros = nullptr;
+  const uint8_t* row_zeros = nullptr;
 };
 
 }  // namespace tarry::cpu::gemm

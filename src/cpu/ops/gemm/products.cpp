@@ -61,7 +61,10 @@ Routine prepare_gemm(const ir::Node& node, const std::vector<ArrayType>& operand
   const size_t weights = next - 1;
   if (has.bias) problem.bias = row_strides_of(operands[next++]);
   if (has.row_scales) problem.row_scales = row_strides_of(operands[next++]);
-  if (has.row_zeros) problem.row_zeros = row_strides_of(operands[next++]);
+  if (has.row_zeros) {
+    problem.row_zeros = row_strides_of(operands[next]);
+    problem.row_zeros_are_signed = operands[next].dtype == ir::DType::I8;
+  }
 
   const auto plan = std::make_shared<const gemm::Plan>(types, kernels);
   const int64_t scratch =
@@ -76,8 +79,8 @@ Routine prepare_gemm(const ir::Node& node, const std::vector<ArrayType>& operand
                                     frame.results[0],
                                     next_if(has.bias),
                                     reinterpret_cast<const float*>(next_if(has.row_scales)),
-                                    reinterpret_cast<const int32_t*>(next_if(has.row_zeros))};
-    gemm::multiply(*plan, *problem, addresses, frame.weights, frame.epilogue, *threads);
+                                    reinterpret_cast<const uint8_t*>(next_if(has.row_zeros))};
+    gemm::multiply(*plan, *problem, addresses, frame, *threads);
   };
   return {.run = std::move(run), .scratch_bytes = scratch, .loads_weights = true};
 }
