@@ -10,7 +10,7 @@ BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -na
                CMakeLists.txt
 
 .PHONY: build demo test test-cpp test-python test-backends test-compat sweep conformance sanitize \
-        bench lint format clean
+        rivals cliffs bench lint format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -76,9 +76,39 @@ conformance: build
 sanitize: build
 	tools/sanitize.sh
 
-bench: build
-	$(BIN)/python bench/race.py -c eager,inductor,lazy,compiled,one_thread --json build/race.json $(ARGS)
-	$(BIN)/python bench/report.py build/race.json --chart build/speed.svg
+# llama.cpp is compiled for this processor. OpenVINO's only dependency of its own is its telemetry.
+.venv/rivals: .venv/built
+	$(BIN)/pip install --quiet gguf onnx onnxruntime llama-cpp-python
+	$(BIN)/pip install --quiet --no-deps openvino
+	touch $@
+
+RIVALS = $(BIN)/python bench/rivals.py
+CHAT = $(foreach precision,bf16 int8 int4,llama.cpp:$(precision) captured:$(precision))
+BERT = openvino:bf16 lazy:bf16 frozen:bf16 onnxruntime:int8 lazy:int8 frozen:int8 lazy:f32
+
+rivals: .venv/rivals
+	$(BIN)/python bench/limits.py
+	$(RIVALS) chat $(CHAT) eager:bf16 lazy:bf16 --json build/chat.json
+	$(BIN)/python bench/chart.py build/chat.json build/speed.svg
+	$(RIVALS) chat_large $(CHAT) --rounds 3
+	$(RIVALS) bert1 $(BERT)
+	$(RIVALS) bert8 $(BERT)
+	$(RIVALS) resnet $(foreach precision,bf16 f32,openvino:$(precision) lazy:$(precision) frozen:$(precision))
+	$(RIVALS) train eager:autocast lazy:autocast
+
+.venv/libraries: .venv/built
+	$(BIN)/pip install --quiet diffusers stable-baselines3 torch_geometric torchmetrics
+	touch $@
+
+cliffs: .venv/libraries
+	$(BIN)/python bench/cliffs.py
+	$(BIN)/python bench/race.py --module user_workloads
+	$(BIN)/python bench/op_cliffs.py $(ARGS)
+
+bench: rivals
+	$(BIN)/python bench/race.py -c eager,inductor,lazy,captured,compiled,frozen,one_thread \
+	    --json build/race.json $(ARGS)
+	$(BIN)/python bench/report.py build/race.json
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/detector.py
 	$(BIN)/python bench/overheads.py

@@ -1,15 +1,17 @@
-"""The least time that this machine could take over a workload's products and convolutions."""
+"""What this machine can do at most: each instruction that products use, and reading memory."""
 
 import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
+import llvmlite.binding as llvm
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+import tarry
 from _tarry.jit import Compiler
 
 CHAINS, STEPS = 12, 2_000_000
@@ -24,33 +26,54 @@ def _best_seconds(work: Callable[[], object], repeats: int) -> float:
     return min(times)
 
 
-def peak_flops() -> float:
-    """Of independent multiply-adds in registers, on every thread."""
+class Instruction(NamedTuple):
+    name: str
+    assembly: str  # adds products of $2 with itself to $0, and may overwrite $1
+    products: int  # in each 32-bit lane
+    is_there: Callable[[Compiler], bool] = lambda _: True
+
+
+FMA = Instruction("float32, vfmadd", "vfmadd231ps $2, $2, $0", 1)
+INSTRUCTIONS = [
+    FMA,
+    Instruction("bfloat16, vdpbf16ps", "vdpbf16ps $2, $2, $0", 2, lambda c: c.has_bfloat16_dots),
+    Instruction("int8, vpdpbusd", "VEX vpdpbusd $2, $2, $0", 4, lambda c: c.has_byte_dots),
+    Instruction("int8, vpmaddwd", "vpmaddwd $2, $2, $1; vpaddd $1, $0, $0", 2),
+    Instruction(
+        "int4, vpmaddubsw", "vpmaddubsw $2, $2, $1; vpmaddwd $2, $1, $1; vpaddd $1, $0, $0", 4
+    ),
+]
+
+
+def peak_flops(instruction: Instruction = FMA) -> float:
+    """Of independent sums in registers, on every thread. It needs AVX2."""
     compiler = Compiler()
     lanes = compiler.vector_bytes // 4
     v, chains = f"<{lanes} x float>", range(CHAINS)
-    fma = f"{v} @llvm.fmuladd.v{lanes}f32"
-    lines = [f"declare {fma}({v}, {v}, {v})", "define void @spin(ptr %p) {", "start:"]
+    text = instruction.assembly.replace("VEX", "" if lanes == 16 else "$(vex$)")
+    add = f'call {{{v}, {v}}} asm sideeffect "{text}", "=v,=&v,v,0"'
+    lines = ["define void @spin(ptr %p) {", "start:"]
     lines += [f"%x{i} = load volatile {v}, ptr %p, align 4" for i in range(CHAINS + 1)]
     lines += ["br label %loop", "loop:", "%n = phi i64 [0, %start], [%m, %loop]"]
     lines += [f"%a{i} = phi {v} [%x{i}, %start], [%b{i}, %loop]" for i in chains]
-    lines += [f"%b{i} = call {fma}({v} %x{CHAINS}, {v} %x{CHAINS}, {v} %a{i})" for i in chains]
+    lines += [f"%r{i} = {add}({v} %x{CHAINS}, {v} %a{i})" for i in chains]
+    lines += [f"%b{i} = extractvalue {{{v}, {v}}} %r{i}, 0" for i in chains]
     lines += ["%m = add i64 %n, 1", f"%more = icmp ne i64 %m, {STEPS}"]
-    lines += ["br i1 %more, label %loop, label %end", "end:"]
-    lines += [f"store volatile {v} %b{i}, ptr %p, align 4" for i in chains] + ["ret void", "}"]
+    lines += ["br i1 %more, label %loop, label %end", "end:", "ret void", "}"]
+    llvm.initialize_native_asmparser()
     library = compiler.load([compiler.compile("\n".join(lines))], ["spin"])
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"])
     zeros = torch.zeros(torch.get_num_threads(), 64)
     addresses = [row.data_ptr() for row in zeros]
     with ThreadPoolExecutor(len(zeros)) as pool:
-        seconds = _best_seconds(lambda: list(pool.map(spin, addresses)), 200)
-    return 2 * lanes * CHAINS * STEPS * len(zeros) / seconds
+        seconds = _best_seconds(lambda: list(pool.map(spin, addresses)), 100)
+    return 2 * instruction.products * lanes * CHAINS * STEPS * len(zeros) / seconds
 
 
 def peak_bandwidth() -> float:
     """In bytes a second, reading an array that no cache holds, in whichever way is quicker."""
     x = torch.ones(1 << 14, 1 << 13)
-    matrix, vector = x.to("xla"), torch.ones(1 << 13).to("xla")
+    matrix, vector = x.to(tarry.device()), torch.ones(1 << 13).to(tarry.device())
     ways = x.sum, lambda: (matrix @ vector).cpu()
     return x.nbytes / min(_best_seconds(way, 20) for way in ways)
 
@@ -71,3 +94,10 @@ class Work(TorchDispatchMode):
 
     def seconds(self, flops: float, bandwidth: float) -> float:
         return sum(max(count / flops, size / bandwidth) for count, size in self.products)
+
+
+if __name__ == "__main__":
+    for each in INSTRUCTIONS:
+        if each.is_there(Compiler()):
+            print(f"{each.name:22}{peak_flops(each) / 1e9:6.0f} G operations a second")
+    print(f"{'reading memory':22}{peak_bandwidth() / 1e9:6.0f} GB a second")

@@ -1,10 +1,9 @@
-"""Turn the figures that `race.py --json` wrote into the tables and the chart of the docs."""
+"""Turn the figures that `race.py --json` wrote into the tables of the docs."""
 
 import argparse
 import importlib
 import json
 import statistics
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import limits
 
 Rows = dict[str, dict[str, Any]]
 TITLES = {"inductor": "Inductor", "torch_xla": "PyTorch/XLA", "onnxruntime": "ONNX Runtime"}
-BARS = {"inductor": "#9aa0a6", "compiled": "#7fb2e5", "lazy": "#1967b3"}
 # These are not bound by products.
 NOT_MODELS = ("mlp_train", "nbody", "stencil")
 
@@ -35,8 +33,8 @@ def print_table(titles: list[str], rows: list[list[str]]) -> None:
 
 def print_speeds(table: dict[str, Rows]) -> None:
     peers = [p for p in ("eager", *TITLES) if any(p in rows for rows in table.values())]
-    pairs = [("lazy", p) for p in peers] + [("compiled", p) for p in peers[:2]]
-    pairs.append(("lazy", "one_thread"))
+    pairs = [("lazy", p) for p in peers] + [("captured", "lazy")]
+    pairs += [("compiled", p) for p in peers[:2]] + [("frozen", "inductor"), ("lazy", "one_thread")]
     ratios = {name: [ratio(rows, *pair) for pair in pairs] for name, rows in table.items()}
     models = [values for name, values in ratios.items() if name not in NOT_MODELS]
     means = [statistics.geometric_mean(c) if all(c) else None for c in zip(*models, strict=True)]
@@ -78,47 +76,14 @@ def print_costs(table: dict[str, Rows], module: str) -> None:
     print_table(["Workload", "Share of the peak", "First four steps, s", "Peak memory, MB"], lines)
 
 
-def chart(table: dict[str, Rows]) -> str:
-    models = {name: rows for name, rows in table.items() if name not in NOT_MODELS}
-    speeds = {(n, c): ratio(rows, c, "eager") or 0 for n, rows in models.items() for c in BARS}
-    left, top, unit, height = 110, 44, 480 / max(speeds.values()), 52 * len(models)
-    parts = [f'<rect width="640" height="{top + height + 22}" fill="white"/>']
-
-    def text(x: float, y: float, words: str, anchor: str = "start") -> None:
-        parts.append(f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>')
-
-    def bar(x: float, y: float, width: float, colour: str) -> None:
-        parts.append(f'<rect x="{x}" y="{y}" width="{width:.0f}" height="12" fill="{colour}"/>')
-
-    labels = "Inductor", "Tarry, torch.compile", "Tarry, xla device"
-    for x, label, colour in zip((0, 100, 270), labels, BARS.values(), strict=True):
-        bar(left + x, 12, 12, colour)
-        text(left + x + 18, 22, label)
-    for i, name in enumerate(models):
-        text(left - 8, top + 52 * i + 24, name, "end")
-        for j, (contender, colour) in enumerate(BARS.items()):
-            y, speed = top + 52 * i + 14 * j, speeds[name, contender]
-            bar(left, y, speed * unit, colour)
-            text(left + max(speed, 1) * unit + 5, y + 10, f"{speed:.2f}")
-    parts.append(f'<path d="M{left + unit:.0f} {top - 6}v{height}" stroke="black"/>')
-    text(left + unit, top + height + 10, "eager's speed", "middle")
-    size = (
-        f'viewBox="0 0 640 {top + height + 22}" width="640" font-family="sans-serif" font-size="12"'
-    )
-    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path)
     parser.add_argument("--module", default="workloads", help="the one that was raced")
-    parser.add_argument("--chart", type=Path, help="write an SVG here")
     args = parser.parse_args()
     table = json.loads(args.figures.read_text())
     print_speeds(table)
     print_costs(table, args.module)
-    if args.chart:
-        args.chart.write_text(chart(table))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 #include "aten/fused/packed_sequences.h"
 #include "aten/fused/recurrent.h"
 #include "aten/fused/recurrent_steps.h"
+#include "aten/fused/transformer_layers.h"
 #include "aten/lowerings/families.h"
 #include "aten/record/memory_readers.h"
 #include "aten/record/recorder.h"
@@ -35,6 +36,8 @@ void start_engine(trace::Frontend& frontend, cpu::Jit& jit, runtime::DiskCache& 
   register_transfers();
   register_random();
   register_composites();
+  register_sparse();
+  register_transformer_layers();
   register_packed_sequences();
   recurrent::define_ops();
   register_foreach();

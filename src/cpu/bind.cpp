@@ -9,6 +9,7 @@
 #include "cpu/ops/attention/attention.h"
 #include "cpu/ops/conv/convolution.h"
 #include "cpu/ops/conv/winograd_transforms.h"
+#include "cpu/ops/cumsum.h"
 #include "cpu/ops/gemm/gemv.h"
 #include "cpu/ops/gemm/products.h"
 #include "cpu/ops/matmul/matmul.h"
@@ -16,6 +17,7 @@
 #include "cpu/ops/scatter.h"
 #include "cpu/ops/transposer.h"
 #include "cpu/static_caches.h"
+#include "cpu/support/draws.h"
 #include "cpu/support/routines.h"
 #include "cpu/weights.h"
 #include "ir/library.h"
@@ -94,10 +96,12 @@ class Binder {
   }
 
   // Returns the same actions as row loops, or none if they cannot be part of a wavefront.
-  std::vector<RowLoopMaker> bind_nest(const Node& root, AllocationId staging, const Kernel& kernel,
+  std::vector<RowLoopMaker> bind_nest(const Node& root, size_t position, const Kernel& kernel,
                                       Launch launch, Code code, Program::Step& bound) const {
+    const AllocationId staging = plan_.staging[position];
     Launcher launcher = make_launcher(staging, kernel, std::move(launch), std::move(code));
-    const bool can_join = staging < 0 && launcher.can_join_wavefront();
+    const bool can_join =
+        staging < 0 && !plan_.is_undoable[position] && launcher.can_join_wavefront();
     std::vector<RowLoopMaker> row_loops;
     const auto add = [&](auto action) {
       if (can_join) row_loops.emplace_back([action](Run& run) { return action.row_loop(run); });
@@ -108,6 +112,12 @@ class Binder {
     if (root.prim == Prim::Write && result != allocation(root.operands[0])) {
       add(CopyUnwritten{threads_, allocation(root.operands[0]), result, type.bytes(),
                         size_of(type.dtype), shifted_region(root)});
+    }
+    if (plan_.is_undoable[position]) {
+      bound.actions.emplace_back(
+          [result, region = shifted_region(root), size = size_of(type.dtype)](Run& run) {
+            ByteRanges(region.in(run), size).save(run.addresses[result], run.undo);
+          });
     }
     add(std::move(launcher));
     if (staging >= 0) {
@@ -120,7 +130,7 @@ class Binder {
   }
 
   // For a step that has no nest: a routine, a host call or a check.
-  void bind_call(const Step& step, Companions companions, Program::Step& bound) {
+  void bind_call(const Step& step, bool is_undoable, Companions companions, Program::Step& bound) {
     const Node& node = graph_.nodes[step.node];
     std::vector<Address> addresses;
     for (const StridedOperand& operand : step.operands) {
@@ -144,6 +154,9 @@ class Binder {
         if (*ok.in(run) == std::byte{0}) throw runtime::CheckFailed();
       });
     } else if (node.prim == Prim::HostCall) {
+      if (!node.can_fail())
+        bound.scratch_bytes =
+            library_scratch_bytes(node, operand_types(graph_, step), graph_.result_types(node));
       bound.actions.push_back(framed(call_host(node), std::move(addresses), std::move(dynamic)));
     } else if (node.prim != Prim::Undefined) {
       SharedRoutine routine = shared_routine(step, false, [&] { return prepare_routine(step); });
@@ -159,7 +172,7 @@ class Binder {
         });
       }
       Action call = weight_count(node) == 0
-                        ? call_routine(step, std::move(routine))
+                        ? call_routine(step, std::move(routine), is_undoable)
                         : call_product(step, std::move(routine), addresses, std::move(companions));
       bound.actions.push_back(framed(std::move(call), std::move(addresses), std::move(dynamic)));
     }
@@ -253,7 +266,9 @@ class Binder {
     const std::vector<ArrayType> operands = operand_types(graph_, step);
     const std::vector<ir::Type> results = graph_.result_types(node);
     if (graph_.sizes != ir::Sizes::Fixed) load_for_other_sizes(node, operands);
-    if (node.prim == Prim::Scatter) return prepare_scatter(node, operands, *threads_);
+    if (node.prim == Prim::Scatter || node.prim == Prim::ScatterInto)
+      return prepare_scatter(node, operands, *threads_);
+    if (has_own_cumsum(node, operands)) return prepare_cumsum(node, operands[0], *threads_);
     if (node.prim == Prim::Normal) return prepare_normal(results[0]);
     if (node.prim == Prim::QuantizedMatmul ||
         (node.prim == Prim::Matmul && has_gemm(operands, kernels_.target())))
@@ -286,17 +301,19 @@ class Binder {
            products_.at(matrix_of(step)).size() >= kManyProducts;
   }
 
-  Action call_routine(const Step& step, SharedRoutine routine) const {
+  Action call_routine(const Step& step, SharedRoutine routine, bool is_undoable) const {
     std::vector<StaticCache> caches;
     for (size_t i = 1; i < 3 && graph_.nodes[step.node].prim == Prim::Attention; ++i) {
       const auto cache = caches_.find(graph_.strip_aliases(step.operands[i].value));
       if (cache != caches_.end()) caches.push_back(cache->second);
     }
-    return [routine = std::move(routine), operands = step.operands.size(), caches](Run& run) {
+    return [routine = std::move(routine), operands = step.operands.size(), caches,
+            is_undoable](Run& run) {
       const std::span pointers(run.pointers);
       Routine::Frame frame{pointers.first(operands), pointers.subspan(operands), run.results};
       frame.keys_are_finite =
           caches.size() == 2 && caches[0].is_finite(run) && caches[1].is_finite(run);
+      if (is_undoable) frame.undo = &run.undo;
       routine->run(frame);
     };
   }
@@ -414,9 +431,8 @@ std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Wor
   for (size_t s = 0, k = 0; s < steps.size(); ++s) {
     bound[s].info = describe(schedule.graph, steps[s]);
     if (!steps[s].nest) continue;
-    row_loops[s] = binder.bind_nest(schedule.graph.nodes[steps[s].node], schedule.plan.staging[s],
-                                    schedule.kernels[k], std::move(schedule.launches[k]),
-                                    std::move(codes[k]), bound[s]);
+    row_loops[s] = binder.bind_nest(schedule.graph.nodes[steps[s].node], s, schedule.kernels[k],
+                                    std::move(schedule.launches[k]), std::move(codes[k]), bound[s]);
     ++k;
   }
   for (AllocationId id = 0; id < std::ssize(schedule.plan.allocations); ++id) {
@@ -442,7 +458,7 @@ std::vector<Program::Step> bind(Schedule& schedule, std::span<const runtime::Wor
         row_loops[s + 1].clear();
       }
     }
-    binder.bind_call(steps[s], std::move(companions), bound[s]);
+    binder.bind_call(steps[s], schedule.plan.is_undoable[s], std::move(companions), bound[s]);
     if (!follows_sibling) eldest = s;
     if (follows_sibling) {
       std::ranges::move(absorb(bound[eldest], bound[s]), std::back_inserter(bound[eldest].actions));

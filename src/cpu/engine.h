@@ -24,6 +24,7 @@ class Engine final : public runtime::Backend {
   // The code that `compile` would generate, as text. Compiles nothing.
   std::string source(ir::Graph graph, const std::vector<bool>& donatable);
   void clear_caches() override { kernels_.clear(); }
+  bool is_on_host() const override { return true; }
 
  private:
   Host host_;

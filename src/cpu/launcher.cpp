@@ -9,6 +9,9 @@ namespace {
 
 // In vectors. A shorter row does not repay the extra call that aligns it.
 constexpr int64_t kLongRow = 16;
+// A shorter row's cache lines stay until the next row, even if each element has its own.
+constexpr int64_t kLongTransposedRow = 128;
+constexpr int64_t kLineElements = 16;
 // Skipping a shorter range costs more than copying it.
 constexpr int64_t kShortRangeBytes = 256;
 
@@ -60,6 +63,21 @@ int size_to_align(const Kernel& kernel, const Launch& launch) {
              : 0;
 }
 
+// Whether it has no reduction, and an array that the vectors cross lies along a long outer axis.
+bool transposes(const Kernel& kernel, const Launch& launch) {
+  const int inner = kernel.vector_axis;
+  if (kernel.row_axes != kernel.axes || launch.extents[inner] < kLongTransposedRow) return false;
+  return std::ranges::any_of(kernel.patterns, [&](const Pattern& pattern) {
+    const auto stride = [&](int axis) {
+      return pattern[axis] < 0 ? 0 : launch.arguments[pattern[axis]];
+    };
+    for (int a = 0; a < inner && stride(inner) >= kLineElements; ++a) {
+      if (stride(a) == 1 && launch.extents[a] >= kLineElements) return true;
+    }
+    return false;
+  });
+}
+
 int64_t as_integer(const std::byte* address) { return reinterpret_cast<int64_t>(address); }
 
 }  // namespace
@@ -70,9 +88,11 @@ Launcher::Launcher(const Threads& threads, const Kernel& kernel, Launch launch, 
       code_(std::move(code)),
       launch_(std::move(launch)),
       addresses_(std::move(addresses)),
-      grid_{launch_.extents, kernel.row_axes, kernel.vector_axis, kernel.lanes, launch_.work} {
+      grid_{launch_.extents, kernel.row_axes, kernel.vector_axis,
+            kernel.lanes,    launch_.work,    transposes(kernel, launch_)} {
   constexpr int64_t kWidestElement = 8;
-  if (!outgrows_caches(threads, ir::product(launch_.extents) * kWidestElement)) return;
+  if (grid_.transposes || !outgrows_caches(threads, ir::product(launch_.extents) * kWidestElement))
+    return;
   // What a gather reads is not known until it runs.
   if (std::ranges::count(kernel.body, Term::Gather, &Instruction::kind) > 0) return;
   std::vector<RowLoop::Footprint> footprints = footprints_of(kernel, launch_);

@@ -83,9 +83,10 @@ BufferRef Program::allocate(Run& run) const {
     if (allocation.kind == Allocation::Output) run.adopt(id, runtime::allocate(allocation.bytes));
     if (allocation.kind == Allocation::Input) {
       BufferRef& input = run.given.inputs[allocation.input];
-      if (allocation.donated_at >= 0) {
+      if (allocation.is_written_input()) {
         run.finite_as[id] = input->finite_as;
         runtime::make_exclusive(input);
+        if (allocation.is_updated_early) run.buffers[id] = input;
       }
       if (!input->is_on_host() && !allocation.is_only_weights)
         run.replace_input(allocation.input, input->download());
@@ -123,6 +124,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
     for (AllocationId id : step.released) run.buffers[id].reset();
   }
   donations.succeed();
+  run.undo.clear();
   for (AllocationId id : run.finite_results) run.buffers[id]->finite_as = run.finite_as[id];
   if (run.has_freed_weights) runtime::pool::return_free_pages();
 

@@ -12,6 +12,7 @@
 #include "cpu/fusion/kernel.h"
 #include "cpu/fusion/memory_plan.h"
 #include "cpu/support/joint_work.h"
+#include "cpu/support/undo_log.h"
 #include "runtime/backend.h"
 #include "runtime/packed_weights.h"
 
@@ -26,6 +27,7 @@ struct Run {
   // Packed copies, for this run alone, of matrices that many of its products share.
   std::map<ir::ValueId, runtime::PackedWeights> packed;
 
+  UndoLog undo;  // after `buffers`, which must outlast it
   JointWork siblings;
   bool has_freed_weights = false;
   // See static_caches.h. The first goes by allocation, and starts as its donated input's.

@@ -10,6 +10,7 @@
 #include "cpu/passes/recurrences.h"
 #include "cpu/passes/reductions.h"
 #include "cpu/passes/repeated_heads.h"
+#include "cpu/passes/scatters.h"
 #include "cpu/passes/tiny_products.h"
 #include "ir/text.h"
 
@@ -64,6 +65,7 @@ KernelAndLaunch choose_for_varying_sizes(const ir::Graph& graph, const Nest& nes
 ir::Graph run_passes(ir::Graph graph, const Target& target) {
   graph = loop_tiny_products(join_products(find_quantized_products(std::move(graph))));
   graph = carry_channels_last(adapt_half_products(std::move(graph), target));
+  graph = fuse_scatters(accumulate_in_place(std::move(graph)));
   return reshape_reductions(share_repeated_heads(std::move(graph)));
 }
 

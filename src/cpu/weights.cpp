@@ -35,7 +35,7 @@ WeightSources::WeightSources(const ir::Graph& graph, const MemoryPlan& plan, con
   std::optional<Lineage> lineage = lineage_of(graph, product);
   if (!lineage) return;
   const auto home_of = [&](ir::ValueId x) { return plan.allocations[plan.allocation_of[x]]; };
-  if (std::ranges::any_of(lineage->inputs, [&](auto x) { return home_of(x).donated_at >= 0; }))
+  if (std::ranges::any_of(lineage->inputs, [&](auto x) { return home_of(x).is_written_input(); }))
     return;
   for (ir::ValueId x : lineage->inputs) inputs.push_back(home_of(x).input);
   words = std::move(lineage->words);

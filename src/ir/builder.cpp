@@ -29,7 +29,7 @@ Dims region_attrs(const Strided& region) {
 
 ValueId Builder::add(Node node, std::span<const Type> results) {
   if (origin_ >= 0) node.origin = origin_;
-  if (node.can_fail()) {
+  if (node.family() == Family::Effect) {
     const bool effectful = !results.empty() && results.back().dtype == DType::Token;
     const ValueId first = graph_.append(std::move(node), results);
     if (effectful) graph_.token = static_cast<ValueId>(graph_.values.size()) - 1;

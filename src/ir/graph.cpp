@@ -38,8 +38,23 @@ ValueId Graph::strip_aliases(ValueId value) const {
   return value;
 }
 
+ValueId Graph::strip_views(ValueId value) const {
+  while (producer(value).prim == Prim::View || producer(value).prim == Prim::Bitcast)
+    value = producer(value).operands[0];
+  return value;
+}
+
+bool Graph::updates_small_part(const Node& node) const {
+  // Saving a scattered element takes as long as copying this many that are adjacent.
+  constexpr int64_t kCostOfScattering = 32;
+  if (node.prim == Prim::HostCall || tied_operand(node, 0) != 0) return false;
+  // A scatter has an index for each update.
+  return kCostOfScattering * type(node.operands[1]).numel() <= type(node.result).numel();
+}
+
 int Graph::tied_operand(const Node& node, int index) {
-  if (node.prim == Prim::Write || node.prim == Prim::Scatter) return 0;
+  if (node.prim == Prim::Write || node.prim == Prim::Scatter || node.prim == Prim::ScatterInto)
+    return 0;
   const bool mutated = node.prim == Prim::HostCall && index + 1 < std::ssize(node.attrs);
   return mutated ? static_cast<int>(node.attrs[index + 1]) : -1;
 }

@@ -22,6 +22,7 @@ class Callee {
  public:
   virtual ~Callee() = default;
   virtual const std::string& name() const = 0;
+  virtual bool can_fail() const { return true; }
 };
 
 struct Node {
@@ -34,7 +35,7 @@ struct Node {
   int32_t result_count = 1;
 
   Family family() const { return info(prim).family; }
-  bool can_fail() const { return family() == Family::Effect; }
+  bool can_fail() const { return family() == Family::Effect && (!callee || callee->can_fail()); }
 };
 
 struct Value {
@@ -79,6 +80,10 @@ struct Graph {
   bool is_alias(const Node& node) const;
   // The value that holds the bytes of `value`, past any aliases.
   ValueId strip_aliases(ValueId value) const;
+  // The value that holds them, past any views.
+  ValueId strip_views(ValueId value) const;
+  // Whether it is a Write or a scatter that would be far quicker in place than on a copy.
+  bool updates_small_part(const Node& node) const;
   // The operand of which result `index` is an updated version, or -1.
   static int tied_operand(const Node& node, int index);
 };

@@ -6,6 +6,25 @@
 
 namespace tarry::ir {
 
+Dims ScatterAttrs::pack() const {
+  Dims attrs{dim, static_cast<int64_t>(combine), picks, scale, alpha, shift, target.offset};
+  for (const Dims* list : {&target.shape, &target.strides})
+    attrs.insert(attrs.end(), list->begin(), list->end());
+  return attrs;
+}
+
+ScatterAttrs ScatterAttrs::unpack(const Dims& attrs) {
+  const auto shape = attrs.begin() + 7;
+  const auto strides = shape + (attrs.end() - shape) / 2;
+  return {.dim = attrs[0],
+          .combine = static_cast<Combine>(attrs[1]),
+          .picks = attrs[2] != 0,
+          .scale = attrs[3] != 0,
+          .alpha = attrs[4] != 0,
+          .shift = attrs[5] != 0,
+          .target = {{shape, strides}, {strides, attrs.end()}, attrs[6]}};
+}
+
 Dims WindowAttrs::pack() const {
   Dims attrs{groups, transposed, ceil_mode, channels_last, wanted};
   for (const Dims* list : {&size, &stride, &padding, &dilation, &output_padding}) {

@@ -4,7 +4,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "ir/type.h"
+#include "ir/prim.h"
+#include "ir/strided.h"
 
 namespace tarry::ir {
 
@@ -27,6 +28,22 @@ struct QuantizedAttrs {
     return {attrs[0] != 0, attrs[1] != 0, attrs[2] != 0, attrs[3] != 0,
             attrs[4] != 0, attrs[5] != 0, attrs[6] != 0};
   }
+};
+
+// Which operands follow `update`, in this order. With `picks`, `update` is a table from which they
+// gather the updates along `dim`. The updates are multiplied by `scale`, and then by the one
+// number `alpha`. `shift` adds to the target's offset.
+struct ScatterAttrs {
+  int64_t dim = 0;
+  Combine combine = Combine::Replace;
+  bool picks = false;
+  bool scale = false;
+  bool alpha = false;
+  bool shift = false;
+  Strided target;  // the view of x
+
+  Dims pack() const;
+  static ScatterAttrs unpack(const Dims& attrs);
 };
 
 // For convolution and pooling. Operands are (batch, channel, space...). Results that are images

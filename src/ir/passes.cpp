@@ -57,8 +57,18 @@ Graph remove_dead_code(Graph graph) {
 
 Graph hoist_failures(Graph graph) {
   std::vector<bool> early(graph.nodes.size());
-  for (size_t n = 0; n < early.size(); ++n) early[n] = graph.nodes[n].can_fail();
-  close_over_operands(graph, early);
+  // An update that moves ahead of a read of the old value could not be made in place.
+  std::vector<bool> is_updated_early(graph.values.size());
+  const auto is_overtaken = [&](ValueId x) { return is_updated_early[graph.strip_views(x)]; };
+  for (size_t n = early.size(); n-- > 0;) {
+    const Node& node = graph.nodes[n];
+    early[n] = early[n] || node.can_fail() || std::ranges::any_of(node.operands, is_overtaken);
+    if (!early[n]) continue;
+    for (ValueId operand : node.operands) early[graph.values[operand].node] = true;
+    if (Graph::tied_operand(node, 0) < 0 || node.prim == Prim::HostCall) continue;
+    const ValueId base = graph.strip_views(node.operands[0]);
+    if (graph.type(base).rank() > 0) is_updated_early[base] = true;
+  }
   std::vector<int> order;
   collect(early, true, order);
   collect(early, false, order);

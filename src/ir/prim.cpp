@@ -80,6 +80,7 @@ constexpr auto kPrims = std::to_array<PrimInfo>({
     {"fft", Library, 1, 1},
     {"cumsum", Library, 1, 1},
     {"scatter", Library, 3, 3},
+    {"scatter_into", Library, 3, 7},
     {"normal", Library, 2, 2},
     {"check", Effect, 2, 2},
     {"host_call", Effect, 0, INT_MAX},

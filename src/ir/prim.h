@@ -85,7 +85,8 @@ enum class Prim : uint8_t {
   Fft,      // (x): between reals and the first half of their spectrum, as pairs in a last dimension
   Cumsum,   // (x) [dim]
   Scatter,  // (x, index, update) [dim, Combine]: skips indices that are out of range
-  Normal,   // (key, counter): standard normal, from Philox at counter + position
+  ScatterInto,  // (x, index, update, ...): the same on a view of x; only the CPU engine makes it
+  Normal,       // (key, counter): standard normal, from Philox at counter + position
 
   Check,  // (token, ok) -> token: fails the program unless `ok`
   // (storages..., token?) [first word, mutated operands...] -> (mutated..., fresh..., token?)

@@ -28,7 +28,7 @@ std::string print(const trace::Drawing& drawing, const std::string& format) {
 }
 
 std::string kernels(const trace::Tape& tape, const std::vector<bool>& wanted, bool with_effects) {
-  return aten::engine().source(lower(tape, wanted, with_effects), wanted);
+  return aten::engine().source(lower(tape, wanted, aten::engine(), with_effects), wanted);
 }
 
 bool is_for_xla(const std::string& format) { return format == "hlo" || format == "stablehlo"; }
@@ -59,7 +59,8 @@ std::string dump_pending(const py::list& tensors, const std::string& format) {
   }
   const auto print_tape = [&](const trace::Tape& tape) {
     if (format == "ir") {
-      text = ir::to_string(lower(tape, tape.pending_among(storages), false));
+      text = ir::to_string(
+          lower(tape, tape.pending_among(storages), tracer().runner().device_backend(), false));
       return;
     }
     text = is_for_xla(format) ? for_xla(tape, roots, false, format)

@@ -99,6 +99,8 @@ class Backend {
                                                     const std::vector<bool>& donatable,
                                                     std::span<const Word> sample) = 0;
   virtual void clear_caches() = 0;
+  // Whether its programs run in the host's memory, where a host call moves no data.
+  virtual bool is_on_host() const { return false; }
 };
 
 }  // namespace tarry::runtime

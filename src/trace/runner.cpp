@@ -15,6 +15,18 @@ namespace {
 // Sizes that have come this often repay a plan of the whole tape, which can fuse a little more.
 constexpr int kRunsBySegments = 32;
 
+// Planning an op takes about as long as fusing it saves if it moves this much.
+constexpr int64_t kBytesToRepayPlanning = 32 << 10;
+
+bool repays_planning_at_once(const Tape& tape) {
+  int64_t bytes = 0;
+  for (const Entry& entry : tape.entries()) {
+    for (const Operand& operand : entry.signature->operands) bytes += operand.type.span_bytes();
+    for (const TensorType& result : entry.signature->results) bytes += result.span_bytes();
+  }
+  return bytes >= kBytesToRepayPlanning * std::ssize(tape.entries());
+}
+
 void sample_size(const RunReport& report) {
   static runtime::Counter& runs = runtime::counter("ExecuteComputation");
   static runtime::Metric& ops = runtime::metric("TensorsGraphSize");
@@ -123,7 +135,9 @@ Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   }
   recompiles_.remember(graph->outline);
   if (mode == JitMode::Never || (mode == JitMode::Auto && !pays_off)) return Planning::None;
-  return has_new_sizes ? Planning::BySegments : Planning::Whole;
+  if (!has_new_sizes) return Planning::Whole;
+  return mode == JitMode::Always || repays_planning_at_once(report.tape) ? Planning::BySegments
+                                                                         : Planning::OnlyBySegments;
 }
 
 // If it cannot, the job runs op by op: a fault of the compiler must not cost the user the step.
@@ -140,13 +154,14 @@ void Runner::compile(RunReport& report, const GraphKey& key, Planning planning) 
   }
   const auto work = [&] {
     runtime::Backend& backend = backend_for(report);
-    ExecutableRef program = planning == Planning::BySegments
-                                ? segmenter_.compile(report.tape, report.wanted, backend)
-                                : nullptr;
+    ExecutableRef program = planning == Planning::Whole
+                                ? nullptr
+                                : segmenter_.compile(report.tape, report.wanted, backend);
     const bool is_segmented = program != nullptr;
     if (!is_segmented) {
-      program =
-          backend.compile(lower(report.tape, report.wanted), report.wanted, report.tape.words());
+      if (planning == Planning::OnlyBySegments) return;
+      program = backend.compile(lower(report.tape, report.wanted, backend), report.wanted,
+                                report.tape.words());
     }
     report.variant = std::make_shared<Variant>(Variant{report.wanted, program, is_segmented});
   };
@@ -160,6 +175,7 @@ void Runner::compile(RunReport& report, const GraphKey& key, Planning planning) 
     report.fault = std::current_exception();
     return;
   }
+  if (!report.variant) return;
   const std::scoped_lock lock(cache_mutex_);
   if (CachedGraph* graph = cache_.find(key)) graph->add(report.variant);
 }

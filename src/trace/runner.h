@@ -39,6 +39,7 @@ class Runner {
   // Runs `work`, which uses a backend, while no other thread is compiling.
   void with_compiler(const std::function<void()>& work);
 
+  const runtime::Backend& device_backend() const { return backends_.device; }
   bool is_observed() const { return is_observed_; }
   void set_observer(std::shared_ptr<Observer> observer);
   size_t cached_graphs();
@@ -47,7 +48,7 @@ class Runner {
   std::atomic<JitMode> jit_mode = JitMode::Auto;
 
  private:
-  enum class Planning : uint8_t { None, BySegments, Whole };
+  enum class Planning : uint8_t { None, OnlyBySegments, BySegments, Whole };
 
   Planning look_up(RunReport& report, const GraphKey& key);
   void compile(RunReport& report, const GraphKey& key, Planning planning);

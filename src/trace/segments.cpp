@@ -163,7 +163,7 @@ class SegmentMaker {
                   std::span(tape_.words()).subspan(entry.first_word, word_count(entry))});
     }
     ++runtime::counter("SegmentCompile");
-    return backend.compile(lower(own, is_output_), is_donatable_, own.words());
+    return backend.compile(lower(own, is_output_, backend), is_donatable_, own.words());
   }
 
   std::vector<int64_t> key;  // equal for segments that can share a program

@@ -25,12 +25,6 @@ class Rounding(NamedTuple):
 
 # Each is a pattern for "backend check name".
 EXCEPTIONS = {
-    Refusal(NotImplementedError, "The xla device has no sparse, nested or quantized tensors"): [
-        r"\w+ \w+ to_sparse",
-    ],
-    Refusal(NotImplementedError, r"Could not run '\S+' with arguments from the 'SparseCsrxla'"): [
-        r"\w+ \w+ sparse\.(mm\.reduce|sampled_addmm)",
-    ],
     Rounding("Eager rounds a half's statistics, or a sum with alpha, midway; Tarry rounds once."): [
         r"native b?float16 native_layer_norm",
         r"native bfloat16 (_native_batch_norm_legit|native_batch_norm)",

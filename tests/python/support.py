@@ -113,11 +113,12 @@ def check_accuracy(function, *arguments, grad=True, lowered=True, strides=True):
     assert not lowered or not unlowered()
 
 
-def run_python(*arguments, cwd=None, **environment):
+def run_python(*arguments, cwd=None, given=None, **environment):
     return subprocess.run(
         [sys.executable, *arguments],
         cwd=cwd or Path(__file__).parent,
         env={**os.environ, **environment},
+        input=given,
         capture_output=True,
         text=True,
         timeout=900,

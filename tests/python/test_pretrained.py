@@ -153,3 +153,13 @@ def test_the_example_generates_text():
     download(hf.AutoTokenizer, "distilbert/distilgpt2")
     result = run_python("../../examples/generate.py", "Once upon a time", "--tokens", "5")
     assert result.returncode == 0 and "the same text" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("precision", ["INT8", pytest.param("bf16", marks=pytest.mark.sweep)])
+def test_the_example_chats(precision):
+    download(hf.AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = "--precision", precision, "--greedy", "--tokens", "12", "--context", "80"
+    questions = f"What is the capital of France?\n{'word ' * 99}\nWhat is the capital of Italy?\n"
+    result = run_python("../../examples/chat.py", *options, given=questions)
+    assert result.returncode == 0, result.stderr
+    assert all(each in result.stdout for each in ("Paris", "too long", "Rome", "tokens a second"))

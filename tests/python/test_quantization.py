@@ -85,8 +85,8 @@ def test_transformers_loads_a_quantized_model(tmp_path):
     if not ON_XLA:
         steps = kernels_of(lambda: model(tokens.to("xla")).logits.cpu())
         # The query, key and value share a step, and so do the gate and the layer beside it.
-    assert sum("quantized_matmul" in name for name in steps) == 4
-    assert sum("matmul" in name for name in steps) == 5
+        assert sum("quantized_matmul" in name for name in steps) == 4
+        assert sum("matmul" in name for name in steps) == 5
 
 
 def two_in_a_byte(packed, zero, scale):

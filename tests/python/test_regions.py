@@ -140,7 +140,7 @@ def test_a_block_counts_its_graphs_by_its_line():
         (lambda x: x.sum().item(), "_local_scalar_dense"),
         (lambda x: x.cpu(), "copy_"),
         (lambda x: (x + 1).nonzero(), "nonzero"),
-        (lambda x: x[x > 0], "index"),
+        (lambda x: x[x > 0], "nonzero"),
         (lambda x: tarry.sync(), "sync"),
     ],
 )

@@ -58,6 +58,22 @@ def encoder_evaluates_with_a_padding_mask(dev):
     return _read(y)[~padding]
 
 
+def flex_attention_with_a_block_mask(dev):
+    """flex_attention with a score change and a block mask gives eager's result when compiled."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    out = []
+    for place in _places(dev):
+        q, k, v = (_put(_noise(seed, 1, 2, 32, 16), place) for seed in range(3))
+        blocks = create_block_mask(lambda b, h, i, j: i - j >= 0, None, None, 32, 32, device=place)
+
+        def attend(q, k, v, blocks=blocks):
+            return flex_attention(q, k, v, lambda s, b, h, i, j: s - (i - j) * 0.1, blocks) * 2
+
+        out.append(_compiled(attend, dev)(q, k, v))
+    return out
+
+
 def compiled_checkpoint_replays_its_dropout(dev):
     """A checkpoint inside a compiled function uses one dropout mask for both passes."""
 
@@ -122,6 +138,14 @@ def traced_residual_block_keeps_its_convolution(dev):
     block = _fill(Block(2, 2, 3, padding=1), 0).to(dev)
     with torch.no_grad():
         return torch.jit.trace(block, _put(_noise(1, 1, 2, 6), dev))(_put(_noise(2, 1, 2, 6), dev))
+
+
+def sparse_embedding_gradient_trains(dev):
+    """An embedding with sparse=True takes an SGD step."""
+    table = _fill(nn.EmbeddingBag(9, 4, sparse=True), 0).to(dev)
+    table(_put(torch.tensor([[1, 3, 3], [8, 0, 1]]), dev)).square().sum().backward()
+    torch.optim.SGD(table.parameters(), 0.1).step()
+    return table.weight
 
 
 def weight_average_includes_batch_norm_buffers(dev):

@@ -37,7 +37,7 @@ def settings() -> Hashable | None:
 
 def next_node_number() -> int:
     """Autograd numbers each thread's nodes in the order in which they are made."""
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
 def number_of(node: Any) -> int:

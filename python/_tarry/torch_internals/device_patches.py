@@ -45,6 +45,17 @@ def dtensor_shards(code: types.CodeType) -> types.CodeType:
     return _like_any_device(code)
 
 
+@rewrite("torch.nn.attention.flex_attention", "_validate_device.__code__")
+def flex_attention_runs(code: types.CodeType) -> types.CodeType:
+    """It refuses a device that it does not list, though its unfused form is only ordinary ops."""
+    constants = tuple(
+        each | {"xla"} if isinstance(each, frozenset) and "cuda" in each else each
+        for each in code.co_consts
+    )
+    require(constants != code.co_consts, f"{code.co_qualname} listing its devices")
+    return code.replace(co_consts=constants)
+
+
 @patch("torch", "UntypedStorage._write_file")
 @hidden_from_dynamo
 def write_from_host(original: Any, self: torch.UntypedStorage, /, *args: Any) -> None:
@@ -149,6 +160,7 @@ PATCHES = (
     copies_keep_aliasing,
     mesh_makes_groups,
     dtensor_shards,
+    flex_attention_runs,
     write_from_host,
     read_through_host,
     byteswap_on_host,

@@ -5,7 +5,7 @@ import functools
 import numbers
 import pathlib
 import types
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ MAX_ITEMS = 20_000
 MAX_HOST_ELEMENTS = 16
 
 _EXACT = {type(None), str, bytes, torch.dtype, torch.device}
-_VALUES = (
+_VALUES: tuple[Any, ...] = (
     *_EXACT,
     *(enum.Enum, range, frozenset, pathlib.PurePath, torch.layout, torch.memory_format),
     types.EllipsisType,
@@ -51,7 +51,7 @@ class Identity:
 
 
 @functools.lru_cache(maxsize=1024)
-def slot_names(kind: type) -> tuple[str, ...] | None:
+def slot_names(kind: Any) -> tuple[str, ...] | None:
     """Return None if its instances have state that Python cannot see."""
     visible = (object, tuple, list, dict, types.SimpleNamespace)
     for base in kind.__mro__:
@@ -82,7 +82,7 @@ class Flattened:
         self.tensors: list[torch.Tensor] = []
         self.containers: list[Any] = []  # that can change, and so have an identity
         self.identities: list[Any] = []
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         self._seen: dict[int, int] = {}
         self._add(value)
         self.key = tuple(self._key)
@@ -154,7 +154,7 @@ class Flattened:
 
 
 @functools.lru_cache(maxsize=1024)
-def _adder_for(kind: type) -> Callable[[Flattened, Any], None]:
+def _adder_for(kind: Any) -> Callable[[Flattened, Any], None]:
     if issubclass(kind, (*_VALUES, set)):
         return Flattened._add_value
     if issubclass(kind, numbers.Number | np.generic):

@@ -61,7 +61,7 @@ def _spliced(original: Callable[..., Any], kind: Any) -> Callable[..., Any]:
     def linear(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or kwargs or type(args[1]) is not kind:
             return original(function, types, args, kwargs)
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         if _needs_only_ops(x, bias):
             names, settings = weight.__tensor_flatten__()
             device = x.device.index

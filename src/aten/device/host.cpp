@@ -141,7 +141,7 @@ runtime::BufferRef to_buffer(at::Tensor tensor, const Meta& meta) {
 Meta dense_meta(const at::Tensor& tensor) {
   TORCH_CHECK_NOT_IMPLEMENTED(
       tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
-      "The xla device has no sparse, nested or quantized tensors");
+      "The xla device has no nested, quantized or MKL-DNN tensors");
   Meta meta{tensor.scalar_type(), tensor.sizes().vec(), tensor.strides().vec()};
   if (!tensor.is_non_overlapping_and_dense()) meta.strides = ir::row_major_strides(meta.sizes);
   return meta;

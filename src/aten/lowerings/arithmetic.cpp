@@ -1,4 +1,6 @@
 // Arithmetic and the elementary functions.
+#include <torch/csrc/autograd/graph_task.h>
+
 #include <cmath>
 #include <numbers>
 
@@ -15,8 +17,9 @@ constexpr int kLargestIntegerPower = 64;
 Expr factor(X x) { return x.call().meta(1).numel() == 1 ? x.unrounded(1) : x[1]; }
 
 Expr add(X x) {
-  if (x.dtype() == DType::Bool) return x[0] | (x[1] & x[2]);
-  return fma(x[1], x[2], x[0]);
+  const bool has_factor = x.call().is_scalar(2);
+  if (x.dtype() == DType::Bool) return x[0] | (has_factor ? x[1] & x[2] : x[1]);
+  return has_factor ? fma(x[1], x[2], x[0]) : x[0] + x[1];
 }
 
 Expr checked_divisor(X x) {
@@ -165,11 +168,17 @@ void add_arithmetic(Rules& rules) {
                 return is_float(x.dtype()) ? apply(prim, {x[0]}) : x[0];
               }));
   }
-  rules.add("add.Tensor", elementwise(add));
-  // A zero point is recognised only if its subtraction has no factor.
+  // A sum of gradients, or a zero point, is recognised only if it has no factor.
+  Rule sum = elementwise(add);
+  sum.drops_unit_alpha = [](std::span<const c10::IValue>) {
+    return torch::autograd::get_current_graph_task_id() >= 0;
+  };
+  rules.add("add.Tensor", std::move(sum));
   Rule subtract =
       elementwise([](X x) { return x.call().is_scalar(2) ? fma(x[1], -x[2], x[0]) : x[0] - x[1]; });
-  subtract.fixed_if_one = "alpha";
+  subtract.drops_unit_alpha = [](std::span<const c10::IValue> given) {
+    return given[1].toTensor().numel() < given[0].toTensor().numel();
+  };
   rules.add("sub.Tensor", std::move(subtract));
   rules.add("rsub.Tensor", elementwise([](X x) { return fma(x[0], -x[2], x[1]); }));
   rules.add("mul.Tensor", elementwise([](X x) {

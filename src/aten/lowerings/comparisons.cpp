@@ -1,6 +1,4 @@
 // Comparisons, logic and selection.
-#include <ATen/ops/result_type.h>
-
 #include <cmath>
 
 #include "aten/lowerings/elementwise.h"
@@ -24,19 +22,6 @@ Expr masked_fill(X x) {
   return where(truth(x, 1), value, x.as(0, x.dtype()));
 }
 
-// Eager compares every pair too, unless there are more candidates than this and it sorts.
-void isin(Call& call) {
-  const Expr x = call.tensor(0);
-  const Expr candidates = call.tensor(1);
-  require(static_cast<double>(candidates.numel() + 1) <= 10 * std::pow(x.numel(), 0.145));
-  require(x.dtype() != DType::Bool && candidates.dtype() != DType::Bool);
-  const DType common = known(at::result_type(call.meta(0), call.meta(1)));
-  const Expr equal = eq(x.to(common).widen().reshape({x.numel(), 1}),
-                        candidates.to(common).widen().reshape({1, candidates.numel()}));
-  const Expr found = reduce(Prim::ReduceMax, equal, {1}).reshape(x.shape());
-  call.result(call[3].toBool() ? ~found : found);
-}
-
 }  // namespace
 
 void add_comparisons(Rules& rules) {
@@ -52,7 +37,6 @@ void add_comparisons(Rules& rules) {
   compare("gt", [](X x) { return x[0] > x[1]; });
   compare("ge", [](X x) { return x[0] >= x[1]; });
 
-  rules.add("isin.Tensor_Tensor", isin);
   rules.add("isnan", elementwise([](X x) { return isnan(x[0]); }, ComputeIn::First));
   for (const auto& [name, infinity] :
        {std::pair{"isposinf", kInfinity}, {"isneginf", -kInfinity}}) {

@@ -100,10 +100,16 @@ void eye(Call& call) {
       eq(rows, iota(call.builder(), call[1].toInt())).to(known(call.meta(2).scalar_type())));
 }
 
-void draw(Call& call, Prim prim) {
+Expr draw(Call& call, Prim prim) {
   const ir::Type type{known(call[3].toScalarType()), call[0].toIntVector()};
   require(type.numel() > 0);
-  call.result(apply(prim, {call.number(1, DType::I64), call.number(2, DType::I64)}, {type})[0]);
+  return apply(prim, {call.number(1, DType::I64), call.number(2, DType::I64)}, {type})[0];
+}
+
+void permutation(Call& call) {
+  const Expr keys = draw(call, Prim::Uniform);
+  call.result(apply(Prim::Sort, {keys}, {keys.type(), {DType::I64, keys.shape()}},
+                    ir::SortAttrs().pack())[1]);
 }
 
 }  // namespace
@@ -119,8 +125,9 @@ void add_factories(Rules& rules) {
   rules.add("cat", cat);
   rules.add("tril", [](Call& call) { triangle(call, false); });
   rules.add("triu", [](Call& call) { triangle(call, true); });
-  rules.add("tarry::uniform", [](Call& call) { draw(call, Prim::Uniform); });
-  rules.add("tarry::normal", [](Call& call) { draw(call, Prim::Normal); });
+  rules.add("tarry::uniform", [](Call& call) { call.result(draw(call, Prim::Uniform)); });
+  rules.add("tarry::normal", [](Call& call) { call.result(draw(call, Prim::Normal)); });
+  rules.add("tarry::permutation", permutation);
 }
 
 }  // namespace tarry::aten

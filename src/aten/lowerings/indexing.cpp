@@ -1,6 +1,11 @@
 // Ops that gather or scatter. Those that take indices check them first.
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/index_meta_dispatch.h>
+
 #include <algorithm>
 
+#include "aten/device/host.h"
 #include "aten/record/lowering.h"
 
 namespace tarry::aten {
@@ -14,9 +19,9 @@ Expr checked(const Expr& index, int64_t size, bool wraps = false) {
   return wraps ? where(i < 0, i + limit, i) : i;
 }
 
-// Eager's sums of these round at every step, or saturate.
+// Eager's sums of booleans saturate.
 Expr scatter_add(const Expr& x, int64_t dim, const Expr& index, const Expr& update) {
-  require(!is_half(x.dtype()) && x.dtype() != DType::Bool);
+  require(x.dtype() != DType::Bool);
   return scatter(x, dim, index, update, ir::Combine::Add);
 }
 
@@ -35,11 +40,18 @@ void index_update(Call& call, bool add) {
   const Expr x = call.tensor(0);
   const int64_t dim = call.dim(1, x.rank());
   const Expr index = vector_of_indices(call, x, dim);
-  const Expr source = call.tensor(3);
-  require(source.rank() == x.rank() && source.size(dim) == index.numel());
+  Expr source = call.tensor(3);
+  require(source.rank() == x.rank() && source.size(dim) == index.numel() &&
+          source.dtype() == x.dtype());
   require(add || call.meta(2).scalar_type() == at::kLong);
-  call.result(add ? scatter_add(x, dim, index, source * call.number(4, x.dtype()))
+  if (add) source = (source.widen() * call.number(4, x.dtype()).widen()).to(x.dtype());
+  call.result(add ? scatter_add(x, dim, index, source)
                   : scatter(x, dim, index, source, ir::Combine::Replace));
+}
+
+// An index for each element, which is often one for each row, expanded.
+Expr index_of_elements(Call& call, int64_t size) {
+  return checked(call.distinct(2), size).expand(call.tensor(2).shape());
 }
 
 // The leading part of `x` that has the shape of `index`, but for dimension `except`.
@@ -54,13 +66,15 @@ Expr corner(Expr x, const Expr& index, int64_t except) {
 void gather_elements(Call& call) {
   const Expr x = call.tensor(0);
   const int64_t dim = call.dim(1, x.rank());
-  call.result(gather(corner(x, call.tensor(2), dim), dim, checked(call.tensor(2), x.size(dim))));
+  call.result(gather(corner(x, call.tensor(2), dim), dim, index_of_elements(call, x.size(dim))));
 }
 
 void scatter_elements(Call& call, bool add) {
   const Expr x = call.tensor(0);
   const int64_t dim = call.dim(1, x.rank());
-  const Expr index = checked(call.tensor(2), x.size(dim));
+  const Expr index = index_of_elements(call, x.size(dim));
+  // Eager may sum whole rows of 16-bit floats in float32.
+  require(!add || !is_half(x.dtype()) || call.distinct(2).numel() == index.numel());
   const Expr source = call.arguments().values[3].isTensor()
                           ? corner(call.tensor(3), index, -1)
                           : call.number(3, x.dtype()).expand(index.shape());
@@ -70,74 +84,206 @@ void scatter_elements(Call& call, bool add) {
                         : scatter(reached, dim, index, source, ir::Combine::Replace)));
 }
 
-// Advanced indexing, as one index into the middle dimension of a three-dimensional table.
-struct Advanced {
-  Dims order;  // of the operand's dimensions in the table
-  Expr table;
-  Expr index;
-  Dims picked;  // the shape of `x[indices]`
-
-  explicit Advanced(Call& call) {
-    const Expr x = call.tensor(0);
-    const std::vector<Expr> indices = call.tensors(1);
-    require(std::ssize(indices) <= x.rank());
-    for (const at::Tensor* operand : call.arguments().operands) require(operand->numel() > 0);
-    Dims indexed;
-    Dims others;
-    for (int d = 0; d < x.rank(); ++d)
-      (d < std::ssize(indices) && indices[d] ? indexed : others).push_back(d);
-    require(!indexed.empty());
-    for (int64_t d : indexed) {
-      const Expr i = checked(indices[d], x.size(d), true);
-      index = index ? index * static_cast<double>(x.size(d)) + i : i;
+// Advanced indexing, as one index into one dimension of a table, which is a view of the operand.
+class Advanced {
+ public:
+  // `indices` go by dimension, and are checked. Elements for which `is_kept` is false get -1.
+  Advanced(Call& call, std::vector<Expr> indices, const Expr& is_kept = {})
+      : meta_(Meta::of(call.meta(0))), indices_(std::move(indices)) {
+    indices_.resize(meta_.sizes.size());
+    Dims shape;
+    for (int64_t d = 0; d < std::ssize(indices_); ++d) {
+      (indices_[d] ? indexed_ : others_).push_back(d);
+      if (indices_[d]) shape = ir::broadcast_shapes(shape, indices_[d].shape());
     }
+    require(!indexed_.empty());
     // As in NumPy, the indices' dimensions stay in place if they were adjacent, and lead otherwise.
-    const bool adjacent = indexed.back() - indexed.front() + 1 == std::ssize(indexed);
-    const int64_t place = adjacent ? indexed.front() : 0;
-    order = others;
-    order.insert(order.begin() + place, indexed.begin(), indexed.end());
-    picked = ir::permuted(x.shape(), others);
-    const int64_t before = ir::product({picked.begin(), picked.begin() + place});
-    const int64_t after = ir::product(picked) / before;
-    picked.insert(picked.begin() + place, index.shape().begin(), index.shape().end());
-    table = x.permute(order).reshape({before, x.numel() / before / after, after});
-    index = index.along(1, 3);
+    const bool are_adjacent = indexed_.back() - indexed_.front() + 1 == std::ssize(indexed_);
+    place_ = are_adjacent ? indexed_.front() : 0;
+    picked = ir::permuted(meta_.sizes, others_);
+    picked.insert(picked.begin() + place_, shape.begin(), shape.end());
+    std::ranges::stable_sort(indexed_, std::greater(), [&](int64_t d) { return meta_.strides[d]; });
+    const ir::Strided merged =
+        ir::coalesce({ir::permuted(meta_.sizes, indexed_), ir::permuted(meta_.strides, indexed_)});
+    is_flat_ = merged.shape.size() > 1;
+    const Expr kept = is_kept ? is_kept : call.constant(DType::Bool, 1);
+    is_flat_ ? index_memory(call, kept) : index_merged_dimensions(call, kept);
   }
+
+  // Values of the shape `picked`, as a scatter takes them.
+  Expr as_updates(const Expr& values) const {
+    Dims shape = table.shape();
+    shape[dim] = index.numel();
+    return values.expand(picked).reshape(shape);
+  }
+
+  // The operand, given the table's new value.
+  Expr as_operand(const Expr& updated) const {
+    if (is_flat_) return updated.reshape({updated.numel()});
+    return updated.reshape(ir::permuted(meta_.sizes, order())).permute(ir::inverse(order()));
+  }
+
+  Dims picked;  // the shape of `x[indices]`
+  Expr table;
+  int64_t dim = 0;
+  Expr index;
+
+ private:
+  Dims order() const {
+    Dims order = others_;
+    order.insert(order.begin() + place_, indexed_.begin(), indexed_.end());
+    return order;
+  }
+
+  void index_merged_dimensions(Call& call, const Expr& kept) {
+    for (int64_t d : indexed_)
+      index = index ? index * static_cast<double>(meta_.sizes[d]) + indices_[d] : indices_[d];
+    Dims shape = ir::permuted(meta_.sizes, others_);
+    shape.insert(shape.begin() + place_, ir::product(ir::permuted(meta_.sizes, indexed_)));
+    table = call.tensor(0).permute(order()).reshape(shape);
+    dim = place_;
+    index = where(kept, index, -1).along(dim, table.rank());
+  }
+
+  // The table is the operand's memory, in the longest rows that are picked whole.
+  void index_memory(Call& call, const Expr& kept) {
+    Dims outer = others_;
+    int64_t row = 1;
+    for (; std::ssize(outer) > place_ && meta_.strides[outer.back()] == row; outer.pop_back()) {
+      const int64_t longer = row * meta_.sizes[outer.back()];
+      const auto starts_rows = [&](int64_t d) {
+        return meta_.sizes[d] == 1 || meta_.strides[d] % longer == 0;
+      };
+      if (!std::all_of(outer.begin(), outer.end() - 1, starts_rows) ||
+          !std::ranges::all_of(indexed_, starts_rows))
+        break;
+      row = longer;
+    }
+    const auto in_rows = [&](const Expr& i, int64_t d) {
+      const int64_t stride = meta_.strides[d] / row;
+      return i * static_cast<double>(stride);
+    };
+    index = call.constant(DType::I64, 0);
+    for (int64_t d : indexed_) index = index + in_rows(indices_[d], d);
+    const int64_t index_rank = index.rank();
+    const auto rank = static_cast<int>(index_rank + std::ssize(outer));
+    const auto in_place = [&](const Expr& x) {
+      Dims shape = x.shape();
+      shape.resize(shape.size() + outer.size() - place_, 1);
+      return x.reshape(shape);
+    };
+    index = in_place(index);
+    for (int64_t i = 0; i < std::ssize(outer); ++i) {
+      const Expr along = iota(call.builder(), meta_.sizes[outer[i]]);
+      index = index + in_rows(along, outer[i]).along(i < place_ ? i : i + index_rank, rank);
+    }
+    index = where(in_place(kept), index, -1).along(0, 2);
+    const Expr memory = call.memory(0);
+    table = memory.reshape({memory.numel() / row, row});
+  }
+
+  Meta meta_;
+  std::vector<Expr> indices_;
+  Dims indexed_;  // from the largest stride to the smallest
+  Dims others_;
+  int64_t place_ = 0;  // of the indices' dimensions among the others
+  bool is_flat_ = false;
 };
 
-void index(Call& call) {
-  // Eager lays the result out after its operands.
-  for (const at::Tensor* operand : call.arguments().operands) {
-    int64_t last = INT64_MAX;
-    for (int d = 0; d < operand->dim(); ++d) {
-      if (operand->size(d) > 1 && operand->stride(d) > 0) {
-        require(operand->stride(d) <= last);
-        last = operand->stride(d);
-      }
-    }
+// An undefined tensor stands for None.
+std::vector<at::Tensor> index_metas(const Call& call) {
+  std::vector<at::Tensor> metas;
+  for (const c10::IValue& each : call.arguments().values[1].toListRef())
+    metas.push_back(each.isTensor() ? each.toTensor() : at::Tensor());
+  require(std::ssize(metas) <= call.meta(0).dim() && !call.is_scalar(0));
+  return metas;
+}
+
+std::vector<Expr> checked_indices(Call& call) {
+  const std::vector<at::Tensor> metas = index_metas(call);
+  std::vector<Expr> indices = call.tensors(1);
+  for (int64_t d = 0; d < std::ssize(indices); ++d) {
+    require(indices[d] || !metas[d].defined());
+    if (indices[d]) indices[d] = checked(indices[d], call.tensor(0).size(d), true);
   }
-  const Advanced a(call);
-  call.result(gather(a.table, 1, a.index).reshape(a.picked));
+  return indices;
+}
+
+// Eager lays the result out after its operands.
+Meta layout_of_picked(const Call& call) {
+  const auto twin = [](const at::Tensor& x) {
+    return at::empty_strided(x.sizes(), x.strides(), x.options().device(at::kMeta));
+  };
+  const HostScope scope;
+  c10::List<std::optional<at::Tensor>> indices;
+  for (const at::Tensor& each : index_metas(call)) {
+    require(!each.defined() || each.scalar_type() == at::kLong || each.scalar_type() == at::kInt);
+    indices.push_back(each.defined() ? std::optional(twin(each)) : std::nullopt);
+  }
+  return Meta::of(at::meta::index(twin(call.meta(0)), indices));
+}
+
+void index(Call& call) {
+  const Advanced a(call, checked_indices(call));
+  const Expr picked = gather(a.table, a.dim, a.index).reshape(a.picked);
+  const bool are_row_major = std::ranges::all_of(
+      call.arguments().operands, [](const at::Tensor* x) { return x->is_contiguous(); });
+  are_row_major ? call.result(picked) : call.result(picked, layout_of_picked(call));
+}
+
+void put_at(Call& call, const Advanced& a) {
+  const Expr updates = a.as_updates(call.tensor(2));
+  const Expr table = call[3].toBool()
+                         ? scatter_add(a.table, a.dim, a.index, updates)
+                         : scatter(a.table, a.dim, a.index, updates, ir::Combine::Replace);
+  call.result(a.as_operand(table), Meta::of(call.meta(0)));
+}
+
+// The mask is the only index, and starts at dimension `first`.
+void put_by_mask(Call& call, const Expr& mask, int64_t first) {
+  const Expr x = call.tensor(0);
+  const Expr values = call.tensor(2);
+  const int64_t after = x.rank() - first - mask.rank();
+  require(mask.rank() > 0 && after >= 0 && values.rank() <= first + 1 + after &&
+          std::equal(mask.shape().begin(), mask.shape().end(), x.shape().begin() + first));
+  if (values.numel() == 1 && !call[3].toBool()) {
+    Dims shape = mask.shape();
+    shape.resize(shape.size() + after, 1);
+    return call.result(where(mask.reshape(shape), values.reshape({}), x));
+  }
+  Expr is_kept = mask.along(0, 1);
+  Expr positions = iota(call.builder(), mask.numel());
+  // Unless the values are the same for all, their number says how many are chosen.
+  if (const int64_t count = values.rank() > after ? values.size(-after - 1) : 1; count > 1) {
+    const Expr counts = apply(Prim::Cumsum, {is_kept.to(DType::I64)}, {positions.type()}, {0})[0];
+    check_all(eq(counts.narrow(0, mask.numel() - 1, 1), static_cast<double>(count)));
+    positions = scatter(positions.constant(0).expand({count}), 0, where(is_kept, counts - 1, -1),
+                        positions, ir::Combine::Replace);
+    is_kept = {};
+  }
+  std::vector<Expr> indices(first + mask.rank());
+  for (int64_t d = mask.rank() - 1; d > 0; --d) {
+    indices[first + d] = positions % static_cast<double>(mask.size(d));
+    positions = positions / static_cast<double>(mask.size(d));
+  }
+  indices[first] = positions;
+  put_at(call, Advanced(call, indices, is_kept));
 }
 
 void index_put(Call& call) {
-  const Expr x = call.tensor(0);
-  Expr values = call.tensor(2);
-  const bool add = call[3].toBool();
-  require(values.dtype() == x.dtype());
-  if (const std::vector<Expr> indices = call.tensors(1);
-      indices.size() == 1 && indices[0] && indices[0].dtype() == DType::Bool) {
-    Dims shape = indices[0].shape();
-    require(!add && values.rank() == 0 && !shape.empty() && std::ssize(shape) <= x.rank() &&
-            std::equal(shape.begin(), shape.end(), x.shape().begin()));
-    shape.resize(x.rank(), 1);
-    return call.result(where(indices[0].reshape(shape), values, x));
+  require(call.meta(2).scalar_type() == call.meta(0).scalar_type());
+  const std::vector<at::Tensor> metas = index_metas(call);
+  const auto is_given = [](const at::Tensor& index) { return index.defined(); };
+  const auto first = std::ranges::find_if(metas, is_given);
+  if (std::ranges::count_if(metas, is_given) == 1 && first->scalar_type() == at::kBool) {
+    require(first->numel() > 0);
+    return put_by_mask(call, call.tensors(1)[first - metas.begin()], first - metas.begin());
   }
-  const Advanced a(call);
-  values = values.expand(a.picked).reshape({a.table.size(0), a.index.numel(), a.table.size(2)});
-  const Expr table = add ? scatter_add(a.table, 1, a.index, values)
-                         : scatter(a.table, 1, a.index, values, ir::Combine::Replace);
-  call.result(table.reshape(ir::permuted(x.shape(), a.order)).permute(ir::inverse(a.order)));
+  if (std::ranges::none_of(
+          metas, [](const at::Tensor& index) { return index.defined() && index.numel() == 0; }))
+    return put_at(call, Advanced(call, checked_indices(call)));
+  require(at::is_expandable_to(call.meta(2).sizes(), layout_of_picked(call).sizes));
+  call.result(call.tensor(0));
 }
 
 void flip(Call& call) {

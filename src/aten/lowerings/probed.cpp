@@ -27,7 +27,7 @@ Rule probed(Computation compute, std::vector<std::string> specialised) {
       call.result(values[i].to(*type.dtype), *layouts[i]);
     }
   };
-  return {lower, std::move(specialised)};
+  return {.lower = lower, .specialised = std::move(specialised), .probes = true};
 }
 
 Rule probed(std::function<Expr(Call&, const Meta&)> compute, std::vector<std::string> specialised) {

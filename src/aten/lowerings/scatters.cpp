@@ -35,26 +35,38 @@ Expr reduce_into(Expr x, int64_t dim, const Expr& index, const Expr& source, std
                                           : Combine::Add;
   require(!is_half(x.dtype()) && x.dtype() != DType::Bool &&
           (how != "mean" || is_float(x.dtype())));
-  if (!include_self)
-    x = scatter(x, dim, index, identity_of(combine, x).expand(source.shape()), Combine::Replace);
+  if (include_self && how != "mean") return scatter(x, dim, index, source, combine);
+  // Where an index is expanded, one count serves all the elements that share it.
+  Dims indices = index.shape();
+  indices[dim] = source.size(dim);
+  Dims targets = indices;
+  targets[dim] = x.size(dim);
+  const Expr identity = identity_of(combine, x);
+  const Expr zeros = index.constant(0).expand(targets);
+  const Expr counts = scatter(zeros, dim, index, index.constant(1).expand(indices), Combine::Add);
+  // Either way takes no longer than the other steps do.
+  if (!include_self && x.numel() <= source.numel()) {
+    x = where(counts > 0, identity, x);
+  } else if (!include_self) {
+    x = scatter(x, dim, index, identity.expand(source.shape()), Combine::Replace);
+  }
   Expr total = scatter(x, dim, index, source, combine);
   if (how != "mean") return total;
-  const Expr counts = scatter(x.constant(include_self ? 1 : 0).expand(x.shape()), dim, index,
-                              x.constant(1).expand(source.shape()), Combine::Add);
-  return total / maximum(counts, 1);
+  return total / (include_self ? counts + 1 : maximum(counts, 1)).to(x.dtype());
 }
 
 Expr scatter_reduce(Call& call, const Meta&) {
   const Expr x = call.tensor(0);
   const int64_t dim = call.dim(1, x.rank());
-  const Expr index = within(call.tensor(2), x.size(dim));
+  const Dims shape = call.tensor(2).shape();
   Expr source = call.tensor(3);
   Expr reached = x;
-  require(index.rank() == x.rank() && source.rank() == x.rank());
+  require(std::ssize(shape) == x.rank() && source.rank() == x.rank());
   for (int d = 0; d < x.rank(); ++d) {
-    source = source.narrow(d, 0, index.size(d));
-    if (d != dim) reached = reached.narrow(d, 0, index.size(d));
+    source = source.narrow(d, 0, shape[d]);
+    if (d != dim) reached = reached.narrow(d, 0, shape[d]);
   }
+  const Expr index = within(call.distinct(2), x.size(dim));
   return paste(x, 0, 0,
                reduce_into(reached, dim, index, source, call[4].toStringView(), call[5].toBool()));
 }
@@ -75,8 +87,11 @@ Expr roll(Call& call, const Meta&) {
   for (size_t i = 0; i < shifts.size(); ++i) {
     const int64_t dim = dims.empty() ? 0 : (dims[i] + x.rank()) % x.rank();
     const int64_t size = x.size(dim);
-    const Expr index = iota(call.builder(), size) + static_cast<double>(size - shifts[i] % size);
-    x = gather(x, dim, (index % static_cast<double>(size)).along(dim, x.rank()));
+    const int64_t shift = (shifts[i] % size + size) % size;
+    if (shift == 0) continue;
+    const Expr blank(call.builder(), call.builder().add(Prim::Undefined, {}, x.type()));
+    x = paste(paste(blank, dim, 0, x.narrow(dim, size - shift, shift)), dim, shift,
+              x.narrow(dim, 0, size - shift));
   }
   return x.reshape(given.shape());
 }

@@ -1,4 +1,9 @@
 // Sorting, and what is made of it.
+#include <ATen/ops/result_type.h>
+
+#include <cmath>
+#include <limits>
+
 #include "aten/lowerings/probed.h"
 #include "ir/library.h"
 
@@ -26,7 +31,20 @@ void topk(Call& call) {
     call.result(result);
 }
 
-// By bisection, with as many rounds as the length takes.
+// Where each of a row of `values` would go in its row of `rows`, in as many rounds as that takes.
+Expr bisect(const Expr& rows, const Expr& values, bool right) {
+  Expr low = Expr(rows.builder(), rows.builder().integer(DType::I64, 0)).expand(values.shape());
+  Expr high = low + static_cast<double>(rows.size(1));
+  for (int64_t left = rows.size(1); left > 0; left /= 2) {
+    const Expr middle = (low + high) / 2;
+    const Expr pivot = gather(rows, 1, middle);
+    const Expr is_before = ~(right ? pivot > values : pivot >= values) & (low < high);
+    low = where(is_before, middle + 1, low);
+    high = where(is_before, high, middle);
+  }
+  return low;
+}
+
 Expr searchsorted(Call& call, const Meta& result) {
   const Expr sequence = call.tensor(0).widen();
   const Expr given = call.tensor(1).widen();
@@ -35,17 +53,31 @@ Expr searchsorted(Call& call, const Meta& result) {
   const bool right = call[3].toBool() || (call.has(4) && call[4].toStringView() == "right");
   const int64_t length = sequence.size(-1);
   const Expr rows = sequence.reshape({sequence.numel() / length, length});
-  const Expr values = given.reshape({rows.size(0), given.numel() / rows.size(0)});
-  Expr low = call.constant(DType::I64, 0).expand(values.shape());
-  Expr high = low + static_cast<double>(length);
-  for (int64_t left = length; left > 0; left /= 2) {
-    const Expr middle = (low + high) / 2;
-    const Expr pivot = gather(rows, 1, middle);
-    const Expr is_before = ~(right ? pivot > values : pivot >= values) & (low < high);
-    low = where(is_before, middle + 1, low);
-    high = where(is_before, high, middle);
+  return bisect(rows, given.reshape({rows.size(0), given.numel() / rows.size(0)}), right)
+      .reshape(result.sizes);
+}
+
+void isin(Call& call) {
+  const DType dtype = known(at::result_type(call.meta(0), call.meta(1)));
+  const Expr given = call.tensor(0);
+  require(given.dtype() != DType::Bool && call.tensor(1).dtype() != DType::Bool);
+  const Expr values = given.to(dtype).widen().along(1, 2);
+  Expr tests = call.tensor(1).to(dtype).widen().along(0, 2);
+  Expr found;
+  // Up to here eager compares every pair too.
+  if (static_cast<double>(tests.numel() + 1) <= 10 * std::pow(given.numel(), 0.145)) {
+    found = reduce(Prim::ReduceMax, eq(values, tests), {0});
+  } else {
+    // A false promise that they are unique changes eager's result.
+    require(!call[2].toBool());
+    tests = sorted(tests.along(1, 2), {1}, tests.numel())[0];
+    // NaN is sorted last, and must compare so.
+    const Expr ordered = is_float(dtype)
+                             ? where(isnan(tests), std::numeric_limits<double>::infinity(), tests)
+                             : tests;
+    found = eq(values, gather(tests, 1, bisect(ordered, values, false)));
   }
-  return low.reshape(result.sizes);
+  call.result((call[3].toBool() ? ~found : found).reshape(given.shape()));
 }
 
 }  // namespace
@@ -54,6 +86,7 @@ void add_sorting(Rules& rules) {
   rules.add("sort.stable", probed(sort));
   rules.add("searchsorted.Tensor", probed(searchsorted));
   rules.add("topk", topk);
+  rules.add("isin.Tensor_Tensor", isin);
 }
 
 }  // namespace tarry::aten

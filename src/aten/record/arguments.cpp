@@ -88,7 +88,8 @@ void Arguments::add_argument(const Parameter& parameter, IValue& value, bool is_
     scalars.append({draws.key, draws.counter});
   } else if (parameter.kind == Parameter::Number &&
              (value.isDouble() || value.isInt() || value.isBool()) &&
-             !(parameter.is_fixed_if_one && value.isInt() && value.toInt() == 1)) {
+             !(parameter.is_alpha && value.isInt() && value.toInt() == 1 &&
+               op.rule->drops_unit_alpha(values))) {
     add_scalar(Item::Number, value.toScalar(), value.toScalar().type(), false);
   } else {
     add_item({Item::Fixed});

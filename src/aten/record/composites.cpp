@@ -80,6 +80,30 @@ void histogram(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->back() = stack->back().toTensor().to(dtype);
 }
 
+// A mask stands for the positions of its true elements. Only finding those cannot wait.
+void pick(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Tensor& self = torch::jit::peek(*stack, 0, 2).toTensor();
+  const auto is_mask = [](const c10::IValue& x) {
+    return x.isTensor() && x.toTensor().defined() && x.toTensor().scalar_type() == at::kBool;
+  };
+  if (std::ranges::none_of(stack->back().toListRef(), is_mask)) return record(op, stack);
+  c10::List<std::optional<Tensor>> indices;
+  for (const c10::IValue& index : stack->back().toListRef()) {
+    if (!is_mask(index)) {
+      indices.push_back(index.toOptional<Tensor>());
+      continue;
+    }
+    const Tensor& mask = index.toTensor();
+    const auto first = static_cast<int64_t>(indices.size());
+    if (mask.dim() == 0 || first + mask.dim() > self.dim() ||
+        mask.sizes() != self.sizes().slice(first, mask.dim()))
+      return record(op, stack);
+    for (const Tensor& positions : mask.nonzero().unbind(1)) indices.push_back(positions);
+  }
+  stack->back() = indices;
+  record(op, stack);
+}
+
 }  // namespace
 
 void register_composites() {
@@ -95,6 +119,7 @@ void register_composites() {
     library.impl("_fused_sdp_choice", TORCH_FN(choose_attention));
     library.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&convolution>());
     library.impl("_convolution", torch::CppFunction::makeFromBoxedFunction<&traced_convolution>());
+    library.impl("index.Tensor", torch::CppFunction::makeFromBoxedFunction<&pick>());
     library.impl("histc", torch::CppFunction::makeFromBoxedFunction<&histogram>());
   }
 }

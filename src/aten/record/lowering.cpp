@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "aten/record/decomposer.h"
+#include "aten/record/quicker_on_host.h"
 #include "ir/passes.h"
 #include "ir/text.h"
 
@@ -86,6 +87,22 @@ Expr Call::tensor(int i) {
   return operand(item(i).index);
 }
 
+Expr Call::distinct(int i) {
+  Expr x = tensor(i);
+  for (int d = 0; d < x.rank(); ++d) {
+    if (meta(i).stride(d) == 0) x = x.narrow(d, 0, 1);
+  }
+  return x;
+}
+
+Expr Call::memory(int i) {
+  const DType dtype = tensor(i).dtype();
+  trace::Operand& operand = signature_.operands[item(i).index];
+  operand.is_flat = true;
+  return {builder_,
+          builder_.add(Prim::Input, {}, {dtype, {operand.type.layout.span()}}, {item(i).index})};
+}
+
 std::vector<Expr> Call::tensors(int i) {
   std::vector<Expr> elements;
   for (const Item& element : std::span(&item(i) + 1, item(i).index)) {
@@ -157,7 +174,7 @@ void Call::finish() && {
   std::vector<ir::ValueId> outputs;
   for (int i = 0; i < std::ssize(signature_.operands); ++i) {
     trace::Operand& operand = signature_.operands[i];
-    operand.read = false;
+    operand.read = signature_.is_quicker_on_host && !operand.written;
     if (!operand.written) continue;
     require(operand.type.layout.is_injective());
     outputs.push_back(updates_.at(i));
@@ -180,6 +197,7 @@ std::shared_ptr<Signature> try_lowering(const Arguments& arguments) {
   try {
     Call call(arguments, *signature);
     arguments.op.rule->lower(call);
+    signature->is_quicker_on_host = is_quicker_on_host(arguments, *signature);
     std::move(call).finish();
   } catch (const Interrupted& interrupted) {
     std::rethrow_exception(interrupted.error);

@@ -51,6 +51,11 @@ class Call {
   const at::Tensor& meta(int i) const { return arguments_.values[i].toTensor(); }
   // Declines an empty tensor, and gives a null Expr for None.
   Expr tensor(int i);
+  // The same, with extent 1 where it is expanded.
+  Expr distinct(int i);
+  // All the memory from a tensor's first element to its last. The lowering must then use nothing
+  // else of it, and if it writes the tensor, it writes all of this.
+  Expr memory(int i);
   // A complex tensor, as pairs in a last dimension.
   Expr pairs(int i);
   // Any operand, by its number among the tensors.
@@ -101,8 +106,10 @@ class Call {
 struct Rule {
   std::function<void(Call&)> lower;
   std::vector<std::string> specialised;  // the numbers that are part of the signature, or "*"
-  std::string fixed_if_one;              // a factor that is part of it only when it is 1
+  // If set, it says for which calls an `alpha` of 1 is part of the signature.
+  bool (*drops_unit_alpha)(std::span<const c10::IValue> arguments) = nullptr;
   bool elementwise = false;
+  bool probes = false;                      // whether lowering runs the op's kernel
   std::optional<c10::OperatorHandle> base;  // the op that it was added for
 };
 

@@ -50,7 +50,8 @@ Parameter describe(const Op& op, const c10::Argument& argument) {
   if ((kind == c10::TypeKind::NumberType || kind == c10::TypeKind::FloatType) && !specialised &&
       !sets_shape(op, argument)) {
     parameter.kind = Parameter::Number;
-    parameter.is_fixed_if_one = op.rule != nullptr && op.rule->fixed_if_one == argument.name();
+    parameter.is_alpha =
+        op.rule != nullptr && op.rule->drops_unit_alpha != nullptr && argument.name() == "alpha";
   }
   parameter.is_index = !parameter.written && holds_tensors(argument.type()) &&
                        is_one_of(argument.name(), {"index", "indices", "lengths", "batch_sizes",
@@ -89,7 +90,7 @@ Op describe(const c10::OperatorHandle& handle) {
   }
   op.elementwise =
       handle.hasTag(at::Tag::pointwise) || (op.rule != nullptr && op.rule->elementwise);
-  op.takes_draws = is_one_of(op.name, {"tarry::uniform", "tarry::normal"});
+  op.takes_draws = is_one_of(op.name, {"tarry::uniform", "tarry::normal", "tarry::permutation"});
   op.copies = is_one_of(op.name, {"aten::copy_", "aten::clone", "aten::_to_copy"});
   op.may_accumulate = op.name == "aten::add_";
   op.updates_statistics =

@@ -21,8 +21,8 @@ struct Parameter {
   Kind kind = Other;
   bool written = false;
   bool is_out = false;
-  bool is_fixed_if_one = false;  // a Number that is part of the signature when it is 1
-  bool is_index = false;         // it may be on the host, and the op checks its values
+  bool is_alpha = false;  // see Rule::drops_unit_alpha
+  bool is_index = false;  // it may be on the host, and the op checks its values
 };
 
 struct Op {

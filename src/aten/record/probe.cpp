@@ -2,15 +2,42 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
+#include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 
 #include <cstring>
+#include <unordered_map>
 
+#include "aten/device/device.h"
 #include "aten/device/host.h"
+#include "ir/hash.h"
+#include "runtime/lru.h"
+#include "trace/tape/recording.h"
 
 namespace tarry::aten {
 namespace {
 
+// From here on, filling an operand takes longer than a system call or a flush.
+constexpr size_t kLargeBytes = 1 << 20;
+// A model of fixed sizes has met them all after this many steps.
+constexpr int kSettlingSteps = 2;
+constexpr size_t kRememberedCalls = 4096;
+
+// Fresh pages read as zeros, and take no memory until they are written.
+c10::Storage untouched_zeros(size_t bytes) {
+  void* const data =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return {c10::Storage::use_byte_size_t(), bytes,
+          c10::InefficientStdFunctionContext::makeDataPtr(
+              data, [bytes](void* p) { munmap(p, bytes); }, c10::kCPU),
+          c10::GetCPUAllocator(), true};
+}
+
 at::Tensor stand_in(const Meta& meta, bool ones) {
+  const auto bytes = static_cast<size_t>(meta.type().span_bytes());
+  if (!ones && bytes >= kLargeBytes) return tensor_on(untouched_zeros(bytes), meta, 0);
   const at::Tensor flat = at::empty({ir::Strided{meta.sizes, meta.strides}.span()}, meta.dtype);
   if (ones) {
     flat.fill_(1);
@@ -18,6 +45,13 @@ at::Tensor stand_in(const Meta& meta, bool ones) {
     std::memset(flat.mutable_data_ptr(), 0, flat.nbytes());
   }
   return tensor_on(flat.storage(), meta, 0);
+}
+
+bool may_break_the_graph() {
+  const trace::Runner& runner = tracer().runner();
+  return trace::Capture::current() == nullptr && trace::Recording::current() == nullptr &&
+         !trace::Tracer::in_region() && runner.jit_mode != trace::JitMode::Always &&
+         runner.device_backend().is_on_host();
 }
 
 std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
@@ -58,6 +92,26 @@ std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_
   }
   refusal = first;
   return nullptr;
+}
+
+bool is_too_costly_to_probe(const Arguments& arguments) {
+  size_t bytes = 0;
+  for (const at::Tensor* operand : arguments.operands) bytes += operand->nbytes();
+  // A random op would draw other numbers.
+  if (bytes < kLargeBytes || arguments.draw_word >= 0 || !may_break_the_graph()) return false;
+  struct History {
+    int64_t last_step = -1;
+    int steps = 0;  // in which the op has had new sizes
+  };
+  thread_local std::unordered_map<uint64_t, History> histories;
+  thread_local runtime::Lru<uint64_t, bool> calls(kRememberedCalls);
+  History& history = histories[arguments.op.id];
+  const int64_t step = runtime::counter("ExecuteComputation");
+  if (std::exchange(history.last_step, step) != step) ++history.steps;
+  const uint64_t call = WordsHash()(arguments.key);
+  if (history.steps <= kSettlingSteps || calls.find(call) != nullptr) return false;
+  calls.insert(call, true);
+  return true;
 }
 
 at::ScalarType probe_dtype(const c10::OperatorHandle& op, const Arguments& arguments) {

@@ -1,7 +1,8 @@
 // Learns what an op returns by running its CPU kernel on stand-ins for the operands.
 //
 // Unlike a Meta kernel, this gives eager's own strides and eager's own refusals, and calls no
-// Python. It costs one extra run of the op for each new signature.
+// Python. It costs one extra run of the op for each new signature, and no memory for the parts of
+// the stand-ins that the op only reads or does not touch.
 #pragma once
 
 #include <memory>
@@ -13,6 +14,10 @@ namespace tarry::aten {
 
 // Null if the kernel refuses, which may be for the shapes or only for the stand-in values.
 std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal);
+
+// Whether to run this call at once instead, which is so if it is large and the op's sizes keep
+// changing. Asked again about the same signature, it says no.
+bool is_too_costly_to_probe(const Arguments& arguments);
 
 // The dtype that `op` returns for one-element operands. `op` takes the leading arguments of the
 // call. Throws what the kernel throws.

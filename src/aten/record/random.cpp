@@ -1,4 +1,4 @@
-// The common random ops, written with two ops of our own that are pure functions of a key and a
+// The common random ops, written with three ops of our own that are pure functions of a key and a
 // counter. Every tier then draws the same values. Other random ops are host calls.
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
@@ -10,7 +10,7 @@
 #include "aten/device/library.h"
 #include "aten/device/storage.h"
 #include "aten/record/recorder.h"
-#include "cpu/support/routines.h"
+#include "cpu/support/draws.h"
 
 namespace tarry::aten {
 namespace {
@@ -28,6 +28,15 @@ at::Tensor draw_on_host(at::IntArrayRef sizes, const at::Scalar& key, const at::
   at::Tensor out = at::empty(sizes, at::TensorOptions(dtype).device(at::kCPU));
   fill(threads(), to_ir(dtype).value(), out.mutable_data_ptr(), out.numel(), key.toLong(),
        counter.toLong());
+  return out;
+}
+
+at::Tensor permute_on_host(at::IntArrayRef sizes, const at::Scalar& key, const at::Scalar& counter,
+                           at::ScalarType) {
+  at::Tensor out = at::empty(sizes, at::TensorOptions(at::kLong).device(at::kCPU));
+  cpu::fill_permutation(threads(),
+                        {out.mutable_data_ptr<int64_t>(), static_cast<size_t>(out.numel())},
+                        key.toLong(), counter.toLong());
   return out;
 }
 
@@ -118,9 +127,8 @@ void permutation(const c10::OperatorHandle& op, Stack* stack) {
       (out.numel() != 0 && out.sizes() != at::IntArrayRef(count)))
     return record(op, stack);
   const OnDevice guard(out.get_device());
-  const at::Tensor keys =
-      draw("tarry::uniform", count, at::kDouble, arguments[1].toOptional<at::Generator>());
-  out.resize_(count).copy_(keys.argsort());
+  out.resize_(count).copy_(
+      draw("tarry::permutation", count, at::kDouble, arguments[1].toOptional<at::Generator>()));
   stack->erase(stack->end() - 3, stack->end() - 1);
 }
 
@@ -143,6 +151,8 @@ void register_random() {
             &draw_on_host<cpu::fill_uniform>);
   ours->def("normal(int[] size, Scalar key, Scalar counter, ScalarType dtype) -> Tensor",
             &draw_on_host<cpu::fill_normal>);
+  ours->def("permutation(int[] size, Scalar key, Scalar counter, ScalarType dtype) -> Tensor",
+            &permute_on_host);
 
   using torch::CppFunction;
   static auto* const library =

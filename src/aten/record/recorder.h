@@ -28,6 +28,7 @@ class SiteScope {
 void register_transfers();
 void register_random();
 void register_composites();
+void register_sparse();
 // Goes last, since it takes the ops that have no kernel of ours yet.
 void register_recorder();
 

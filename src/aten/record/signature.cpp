@@ -47,6 +47,12 @@ class Table {
   size_t next_sweep_ = kFirstSweep;
 };
 
+std::shared_ptr<Signature> immediate(const Arguments& arguments) {
+  auto signature = std::make_shared<Signature>(arguments);
+  signature->immediate = true;
+  return signature;
+}
+
 }  // namespace
 
 bool Guard::holds(const runtime::Word* scalars) const {
@@ -111,9 +117,13 @@ void Signature::rethrow(const std::exception_ptr& error, const std::string& note
 std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
                                               std::exception_ptr& refusal) {
   if (auto known = Table::instance().find(arguments.key)) return known;
+  const bool lowering_probes = arguments.op.rule != nullptr && arguments.op.rule->probes;
+  if (lowering_probes && is_too_costly_to_probe(arguments)) return immediate(arguments);
   std::shared_ptr<Signature> signature;
   // A lowering may capture one of PyTorch's decompositions, which are Python.
   tracer().frontend().without_interruptions([&] { signature = try_lowering(arguments); });
+  if (!signature && !lowering_probes && is_too_costly_to_probe(arguments))
+    return immediate(arguments);
   if (!signature) signature = try_probe(arguments, refusal);
   if (!signature) return nullptr;
   if (arguments.op.checks_values) signature->index_ranges = index_ranges(arguments);
@@ -121,9 +131,7 @@ std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
 }
 
 void mark_immediate(const Arguments& arguments) {
-  auto signature = std::make_shared<Signature>(arguments);
-  signature->immediate = true;
-  Table::instance().insert(arguments.key, signature);
+  Table::instance().insert(arguments.key, immediate(arguments));
 }
 
 }  // namespace tarry::aten

@@ -22,6 +22,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kLn2High = 0.693359375;
 constexpr double kLn2Low = std::numbers::ln2 - kLn2High;
 constexpr double kPiLow = 1.2246467991473532e-16;
+constexpr double kSmallQuotient = 0x1p27;
 // Adding one of these to a float or a double leaves the nearest integer in its low bits.
 constexpr double kRounder = 0x1.8p23;
 constexpr double kDoubleRounder = 0x1.8p52;
@@ -133,6 +134,24 @@ class Math {
     return w_.get(result);
   }
 
+  // In doubles, a small quotient's integer part is exact, and so is its product with the divisor.
+  Reg remainder(const Reg& a, const Reg& b) {
+    const int lanes = std::max(a.lanes, b.lanes);
+    const Reg x = w_.cast("fpext", w_.splat(a, lanes), "double");
+    const Reg y = w_.cast("fpext", w_.splat(b, lanes), "double");
+    const Reg quotient = w_.intrinsic("trunc", {w_.op("fdiv", x, y)});
+    const Reg rest = w_.op("fsub", x, mul(quotient, y));
+    const Writer::Variable result =
+        w_.variable(w_.cast("fptrunc", w_.intrinsic("copysign", {rest, x}), "float"));
+    const Reg is_hard = w_.op(
+        "or", w_.compare("fcmp uno", rest, rest),
+        w_.compare("fcmp ogt", w_.intrinsic("fabs", {quotient}), real(kSmallQuotient, "double")));
+    const Reg any =
+        lanes == 1 ? is_hard : emit_horizontal(w_, Prim::ReduceMax, ir::DType::Bool, is_hard);
+    w_.when(any, [&] { w_.set(result, library(Prim::Rem, {a, b})); });
+    return w_.get(result);
+  }
+
   // Calls SLEEF on vectors of the native width, splitting wider ones. Anything else goes to libm a
   // lane at a time.
   Reg library(Prim prim, std::vector<Reg> operands) {
@@ -140,7 +159,7 @@ class Math {
     for (Reg& operand : operands) operand = w_.splat(operand, lanes);
     const Reg like = operands[0];
     const bool single = like.element == "float";
-    const std::string_view name = info(prim).name;
+    const std::string_view name = prim == Prim::Rem ? "fmod" : info(prim).name;
     const int native = target_.vector_bytes / (single ? 4 : 8);
     const auto on_parts = [&](const auto& part_of) {
       std::vector<Reg> parts;
@@ -149,7 +168,7 @@ class Math {
       return library(prim, parts);
     };
     if (lanes == 1) return w_.call(concat(name, single ? "f" : ""), like, operands);
-    if (target_.has_sleef && lanes == native) {
+    if (target_.has_sleef && lanes == native && prim != Prim::Rem) {
       return w_.call(concat("Sleef_", name, single ? 'f' : 'd', lanes, "_u10"), like, operands);
     }
     if (lanes > native) {
@@ -221,6 +240,7 @@ Reg emit_math(Writer& w, Prim prim, const std::vector<Reg>& operands, const Targ
     case Prim::Log: return math.log(x);
     case Prim::Tanh: return math.tanh(x);
     case Prim::Erf: return math.erf(x);
+    case Prim::Rem: return math.remainder(x, operands[1]);
     case Prim::Sin:
     case Prim::Cos: return math.sine(prim, x);
     default: return math.library(prim, operands);

@@ -98,8 +98,7 @@ Reg float_op(Writer& w, Prim prim, const std::vector<Reg>& operands, const Targe
     case Prim::Add:
     case Prim::Sub:
     case Prim::Mul:
-    case Prim::Div:
-    case Prim::Rem: return w.op(concat('f', info(prim).name), a, b);
+    case Prim::Div: return w.op(concat('f', info(prim).name), a, b);
     case Prim::Max:
     case Prim::Min: {
       // NaN wins, from either side.

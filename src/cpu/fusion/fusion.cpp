@@ -96,12 +96,13 @@ class Fuser {
     }
   }
 
-  // Whether a small view should be copied out before its base is updated in place. Reading it after
-  // that, at `position`, would force a copy of the whole base.
-  bool must_copy_first(const Node& view, int position) const {
-    const ValueId base = graph_.strip_aliases(view.operands[0]);
-    return overwritten_[base] < position && graph_.values[view.result].node < overwritten_[base] &&
-           2 * graph_.type(view.result).bytes() < graph_.type(base).bytes();
+  // Whether a small view or gather should be copied out before its base is updated in place.
+  // Reading it after that, at `position`, would force a copy of the whole base.
+  bool must_copy_first(const Node& part, int position) const {
+    const ValueId base = part.prim == Prim::Gather ? graph_.strip_views(part.operands[0])
+                                                   : graph_.strip_aliases(part.operands[0]);
+    return overwritten_[base] < position && graph_.values[part.result].node < overwritten_[base] &&
+           2 * graph_.type(part.result).bytes() < graph_.type(base).bytes();
   }
 
   // If the user takes strides, a view is read where it lies. Otherwise it is stored first.
@@ -204,6 +205,7 @@ class Fuser {
     // A reduction does not move past a call. Its large operand would leave the cache meanwhile, and
     // would have to stay in memory for longer.
     if (node.family() == Family::Reduction && next_call_ < steps_[use.step].node) return false;
+    if (node.prim == Prim::Gather && must_copy_first(node, steps_[use.step].node)) return false;
     return nest(use.step).terms.size() < kMaxTerms;
   }
 

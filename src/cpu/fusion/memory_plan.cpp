@@ -26,6 +26,7 @@ class Planner {
         former_home_(graph.values.size(), -1) {
     plan_.allocation_of.assign(graph.values.size(), -1);
     plan_.staging.assign(steps.size(), -1);
+    plan_.is_undoable.resize(steps.size());
     for (ValueId v = 0; v < std::ssize(graph.values); ++v) root_[v] = graph.strip_aliases(v);
     for (int s = 0; s < end(); ++s) find_reads(s);
     for (ValueId output : graph.outputs) last_read_[root_[output]] = end();
@@ -95,16 +96,20 @@ class Planner {
     return plan_.allocations[plan_.allocation_of[old]];
   }
 
-  bool may_overwrite(ValueId old) const {
+  bool may_overwrite(ValueId old, bool can_be_undone = false) const {
     const auto is_old = [&](const StridedOperand& operand) { return root_[operand.value] == old; };
     if (last_read_[old] != now_ || std::ranges::any_of(running_beside(now_), is_old)) return false;
     return allocation(old).kind != Allocation::Input ||
-           (now_ > last_failure_ && donatable_[allocation(old).input]);
+           ((now_ > last_failure_ || can_be_undone) && donatable_[allocation(old).input]);
   }
 
   void take_over(ValueId value, ValueId old) {
     Allocation& taken = plan_.allocations[plan_.allocation_of[old]];
-    if (taken.kind == Allocation::Input && taken.donated_at < 0) taken.donated_at = now_;
+    if (taken.kind == Allocation::Input && now_ <= last_failure_) {
+      plan_.is_undoable[now_] = taken.is_updated_early = true;
+    } else if (taken.kind == Allocation::Input && taken.donated_at < 0) {
+      taken.donated_at = now_;
+    }
     assign(value, plan_.allocation_of[old]);
     last_read_[old] = -1;
   }
@@ -138,7 +143,8 @@ class Planner {
     const int64_t update_bytes = graph_.type(node.operands[1]).bytes();
     const bool reads_elsewhere = !reads_only_where_it_stores(nest, old, nest.stores[0]);
     // Staging copies the update, and moving copies the rest of the array. The smaller copy wins.
-    if (!may_overwrite(old) || (reads_elsewhere && 2 * update_bytes >= graph_.type(old).bytes())) {
+    if (!may_overwrite(old, graph_.updates_small_part(node)) ||
+        (reads_elsewhere && 2 * update_bytes >= graph_.type(old).bytes())) {
       relocate(node.result, old);
       last_read_[old] = last_read_[old] == now_ ? -1 : last_read_[old];
       return;
@@ -196,7 +202,7 @@ class Planner {
       const auto readers = std::ranges::count(
           step.operands, old, [&](const StridedOperand& operand) { return root_[operand.value]; });
       // If another operand reads the same memory, the call would see its own writes.
-      if (readers == 1 && may_overwrite(old)) {
+      if (readers == 1 && may_overwrite(old, graph_.updates_small_part(node))) {
         take_over(value, old);
       } else {
         allocate(value);

@@ -23,10 +23,13 @@ struct Allocation {
   int first_step = 0;
   int last_step = 0;  // past the last step, for an output
   size_t offset = 0;
-  int input = -1;       // an Input's index among the program's
-  int donated_at = -1;  // the first step that overwrites an Input, or -1
+  int input = -1;                 // an Input's index among the program's
+  int donated_at = -1;            // the first step that overwrites an Input for good, or -1
+  bool is_updated_early = false;  // in place, by steps that may have to be undone
   // Whether an Input is read only as weights, all in one layout. It may then come in packed form.
   bool is_only_weights = false;
+
+  bool is_written_input() const { return donated_at >= 0 || is_updated_early; }
 };
 
 struct MemoryPlan {
@@ -35,11 +38,13 @@ struct MemoryPlan {
   // By step: its staging buffer, or -1. A Write in place whose update reads other elements of the
   // same array computes all of the update there, and then pastes it.
   std::vector<AllocationId> staging;
+  std::vector<bool> is_undoable;  // by step: whether it must save what it overwrites
   size_t arena_bytes = 0;
 };
 
-// No input is overwritten until every check and host call has run. A result that updates an operand
-// (`Graph::tied_operand`), but could not take over its allocation, starts as a copy of it.
+// Until every check and host call has run, only small parts of inputs are overwritten, by undoable
+// steps. A result that updates an operand (`Graph::tied_operand`), but could not take over its
+// allocation, starts as a copy of it.
 MemoryPlan plan_memory(const ir::Graph& graph, const std::vector<Step>& steps,
                        const std::vector<bool>& donatable);
 

@@ -1,4 +1,4 @@
-// The Scatter primitive, behind index_put, index_add, scatter and the gradients of gathers.
+// Scatter and ScatterInto, behind index_put, index_add, scatter and the gradients of gathers.
 #pragma once
 
 #include <vector>

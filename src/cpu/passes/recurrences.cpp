@@ -115,14 +115,18 @@ class Joiner {
            graph_.type(value).numel() >= kSmallestMatrix;
   }
 
-  // An addition is an Fma here, because of its `alpha`.
+  // An addition with an `alpha` is an Fma.
   void find_sums() {
     for (const Node& node : graph_.nodes) {
-      if (node.prim != Prim::Fma) continue;
+      if (node.prim != Prim::Fma && node.prim != Prim::Add) continue;
+      const bool is_scaled = node.prim == Prim::Fma;
       const bool scales_first = graph_.type(node.operands[0]).rank() == 0;
-      const Term term{node.operands[scales_first ? 1 : 0], node.operands[scales_first ? 0 : 1]};
-      const ValueId before = node.operands[2];
-      if (graph_.type(term.factor).rank() != 0 || !is_shallow(term.product)) continue;
+      const Term term =
+          is_scaled ? Term{node.operands[scales_first ? 1 : 0], node.operands[scales_first ? 0 : 1]}
+                    : Term{node.operands[1], ir::kNoValue};
+      const ValueId before = node.operands[is_scaled ? 2 : 0];
+      if ((is_scaled && graph_.type(term.factor).rank() != 0) || !is_shallow(term.product))
+        continue;
       Sum sum{before, {}};
       if (is_shallow(before)) sum = {ir::kNoValue, {{before, ir::kNoValue}}};
       if (uses_[before] == 1 && sums_.contains(before))

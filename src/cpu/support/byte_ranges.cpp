@@ -35,6 +35,11 @@ void ByteRanges::paste(const std::byte* from, std::byte* to) const {
                     });
 }
 
+void ByteRanges::save(std::byte* array, UndoLog& undo) const {
+  for (int64_t i = 0; i < count_; ++i)
+    undo.save({array + start_of(i), static_cast<size_t>(length_)});
+}
+
 void ByteRanges::copy_around(const std::byte* from, std::byte* to, int64_t start,
                              int64_t end) const {
   int64_t range = 0;  // a binary search finds the first that ends after `start`

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "cpu/support/undo_log.h"
 #include "ir/strided.h"
 
 namespace tarry::cpu {
@@ -19,6 +20,7 @@ class ByteRanges {
 
   // Fills the ranges of `to` from the consecutive bytes at `from`.
   void paste(const std::byte* from, std::byte* to) const;
+  void save(std::byte* array, UndoLog& undo) const;
   // Copies the bytes from `start` to `end` that lie outside the ranges.
   void copy_around(const std::byte* from, std::byte* to, int64_t start, int64_t end) const;
 

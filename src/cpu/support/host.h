@@ -98,6 +98,7 @@ class Epilogue {
 };
 
 class JointWork;
+class UndoLog;
 
 // Computes a primitive that is never fused, such as a product, for fixed operand layouts. It has
 // no state, so several threads may run it at once.
@@ -110,6 +111,7 @@ struct Routine {
     const Epilogue* epilogue = nullptr;
     JointWork* siblings = nullptr;  // if set, a product may leave its tasks there
     bool keys_are_finite = false;   // and the values too, of an attention
+    UndoLog* undo = nullptr;        // if set, a scatter saves there what it overwrites
   };
   std::function<void(const Frame&)> run;
   // An upper estimate of what a run allocates besides its results and each thread's Workspace.

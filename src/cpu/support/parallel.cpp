@@ -18,6 +18,10 @@ constexpr int64_t kTasksPerThread = 8;
 // Every axis has an extent of at least 2, and their product fits 63 bits.
 constexpr size_t kMaxAxes = 64;
 
+// In elements. Rows whose stride is a power of two share a few sets of the cache, and this many
+// fit.
+constexpr int64_t kStripWidth = 32;
+
 // See kernel_abi.h.
 void* scratch() {
   struct alignas(64) Scratch {
@@ -106,7 +110,12 @@ void run_kernel(const Threads& threads, KernelFunction function, const Grid& gri
       bounds[2 * axis] = start;
       bounds[2 * axis + 1] = end;
     }
-    function(arguments, bounds.data(), scratch());
+    if (!grid.transposes) return function(arguments, bounds.data(), scratch());
+    int64_t* const strip = &bounds[size_t{2} * grid.vector_axis];
+    for (const int64_t end = strip[1]; strip[0] < end; strip[0] = strip[1]) {
+      strip[1] = std::min(strip[0] + kStripWidth, end);
+      function(arguments, bounds.data(), scratch());
+    }
   };
   run_tasks(threads, wanted, outer * pieces, run_task);
 }

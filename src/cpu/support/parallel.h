@@ -73,6 +73,9 @@ struct Grid {
   int vector_axis = 0;
   int lanes = 1;
   int64_t work = 0;
+  // Whether some array is crossed by the vectors, and so is best taken in narrow strips, whose
+  // cache lines are still there for the next row.
+  bool transposes = false;
 };
 
 void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,

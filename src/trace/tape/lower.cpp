@@ -39,14 +39,15 @@ class Lowerer {
         slots_(tape.slots()),
         current_(slots_.size(), ir::kNoValue) {}
 
-  void add_entries(const std::vector<bool>& wanted, bool with_effects) {
+  void add_entries(const std::vector<bool>& wanted, bool with_effects, bool is_on_host = false) {
     const std::vector<bool> needed = tape_.needed_entries(wanted, with_effects);
     builder_.reserve(kUsualNodesPerOp * needed.size());
     for (int e = 0; e < std::ssize(needed); ++e) {
       if (!needed[e]) continue;
       const Entry& entry = tape_.entries()[e];
       builder_.set_origin(e);
-      if (entry.signature->fragment && fits_storages(entry)) {
+      const bool prefers_call = is_on_host && entry.signature->is_quicker_on_host;
+      if (entry.signature->fragment && !prefers_call && fits_storages(entry)) {
         inline_fragment(entry);
       } else {
         call_host(entry);
@@ -150,7 +151,7 @@ class Lowerer {
       }
       if (node.prim != Prim::Input) return ir::kNoValue;
       const int64_t i = node.attrs[0];
-      const TensorType type = signature.operands[i].type.as_reals();
+      const TensorType type = signature.operands[i].in_fragment();
       const ValueId base = storage_as(slots[i], type);
       const auto [region, shift] = place(entry, i, type);
       return builder_.view(base, region, shift);
@@ -159,7 +160,7 @@ class Lowerer {
     const ValueId* output = outputs.begin();
     for (int i = 0; i < std::ssize(slots); ++i) {
       if (!signature.operands[i].written) continue;
-      const TensorType type = signature.operands[i].type.as_reals();
+      const TensorType type = signature.operands[i].in_fragment();
       const ValueId update = *output++;
       const auto [region, shift] = place(entry, i, type);
       current_[slots[i]] = type.fills(bytes_of(slots[i]))
@@ -212,9 +213,10 @@ class Lowerer {
 
 }  // namespace
 
-ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, bool with_effects) {
+ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime::Backend& backend,
+                bool with_effects) {
   Lowerer lowerer(tape, false);
-  lowerer.add_entries(wanted, with_effects);
+  lowerer.add_entries(wanted, with_effects, backend.is_on_host());
   std::vector<ValueId> outputs;
   for (size_t s = 0; s < wanted.size(); ++s) {
     if (wanted[s]) outputs.push_back(lowerer.current(s));

@@ -10,7 +10,8 @@ namespace tarry::trace {
 
 // The graph of a program. Input i is slot i, scalar i is word i, and the outputs are the last
 // values of the `wanted` slots. Every node that can fail comes as early as its operands allow.
-ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, bool with_effects = true);
+ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime::Backend& backend,
+                bool with_effects = true);
 
 // A graph that stands without the tape, for dumps and exports: its words are constants, and its
 // inputs and `results` have the shapes of tensors and not those of flat storages. An input takes

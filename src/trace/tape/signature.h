@@ -41,6 +41,14 @@ struct Operand {
   TensorType type;
   bool read = true;
   bool written = false;
+  // Whether the fragment takes all the memory from its first element to its last, as one dimension.
+  bool is_flat = false;
+
+  TensorType in_fragment() const {
+    TensorType seen = type.as_reals();
+    if (is_flat) seen.layout = {{seen.layout.span()}, {1}};
+    return seen;
+  }
 
   // Whether the op replaces all of a storage of this size without looking at it.
   bool overwrites(int64_t storage_bytes) const {
@@ -51,6 +59,7 @@ struct Operand {
 class Signature : public runtime::HostOp {
  public:
   const std::string& name() const override { return op_name; }
+  bool can_fail() const override { return effectful || !is_quicker_on_host; }
 
   // Throws `error`, which `call` threw, with `note` added to its message.
   [[noreturn]] virtual void rethrow(const std::exception_ptr& error,
@@ -88,6 +97,7 @@ class Signature : public runtime::HostOp {
   // The lowering, if there is one. Input i is operand i and Scalar i is scalar word i. The outputs
   // are the new values of the written operands, and then the results.
   std::optional<ir::Graph> fragment;
+  bool is_quicker_on_host = false;  // then a backend that runs there calls it instead
 
  private:
   static inline std::atomic<uint64_t> next_id_ = 0;

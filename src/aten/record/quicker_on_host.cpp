@@ -1,0 +1,91 @@
+#include "aten/record/quicker_on_host.h"
+
+#include <algorithm>
+
+#include "aten/record/lowering.h"
+
+namespace tarry::aten {
+namespace {
+
+using Given = std::span<const c10::IValue>;
+
+// On fewer elements than this, fusing with its neighbours saves more than any kernel does.
+constexpr int64_t kLeastElements = 1 << 14;
+// A convolution's vectors run across its output channels, of which this many fill the narrowest.
+constexpr int64_t kLeastChannels = 4;
+
+bool flips_rows(Given given) {
+  const int64_t rank = given[0].toTensor().dim();
+  return std::ranges::any_of(given[1].toIntVector(),
+                             [&](int64_t dim) { return dim == -1 || dim == rank - 1; });
+}
+
+bool spreads_to_few_channels(Given given) {
+  const at::Tensor& weight = given[1].toTensor();
+  return given[6].toBool() && given[8].toInt() == 1 && weight.size(1) < kLeastChannels &&
+         weight.element_size() > 2;
+}
+
+// Our resampling takes a gather for each element, unless the channels are last.
+bool has_rows_of_pixels(Given given) { return given[0].toTensor().stride(-1) == 1; }
+
+bool pools_unevenly(Given given) {
+  const at::Tensor& x = given[0].toTensor();
+  return has_rows_of_pixels(given) && x.size(-1) % given[1].toIntVector().back() != 0;
+}
+
+bool unpools_unevenly(Given given) {
+  return has_rows_of_pixels(given) &&
+         given[1].toTensor().size(-1) % given[0].toTensor().size(-1) != 0;
+}
+
+bool has_many_candidates(Given given) { return given[1].toTensor().numel() >= kLeastElements; }
+
+struct Choice {
+  std::string_view op;
+  bool (*applies)(Given) = nullptr;  // null if it always does
+};
+
+constexpr std::array kChoices = std::to_array<Choice>({
+    {"aten::_adaptive_avg_pool2d", pools_unevenly},
+    {"aten::_adaptive_avg_pool2d_backward", unpools_unevenly},
+    {"aten::_adaptive_avg_pool3d", pools_unevenly},
+    {"aten::_adaptive_avg_pool3d_backward", unpools_unevenly},
+    {"aten::_embedding_bag"},
+    {"aten::_embedding_bag_forward_only"},
+    {"aten::_pdist_forward"},
+    {"aten::_upsample_nearest_exact3d_backward", has_rows_of_pixels},
+    {"aten::atanh"},
+    {"aten::bucketize"},
+    {"aten::convolution", spreads_to_few_channels},
+    {"aten::exp2"},
+    {"aten::flip", flips_rows},
+    {"aten::grid_sampler_2d"},
+    {"aten::isin", has_many_candidates},
+    {"aten::logaddexp2"},
+    {"aten::masked_scatter_"},
+    {"aten::reflection_pad1d"},
+    {"aten::reflection_pad2d", has_rows_of_pixels},
+    {"aten::reflection_pad3d", has_rows_of_pixels},
+    {"aten::replication_pad1d"},
+    {"aten::replication_pad2d", has_rows_of_pixels},
+    {"aten::replication_pad3d", has_rows_of_pixels},
+    {"aten::unfold_backward"},
+    {"aten::upsample_linear1d_backward"},
+    {"aten::upsample_nearest3d_backward", has_rows_of_pixels},
+    {"tarry::permutation"},
+});
+
+}  // namespace
+
+bool is_quicker_on_host(const Arguments& arguments, const Signature& signature) {
+  const std::string& name = arguments.op.rule->base.value().schema().name();
+  const auto* const choice = std::ranges::find(kChoices, name, &Choice::op);
+  if (choice == kChoices.end()) return false;
+  const auto is_large = [](const Meta& meta) { return ir::product(meta.sizes) >= kLeastElements; };
+  return (std::ranges::any_of(signature.operand_metas, is_large) ||
+          std::ranges::any_of(signature.result_metas, is_large)) &&
+         (choice->applies == nullptr || choice->applies(arguments.values));
+}
+
+}  // namespace tarry::aten
