@@ -145,6 +145,9 @@ class Binder {
         // The call updates this operand in place, so it gets the result's memory instead.
         const AllocationId operand = std::exchange(addresses[tied].allocation, result);
         if (operand != result) bound.actions.push_back(copy(operand, result));
+        if (is_undoable && node.prim == Prim::HostCall &&
+            plan_.allocations[result].is_updated_early)
+          bound.actions.push_back(save_operand(node, tied, result));
       } else if (result >= 0 && plan_.allocations[result].kind == Allocation::Dynamic) {
         dynamic.push_back(result);
       }
@@ -357,6 +360,13 @@ class Binder {
                   epilogue ? &*epilogue : nullptr, has_siblings ? &run.siblings : nullptr});
       if (nest && !epilogue->has_run()) (*nest)(run);
       if (is_last) run.packed.erase(sources.shared);
+    };
+  }
+
+  static Action save_operand(const Node& call, int operand, AllocationId home) {
+    return [callee = call.callee, word = call.attrs[0] + operand, operand, home](Run& run) {
+      ByteRanges(callee->bytes_of(operand, run.words[word]).value(), 1)
+          .save(run.addresses[home], run.undo);
     };
   }
 

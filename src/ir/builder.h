@@ -52,6 +52,7 @@ class Builder {
 
   Entry& entry_for(const Node& node, const Type& result);
   ValueId simplify(const Node& node, const Type& result);
+  ValueId simplify_partial_write(const Node& node);
   ValueId simplify_view(const Node& node, const Type& result);
   ValueId simplify_pointwise(const Node& node, const Type& result);
 

@@ -44,12 +44,16 @@ ValueId Graph::strip_views(ValueId value) const {
   return value;
 }
 
-bool Graph::updates_small_part(const Node& node) const {
+bool Graph::updates_small_part(const Node& node, int index) const {
   // Saving a scattered element takes as long as copying this many that are adjacent.
   constexpr int64_t kCostOfScattering = 32;
-  if (node.prim == Prim::HostCall || tied_operand(node, 0) != 0) return false;
-  // A scatter has an index for each update.
-  return kCostOfScattering * type(node.operands[1]).numel() <= type(node.result).numel();
+  const Type& whole = type(node.result + index);
+  if (node.prim == Prim::HostCall) {
+    const std::optional<Strided> part = node.callee->bytes_of(tied_operand(node, index), 0);
+    return part && kCostOfScattering * product(part->shape) <= whole.bytes();
+  }
+  // Operand 1 is a Write's update, and a scatter's index for each update.
+  return kCostOfScattering * type(node.operands[1]).numel() <= whole.numel();
 }
 
 int Graph::tied_operand(const Node& node, int index) {

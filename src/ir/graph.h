@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,6 +24,8 @@ class Callee {
   virtual ~Callee() = default;
   virtual const std::string& name() const = 0;
   virtual bool can_fail() const { return true; }
+  // The bytes of its storage that an operand covers, if it starts `offset` elements in.
+  virtual std::optional<Strided> bytes_of(int /*operand*/, int64_t /*offset*/) const { return {}; }
 };
 
 struct Node {
@@ -82,8 +85,8 @@ struct Graph {
   ValueId strip_aliases(ValueId value) const;
   // The value that holds them, past any views.
   ValueId strip_views(ValueId value) const;
-  // Whether it is a Write or a scatter that would be far quicker in place than on a copy.
-  bool updates_small_part(const Node& node) const;
+  // Whether result `index` is an update that would be far quicker in place than on a copy.
+  bool updates_small_part(const Node& node, int index = 0) const;
   // The operand of which result `index` is an updated version, or -1.
   static int tied_operand(const Node& node, int index);
 };

@@ -1,6 +1,7 @@
 #include "ir/passes.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace tarry::ir {
@@ -52,6 +53,31 @@ Graph remove_dead_code(Graph graph) {
   close_over_operands(graph, live);
   std::vector<int> order;
   collect(live, true, order);
+  return rearrange(std::move(graph), order);
+}
+
+Graph hoist_overtaken_views(Graph graph) {
+  const int count = static_cast<int>(graph.nodes.size());
+  std::vector<int> first_update(graph.values.size(), count);
+  // By node: the one that it comes before, or itself.
+  std::vector<int> places(count);
+  std::iota(places.begin(), places.end(), 0);
+  std::vector<int> order = places;
+  for (int n = 0; n < count; ++n) {
+    const Node& node = graph.nodes[n];
+    for (int i = 0; i < node.result_count && Graph::tied_operand(node, i) >= 0; ++i) {
+      int& first = first_update[graph.strip_views(node.operands[Graph::tied_operand(node, i)])];
+      first = std::min(first, n);
+    }
+    if (node.prim != Prim::View) continue;
+    const int update = first_update[node.operands[0]];
+    if (update == count || graph.is_alias(node)) continue;
+    places[n] = update;
+    if (const ValueId shift = Graph::shift(node); shift != kNoValue)
+      places[graph.values[shift].node] = std::min(places[graph.values[shift].node], update);
+  }
+  if (places == order) return graph;
+  std::ranges::stable_sort(order, {}, [&](int n) { return std::pair(places[n], places[n] == n); });
   return rearrange(std::move(graph), order);
 }
 

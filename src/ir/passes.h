@@ -10,6 +10,10 @@ namespace tarry::ir {
 // Keeps what the outputs and the last token depend on, and the Inputs that these use.
 Graph remove_dead_code(Graph graph);
 
+// A view of a copy is simplified to a view of the original, which may have been updated since. This
+// moves it before that update, so that the update can still be made in place.
+Graph hoist_overtaken_views(Graph graph);
+
 // Moves the nodes that can fail, and all that they depend on, ahead of the rest. A backend that
 // overwrites no input before the last of them leaves the inputs whole when the program fails.
 Graph hoist_failures(Graph graph);

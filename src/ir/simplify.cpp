@@ -43,13 +43,28 @@ ValueId Builder::simplify(const Node& node, const Type& result) {
   if (node.prim == Prim::Write) {
     const ValueId update = node.operands[1];
     if (graph_.type(update).numel() == 0) return x;
-    if (graph_.type(update).numel() < result.numel()) return kNoValue;
+    if (graph_.type(update).numel() < result.numel()) return simplify_partial_write(node);
     // All of x is replaced, so what remains is the update in memory order.
     const Dims order = memory_order(Dims(node.attrs.begin() + 1, node.attrs.end()));
     const Strided stored = transposed(graph_.type(update).shape, order);
     return reshape(view(update, stored), result.shape);
   }
   return kNoValue;
+}
+
+// Writing back a view of which only a part has been replaced is a write of that part.
+ValueId Builder::simplify_partial_write(const Node& node) {
+  const Node& inner = graph_.producer(node.operands[1]);
+  if (inner.prim != Prim::Write || Graph::shift(inner) != kNoValue) return kNoValue;
+  const Node& old = graph_.producer(inner.operands[0]);
+  if (old.prim != Prim::View || old.attrs != node.attrs ||
+      Graph::shift(old) != Graph::shift(node) ||
+      graph_.strip_aliases(old.operands[0]) != graph_.strip_aliases(node.operands[0])) {
+    return kNoValue;
+  }
+  const Composition both = compose(graph_.region(inner), graph_.region(old));
+  if (both.outcome != Composition::Affine || !both.result.is_injective()) return kNoValue;
+  return write(node.operands[0], inner.operands[1], both.result, Graph::shift(node));
 }
 
 ValueId Builder::simplify_view(const Node& node, const Type& result) {

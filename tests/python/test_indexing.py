@@ -58,6 +58,9 @@ UPDATES = {
     "amax": lambda x, i, y: x.index_reduce_(0, i, y, "amax", include_self=False),
     "setitem": lambda x, i, y: x.__setitem__(i, y),
     "iadd": lambda x, i, y: x.__setitem__(i, x[i] + y),
+    "put": lambda x, i, y: x.put_(i * 16 + 3, y[:, 0] + x.take(i), True),
+    "corner": lambda x, i, y: x.scatter_add_(0, i[:, None], y),
+    "host call": lambda x, i, y: x[5].lgamma_(),
     "row": lambda x, i, y: x[7].copy_(y[0]),
 }
 VIEWS = {
@@ -73,11 +76,11 @@ VIEWS = {
 @pytest.mark.parametrize("update", UPDATES.values(), ids=UPDATES)
 def test_an_update_is_made_in_place_and_undone_by_a_failure(update, view):
     def program(base, rows, new, limit):
-        old = view(base)[rows]
+        old, row = view(base)[rows], view(base)[7].clone()
         update(view(base), rows, new)
         # This index depends on the update, and can fail.
         chosen = view(base)[rows].isfinite().sum() * 0 + limit
-        return old * new[chosen[None]]
+        return old * new[chosen[None]] + row[1:2]
 
     arguments = torch.randn(1 << 20), torch.tensor([5, 700, 2]), torch.randn(3, 16)
     ours = [each.to("xla") for each in arguments]
@@ -182,6 +185,17 @@ def test_messages_are_never_stored(passing, nodes, width):
         ours = [each.to("xla") for each in arguments]
         steps = kernels_of(lambda: passing(*ours).cpu())
         assert "scatter_into" in steps and not any("gather" in name for name in steps)
+
+
+def test_messages_whose_operands_change_before_they_are_added():
+    def passing(x, weights, edges):
+        messages = x[edges[0, :9].clone()] * weights[:9].clone()
+        edges[1:, 0] += 1
+        weights[3] = 7
+        x[2] = 0
+        return torch.zeros_like(x).index_add_(0, edges[1, :9], messages)
+
+    check(passing, torch.randn(6, 8), torch.randn(9000, 1), torch.randint(5, (2, 9000)), grad=False)
 
 
 @pytest.mark.parametrize("count", [3, 500])

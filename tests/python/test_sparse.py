@@ -57,12 +57,14 @@ def test_ops(op, layout):
     assert_same(op(s.to("xla"), x.to("xla")), op(s, x))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS[:2], ids=str)
-def test_gradients_of_a_product(layout):
+@pytest.mark.parametrize(
+    "layout,how", [(LAYOUTS[0], ()), (LAYOUTS[1], ()), (LAYOUTS[1], ("amax",))], ids=str
+)
+def test_gradients_of_a_product(layout, how):
     s, x, gradients = matrix(layout), torch.randn(5, 3), []
     for device in ("xla", "cpu"):
         inputs = [each.to(device).requires_grad_() for each in (s, x)]
-        gradients.append(torch.autograd.grad(torch.sparse.mm(*inputs).sin().sum(), inputs))
+        gradients.append(torch.autograd.grad(torch.sparse.mm(*inputs, *how).sin().sum(), inputs))
     for got, want in zip(*gradients, strict=True):
         assert_same(got, want)
 

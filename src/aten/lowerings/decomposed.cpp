@@ -23,7 +23,6 @@ constexpr std::array kOfAnyDtype{"_native_batch_norm_legit.no_stats",
                                  "nansum",
                                  "pixel_shuffle",
                                  "pixel_unshuffle",
-                                 "take",
                                  "trace",
                                  "vdot"};
 constexpr std::array kOfFloats{"_addmm_activation",

@@ -231,8 +231,18 @@ void index(Call& call) {
   are_row_major ? call.result(picked) : call.result(picked, layout_of_picked(call));
 }
 
-void put_at(Call& call, const Advanced& a) {
-  const Expr updates = a.as_updates(call.tensor(2));
+std::vector<Expr> unravelled(Expr positions, const Dims& shape) {
+  std::vector<Expr> indices(shape.size());
+  for (size_t d = shape.size() - 1; d > 0; --d) {
+    indices[d] = positions % static_cast<double>(shape[d]);
+    positions = positions / static_cast<double>(shape[d]);
+  }
+  indices[0] = positions;
+  return indices;
+}
+
+void put_at(Call& call, const Advanced& a, const Expr& values) {
+  const Expr updates = a.as_updates(values);
   const Expr table = call[3].toBool()
                          ? scatter_add(a.table, a.dim, a.index, updates)
                          : scatter(a.table, a.dim, a.index, updates, ir::Combine::Replace);
@@ -261,13 +271,42 @@ void put_by_mask(Call& call, const Expr& mask, int64_t first) {
                         positions, ir::Combine::Replace);
     is_kept = {};
   }
-  std::vector<Expr> indices(first + mask.rank());
-  for (int64_t d = mask.rank() - 1; d > 0; --d) {
-    indices[first + d] = positions % static_cast<double>(mask.size(d));
-    positions = positions / static_cast<double>(mask.size(d));
+  std::vector<Expr> indices = unravelled(positions, mask.shape());
+  indices.insert(indices.begin(), first, Expr());
+  put_at(call, Advanced(call, indices, is_kept), values);
+}
+
+// The elements at some row-major positions.
+Advanced at_positions(Call& call) {
+  const Expr x = call.tensor(0);
+  require(x.rank() > 0 && call.meta(1).scalar_type() == at::kLong);
+  const Expr positions = checked(call.tensor(1), x.numel(), true);
+  return {call, unravelled(positions.along(0, 1), x.shape())};
+}
+
+void take(Call& call) {
+  const Expr x = call.tensor(0);
+  const Expr given = call.tensor(1);
+  if (call.meta(0).is_contiguous()) {
+    require(given.dtype() == DType::I64);
+    return call.result(gather(x.along(0, 1), 0, checked(given, x.numel(), true).along(0, 1))
+                           .reshape(given.shape()));
   }
-  indices[first] = positions;
-  put_at(call, Advanced(call, indices, is_kept));
+  const Advanced a = at_positions(call);
+  call.result(gather(a.table, a.dim, a.index).reshape(given.shape()));
+}
+
+void put_at_positions(Call& call) {
+  const Expr x = call.tensor(0);
+  const Expr values = call.tensor(2).along(0, 1);
+  require(values.dtype() == x.dtype() && values.numel() == call.meta(1).numel() &&
+          call.meta(1).scalar_type() == at::kLong);
+  if (!call.meta(0).is_contiguous()) return put_at(call, at_positions(call), values);
+  const Expr index = checked(call.tensor(1), x.numel(), true).along(0, 1);
+  const Expr all = call[3].toBool()
+                       ? scatter_add(x.along(0, 1), 0, index, values)
+                       : scatter(x.along(0, 1), 0, index, values, ir::Combine::Replace);
+  call.result(all.reshape(x.shape()));
 }
 
 void index_put(Call& call) {
@@ -281,7 +320,7 @@ void index_put(Call& call) {
   }
   if (std::ranges::none_of(
           metas, [](const at::Tensor& index) { return index.defined() && index.numel() == 0; }))
-    return put_at(call, Advanced(call, checked_indices(call)));
+    return put_at(call, Advanced(call, checked_indices(call)), call.tensor(2));
   require(at::is_expandable_to(call.meta(2).sizes(), layout_of_picked(call).sizes));
   call.result(call.tensor(0));
 }
@@ -321,6 +360,8 @@ void add_indexing(Rules& rules) {
   rules.add("index.Tensor", index);
   rules.add("_index_put_impl_", index_put);
   rules.add("index_add", [](Call& call) { index_update(call, true); });
+  rules.add("take", take);
+  rules.add("put_", put_at_positions);
   rules.add("index_copy", [](Call& call) { index_update(call, false); });
   rules.add("scatter.src", [](Call& call) { scatter_elements(call, false); });
   rules.add("scatter.value", [](Call& call) { scatter_elements(call, false); });

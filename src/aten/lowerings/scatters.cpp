@@ -33,8 +33,8 @@ Expr reduce_into(Expr x, int64_t dim, const Expr& index, const Expr& source, std
                           : how == "amax" ? Combine::Max
                           : how == "amin" ? Combine::Min
                                           : Combine::Add;
-  require(!is_half(x.dtype()) && x.dtype() != DType::Bool &&
-          (how != "mean" || is_float(x.dtype())));
+  require(!is_half(x.dtype()) && x.dtype() != DType::Bool && source.dtype() == x.dtype() &&
+          (combine != Combine::Add || how == "sum" || (how == "mean" && is_float(x.dtype()))));
   if (include_self && how != "mean") return scatter(x, dim, index, source, combine);
   // Where an index is expanded, one count serves all the elements that share it.
   Dims indices = index.shape();
@@ -55,27 +55,34 @@ Expr reduce_into(Expr x, int64_t dim, const Expr& index, const Expr& source, std
   return total / (include_self ? counts + 1 : maximum(counts, 1)).to(x.dtype());
 }
 
-Expr scatter_reduce(Call& call, const Meta&) {
+void scatter_reduce(Call& call) {
   const Expr x = call.tensor(0);
   const int64_t dim = call.dim(1, x.rank());
   const Dims shape = call.tensor(2).shape();
   Expr source = call.tensor(3);
   Expr reached = x;
-  require(std::ssize(shape) == x.rank() && source.rank() == x.rank());
+  require(std::ssize(shape) == x.rank() && source.rank() == x.rank() &&
+          call.meta(2).scalar_type() == at::kLong);
   for (int d = 0; d < x.rank(); ++d) {
     source = source.narrow(d, 0, shape[d]);
     if (d != dim) reached = reached.narrow(d, 0, shape[d]);
   }
   const Expr index = within(call.distinct(2), x.size(dim));
-  return paste(x, 0, 0,
-               reduce_into(reached, dim, index, source, call[4].toStringView(), call[5].toBool()));
+  call.result(paste(
+      x, 0, 0, reduce_into(reached, dim, index, source, call[4].toStringView(), call[5].toBool())));
 }
 
-Expr index_reduce(Call& call, const Meta&) {
+void index_reduce(Call& call) {
   const Expr x = call.tensor(0);
   const int64_t dim = call.dim(1, x.rank());
-  return reduce_into(x, dim, within(call.tensor(2), x.size(dim)).along(dim, x.rank()),
-                     call.tensor(3), call[4].toStringView(), call[5].toBool());
+  const Expr index = call.tensor(2);
+  const Expr source = call.tensor(3);
+  Dims shape = x.shape();
+  shape[dim] = index.numel();
+  require(index.rank() <= 1 && (index.dtype() == DType::I64 || index.dtype() == DType::I32) &&
+          source.shape() == shape && call[4].toStringView() != "sum");
+  call.result(reduce_into(x, dim, within(index, x.size(dim)).along(dim, x.rank()), source,
+                          call[4].toStringView(), call[5].toBool()));
 }
 
 Expr roll(Call& call, const Meta&) {
@@ -107,21 +114,6 @@ void index_fill(Call& call) {
   shape[dim] = index.numel();
   call.result(scatter(x, dim, index.along(dim, x.rank()), call.number(3, x.dtype()).expand(shape),
                       Combine::Replace));
-}
-
-void put(Call& call) {
-  const Expr x = call.tensor(0);
-  const Expr given = call.tensor(1);
-  const Expr source = call.tensor(2);
-  const bool adds = call[3].toBool();
-  require(given.dtype() == DType::I64 && source.dtype() == x.dtype() &&
-          source.numel() == given.numel());
-  require(!adds || (!is_half(x.dtype()) && x.dtype() != DType::Bool));
-  const Expr index =
-      within(where(given < 0, given + static_cast<double>(x.numel()), given), x.numel());
-  call.result(scatter(x.reshape({x.numel()}), 0, index.along(0, 1), source.along(0, 1),
-                      adds ? Combine::Add : Combine::Replace)
-                  .reshape(x.shape()));
 }
 
 void masked_scatter(Call& call) {
@@ -185,10 +177,9 @@ std::vector<Expr> embedding_bag(Call& call, const Layouts& layouts) {
 
 void add_scatters(Rules& rules) {
   rules.add("roll", probed(roll));
-  rules.add("scatter_reduce.two", probed(scatter_reduce));
-  rules.add("index_reduce", probed(index_reduce));
+  rules.add("scatter_reduce.two", scatter_reduce);
+  rules.add("index_reduce", index_reduce);
   rules.add("index_fill_.int_Scalar", index_fill);
-  rules.add("put_", put);
   rules.add("masked_scatter_", masked_scatter);
   rules.add("_embedding_bag", probed(embedding_bag));
   rules.add("_embedding_bag_forward_only", probed(embedding_bag));

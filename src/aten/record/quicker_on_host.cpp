@@ -26,12 +26,24 @@ bool spreads_to_few_channels(Given given) {
          weight.element_size() > 2;
 }
 
+// The input's gradient is such a transposed convolution.
+bool has_gradient_of_few_channels(Given given) {
+  const at::Tensor& weight = given[2].toTensor();
+  return !given[7].toBool() && given[9].toInt() == 1 && weight.size(1) < kLeastChannels &&
+         weight.element_size() > 2 && given[10].toBoolList()[0];
+}
+
 // Our resampling takes a gather for each element, unless the channels are last.
 bool has_rows_of_pixels(Given given) { return given[0].toTensor().stride(-1) == 1; }
 
 bool pools_unevenly(Given given) {
   const at::Tensor& x = given[0].toTensor();
   return has_rows_of_pixels(given) && x.size(-1) % given[1].toIntVector().back() != 0;
+}
+
+bool resizes_unevenly(Given given) {
+  return has_rows_of_pixels(given) &&
+         given[1].toIntVector().back() % given[0].toTensor().size(-1) != 0;
 }
 
 bool unpools_unevenly(Given given) {
@@ -54,10 +66,12 @@ constexpr std::array kChoices = std::to_array<Choice>({
     {"aten::_embedding_bag"},
     {"aten::_embedding_bag_forward_only"},
     {"aten::_pdist_forward"},
+    {"aten::_upsample_nearest_exact2d", resizes_unevenly},
     {"aten::_upsample_nearest_exact3d_backward", has_rows_of_pixels},
     {"aten::atanh"},
     {"aten::bucketize"},
     {"aten::convolution", spreads_to_few_channels},
+    {"aten::convolution_backward", has_gradient_of_few_channels},
     {"aten::exp2"},
     {"aten::flip", flips_rows},
     {"aten::grid_sampler_2d"},
@@ -71,7 +85,10 @@ constexpr std::array kChoices = std::to_array<Choice>({
     {"aten::replication_pad2d", has_rows_of_pixels},
     {"aten::replication_pad3d", has_rows_of_pixels},
     {"aten::unfold_backward"},
+    {"aten::upsample_bicubic2d"},
+    {"aten::upsample_bilinear2d", resizes_unevenly},
     {"aten::upsample_linear1d_backward"},
+    {"aten::upsample_nearest2d", resizes_unevenly},
     {"aten::upsample_nearest3d_backward", has_rows_of_pixels},
     {"tarry::permutation"},
 });

@@ -106,6 +106,17 @@ void mask_dense(const c10::OperatorHandle& op, Stack* stack) {
   stack->emplace_back(masked);
 }
 
+// The CPU's kernel saves which terms won, for its backward pass, only if it sees that one may come.
+void multiply_and_reduce(const c10::OperatorHandle& op, Stack* stack) {
+  const std::span operands = std::span(*stack).last(3).first(2);
+  const c10::Device device = operands[0].toTensor().device();
+  if (device != operands[1].toTensor().device()) return call_on_host(op, stack);
+  for (c10::IValue& x : operands)
+    x = x.toTensor().cpu().set_requires_grad(x.toTensor().requires_grad());
+  op.callBoxedForDispatchKey(DispatchKey::SparseCsrCPU, *stack);
+  for (c10::IValue& result : std::span(*stack).last(2)) result = result.toTensor().to(device);
+}
+
 // For a sparse gradient, the CPU's kernel only calls other ops.
 void bags_backward(const c10::OperatorHandle& op, Stack* stack) {
   constexpr size_t kSparse = 9;
@@ -121,12 +132,13 @@ void register_layout(DispatchKey key) {
   for (const c10::OperatorName& name : dispatcher.getRegistrationsForDispatchKey(kCpuKey)) {
     const auto is = [&](std::string_view op) { return name.name == "aten::" + std::string(op); };
     if (!name.name.starts_with("aten::")) continue;
-    const KernelFunction kernel =
-        std::ranges::any_of(kStructuralOps, is)
-            ? KernelFunction::makeFromBoxedFunction<&call_cpu_kernel<kCpuKey>>()
-        : is("add_")        ? KernelFunction::makeFromBoxedFunction<&add_to_dense>()
-        : is("sparse_mask") ? KernelFunction::makeFromBoxedFunction<&mask_dense>()
-                            : KernelFunction::makeFromBoxedFunction<&call_on_host>();
+    KernelFunction kernel = KernelFunction::makeFromBoxedFunction<&call_on_host>();
+    if (std::ranges::any_of(kStructuralOps, is))
+      kernel = KernelFunction::makeFromBoxedFunction<&call_cpu_kernel<kCpuKey>>();
+    if (is("add_")) kernel = KernelFunction::makeFromBoxedFunction<&add_to_dense>();
+    if (is("sparse_mask")) kernel = KernelFunction::makeFromBoxedFunction<&mask_dense>();
+    if (is("_sparse_mm_reduce_impl"))
+      kernel = KernelFunction::makeFromBoxedFunction<&multiply_and_reduce>();
     registrations->push_back(
         dispatcher.registerImpl(name, key, kernel, std::nullopt, nullptr, "Tarry"));
   }

@@ -33,7 +33,7 @@ class KernelCache {
   // constructor, and are at most a word of plain data.
   template <class Kernels, class... Options>
   std::shared_ptr<const Kernels> routines(ir::DType dtype, const Options&... options) {
-    static_assert(sizeof...(options) <= 1 && (sizeof(options) + ... + 0) <= sizeof(uint64_t));
+    static_assert(sizeof...(options) <= 1 && ((sizeof(Options) <= sizeof(uint64_t)) && ...));
     static_assert((std::has_unique_object_representations_v<Options> && ...));
     uint64_t variant = 0;
     (std::memcpy(&variant, &options, sizeof(options)), ...);

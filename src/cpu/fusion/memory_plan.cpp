@@ -202,7 +202,7 @@ class Planner {
       const auto readers = std::ranges::count(
           step.operands, old, [&](const StridedOperand& operand) { return root_[operand.value]; });
       // If another operand reads the same memory, the call would see its own writes.
-      if (readers == 1 && may_overwrite(old, graph_.updates_small_part(node))) {
+      if (readers == 1 && may_overwrite(old, graph_.updates_small_part(node, i))) {
         take_over(value, old);
       } else {
         allocate(value);

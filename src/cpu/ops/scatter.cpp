@@ -13,6 +13,7 @@
 #include "cpu/support/undo_log.h"
 #include "cpu/support/wide_vectors.h"
 #include "ir/library.h"
+#include "ir/text.h"
 
 namespace tarry::cpu {
 namespace {
@@ -80,6 +81,7 @@ struct Scatter {
     moves_rows =
         strides[kIndex].back() == 0 && strides[kTarget].back() == 1 && strides[kUpdate].back() == 1;
     segment = shape.back();
+    ensure(moves_rows || !attrs.picks, "a scatter can gather only whole rows");
     if (moves_rows) join_heads();
   }
 
@@ -213,18 +215,21 @@ int64_t own_rows(const Scatter& how, const Scatter::Part& part, const Pointers& 
   const auto* const indices = reinterpret_cast<const int64_t*>(arrays[kIndex]);
   const auto* const picks = reinterpret_cast<const int64_t*>(arrays[kPicks]);
   const auto last_pick = static_cast<uint64_t>(how.table_rows - 1);
+  const auto [low, high] = std::pair(part.low, part.high);
   int64_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t index = indices[at[kIndex]];
-    const int64_t nearest = std::min(std::max(index, part.low), part.high - 1);
+    const auto place = [&](Array array) { return at[array] + i * along[array]; };
+    const int64_t index = indices[place(kIndex)];
+    // A mask leaves long runs of these.
+    if (index < 0) continue;
+    const int64_t nearest = std::min(std::max(index, low), high - 1);
     const auto pick = static_cast<int64_t>(
-        picks != nullptr ? std::min<uint64_t>(picks[at[kPicks]], last_pick) : 0);
+        picks != nullptr ? std::min<uint64_t>(picks[place(kPicks)], last_pick) : 0);
     rows[found] = {
-        reinterpret_cast<T*>(arrays[kTarget]) + at[kTarget] + nearest * how.step,
-        reinterpret_cast<const T*>(arrays[kUpdate]) + at[kUpdate] + pick * how.table_step,
-        reinterpret_cast<const T*>(arrays[kScale]) + at[kScale]};
+        reinterpret_cast<T*>(arrays[kTarget]) + place(kTarget) + nearest * how.step,
+        reinterpret_cast<const T*>(arrays[kUpdate]) + place(kUpdate) + pick * how.table_step,
+        reinterpret_cast<const T*>(arrays[kScale]) + place(kScale)};
     found += nearest == index ? 1 : 0;
-    for (size_t k = 0; k < kArrays; ++k) at[k] += along[k];
   }
   return found;
 }

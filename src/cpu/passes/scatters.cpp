@@ -1,5 +1,7 @@
 #include "cpu/passes/scatters.h"
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <unordered_set>
 
@@ -237,16 +239,20 @@ Graph accumulate_in_place(Graph graph) {
 Graph fuse_scatters(Graph graph) {
   if (std::ranges::count(graph.nodes, Prim::Scatter, &Node::prim) == 0) return graph;
   const std::vector<bool> updates_view = find_updates_of_views(graph);
-  // Reading such a table later would make its update copy it.
+  // Reading these later would make their updates copy them.
   std::vector<bool> is_updated(graph.values.size());
   for (const Node& node : graph.nodes) {
-    if (node.prim != Prim::HostCall && Graph::tied_operand(node, 0) == 0)
-      is_updated[graph.strip_views(node.operands[0])] = true;
+    for (int i = 0; i < node.result_count && Graph::tied_operand(node, i) >= 0; ++i)
+      is_updated[graph.strip_views(node.operands[Graph::tied_operand(node, i)])] = true;
   }
+  const auto stays = [&](ValueId x) {
+    return x == ir::kNoValue || !is_updated[graph.strip_views(x)];
+  };
   const auto gathers = [&](const Node& node) {
     if (node.prim != Prim::Scatter || !adds(node)) return false;
     const auto rows = gathered_rows(graph, node.attrs[0], node.operands[1], node.operands[2]);
-    return rows && !is_updated[graph.strip_views(rows->table)];
+    return rows && std::ranges::all_of(
+                       std::array{node.operands[1], rows->table, rows->picks, rows->scale}, stays);
   };
   const auto is_of_a_view = [&](const Node& node) {
     return node.family() != ir::Family::Effect && updates_view[node.result];

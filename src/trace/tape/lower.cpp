@@ -19,11 +19,7 @@ constexpr size_t kUsualNodesPerOp = 8;
 // A dtype that the IR lacks is moved as bytes, each element being a row of them.
 TensorType in_ir(const TensorType& type) {
   if (type.dtype || type.part) return type.as_reals();
-  TensorType bytes{DType::U8, type.dtype_name, 1, type.layout};
-  for (int64_t& stride : bytes.layout.strides) stride *= type.element_bytes;
-  bytes.layout.shape.push_back(type.element_bytes);
-  bytes.layout.strides.push_back(1);
-  return bytes;
+  return {DType::U8, type.dtype_name, 1, type.in_bytes()};
 }
 
 ir::Dims stored_shape(const ir::Strided& layout) {
@@ -78,7 +74,8 @@ class Lowerer {
   }
 
   ir::Graph finish(const ir::ValueIds& outputs) && {
-    ir::Graph graph = ir::hoist_failures(ir::remove_dead_code(std::move(builder_).finish(outputs)));
+    ir::Graph graph = ir::remove_dead_code(std::move(builder_).finish(outputs));
+    graph = ir::hoist_failures(ir::hoist_overtaken_views(std::move(graph)));
     graph.sizes = tape_.sizes;
     ir::verify(graph);
     return graph;

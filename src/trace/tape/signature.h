@@ -26,6 +26,15 @@ struct TensorType {
     return span_bytes() == storage_bytes && layout.is_dense();
   }
 
+  // The same memory, with each element as a row of bytes in a new last dimension.
+  ir::Strided in_bytes(int64_t offset = 0) const {
+    ir::Strided bytes{layout.shape, layout.strides, offset * element_bytes};
+    for (int64_t& stride : bytes.strides) stride *= element_bytes;
+    bytes.shape.push_back(element_bytes);
+    bytes.strides.push_back(1);
+    return bytes;
+  }
+
   // The same memory, with each complex number as a pair of reals in a new last dimension.
   TensorType as_reals() const {
     if (!part) return *this;
@@ -60,6 +69,10 @@ class Signature : public runtime::HostOp {
  public:
   const std::string& name() const override { return op_name; }
   bool can_fail() const override { return effectful || !is_quicker_on_host; }
+  std::optional<ir::Strided> bytes_of(int operand, int64_t offset) const override {
+    if (external) return {};
+    return operands[operand].type.in_bytes(offset);
+  }
 
   // Throws `error`, which `call` threw, with `note` added to its message.
   [[noreturn]] virtual void rethrow(const std::exception_ptr& error,

@@ -74,7 +74,7 @@ class ConversionEmitter {
   }
 
   Reg read(const Reg& from, int lanes, const Reg& mask) {
-    const Reg x = e_.load(from, element_of(e_.stored), lanes, mask);
+    Reg x = e_.load(from, element_of(e_.stored), lanes, mask);
     if (e_.stored == to_) return x;
     if (ir::is_integer(to_)) return e_.op("xor", x, integer(-128, "i8"));
     if (e_.stored == DType::F32) return emit_sum_as(e_, to_, x, e_.target);
