@@ -14,8 +14,9 @@ Graph remove_dead_code(Graph graph);
 // moves it before that update, so that the update can still be made in place.
 Graph hoist_overtaken_views(Graph graph);
 
-// Moves the nodes that can fail, and all that they depend on, ahead of the rest. A backend that
-// overwrites no input before the last of them leaves the inputs whole when the program fails.
+// Moves the nodes that can fail, and all that they depend on, ahead of the rest. So do the reads of
+// what those update. A backend that overwrites no input before the last of them leaves the inputs
+// whole when the program fails.
 Graph hoist_failures(Graph graph);
 
 // Replaces the checks by one more output, a pred that says whether they all held. If not, each

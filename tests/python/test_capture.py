@@ -445,6 +445,14 @@ def test_captures_are_bounded_and_die_with_their_model():
     assert weight() is None
 
 
+def test_ever_new_signatures_are_recorded_only_once_they_come_again():
+    f, lengths = counted(lambda x: x * 2), iter(range(1, 99))
+    assert "another signature" in reasons(lambda: f(data(next(lengths))), calls=20)
+    for _ in range(4):
+        assert_same(f(x := data(20)), x * 2)
+    assert f.python_runs == 22
+
+
 def test_threads_share_a_capture():
     model = small_model().to("xla").eval().requires_grad_(False)
     f, inputs = counted(model), torch.randn(60, 5, 6)

@@ -30,6 +30,8 @@ MAX_LAUNCHES = 4
 # After this many calls in a row that could not be replayed, ever fewer are recorded.
 PATIENCE = 4
 LONGEST_PAUSE = 64
+# After this many new signatures in a row, one is recorded only once it has come again.
+MAX_NOVELTIES = 16
 
 
 def _put(table: dict[Any, T], key: Hashable, value: T, limit: int) -> None:
@@ -79,6 +81,7 @@ class Captured(Compiled[P, R]):
         self._launching: dict[Hashable, _History] = {}
         self._waiting: dict[Hashable, _History] = {}
         self._host_calls = HostCalls()
+        self._novelties = 0
         listen_to_optimizers()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -93,8 +96,11 @@ class Captured(Compiled[P, R]):
             return self._run_because(str(why), args, kwargs)
         with self._lock:
             table = self._launching if key in self._launching else self._waiting
+            novelties = self._novelties = 0 if key in table else self._novelties + 1
             history = table.get(key) or _History()
             _put(table, key, history, MAX_SIGNATURES)
+        if novelties > MAX_NOVELTIES:
+            return self._run_because("each call has another signature", args, kwargs)
         result: R = self._launch(history, arguments, starts)
         if result is not MISS:
             return result

@@ -6,8 +6,9 @@
 
 namespace tarry::aten {
 
-// One for each file of this folder.
+// One for each file of this folder and those within it.
 void add_activations(Rules& rules);
+void add_advanced_indexing(Rules& rules);
 void add_arithmetic(Rules& rules);
 void add_attention(Rules& rules);
 void add_comparisons(Rules& rules);
@@ -28,11 +29,11 @@ void add_sorting(Rules& rules);
 void add_transforms(Rules& rules);
 
 inline void register_lowerings() {
-  install_rules(std::array{add_activations, add_arithmetic, add_attention, add_comparisons,
-                           add_convolutions, add_factories, add_indexing, add_losses, add_matmuls,
-                           add_norms, add_optimizers, add_pooling, add_recurrent, add_reductions,
-                           add_resampling, add_scatters, add_sorting, add_transforms,
-                           add_decompositions});
+  install_rules(std::array{add_activations,  add_arithmetic, add_attention,  add_comparisons,
+                           add_convolutions, add_factories,  add_indexing,   add_advanced_indexing,
+                           add_losses,       add_matmuls,    add_norms,      add_optimizers,
+                           add_pooling,      add_recurrent,  add_reductions, add_resampling,
+                           add_scatters,     add_sorting,    add_transforms, add_decompositions});
 }
 
 }  // namespace tarry::aten

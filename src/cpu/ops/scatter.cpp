@@ -161,7 +161,11 @@ struct BFloat16 {
 
   uint16_t bits;
 };
+#ifdef __aarch64__
+using Float16 = __fp16;
+#else
 __extension__ using Float16 = _Float16;
+#endif
 
 template <Combine kCombine, class T>
 T combined(T old, T update) {

@@ -13,12 +13,20 @@
 namespace tarry::cpu::gemm {
 namespace {
 
-// A lone tile prefetches its own panel, this far ahead.
-constexpr int64_t kPrefetchDistance = 4096;
 // For `team_for`, in the time of one vector instruction: the multiply-adds that a lane does, and
 // the bytes of `b` that arrive from memory.
 constexpr int64_t kMultiplyAddsPerWork = 8;
 constexpr int64_t kBytesPerWork = 4;
+
+// A lone tile prefetches its own panel, this many bytes ahead. Intel's own prefetcher stops at the
+// end of each page. AMD's needs help only while the tile is busy decoding, and a second stream far
+// ahead slows it.
+int64_t prefetch_distance([[maybe_unused]] Packing packing) {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("amd")) return packing == Packing::F32 ? 0 : 512;
+#endif
+  return 4096;
+}
 
 int64_t work_of(const Plan& plan, const Problem& p) {
   const int64_t elements = p.batch * p.columns() * p.depth();
@@ -168,7 +176,7 @@ class Worker : Shared {
   PanelBlock expand(const PanelBlock& b, Range depth) const {
     TileCall call = b.call_for(depth, kVectorStep);
     call.panels = 1;
-    call.prefetch = call.elements + kPrefetchDistance;
+    call.prefetch = call.elements + prefetch_distance(format.packing);
     call.prefetch_bytes = format.elements_at(kVectorStep) - format.elements_at();
     for (int64_t p = 0; p < b.count; ++p) {
       call.sums = expanded_ + p * expanded_format_.panel_bytes();
@@ -186,7 +194,8 @@ class Worker : Shared {
     const int64_t steps = tiles * b.count * depth.count / kind_.step();
     const int64_t panel = format.panel_bytes();
     if (packed && tiles == 1 && !is_deep_ && !method.expander) {
-      return {b.data + format.elements_at() + kPrefetchDistance, panel, b.count, panel, steps};
+      return {b.data + format.elements_at() + prefetch_distance(format.packing), panel, b.count,
+              panel, steps};
     }
     const int64_t columns = std::min(b.count * format.width, problem.columns() - next.first_column);
     if (columns == 0) return {};

@@ -1,6 +1,7 @@
 // Ops that combine or spread elements by indices or masks, and count as they go.
 #include <limits>
 
+#include "aten/lowerings/indexing/indices.h"
 #include "aten/lowerings/probed.h"
 
 namespace tarry::aten {
@@ -9,12 +10,6 @@ namespace {
 using ir::Combine;
 
 Expr running_count(const Expr& x) { return apply(Prim::Cumsum, {x}, {x.type()}, {0})[0]; }
-
-Expr within(const Expr& index, int64_t size) {
-  Expr wide = index.to(DType::I64);
-  check_all((wide >= 0) & (wide < static_cast<double>(size)));
-  return wide;
-}
 
 Expr identity_of(Combine combine, const Expr& like) {
   if (combine == Combine::Add || combine == Combine::Mul)
@@ -67,7 +62,7 @@ void scatter_reduce(Call& call) {
     source = source.narrow(d, 0, shape[d]);
     if (d != dim) reached = reached.narrow(d, 0, shape[d]);
   }
-  const Expr index = within(call.distinct(2), x.size(dim));
+  const Expr index = checked(call.distinct(2), x.size(dim));
   call.result(paste(
       x, 0, 0, reduce_into(reached, dim, index, source, call[4].toStringView(), call[5].toBool())));
 }
@@ -79,9 +74,8 @@ void index_reduce(Call& call) {
   const Expr source = call.tensor(3);
   Dims shape = x.shape();
   shape[dim] = index.numel();
-  require(index.rank() <= 1 && (index.dtype() == DType::I64 || index.dtype() == DType::I32) &&
-          source.shape() == shape && call[4].toStringView() != "sum");
-  call.result(reduce_into(x, dim, within(index, x.size(dim)).along(dim, x.rank()), source,
+  require(index.rank() <= 1 && source.shape() == shape && call[4].toStringView() != "sum");
+  call.result(reduce_into(x, dim, checked(index, x.size(dim)).along(dim, x.rank()), source,
                           call[4].toStringView(), call[5].toBool()));
 }
 
@@ -108,8 +102,7 @@ void index_fill(Call& call) {
   const int64_t dim = call.dim(1, x.rank());
   const Expr given = call.tensor(2);
   require(given.rank() <= 1 && given.dtype() == DType::I64);
-  const Expr index =
-      within(where(given < 0, given + static_cast<double>(x.size(dim)), given), x.size(dim));
+  const Expr index = checked(given, x.size(dim), true);
   Dims shape = x.shape();
   shape[dim] = index.numel();
   call.result(scatter(x, dim, index.along(dim, x.rank()), call.number(3, x.dtype()).expand(shape),
@@ -135,8 +128,8 @@ std::vector<Expr> embedding_bag(Call& call, const Layouts& layouts) {
   ir::Builder& builder = call.builder();
   const Expr table = floats(call, 0).widen();
   require(call.meta(1).dim() == 1);
-  const Expr index = within(call.tensor(1), table.size(0));
-  const Expr offsets = within(call.tensor(2), index.numel() + 1);
+  const Expr index = checked(call.tensor(1), table.size(0));
+  const Expr offsets = checked(call.tensor(2), index.numel() + 1);
   const int64_t mode = call[4].toInt();
   const Dims& shape = layouts[0]->sizes;
   const Expr zero = call.constant(DType::I64, 0);
