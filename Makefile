@@ -16,7 +16,7 @@ BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -na
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb')) \
 	    ['build-system']['requires'], sep='\n')" > .venv/build-requirements.txt
-	$(BIN)/pip install --quiet -r .venv/build-requirements.txt cmake ninja
+	$(BIN)/pip install --quiet -r .venv/build-requirements.txt cmake ninja torch==2.13.0
 	touch $@
 
 .venv/built: .venv/ready $(BUILD_INPUTS)

@@ -1,10 +1,8 @@
-# The extension module, built against whichever PyTorch the building Python has. Its paths are
-# asked for directly, because PyTorch's own CMake package wants a CUDA toolkit for a CUDA wheel.
+# The extension module, built against the PyTorch that is installed. Its paths are asked for
+# directly, because PyTorch's own CMake package wants a CUDA toolkit for a CUDA wheel.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -W ignore -c
-          "import torch; print(torch.__path__[0], torch.__version__.split('+')[0], sep=';', end='')"
-  OUTPUT_VARIABLE torch_facts COMMAND_ERROR_IS_FATAL ANY)
+execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/tools/installed_torch.py"
+                OUTPUT_VARIABLE torch_facts COMMAND_ERROR_IS_FATAL ANY)
 list(GET torch_facts 0 torch_root)
 list(GET torch_facts 1 torch_version)
 
@@ -21,9 +19,14 @@ foreach(source IN LISTS extension_sources)
   set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${group}")
 endforeach()
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-# OpenMP resolves to the runtime that PyTorch has already loaded.
+# Two OpenMP runtimes in a process would each start a thread per core, so PyTorch's own is linked.
 target_compile_options(_C PRIVATE -fopenmp)
-target_link_options(_C PRIVATE -fopenmp)
+file(GLOB torch_openmp "${torch_root}/lib/libgomp*.so*" "${torch_root}/../torch.libs/libgomp*.so*")
+if(torch_openmp)
+  target_link_libraries(_C PRIVATE ${torch_openmp})
+else()
+  target_link_options(_C PRIVATE -fopenmp)
+endif()
 target_link_directories(_C PRIVATE "${torch_root}/lib")
 target_link_libraries(_C PRIVATE tarry_core c10 torch_cpu torch_python)
 

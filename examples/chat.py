@@ -63,8 +63,6 @@ def main() -> None:
     args = parser.parse_args()
     if not 0 < args.tokens < args.context:
         parser.error("--tokens must be positive, and less than --context")
-    # The list of tokens grows, so the few small ops on it are a new graph each time.
-    warnings.filterwarnings("ignore", "Tarry keeps recompiling")
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
     sampling = {} if args.greedy else {"do_sample": True, "temperature": 0.6, "top_k": 40}
 

@@ -2,7 +2,6 @@
 
 import argparse
 import time
-import warnings
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -15,8 +14,6 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--tokens", type=int, default=64)
     args = parser.parse_args()
-    # The key-value cache grows, so each token is a new graph. That costs a plan, and no new code.
-    warnings.filterwarnings("ignore", "Tarry keeps recompiling")
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model)

@@ -1,15 +1,14 @@
 """The functions of PyTorch/XLA's extension that programs and libraries call."""
 
 import threading
-import weakref
 from collections.abc import Sequence
 
 import torch
 
 import tarry
-from tarry._compat import C, index_of, storage_id
-from torch_xla import _top_level
-from torch_xla._unsupported import absent_names
+from tarry._compat import C, index_of, storage_id, tiling
+from torch_xla import _preemption, _shards, _top_level
+from torch_xla._unsupported import absent_names, refuse
 from torch_xla.backends import set_mat_mul_precision
 from torch_xla.debug import metrics
 
@@ -19,7 +18,9 @@ _xla_metrics_report = metrics.metrics_report
 _get_executed_fallback_ops = metrics.executed_fallback_ops
 _xla_increment_counter = C.count
 _xla_set_mat_mul_precision = set_mat_mul_precision
-_annotated: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_activate_preemption_sync_manager = _preemption.watch
+_deactivate_preemption_sync_manager = _preemption.stop_watching
+_sync_point_reached = _preemption.has_come
 
 
 def _init_computation_client() -> None:
@@ -48,7 +49,32 @@ def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
 
 
 def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
-    return "{replicated}" if tensor.untyped_storage() in _annotated else ""
+    cuts = tiling.of(tensor)
+    return _shards.text_of(cuts) if cuts else ""
+
+
+def _get_xla_sharding_type(tensor: torch.Tensor) -> _shards.ShardingType | None:
+    cuts = tiling.of(tensor)
+    return _shards.type_of(cuts) if cuts else None
+
+
+def _global_tensor_from_cpu_shards(
+    shards: Sequence[torch.Tensor],
+    sharding: _shards.Tiling,
+    global_shape: Sequence[int] | None = None,
+) -> torch.Tensor:
+    whole = _shards.joined(shards, sharding, global_shape).to("xla")
+    tiles = sharding.tiles if len(sharding.tiles) == whole.dim() else [1] * whole.dim()
+    tiling.apply(whole, _shards.Tiling(tiles, sharding.devices))
+    return whole
+
+
+def _ensure_xla_coordinator_initialized(
+    global_rank: int, world_size: int, master_addr: str, master_port: str = ""
+) -> None:
+    """One process has nobody to coordinate with."""
+    if world_size != 1:
+        refuse("XLA's coordinator for several processes")
 
 
 def _xla_real_devices(devices: Sequence[str] | None = None) -> list[str]:
@@ -77,6 +103,7 @@ def _get_xla_tensor_debug_info(tensor: torch.Tensor) -> str:
         else ["IR: None", "XLAData: ", f"  Data Device: {tensor.device}", f"  Data Shape: {shape}"]
     )
     facts = [f"TensorID: {_xla_get_tensor_id(tensor)}", f"Device: {tensor.device}"]
+    facts.append(f"ShardingSpec: {_get_xla_sharding_spec(tensor) or None}")
     return "\n".join(["XLATensor {", *facts, f"XLA Shape: {shape}", *state, "}\n"])
 
 

@@ -1,12 +1,13 @@
 """Moves the tensors in nested data between the host and the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tarry._compat import C, rewritten
+from tarry._compat import C, rewritten, tiling
+from torch_xla import runtime
 from torch_xla.utils.utils import for_each_instance
 
 
@@ -39,15 +40,38 @@ def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     return rewritten(data, is_plain_xla_tensor, _copier("cpu")) if convert else data
 
 
+def shard_inputs(data: Any, input_sharding: Any) -> None:
+    """A `ShardingSpec` goes for each tensor of its rank. A dict has one for each key of `data`."""
+    if isinstance(input_sharding, dict):
+        if not isinstance(data, Mapping):
+            raise ValueError(f"input_sharding is a dict, but the batch is a {type(data).__name__}")
+        if missing := [key for key in data if key not in input_sharding]:
+            raise KeyError(f"The batch's keys {missing} are missing from input_sharding")
+        for key, value in data.items():
+            shard_inputs(value, input_sharding[key])
+        return
+
+    def shard(tensor: Tensor) -> None:
+        if input_sharding is not None and input_sharding.can_apply(tensor):
+            input_sharding.apply(tensor)
+        elif runtime.is_spmd() and not tiling.of(tensor) and tiling.covers_its_storage(tensor):
+            tiling.apply(tensor, tiling.Tiling([1] * tensor.dim(), range(C.device_count())))
+
+    if input_sharding is not None or runtime.is_spmd():
+        for_each_instance(data, is_plain_xla_tensor, shard)
+
+
 def send_cpu_data_to_device(
     datas: Any, device: torch.device | str, input_sharding: object = None
 ) -> Any:
     """Return `datas` with its host tensors on `device`. A lone tensor comes back in a list."""
-    return rewritten(
+    sent = rewritten(
         [datas] if type(datas) is Tensor else datas,
         lambda value: type(value) is Tensor and value.is_cpu,
         _copier(device),
     )
+    shard_inputs(sent, input_sharding)
+    return sent
 
 
 class ToXlaTensorArena:

@@ -17,15 +17,14 @@ _ABSENT_BY_PACKAGE = {
     ".core": "xla_builder xla_op_registry",
     ".debug": "frame_parser_util graph_saver metrics_compare_utils metrics_saver model_comparator",
     ".distributed": "data_parallel zero_redundancy_optimizer",
-    ".distributed.fsdp": """_init_utils consolidate_sharded_ckpts state_dict_utils wrap
+    ".distributed.fsdp": """_init_utils consolidate_sharded_ckpts state_dict_utils
         xla_flatten_params_wrapper xla_fully_sharded_data_parallel""",
     ".distributed.spmd": "api debugging",
-    ".experimental": """assume_pure callback custom_kernel deprecation distributed_checkpoint
-        dynamo_mark_sharding dynamo_set_buffer_donor gradient_accumulation gru mark_pattern_utils
+    ".experimental": """assume_pure callback custom_kernel deprecation
+        dynamo_set_buffer_donor gradient_accumulation gru mark_pattern_utils
         pallas_kernels pjrt_backend plugins pytreeify quantized splash_attention
-        spmd_fully_sharded_data_parallel stablehlo_custom_call unbounded_dynamism_export
+        stablehlo_custom_call unbounded_dynamism_export
         xla_dynamic_reshape_ops xla_marker xla_mlir_debuginfo xla_quantized_matmul""",
-    ".experimental.distributed_checkpoint": "_helpers manager planners util",
     ".experimental.pallas_kernels": """multi_queries_paged_attention_kernel quantized_matmul_kernel
         ragged_paged_attention_kernel ragged_paged_attention_v2""",
     ".utils": """buffer_donor_context checkpoint_tagger closures dlpack keyd_queue
@@ -50,6 +49,8 @@ MOVED = {
         "distributed.fsdp.utils": ".distributed.fsdp",
         "distributed.spmd.xla_sharded_tensor": ".distributed.spmd",
         "distributed.spmd.xla_sharding": ".distributed.spmd",
+        "experimental.distributed_checkpoint.util": ".experimental.distributed_checkpoint",
+        "experimental.dynamo_mark_sharding": ".distributed.spmd",
         "experimental.eager": ".experimental",
     }.items()
 }

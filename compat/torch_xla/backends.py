@@ -1,4 +1,6 @@
-"""The precision of matrix products. Tarry's have full precision, which any setting allows."""
+"""The precision of float32 products on an accelerator. Until this sets it, PyTorch's setting counts."""
+
+from tarry._compat import C
 
 _CHOICES = ("default", "high", "highest")
 _precision = "default"
@@ -10,6 +12,9 @@ def set_mat_mul_precision(precision: str) -> None:
         raise ValueError(
             f"The precision is {precision!r}, but must be one of: {', '.join(_CHOICES)}"
         )
+    if C.has_accelerator():
+        C.finish_all_threads()
+    C.set_precision(C.Precision.__members__[precision])
     _precision = precision
 
 

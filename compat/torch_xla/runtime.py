@@ -1,8 +1,9 @@
 """Devices and replicas. A replica is a process, which `launch` or ``torchrun`` started."""
 
 import os
+import warnings
 
-from tarry._compat import C, cache, environment, replicas
+from tarry._compat import C, cache, environment, prepare_to_shard, replicas
 from torch_xla._top_level import HARDWARE
 from torch_xla._unsupported import absent_names, refuse
 from torch_xla.utils.utils import check_env_flag
@@ -69,11 +70,19 @@ addressable_runtime_device_count = addressable_device_count
 global_runtime_device_count = global_device_count
 
 
+def _prepare_to_shard() -> None:
+    try:
+        prepare_to_shard()
+    except RuntimeError as error:
+        warnings.warn(f"{error} Until then, every tensor stays whole on one device.", stacklevel=3)
+
+
 def use_spmd(auto: bool = False) -> None:
-    """Accept sharding annotations. Everything still runs on one device."""
+    """With several CPU devices, this chooses PJRT. Only what is marked is sharded, even with `auto`."""
     if world_size() > 1:
         refuse("SPMD across processes (torch_xla.runtime.use_spmd)")
     os.environ["XLA_USE_SPMD"] = "1"
+    _prepare_to_shard()
 
 
 def is_spmd() -> bool:

@@ -4,7 +4,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from _tarry import cache, environment
-from _tarry.folders import library_folders
+from _tarry.folders import library_folders, package_folders
 from _tarry.native import C
 from _tarry.torch_internals import accelerator
 from _tarry.torch_internals.frames import hidden_from_dynamo
@@ -17,7 +17,7 @@ _has_started = False
 
 
 @hidden_from_dynamo
-def _load_compiler() -> "Compiler":
+def load_compiler() -> "Compiler":
     # Programs that never compile do not pay for loading LLVM.
     from _tarry.jit import Compiler
 
@@ -43,6 +43,6 @@ def start() -> None:
         accelerator.check_that_the_slot_is_free()
         mode = jit_mode()
         cache.use_the_environments()
-        C.start_engine(library_folders(), _load_compiler)
+        C.start_engine(library_folders(), package_folders(), load_compiler)
         C.set_jit_mode(mode)
         _has_started = True

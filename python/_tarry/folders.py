@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import sys
+import sysconfig
 
 import torch
 
@@ -23,3 +25,9 @@ def compat_folders() -> list[str]:
 def library_folders() -> list[str]:
     # The frames of runpy, which `python -m tarry` uses, are no more the user's than ours are.
     return [*LIBRARY_FOLDERS, *compat_folders(), "<frozen runpy>"]
+
+
+def package_folders() -> list[str]:
+    """Return where other people's code is installed. A report names the line that called it."""
+    installed = [each for each in sys.path if each.endswith(("site-packages", "dist-packages"))]
+    return [os.path.join(each, "") for each in (*installed, sysconfig.get_path("stdlib"))]

@@ -9,6 +9,7 @@ from tarry._device.closures import add_step_closure
 from tarry._device.loader import DeviceLoader
 from tarry._device.steps import device, eager_mode, sync
 from tarry._distributed.launch import launch
+from tarry._distributed.mesh import Mesh, shard
 from tarry._errors import GraphBreakError, GraphLimitError
 from tarry._export import export, load
 from tarry._regions import compile
@@ -18,6 +19,7 @@ __all__ = [
     "DeviceLoader",
     "GraphBreakError",
     "GraphLimitError",
+    "Mesh",
     "add_step_closure",
     "capture",
     "compile",
@@ -29,6 +31,7 @@ __all__ = [
     "launch",
     "load",
     "metrics",
+    "shard",
     "sync",
 ]
 

@@ -1,4 +1,4 @@
-"""``python -m tarry explain script.py [args]``"""
+"""``python -m tarry explain script.py [args]`` and ``python -m tarry info``"""
 
 import argparse
 import os
@@ -7,12 +7,15 @@ import sys
 from pathlib import Path
 
 import tarry
+from tarry._debug.info import info
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tarry")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "explain", help="run a script, and list its graphs, recompiles and forced syncs"
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print the versions, hardware and settings, for a bug report")
+    command = commands.add_parser(
+        "explain", help="run a script, and say where its time went and what would save some"
     )
     command.add_argument(
         "--html", metavar="FILE", type=Path, help="also write the report as a page"
@@ -20,6 +23,13 @@ def main() -> None:
     command.add_argument("script", type=Path)
     command.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
     options = parser.parse_args()
+    if options.command == "info":
+        print(info())
+    else:
+        _explain(command, options)
+
+
+def _explain(command: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     if not options.script.is_file():
         command.error(f"there is no file {options.script}")
     # Found out now, and not after the run. The script may also change the directory.

@@ -22,13 +22,15 @@ from _tarry.torch_internals.aliases import (
 )
 from _tarry.torch_internals.frames import hidden_from_dynamo
 from tarry import metrics
+from tarry._device import tiling
 from tarry._device.device_module import Device, index_of
 from tarry._device.device_module import _generator as generator
 from tarry._device.loader import DeviceLoader
 from tarry._device.nested import rewritten
-from tarry._device.plugins import cpu_device_count, device_type
+from tarry._device.plugins import cpu_device_count, device_type, prepare_to_shard
 from tarry._device.steps import leave_open_next_step_of, resolved, sync_because
 from tarry._distributed import replicas
+from tarry._distributed.mesh import Spec, check_fit, tiling_of
 from tarry._distributed.process_group import private_group
 from tarry._regions import Compiled, Scope, checked_options
 
@@ -41,10 +43,12 @@ __all__ = [
     "Device",
     "Exported",
     "Scope",
+    "Spec",
     "SteppingLoader",
     "act_as_builtin_xla",
     "bytecode",
     "cache",
+    "check_fit",
     "checked_options",
     "compile_graph",
     "cpu_device_count",
@@ -58,6 +62,7 @@ __all__ = [
     "index_of",
     "leave_open_next_step_of",
     "metrics_report",
+    "prepare_to_shard",
     "private_group",
     "pytree",
     "reparametrize_module",
@@ -68,6 +73,8 @@ __all__ = [
     "stablehlo_text",
     "storage_id",
     "sync_because",
+    "tiling",
+    "tiling_of",
     "trace_on_fakes",
 ]
 
@@ -93,6 +100,12 @@ class SteppingLoader(DeviceLoader):
         if name.startswith("_"):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return getattr(self._loader, name)
+
+    def moved(self, batch: Any) -> Any:
+        return super()._moved(batch)
+
+    def _moved(self, batch: Any) -> Any:
+        return self.moved(batch)
 
     def stop_prefetching(self) -> None:
         self._close()

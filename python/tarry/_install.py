@@ -14,7 +14,7 @@ from tarry._debug import dumps, xla_debug
 from tarry._device import device_module, plugins, steps, workers
 from tarry._device.observers import everyone
 from tarry._distributed import process_group
-from tarry._integrations import hub_kernels, torchao
+from tarry._integrations import hugging_face, ipython, lightning, torchao
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -44,7 +44,7 @@ def install() -> None:
     if "_XLAC" in sys.modules:
         raise ImportError("PyTorch/XLA is imported, and has the device 'xla' in this process")
     accelerator.check_that_the_slot_is_free()
-    if _has_cuda():
+    if plugins.device_type() != "CUDA" and _has_cuda():
         warnings.warn(
             "`import tarry` makes 'xla' PyTorch's one accelerator, so backward passes on CUDA "
             "tensors cannot work in this process. To use Tarry beside CUDA, leave the import out "
@@ -52,18 +52,17 @@ def install() -> None:
             stacklevel=3,
         )
 
-    plugin = plugins.load()
-    count = plugins.device_count(plugin)
+    plugin, count = plugins.load()
     engine.start()
     accelerator.register(device_module)
-    C.install_device(plugin, count, asynchronous or plugin is not None)
+    C.install_device(plugin and plugin.native, count, asynchronous or plugin is not None)
     atexit.register(steps.finish_queued_work)
     C.set_jit_mode(mode)
     C.set_eager(eager)
     for patch in (*accelerator.PATCHES, *device_patches.PATCHES, adam.fused_adam):
         patch.apply()
-    hub_kernels.allow_the_device()
-    torchao.speed_up_on_the_device()
+    for integration in (hugging_face, ipython, lightning, torchao):
+        integration.install()
     process_group.register()
     workers.send_storages_by_value()
     steps.end_steps_at_optimizers()

@@ -1,4 +1,4 @@
-// Pointwise primitives, reductions and random numbers.
+// Pointwise primitives and reductions.
 //
 // XLA rewrites floats as if they were reals: it drops `+ 0`, divides by multiplying with a
 // reciprocal, cancels log(exp(x)) and skips a rounding between two casts. Options would switch only
@@ -12,7 +12,6 @@
 #include <utility>
 
 #include "hlo/primitives.h"
-#include "ir/philox.h"
 
 namespace tarry::hlo {
 namespace {
@@ -188,29 +187,6 @@ Array reduction(Prim prim, const Array& x, const Dims& dims) {
                    : x.writer().integer(x.element(), max ? lowest(dtype) : highest(dtype));
   }
   return reduce(name_of(ir::combiner(prim), x.element()), x, identity, dims);
-}
-
-// ir/philox.h, and the transform of cpu/support/routines.cpp.
-Array random(Prim prim, const Shape& result, const Array& key, const Array& counter) {
-  namespace philox = ir::philox;
-  const auto low = [](const Array& x) { return x & 0xffffffff; };
-  const Array position = key.writer().iota({Element::U64, {ir::product(result.dims)}}, 0);
-  Array left = position.reshape(result.dims) + counter.to(Element::U64);
-  Array right = left >> 32;
-  for (int round = 0; round < philox::kRounds; ++round) {
-    const Array product = low(left) * philox::kMultiplier;
-    left = (product >> 32) ^ right ^
-           (key.to(Element::U64) + static_cast<double>(round) * philox::kKeyStep);
-    right = product;
-  }
-  const auto real = [&](const Array& x) { return x.to(Element::S64).to(result.element); };
-  if (prim == Prim::Normal) {
-    const Array unit = (real(low(left)) + 0.5) * 0x1p-32;
-    const Array angle = real(low(right)) * (0x1p-31 * std::numbers::pi);
-    return sqrt(-2 * log(unit)) * elementwise("cosine", {angle});
-  }
-  if (result.element == Element::F32) return real(low(left) >> 8) * 0x1p-24;
-  return real(((left << 32) | low(right)) >> 11) * 0x1p-53;
 }
 
 }  // namespace tarry::hlo

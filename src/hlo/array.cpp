@@ -14,6 +14,61 @@ void broadcast_scalars(Arrays& operands) {
   for (Array& operand : operands) operand = operand.expand(dims);
 }
 
+Arrays starts_of(const Array& x, int64_t dim, const Array& start) {
+  Arrays starts(x.rank(), start.constant(0));
+  starts[dim] = start;
+  return starts;
+}
+
+// Consecutive rows of an array, which may run backwards.
+struct Rows {
+  explicit Rows(const Array& part) : base(part), count(part.size(0)) {
+    Writer& w = part.writer();
+    const Instruction* source = &w.producer(part);
+    if (source->op == Op::Reshape) source = &w.producer({w, source->operands[0]});
+    if (source->op != Op::Slice) return;
+    const Array whole(w, source->operands[0]);
+    if (source->results[0].dims[0] != count ||
+        whole.numel() / whole.size(0) * count != part.numel())
+      return;
+    base = whole;
+    first = source->lists[0][0];
+  }
+
+  bool extend(const Rows& next) {
+    if (next.base.ref().instruction != base.ref().instruction ||
+        next.base.ref().result != base.ref().result)
+      return false;
+    const bool precedes = next.count == 1 && next.first + 1 == first && (count == 1 || is_reversed);
+    if (!precedes && (is_reversed || next.first != first + count)) return false;
+    is_reversed = precedes;
+    first = std::min(first, next.first);
+    count += next.count;
+    return true;
+  }
+
+  Array base;
+  int64_t count;
+  int64_t first = 0;
+  bool is_reversed = false;
+};
+
+// Stacking what a loop has collected then costs nothing.
+Arrays with_slices_joined(const Arrays& parts) {
+  std::vector<Rows> runs;
+  for (const Array& part : parts) {
+    if (const Rows rows(part); runs.empty() || !runs.back().extend(rows)) runs.push_back(rows);
+  }
+  Arrays joined;
+  for (const Rows& run : runs) {
+    Dims dims = parts[0].dims();
+    dims[0] = run.count;
+    const Array rows = run.base.narrow(0, run.first, run.count).reshape(dims);
+    joined.push_back(run.is_reversed ? rows.reverse({0}) : rows);
+  }
+  return joined;
+}
+
 }  // namespace
 
 Array::Array(Writer& writer, Ref ref)
@@ -79,6 +134,20 @@ Array Array::narrow(int64_t dim, int64_t start, int64_t length) const {
   return slice(starts, sizes);
 }
 
+Array Array::narrow(int64_t dim, const Array& start, int64_t length) const {
+  Arrays operands = starts_of(*this, dim, start);
+  operands.insert(operands.begin(), *this);
+  Shape result = shape_;
+  result.dims[dim] = length;
+  return writer_->add(Op::DynamicSlice, result, operands);
+}
+
+Array Array::paste(int64_t dim, const Array& start, const Array& update) const {
+  Arrays operands = starts_of(*this, dim, start);
+  operands.insert(operands.begin(), {*this, update});
+  return writer_->add(Op::DynamicUpdate, shape_, operands);
+}
+
 Array Array::lengthen(int64_t dim, int64_t length) const {
   if (length == size(dim)) return *this;
   Dims high(rank());
@@ -104,11 +173,12 @@ Array Writer::add(Op op, Shape result, const Arrays& operands, std::vector<Dims>
   return add({op, {std::move(result)}, {}, std::move(lists), std::move(word), body}, operands)[0];
 }
 
-Array Writer::parameter(Shape shape) {
+Array Writer::parameter(Shape shape, const ir::Sharding* sharding) {
   return add({.op = Op::Parameter,
               .results = {std::move(shape)},
               .lists = {{parameters_++}},
-              .is_root = true},
+              .is_root = true,
+              .sharding = sharding},
              {})[0];
 }
 
@@ -131,13 +201,42 @@ int Writer::body(std::string_view name, const std::vector<Element>& parameters,
   const auto [entry, added] =
       bodies_.try_emplace({std::string(name), parameters}, module_.bodies.size());
   if (!added) return entry->second;
+  std::vector<Shape> scalars;
+  for (Element element : parameters) scalars.push_back({element, {}});
+  module_.bodies.push_back(computation_of(scalars, compute));
+  return entry->second;
+}
+
+Computation Writer::computation_of(const std::vector<Shape>& parameters,
+                                   const std::function<Arrays(const Arrays&)>& compute) {
   Computation computation;
   Writer inner(module_, computation);
-  Arrays scalars;
-  for (Element element : parameters) scalars.push_back(inner.parameter({element, {}}));
-  inner.finish(compute(scalars));
-  module_.bodies.push_back(std::move(computation));
-  return entry->second;
+  Arrays given;
+  for (const Shape& shape : parameters) given.push_back(inner.parameter(shape));
+  inner.finish(compute(given));
+  return computation;
+}
+
+Arrays Writer::loop(int64_t count, const Arrays& state,
+                    const std::function<Arrays(const Array&, const Arrays&)>& next) {
+  Arrays operands = state;
+  operands.push_back(integer(Element::S32, 0));
+  std::vector<Shape> shapes;
+  for (const Array& operand : operands) shapes.push_back(operand.shape());
+  Computation body = computation_of(shapes, [&](const Arrays& given) {
+    given.back().writer().origin = origin;
+    Arrays results = next(given.back(), {given.begin(), given.end() - 1});
+    results.push_back(given.back() + 1);
+    return results;
+  });
+  const int index = static_cast<int>(module_.bodies.size());
+  module_.bodies.push_back(std::move(body));
+  module_.bodies.push_back(computation_of(shapes, [&](const Arrays& given) {
+    return Arrays{given.back() < static_cast<double>(count)};
+  }));
+  Arrays results = add({.op = Op::While, .results = shapes, .body = index}, operands);
+  results.pop_back();
+  return results;
 }
 
 void Writer::finish(const Arrays& results) {
@@ -164,6 +263,15 @@ Array elementwise(std::string_view name, Arrays operands) {
   broadcast_scalars(operands);
   const Array& last = operands.back();
   return last.writer().add(Op::Elementwise, last.shape(), operands, {}, std::string(name));
+}
+
+Array concatenate(const Arrays& parts, int64_t dim) {
+  const Arrays joined = dim == 0 && parts[0].numel() > 0 ? with_slices_joined(parts) : parts;
+  if (joined.size() == 1) return joined[0];
+  Shape result = joined[0].shape();
+  result.dims[dim] = 0;
+  for (const Array& part : joined) result.dims[dim] += part.size(dim);
+  return joined[0].writer().add(Op::Concatenate, result, joined, {{dim}});
 }
 
 Array compare(std::string_view direction, const Array& a, const Array& b) {

@@ -37,6 +37,9 @@ class Array {
   Array reverse(const Dims& dims) const;
   Array slice(const Dims& starts, const Dims& sizes) const;
   Array narrow(int64_t dim, int64_t start, int64_t length) const;
+  // Likewise from a run-time `start`, and with such a part replaced.
+  Array narrow(int64_t dim, const Array& start, int64_t length) const;
+  Array paste(int64_t dim, const Array& start, const Array& update) const;
   // With zeros after it, up to `length`.
   Array lengthen(int64_t dim, int64_t length) const;
   // An operation on this alone.
@@ -62,7 +65,7 @@ class Writer {
   Arrays add(Instruction instruction, const Arrays& operands);
   Array add(Op op, Shape result, const Arrays& operands, std::vector<Dims> lists = {},
             std::string word = {}, int body = -1);
-  Array parameter(Shape shape);
+  Array parameter(Shape shape, const ir::Sharding* sharding = nullptr);
   Array integer(Element element, int64_t value);
   Array real(Element element, double value);
   Array iota(const Shape& shape, int64_t dim);
@@ -70,12 +73,19 @@ class Writer {
   // A computation on scalars, for an operation to apply. Those of one `name` and types are shared.
   int body(std::string_view name, const std::vector<Element>& parameters,
            const std::function<Arrays(const Arrays&)>& compute);
+  // Replaces `state` by `next(i, state)`, for each s32 `i` below `count`. What `next` is given
+  // belongs to another writer, and it may use no other array.
+  Arrays loop(int64_t count, const Arrays& state,
+              const std::function<Arrays(const Array&, const Arrays&)>& next);
   // Sets the results, and drops what they and the roots do not need.
   void finish(const Arrays& results);
 
   int origin = -1;
 
  private:
+  Computation computation_of(const std::vector<Shape>& parameters,
+                             const std::function<Arrays(const Arrays&)>& compute);
+
   Module& module_;
   Computation& computation_;
   int parameters_ = 0;
@@ -84,6 +94,7 @@ class Writer {
 };
 
 Array elementwise(std::string_view name, Arrays operands);
+Array concatenate(const Arrays& parts, int64_t dim);
 Array compare(std::string_view direction, const Array& a, const Array& b);
 Array where(const Array& condition, const Array& a, const Array& b);
 inline Array where(const Array& c, const Array& a, double b) { return where(c, a, a.constant(b)); }

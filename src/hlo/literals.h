@@ -21,6 +21,12 @@ inline std::string digits_of(const Instruction& constant) {
   return {text.data(), single ? print(static_cast<float>(value)) : print(value)};
 }
 
+// Of a product. Halves have no bits to leave out, and the default is what takes the tensor cores.
+inline ir::Precision precision_of(const Module& module, Element operands) {
+  if (operands == Element::F16 || operands == Element::BF16) return ir::Precision::Default;
+  return operands == Element::F32 ? module.precision : ir::Precision::Highest;
+}
+
 // Users' text as a string literal. Other bytes are escaped in the given base, 8 or 16.
 inline std::string quoted(std::string_view text, unsigned base) {
   constexpr std::string_view kDigits = "0123456789ABCDEF";

@@ -5,14 +5,14 @@
 #include <string>
 #include <vector>
 
-#include "ir/type.h"
+#include "ir/sharding.h"
 
 namespace tarry::hlo {
 
 using ir::Dims;
 
 // The IR's types, in their order, and then those that only XLA needs.
-enum class Element : uint8_t { Pred, U8, S8, S16, S32, S64, F16, BF16, F32, F64, U64, C64, C128 };
+enum class Element : uint8_t { Pred, U8, S8, S16, S32, S64, F16, BF16, F32, F64, U32, C64, C128 };
 
 inline Element element_of(ir::DType dtype) { return static_cast<Element>(dtype); }
 inline bool is_float(Element element) { return element >= Element::F16 && element <= Element::F64; }
@@ -31,7 +31,8 @@ enum class Op : uint8_t {
   Constant,     // [an integer, or the bits of a double]; rank 0
   Elementwise,  // : its name in StableHLO
   Compare,      // : EQ, NE, LT, LE or GT
-  Barrier,
+  Barrier,      // gives its operands, once all of them are computed
+  Constraint,   // gives its operand, with `sharding`
   RoundToBfloat,
   Iota,  // [dim]
   Reshape,
@@ -53,6 +54,7 @@ enum class Op : uint8_t {
   // : the dimensions of its operands and result, like bf01_oi01->bf01
   Convolution,
   Fft,         // [lengths] : RFFT or IRFFT
+  While,       // its condition is the computation after its body
   CustomCall,  // [has a side effect] : its target
 };
 
@@ -70,6 +72,7 @@ struct Instruction {
   int body = -1;         // the computation that it applies
   int origin = -1;       // as in the IR
   bool is_root = false;  // it stays even if nothing uses it
+  const ir::Sharding* sharding = nullptr;
 };
 
 struct Computation {
@@ -83,6 +86,10 @@ struct Module {
   Computation main;
   std::vector<Computation> bodies;
   std::vector<int> aliased_result;  // by parameter: the result that may take its memory, or -1
+  // By result. The compiler chooses where there is none.
+  std::vector<const ir::Sharding*> result_shardings;
+  int partitions = 1;
+  ir::Precision precision = ir::Precision::Highest;
 };
 
 struct Location {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <optional>
 #include <unordered_set>
+#include <utility>
 
 #include "hlo/primitives.h"
 
@@ -20,7 +21,8 @@ struct Core {
     order = ir::memory_order(region.strides);
     order.erase_if([&](int64_t d) { return unrepeated[d] == 1; });
     sorted = ir::permuted(unrepeated, order);
-    layout = ir::coalesce({sorted, ir::permuted(region.strides, order), region.offset});
+    unmerged = {sorted, ir::permuted(region.strides, order), region.offset};
+    layout = ir::coalesce(unmerged);
     // Numbered among the dimensions that are left.
     order = ir::inverse(ir::memory_order(order));
     for (int64_t& d : order) d = std::ssize(order) - 1 - d;
@@ -36,6 +38,7 @@ struct Core {
   Dims unrepeated;
   Dims order;
   Dims sorted;
+  ir::Strided unmerged;
   ir::Strided layout;
 };
 
@@ -46,20 +49,37 @@ struct Box {
   Dims sizes;
 };
 
-std::optional<Box> find_box(const ir::Strided& layout, int64_t total) {
-  ir::Strided steps = layout;
+std::optional<Box> box_with(ir::Strided steps, int64_t total) {
   if (steps.shape.empty() || steps.strides.back() != 1) {
     steps.shape.push_back(1);
     steps.strides.push_back(1);
   }
   Box box{{}, {}, steps.shape};
   for (size_t d = 0; d < steps.shape.size(); total = steps.strides[d++]) {
-    if (total % steps.strides[d] != 0) return std::nullopt;
+    if (steps.strides[d] == 0 || total % steps.strides[d] != 0) return std::nullopt;
     box.whole.push_back(total / steps.strides[d]);
-    box.starts.push_back(layout.offset % total / steps.strides[d]);
+    box.starts.push_back(steps.offset % total / steps.strides[d]);
     if (box.starts[d] + box.sizes[d] > box.whole[d]) return std::nullopt;
   }
   return box;
+}
+
+// It keeps apart as many of the dimensions of `x` and of the region as it can, since XLA cannot
+// shard two that have been merged.
+std::optional<Box> find_box(const Core& core, const Array& x) {
+  ir::Strided steps = core.unmerged;
+  for (const int64_t stride : ir::row_major_strides(x.dims())) {
+    const auto at =
+        std::ranges::lower_bound(steps.strides, stride, std::greater()) - steps.strides.begin();
+    if (at < std::ssize(steps.strides) && steps.strides[at] * steps.shape[at] > stride) continue;
+    if (at < std::ssize(steps.strides) && steps.strides[at] == stride) continue;
+    steps.strides.insert(steps.strides.begin() + at, stride);
+    steps.shape.insert(steps.shape.begin() + at, 1);
+  }
+  for (const ir::Strided* candidate : {&std::as_const(steps), &core.unmerged, &core.layout}) {
+    if (std::optional<Box> box = box_with(*candidate, x.numel())) return box;
+  }
+  return std::nullopt;
 }
 
 int64_t span_from(const ir::Strided& layout, size_t dim) {
@@ -157,18 +177,19 @@ Array update_slice(const Array& x, const Array& update, const Arrays& starts,
   return x.writer().add(Op::DynamicUpdate, x.shape(), operands);
 }
 
-Array write_core(const Array& flat, const Array& update, const ir::Strided& layout,
-                 const Array& shift) {
-  Writer& w = flat.writer();
+Array write_core(const Array& x, const Array& update, const Core& core, const Array& shift) {
+  Writer& w = x.writer();
+  const ir::Strided& layout = core.layout;
+  const Array flat = x.reshape({x.numel()});
   const Array start = start_of(flat, layout, shift);
   const bool overlaps = may_read(update, flat);
-  if (layout.is_contiguous())
-    return update_slice(flat, update.reshape({update.numel()}), {start}, overlaps);
-  if (const auto box = shift ? std::nullopt : find_box(layout, flat.numel())) {
+  if (const auto box = shift ? std::nullopt : find_box(core, x)) {
     Arrays starts;
     for (int64_t each : box->starts) starts.push_back(w.integer(Element::S64, each));
     return update_slice(flat.reshape(box->whole), update.reshape(box->sizes), starts, overlaps);
   }
+  if (layout.is_contiguous())
+    return update_slice(flat, update.reshape({update.numel()}), {start}, overlaps);
   if (update.numel() * kSparse < layout.span()) {
     const bool has_runs = layout.strides.back() == 1;
     const int64_t last = update.rank() - 1;
@@ -201,10 +222,7 @@ struct Indexing {
       parts.push_back(collapsed[i] == dim ? index.reshape(batch)
                                           : index.writer().iota({Element::S64, batch}, i));
     }
-    batch.back() = std::ssize(parts);
-    vectors = parts.size() == 1 ? parts[0]
-                                : index.writer().add(Op::Concatenate, {Element::S64, batch}, parts,
-                                                     {{std::ssize(collapsed)}});
+    vectors = concatenate(parts, std::ssize(collapsed));
   }
 
   Dims whole;
@@ -222,7 +240,7 @@ Array view(const Array& x, const ir::Strided& region, const Array& shift) {
   const ir::Strided& layout = core.layout;
   const Array flat = x.reshape({x.numel()});
   Array picked;
-  if (const auto box = shift ? std::nullopt : find_box(layout, x.numel())) {
+  if (const auto box = shift ? std::nullopt : find_box(core, x)) {
     picked = x.reshape(box->whole).slice(box->starts, box->sizes);
   } else if (layout.is_injective()) {
     picked = pick(window(flat, layout, shift), layout);
@@ -236,8 +254,7 @@ Array view(const Array& x, const ir::Strided& region, const Array& shift) {
 
 Array write(const Array& x, const Array& update, const ir::Strided& region, const Array& shift) {
   const Core core(region);
-  return write_core(x.reshape({x.numel()}), core.from_region(update), core.layout, shift)
-      .reshape(x.dims());
+  return write_core(x, core.from_region(update), core, shift).reshape(x.dims());
 }
 
 Array reinterpret(const Array& x, const Shape& result) {

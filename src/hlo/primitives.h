@@ -9,7 +9,8 @@ namespace tarry::hlo {
 // arithmetic.cpp
 Array pointwise(ir::Prim prim, const Shape& result, const Arrays& operands);
 Array reduction(ir::Prim prim, const Array& x, const Dims& dims);
-// Uniform or Normal.
+
+// random.cpp: Uniform or Normal.
 Array random(ir::Prim prim, const Shape& result, const Array& key, const Array& counter);
 
 // movement.cpp. A `shift` may be null.
@@ -21,9 +22,14 @@ Array gather(const Array& x, int64_t dim, const Array& index, const Dims& result
 Array scatter(const Array& x, int64_t dim, const Array& index, const Array& update,
               ir::Combine combine);
 
-// library.cpp and windows.cpp
+// library.cpp, attention.cpp and windows.cpp. Operands that are halves are multiplied as such.
 Arrays library(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
+// The mask may have extent 1 where it only repeats.
+Arrays attention(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
 Arrays windowed(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
+// Of two batches of matrices, either of which may be transposed. Halves are summed, and given, in
+// float32.
+Array product(const Array& a, const Array& b, bool a_transposed = false, bool b_transposed = false);
 
 // Halves are only stored: arithmetic is in float32.
 inline Array widen(const Array& x) {

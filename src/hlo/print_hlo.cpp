@@ -11,8 +11,8 @@ namespace tarry::hlo {
 namespace {
 
 constexpr std::array kElements{"pred", "u8",  "s8",  "s16", "s32", "s64", "f16",
-                               "bf16", "f32", "f64", "u64", "c64", "c128"};
-constexpr std::string_view kHighest = ", operand_precision={highest,highest}";
+                               "bf16", "f32", "f64", "u32", "c64", "c128"};
+constexpr std::array kPrecisions{"default", "high", "highest"};
 
 std::string list(const Dims& dims) { return concat('{', join(dims, ","), '}'); }
 
@@ -49,6 +49,8 @@ std::string opcode(const Instruction& i) {
       {Op::Constant, "constant"},
       {Op::Compare, "compare"},
       {Op::Barrier, "opt-barrier"},
+      {Op::Constraint, "custom-call"},
+      {Op::While, "while"},
       {Op::RoundToBfloat, "reduce-precision"},
       {Op::Iota, "iota"},
       {Op::Reshape, "reshape"},
@@ -78,21 +80,43 @@ std::string opcode(const Instruction& i) {
 
 class Printer {
  public:
-  Printer(const Computation& computation, const std::vector<Location>& locations,
-          std::string suffix)
-      : computation_(computation), locations_(locations), suffix_(std::move(suffix)) {}
+  // Prints the main computation if `body` is -1.
+  Printer(const Module& module, int body, const std::vector<Location>& locations)
+      : module_(module),
+        computation_(body < 0 ? module.main : module.bodies[body]),
+        locations_(locations),
+        suffix_(body < 0 ? "" : concat('_', body)) {}
 
-  std::string run(std::string_view name, bool always_a_tuple) const {
+  std::string run(std::string_view name, bool always_a_tuple, bool takes_a_tuple) const {
     std::vector<std::string> parameters;
+    std::vector<Shape> taken;
+    for (const Instruction& i : computation_.instructions) {
+      if (i.op != Op::Parameter) break;
+      parameters.push_back(concat(whole(static_cast<int>(taken.size())), ": ", type(i.results[0])));
+      taken.push_back(i.results[0]);
+    }
     std::string lines;
+    if (takes_a_tuple) {
+      parameters = {concat("state", suffix_, ": ", tuple(taken))};
+      lines = concat("  %state", suffix_, " = ", tuple(taken), " parameter(0)\n");
+    }
     for (int n = 0; n < std::ssize(computation_.instructions); ++n) {
       const Instruction& i = computation_.instructions[n];
-      if (i.op == Op::Parameter) parameters.push_back(concat(whole(n), ": ", type(i.results[0])));
+      if (i.op == Op::Parameter && takes_a_tuple) {
+        append(lines, "  %", whole(n), " = ", type(i.results[0]), " get-tuple-element(%state",
+               suffix_, "), index=", n, '\n');
+        continue;
+      }
+      if (has_one_tuple_operand(i))
+        append(lines, "  ", arguments(n), " = ", tuple(i.results), " tuple(", names(i.operands),
+               ")\n");
       const std::vector<Ref>& results = computation_.results;
       const bool is_root = !always_a_tuple && results.size() == 1 && results[0].instruction == n;
       append(lines, is_root ? "  ROOT %" : "  %", whole(n), " = ",
              i.results.size() == 1 ? type(i.results[0]) : tuple(i.results), ' ', opcode(i), '(',
-             arguments(i), ')', attributes(i), metadata(i), '\n');
+             arguments(n), ')', attributes(i),
+             i.sharding != nullptr ? ", sharding=" + to_string(*i.sharding) : "", metadata(i),
+             '\n');
       for (int k = 0; i.results.size() > 1 && k < std::ssize(i.results); ++k) {
         append(lines, "  ", names({{n, k}}), " = ", type(i.results[k]), " get-tuple-element(%",
                whole(n), "), index=", k, '\n');
@@ -122,7 +146,19 @@ class Printer {
     return join(all, ", ");
   }
 
-  std::string arguments(const Instruction& i) const {
+  static bool has_one_tuple_operand(const Instruction& i) {
+    return i.op == Op::While || (i.op == Op::Barrier && i.operands.size() > 1);
+  }
+
+  std::string precision(const Instruction& i) const {
+    const Element operands = computation_.shape(i.operands[0]).element;
+    const char* const name = kPrecisions.at(static_cast<size_t>(precision_of(module_, operands)));
+    return concat(", operand_precision={", name, ',', name, '}');
+  }
+
+  std::string arguments(int n) const {
+    const Instruction& i = computation_.instructions[n];
+    if (has_one_tuple_operand(i)) return concat('%', whole(n), "_operands");
     if (i.op == Op::Parameter) return std::to_string(i.lists[0][0]);
     return i.op == Op::Constant ? literal(i) : names(i.operands);
   }
@@ -142,7 +178,7 @@ class Printer {
                   " stride=", join(l[0], "x"), " pad=", padding(l[1], l[2]),
                   " lhs_dilate=", join(l[3], "x"), " rhs_dilate=", join(l[4], "x"),
                   "}, dim_labels=", i.word, ", feature_group_count=", l[5][0],
-                  ", batch_group_count=", l[5][1], kHighest);
+                  ", batch_group_count=", l[5][1], precision(i));
   }
 
   std::string attributes(const Instruction& i) const {
@@ -153,6 +189,8 @@ class Printer {
     };
     switch (i.op) {
       case Op::Compare: return ", direction=" + i.word;
+      case Op::Constraint: return ", custom_call_target=\"Sharding\"";
+      case Op::While: return concat(", condition=%region", i.body + 1, ", body=%region", i.body);
       case Op::RoundToBfloat: return ", exponent_bits=8, mantissa_bits=7";
       case Op::Iota: return concat(", iota_dimension=", l[0][0]);
       case Op::Broadcast:
@@ -183,7 +221,8 @@ class Printer {
         return concat(
             l[0].empty() ? ""
                          : concat(", lhs_batch_dims=", list(l[0]), ", rhs_batch_dims=", list(l[0])),
-            ", lhs_contracting_dims=", list(l[1]), ", rhs_contracting_dims=", list(l[2]), kHighest);
+            ", lhs_contracting_dims=", list(l[1]), ", rhs_contracting_dims=", list(l[2]),
+            precision(i));
       case Op::Convolution: return convolution(i);
       case Op::Fft: return concat(", fft_type=", i.word, ", fft_length=", list(l[0]));
       case Op::CustomCall:
@@ -193,6 +232,7 @@ class Printer {
     }
   }
 
+  const Module& module_;
   const Computation& computation_;
   const std::vector<Location>& locations_;
   std::string suffix_;  // names are unique in the whole module
@@ -202,11 +242,18 @@ class Printer {
 
 std::string to_hlo(const Module& module, const std::vector<Location>& locations) {
   std::string text = "HloModule tarry\n\n";
-  for (size_t b = 0; b < module.bodies.size(); ++b) {
-    const Printer printer(module.bodies[b], locations, concat('_', b));
-    append(text, printer.run(concat("%region", b), false), '\n');
-  }
-  return text + Printer(module.main, locations, "").run("ENTRY %main", true);
+  std::vector<bool> takes_a_tuple(module.bodies.size());
+  const auto note_loops = [&](const Computation& computation) {
+    for (const Instruction& i : computation.instructions) {
+      if (i.op == Op::While) takes_a_tuple[i.body] = takes_a_tuple[i.body + 1] = true;
+    }
+  };
+  note_loops(module.main);
+  std::ranges::for_each(module.bodies, note_loops);
+  for (int b = 0; b < std::ssize(module.bodies); ++b)
+    append(text, Printer(module, b, locations).run(concat("%region", b), false, takes_a_tuple[b]),
+           '\n');
+  return text + Printer(module, -1, locations).run("ENTRY %main", true, false);
 }
 
 }  // namespace tarry::hlo

@@ -2,15 +2,15 @@
 #include <cmath>
 
 #include "hlo/literals.h"
+#include "hlo/meshes.h"
 #include "ir/text.h"
 
 namespace tarry::hlo {
 namespace {
 
 constexpr std::array kElements{"i1",   "ui8", "i8",  "i16",  "i32",          "i64",         "f16",
-                               "bf16", "f32", "f64", "ui64", "complex<f32>", "complex<f64>"};
-// Accelerators otherwise round the operands of a float32 product.
-constexpr std::string_view kHighest = "#stablehlo<precision HIGHEST>";
+                               "bf16", "f32", "f64", "ui32", "complex<f32>", "complex<f64>"};
+constexpr std::array kPrecisions{"DEFAULT", "HIGH", "HIGHEST"};
 
 std::string type(const Shape& shape) {
   std::string text = "tensor<";
@@ -63,18 +63,31 @@ std::string convolution_labels(std::string_view labels) {
 
 class Printer {
  public:
-  Printer(const Module& module, const Computation& computation,
-          const std::vector<Location>& locations, bool is_main)
-      : module_(module), computation_(computation), locations_(locations), is_main_(is_main) {}
+  // Prints the main computation if `body` is -1.
+  Printer(const Module& module, int body, const std::vector<Location>& locations, Meshes& meshes)
+      : module_(module),
+        computation_(body < 0 ? module.main : module.bodies[body]),
+        locations_(locations),
+        meshes_(meshes),
+        is_main_(body < 0),
+        prefix_(is_main_ ? "%" : concat("%s", body, '_')) {}
 
   std::string parameters() const {
     std::vector<std::string> all;
     for (const Instruction& i : computation_.instructions) {
       if (i.op != Op::Parameter) break;
-      all.push_back(concat(name({static_cast<int>(all.size())}), ": ", type(i.results[0])));
-      const int result = is_main_ ? module_.aliased_result[all.size() - 1] : -1;
-      if (result >= 0) append(all.back(), " {tf.aliasing_output = ", result, " : i32}");
+      const int result = is_main_ ? module_.aliased_result[all.size()] : -1;
+      all.push_back(concat(name({static_cast<int>(all.size())}), ": ", type(i.results[0]),
+                           attributes(i.sharding, result)));
     }
+    return join(all, ", ");
+  }
+
+  std::string result_types() const {
+    std::vector<std::string> all;
+    for (Ref ref : computation_.results)
+      all.push_back(type(computation_.shape(ref)) +
+                    attributes(module_.result_shardings.at(all.size())));
     return join(all, ", ");
   }
 
@@ -86,7 +99,7 @@ class Printer {
       if (i.op == Op::Parameter) continue;
       text += indent;
       if (i.results.size() == 1) append(text, name({n}), " = ");
-      if (i.results.size() > 1) append(text, prefix(), n, ':', i.results.size(), " = ");
+      if (i.results.size() > 1) append(text, prefix_, n, ':', i.results.size(), " = ");
       append(text, operation(i), location(i), '\n');
     }
     append(text, indent, is_main_ ? "return" : "stablehlo.return");
@@ -95,20 +108,37 @@ class Printer {
     return text + '\n';
   }
 
+ private:
   std::string types(const std::vector<Ref>& refs) const {
     std::vector<std::string> all;
     for (Ref ref : refs) all.push_back(type(computation_.shape(ref)));
     return join(all, ", ");
   }
 
- private:
-  std::string_view prefix() const { return is_main_ ? "%" : "%s"; }
+  std::string attributes(const ir::Sharding* sharding, int aliased_result = -1) const {
+    std::vector<std::string> all;
+    if (sharding != nullptr)
+      all.push_back("sdy.sharding = #sdy.sharding" + meshes_.attribute(*sharding));
+    if (aliased_result >= 0)
+      all.push_back(concat("tf.aliasing_output = ", aliased_result, " : i32"));
+    return all.empty() ? "" : concat(" {", join(all, ", "), '}');
+  }
+
+  std::string_view precision(const Instruction& i) const {
+    const Element operands = computation_.shape(i.operands[0]).element;
+    return kPrecisions.at(static_cast<size_t>(precision_of(module_, operands)));
+  }
+
+  std::string region(int body) const {
+    const Printer inner(module_, body, locations_, meshes_);
+    return concat("{\n    ^bb0(", inner.parameters(), "):\n", inner.body(), "    }");
+  }
 
   std::string name(Ref ref) const {
     const Instruction& i = computation_.instructions[ref.instruction];
     if (is_main_ && i.op == Op::Parameter) return concat("%arg", ref.instruction);
-    if (i.results.size() == 1) return concat(prefix(), ref.instruction);
-    return concat(prefix(), ref.instruction, '#', ref.result);
+    if (i.results.size() == 1) return concat(prefix_, ref.instruction);
+    return concat(prefix_, ref.instruction, '#', ref.result);
   }
 
   std::string names(const std::vector<Ref>& refs) const {
@@ -138,10 +168,9 @@ class Printer {
   std::string generic(std::string_view op, const Instruction& i,
                       std::string_view attributes) const {
     std::string text = concat("\"stablehlo.", op, "\"(", names(i.operands), ')');
-    if (i.body >= 0) {
-      const Printer inner(module_, module_.bodies[i.body], locations_, false);
-      append(text, " ({\n    ^bb0(", inner.parameters(), "):\n", inner.body(), "    })");
-    }
+    if (i.op == Op::While)
+      return concat(text, " (", region(i.body + 1), ", ", region(i.body), ')', signature(i));
+    if (i.body >= 0) append(text, " (", region(i.body), ')');
     return concat(text, " {", attributes, '}', signature(i));
   }
 
@@ -164,7 +193,12 @@ class Printer {
         return concat("stablehlo.", i.word, ' ', names(i.operands), plain());
       case Op::Compare: return pretty(concat("compare ", i.word, ','), i);
       case Op::Barrier:
-        return concat("stablehlo.optimization_barrier ", names(i.operands), plain());
+        return concat("stablehlo.optimization_barrier ", names(i.operands), " : ",
+                      types(i.operands));
+      case Op::Constraint:
+        return concat("sdy.sharding_constraint ", names(i.operands), ' ',
+                      meshes_.attribute(*i.sharding), plain());
+      case Op::While: return generic("while", i, {});
       case Op::RoundToBfloat:
         return concat("stablehlo.reduce_precision ", names(i.operands), ", format = e8m7", plain());
       case Op::Iota: return concat("stablehlo.iota dim = ", l[0][0], plain());
@@ -209,16 +243,16 @@ class Printer {
         return pretty(
             "dot_general", i,
             concat(l[0].empty() ? "" : concat(", batching_dims = ", list(l[0]), " x ", list(l[0])),
-                   ", contracting_dims = ", list(l[1]), " x ", list(l[2]),
-                   ", precision = [HIGHEST, HIGHEST]"));
+                   ", contracting_dims = ", list(l[1]), " x ", list(l[2]), ", precision = [",
+                   precision(i), ", ", precision(i), ']'));
       case Op::Convolution:
-        return generic(
-            "convolution", i,
-            concat("dimension_numbers = #stablehlo.conv<", convolution_labels(i.word),
-                   ">, window_strides = ", array(l[0]), ", ", padding(l[1], l[2]),
-                   ", lhs_dilation = ", array(l[3]), ", rhs_dilation = ", array(l[4]),
-                   ", feature_group_count = ", l[5][0], " : i64, batch_group_count = ", l[5][1],
-                   " : i64, precision_config = [", kHighest, ", ", kHighest, ']'));
+        return generic("convolution", i,
+                       concat("dimension_numbers = #stablehlo.conv<", convolution_labels(i.word),
+                              ">, window_strides = ", array(l[0]), ", ", padding(l[1], l[2]),
+                              ", lhs_dilation = ", array(l[3]), ", rhs_dilation = ", array(l[4]),
+                              ", feature_group_count = ", l[5][0], " : i64, batch_group_count = ",
+                              l[5][1], " : i64, precision_config = [#stablehlo<precision ",
+                              precision(i), ">, #stablehlo<precision ", precision(i), ">]"));
       case Op::Fft: return pretty("fft", i, concat(", type = ", i.word, ", length = ", list(l[0])));
       default:
         return concat("stablehlo.custom_call @", quoted(i.word, 16), '(', names(i.operands), ')',
@@ -229,15 +263,24 @@ class Printer {
   const Module& module_;
   const Computation& computation_;
   const std::vector<Location>& locations_;
+  Meshes& meshes_;
   bool is_main_;
+  std::string prefix_;  // a region may not hide the names of one around it
 };
 
 }  // namespace
 
 std::string to_stablehlo(const Module& module, const std::vector<Location>& locations) {
-  const Printer printer(module, module.main, locations, true);
-  return concat("module @tarry {\n  func.func public @main(", printer.parameters(), ") -> (",
-                printer.types(module.main.results), ") {\n", printer.body(), "  }\n}\n");
+  Meshes meshes;
+  const Printer printer(module, -1, locations, meshes);
+  std::string function = concat("  func.func public @main(", printer.parameters(), ") -> (");
+  append(function, printer.result_types(), ") {\n");
+  append(function, printer.body(), "  }\n");
+  const std::string attributes =
+      module.partitions == 1 ? ""
+                             : concat("attributes {mhlo.num_partitions = ", module.partitions,
+                                      " : i32, mhlo.num_replicas = 1 : i32} ");
+  return concat("module @tarry ", attributes, "{\n", meshes.declarations(), function, "}\n");
 }
 
 }  // namespace tarry::hlo

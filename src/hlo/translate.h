@@ -2,27 +2,35 @@
 #pragma once
 
 #include "hlo/module.h"
-#include "ir/graph.h"
+#include "ir/scalars.h"
 
 namespace tarry::hlo {
 
-// A parameter that holds some of the run-time words, each converted to `dtype`.
+// A parameter that holds some of what the host computes from the words, each converted to `dtype`.
 struct WordVector {
   ir::DType dtype;
-  std::vector<int> words;
+  std::vector<int> places;  // among the host's scalars
 };
 
 struct Translation {
   Module module;
   std::vector<int> inputs;          // the first parameters, by the index of their Input
   std::vector<WordVector> vectors;  // the rest
+  ir::HostScalars scalars;
 };
 
 // The type in which a product takes operands that are halves. It always sums them in float32.
 enum class Halves : uint8_t { AsStored, Widened };
 
+struct Options {
+  Halves halves = Halves::AsStored;
+  // Whether sharded parameters and results are padded to whole tiles, as their buffers are.
+  bool pads = false;
+  // By output: the index of the Input whose shape, sharding and memory it takes, or -1.
+  std::vector<int64_t> replaces;
+};
+
 // The results are the graph's outputs. Checks are left out, and host calls become custom calls.
-// If `flat`, parameters and results have one dimension, so that any program can take any buffer.
-Translation translate(const ir::Graph& graph, bool flat, Halves halves = Halves::AsStored);
+Translation translate(const ir::Graph& graph, const Options& options = {});
 
 }  // namespace tarry::hlo

@@ -127,7 +127,7 @@ Array convolution(const WindowAttrs& w, const Arrays& in, const Dims& result) {
   if (in.size() == 2) return y;
   Dims channels(result.size(), 1);
   channels[1] = result[1];
-  return y + in[2].reshape(channels).expand(result);
+  return widen(y) + widen(in[2]).reshape(channels).expand(result);
 }
 
 }  // namespace
@@ -135,7 +135,9 @@ Array convolution(const WindowAttrs& w, const Arrays& in, const Dims& result) {
 Arrays windowed(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results) {
   const WindowAttrs w = WindowAttrs::unpack(node.attrs);
   Arrays in;
-  for (const Array& operand : operands) in.push_back(widen(operand));
+  // A convolution of halves sums in float32 too, but has a kernel only if it gives halves.
+  const bool pools = node.prim == Prim::MaxPool || node.prim == Prim::MaxPoolBackward;
+  for (const Array& operand : operands) in.push_back(pools ? widen(operand) : operand);
   const Dims& stored = results[0].dims;
   const Dims first = ir::permuted(stored, ir::inverse(w.order(static_cast<int>(stored.size()))));
   Arrays out;

@@ -23,7 +23,7 @@ std::vector<int> updates_between(const Graph& graph, ValueId input, ValueId outp
 
 // A small update of a large input is itself made conditional, which keeps it small and in place.
 // That works only after the last check, when the flag is known.
-Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces) {
+Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces, int earlier) {
   std::vector<int64_t> inputs;
   for (ValueId input : replaces)
     inputs.push_back(input == kNoValue ? -1 : graph.producer(input).attrs[0]);
@@ -47,7 +47,8 @@ Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces) {
   }
 
   Builder builder;
-  Expr ok(builder, builder.integer(DType::Bool, 1));
+  Expr ok(builder, earlier < 0 ? builder.integer(DType::Bool, 1)
+                               : builder.add(Prim::Input, {}, {DType::Bool, {}}, {earlier}));
   std::vector<ValueId> image(graph.values.size(), kNoValue);
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
     Node node = graph.nodes[n];

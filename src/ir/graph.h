@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ir/prim.h"
+#include "ir/sharding.h"
 #include "ir/strided.h"
 #include "ir/type.h"
 
@@ -18,7 +19,7 @@ using ValueId = int32_t;
 inline constexpr ValueId kNoValue = -1;
 using ValueIds = SmallVector<ValueId, 4>;
 
-// What a HostCall calls. The IR knows only its name; see runtime/backend.h.
+// What a HostCall calls, or a Loop repeats. See runtime/backend.h and loop.h.
 class Callee {
  public:
   virtual ~Callee() = default;
@@ -63,6 +64,7 @@ struct Graph {
   ValueId token = kNoValue;  // the last effect; a root, like the outputs
 
   Sizes sizes = Sizes::Fixed;
+  Placement placement;
 
   const Type& type(ValueId value) const { return values[value].type; }
   const Node& producer(ValueId value) const { return nodes[values[value].node]; }

@@ -124,7 +124,7 @@ class Partitioner {
         return image[value] =
                    builder.add(Prim::Input, {}, graph_.type(value), {std::ssize(part.inputs) - 1});
       }
-      Node copy{node.prim, node.operands, node.attrs, nullptr, node.origin};
+      Node copy{node.prim, node.operands, node.attrs, node.callee, node.origin};
       for (ValueId& operand : copy.operands) operand = translate(operand);
       const ValueId first = builder.add(std::move(copy), graph_.result_types(node));
       for (int i = 0; i < node.result_count; ++i) image[node.result + i] = first + i;

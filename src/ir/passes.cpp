@@ -72,8 +72,10 @@ Graph hoist_overtaken_views(Graph graph) {
     if (node.prim != Prim::View) continue;
     const int update = first_update[node.operands[0]];
     if (update == count || graph.is_alias(node)) continue;
+    const ValueId shift = Graph::shift(node);
+    if (shift != kNoValue && graph.producer(shift).prim != Prim::Scalar) continue;
     places[n] = update;
-    if (const ValueId shift = Graph::shift(node); shift != kNoValue)
+    if (shift != kNoValue)
       places[graph.values[shift].node] = std::min(places[graph.values[shift].node], update);
   }
   if (places == order) return graph;

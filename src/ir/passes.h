@@ -22,7 +22,8 @@ Graph hoist_failures(Graph graph);
 // Replaces the checks by one more output, a pred that says whether they all held. If not, each
 // output i for which `replaces[i]` is an Input has that input's value, so that a backend can give
 // the input's memory to it and still lose nothing. The graph must have no host call.
-Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces);
+// The pred is also false if the new Input number `earlier` is, where that is not -1.
+Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces, int earlier = -1);
 
 // Throws InternalError, naming the node, if the graph breaks a rule of prim.h.
 void verify(const Graph& graph);

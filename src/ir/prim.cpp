@@ -82,6 +82,8 @@ constexpr auto kPrims = std::to_array<PrimInfo>({
     {"scatter", Library, 3, 3},
     {"scatter_into", Library, 3, 7},
     {"normal", Library, 2, 2},
+    {"shard", Library, 1, 1},
+    {"loop", Effect, 0, INT_MAX},
     {"check", Effect, 2, 2},
     {"host_call", Effect, 0, INT_MAX},
 });

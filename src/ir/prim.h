@@ -87,7 +87,9 @@ enum class Prim : uint8_t {
   Scatter,  // (x, index, update) [dim, Combine]: skips indices that are out of range
   ScatterInto,  // (x, index, update, ...): the same on a view of x; only the CPU engine makes it
   Normal,       // (key, counter): standard normal, from Philox at counter + position
+  Shard,        // (x) [id]: x, spread over devices by that Sharding; not for the CPU engine
 
+  Loop,   // see loop.h; not for the CPU engine
   Check,  // (token, ok) -> token: fails the program unless `ok`
   // (storages..., token?) [first word, mutated operands...] -> (mutated..., fresh..., token?)
   HostCall,

@@ -18,6 +18,8 @@ std::string to_string(const Graph& graph, const Node& node) {
   if (!operands.empty()) append(line, '(', join(operands, ", "), ')');
   if (node.prim == Prim::Constant && is_float(graph.type(node.result).dtype)) {
     append(line, " [", (std::ostringstream() << std::bit_cast<double>(node.attrs[0])).str(), ']');
+  } else if (node.prim == Prim::Shard) {
+    append(line, ' ', to_string(*Sharding::with_id(node.attrs[0])));
   } else if (!node.attrs.empty()) {
     append(line, " [", join(node.attrs, ", "), ']');
   }

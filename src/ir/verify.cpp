@@ -46,6 +46,9 @@ class NodeVerifier {
         return indexed(operand(0), operand(2));
       case Prim::Matmul: return matmul();
       case Prim::Check: return expect(operand(1) == Type{DType::Bool, {}}, "needs one pred");
+      case Prim::Shard:
+        return expect(result() == Sharding::with_id(node_.attrs.at(0))->type, "types differ");
+      case Prim::Loop:
       case Prim::HostCall: return expect(node_.callee != nullptr, "nothing to call");
       default: return;
     }
@@ -103,8 +106,8 @@ class NodeVerifier {
     const Strided region = graph_.region(node_);
     expect(region.offset + region.span() <= operand(0).numel(), "out of bounds");
     const ValueId shift = Graph::shift(node_);
-    expect(shift == kNoValue || graph_.producer(shift).prim == Prim::Scalar,
-           "a shift must be a run-time word");
+    expect(shift == kNoValue || graph_.type(shift) == Type{DType::I64, {}},
+           "a shift must be one s64");
   }
 
   void indexed(const Type& table, const Type& picked) const {

@@ -20,15 +20,19 @@ enum class Function : uint8_t {
   Plugin_Initialize = 3,
   Event_Destroy = 5,
   Event_Await = 8,
+  Event_OnReady = 9,
   Client_Create = 10,
   Client_PlatformName = 12,
   Client_PlatformVersion = 14,
   Client_AddressableDevices = 16,
   Client_Compile = 20,
   Client_BufferFromHostBuffer = 22,
+  DeviceDescription_Id = 23,
   DeviceDescription_Kind = 26,
   Device_GetDescription = 29,
+  Device_MemoryStats = 34,
   Executable_Destroy = 40,
+  Executable_OptimizedProgram = 48,
   Executable_Serialize = 49,
   LoadedExecutable_Destroy = 50,
   LoadedExecutable_GetExecutable = 51,
@@ -38,7 +42,10 @@ enum class Function : uint8_t {
   Buffer_IsDeleted = 68,
   Buffer_CopyToDevice = 69,
   Buffer_ToHostBuffer = 70,
+  TopologyDescription_Create = 82,
+  Compile = 89,
   Executable_GetCompiledMemoryStats = 96,
+  Buffer_CopyRawToHost = 100,
 };
 
 enum class Buffer_Type : int {  // NOLINT(performance-enum-size)
@@ -55,12 +62,15 @@ enum class Buffer_Type : int {  // NOLINT(performance-enum-size)
 };
 
 enum class HostBufferSemantics : int {  // NOLINT(performance-enum-size)
-  kImmutableOnlyDuringCall = 0,
+  kImmutableUntilTransferCompletes = 1,
 };
 
 enum class NamedValue_Type : int {  // NOLINT(performance-enum-size)
   kString = 0,
   kInt64 = 1,
+  kInt64List = 2,
+  kFloat = 3,
+  kBool = 4,
 };
 
 // Every structure starts with this.
@@ -86,13 +96,13 @@ struct NamedValue {
   const char* name;
   size_t name_size;
   NamedValue_Type type;
-  int64_t int64_value;  // or the address of a string
+  int64_t int64_value;  // or the bits of a float or a bool, or an address
   size_t value_size;
 };
 
 struct Program {
   Header header;
-  const char* code;
+  char* code;
   size_t code_size;
   const char* format;
   size_t format_size;
@@ -138,6 +148,16 @@ struct Event_Await {
   static constexpr Function kFunction = Function::Event_Await;
   Header header;
   Handle event;
+};
+
+using OnReady = void (*)(Handle error, void* user_arg);
+
+struct Event_OnReady {
+  static constexpr Function kFunction = Function::Event_OnReady;
+  Header header;
+  Handle event;
+  OnReady callback;
+  void* user_arg;
 };
 
 struct Client_Create {
@@ -204,6 +224,13 @@ struct Client_BufferFromHostBuffer {
   Handle buffer;
 };
 
+struct DeviceDescription_Id {
+  static constexpr Function kFunction = Function::DeviceDescription_Id;
+  Header header;
+  Handle device_description;
+  int id;
+};
+
 struct DeviceDescription_Kind {
   static constexpr Function kFunction = Function::DeviceDescription_Kind;
   Header header;
@@ -217,6 +244,38 @@ struct Device_GetDescription {
   Header header;
   Handle device;
   Handle device_description;
+};
+
+struct Device_MemoryStats {
+  static constexpr Function kFunction = Function::Device_MemoryStats;
+  Header header;
+  Handle device;
+  int64_t bytes_in_use;
+  int64_t peak_bytes_in_use;
+  bool peak_bytes_in_use_is_set;
+  int64_t num_allocs;
+  bool num_allocs_is_set;
+  int64_t largest_alloc_size;
+  bool largest_alloc_size_is_set;
+  int64_t bytes_limit;
+  bool bytes_limit_is_set;
+  int64_t bytes_reserved;
+  bool bytes_reserved_is_set;
+  int64_t peak_bytes_reserved;
+  bool peak_bytes_reserved_is_set;
+  int64_t bytes_reservable_limit;
+  bool bytes_reservable_limit_is_set;
+  int64_t largest_free_block_bytes;
+  bool largest_free_block_bytes_is_set;
+  int64_t pool_bytes;
+  bool pool_bytes_is_set;
+};
+
+struct Executable_OptimizedProgram {
+  static constexpr Function kFunction = Function::Executable_OptimizedProgram;
+  Header header;
+  Handle executable;
+  Program* program;
 };
 
 struct Executable_Destroy {
@@ -310,6 +369,37 @@ struct Executable_GetCompiledMemoryStats {
   int64_t output_size_in_bytes;
   int64_t alias_size_in_bytes;
   int64_t temp_size_in_bytes;
+};
+
+struct Buffer_CopyRawToHost {
+  static constexpr Function kFunction = Function::Buffer_CopyRawToHost;
+  Header header;
+  Handle buffer;
+  void* dst;
+  int64_t offset;
+  int64_t transfer_size;
+  Handle event;
+};
+
+struct TopologyDescription_Create {
+  static constexpr Function kFunction = Function::TopologyDescription_Create;
+  Header header;
+  const char* topology_name;
+  size_t topology_name_size;
+  const NamedValue* create_options;
+  size_t num_options;
+  Handle topology;
+};
+
+struct Compile {
+  static constexpr Function kFunction = Function::Compile;
+  Header header;
+  Handle topology;
+  const Program* program;
+  const char* compile_options;
+  size_t compile_options_size;
+  Handle client;
+  Handle executable;
 };
 
 }  // namespace tarry::pjrt::abi

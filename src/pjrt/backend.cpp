@@ -1,12 +1,12 @@
 #include "pjrt/backend.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "ir/partition.h"
 #include "ir/passes.h"
 #include "ir/text.h"
 #include "pjrt/program.h"
-#include "runtime/metrics.h"
 
 namespace tarry::pjrt {
 namespace {
@@ -38,23 +38,22 @@ class Places {
 // Turns the parts of a graph into the steps of a program, in order.
 class ProgramBuilder {
  public:
-  using Load = std::function<std::shared_ptr<const LoadedExecutable>(const std::string& stablehlo)>;
-
-  ProgramBuilder(const Client& client, const ir::Graph& graph, const std::vector<bool>& donatable,
-                 Load load)
-      : client_(client),
+  ProgramBuilder(const Transfers& transfers, const ir::Graph& graph,
+                 const std::vector<bool>& donatable)
+      : transfers_(transfers),
         graph_(graph),
-        load_(std::move(load)),
         input_count_(static_cast<int>(donatable.size())),
         places_(graph, input_count_) {
     for (int input = 0; input < input_count_; ++input) {
       if (!donatable[input]) continue;
       const ValueId output = graph.outputs[outputs_.size()];
       new_value_of_[input] = outputs_.emplace_back(places_.of(output));
-      memory_.outputs += graph.type(output).bytes();
     }
     for (const ir::Node& node : graph.nodes) {
-      if (node.prim == Prim::Input) memory_.inputs += graph.type(node.result).bytes();
+      if (node.prim != Prim::Input) continue;
+      const ir::Sharding* const sharding = graph.placement.of(node.attrs[0]);
+      shardings_[static_cast<int>(node.attrs[0])] = sharding;
+      memory_.inputs += Layout{graph.type(node.result), sharding}.shard_type().bytes();
     }
   }
 
@@ -73,30 +72,58 @@ class ProgramBuilder {
     const std::vector<ValueId> replaced = may_overwrite_inputs
                                               ? replaced_inputs(part)
                                               : std::vector(part.outputs.size(), ir::kNoValue);
-    const std::vector<int> result_in_place_of = alias(part, replaced);
-    if (part.graph.token != ir::kNoValue)
-      part.graph = ir::make_checks_an_output(std::move(part.graph), replaced);
-
     // XLA's CPU compiler accepts a product of halves with float32 sums, but can run only some.
-    const auto halves = client_.platform() == "cpu" ? hlo::Halves::Widened : hlo::Halves::AsStored;
-    hlo::Translation translation = hlo::translate(part.graph, true, halves);
-    Program::Step step{.info = {concat(client_.platform(), " program")}};
+    const std::string& platform = transfers_.client.devices().platform;
+    hlo::Options options{platform == "cpu" ? hlo::Halves::Widened : hlo::Halves::AsStored, true};
+    for (ValueId input : replaced)
+      options.replaces.push_back(input == ir::kNoValue ? -1 : part.graph.producer(input).attrs[0]);
+
+    Program::Step step{.info = {concat(platform, " program")},
+                       .can_fail = part.graph.token != ir::kNoValue};
+    step.has_flag =
+        step.can_fail || std::ranges::count(replaced, ir::kNoValue) < std::ssize(replaced);
+    const int flag = static_cast<int>(part.inputs.size());
+    if (step.has_flag)
+      part.graph = ir::make_checks_an_output(std::move(part.graph), replaced, flag);
+    part.graph.placement = {graph_.placement.partitions, {}, graph_.placement.precision};
+    for (ValueId input : part.inputs)
+      part.graph.placement.shardings.push_back(shardings_[places_.of(input)]);
+
+    hlo::Translation translation = hlo::translate(part.graph, options);
+    const hlo::Module& module = translation.module;
     for (int input : translation.inputs) {
-      translation.module.aliased_result[step.inputs.size()] = result_in_place_of[input];
-      step.aliased_result.push_back(result_in_place_of[input]);
-      step.inputs.push_back(places_.of(part.inputs[input]));
-      step.dtypes.push_back(graph_.type(part.inputs[input]).dtype);
+      if (input != flag) step.inputs.push_back(places_.of(part.inputs[input]));
     }
     for (ValueId output : part.outputs) step.outputs.push_back(places_.of(output));
-    for (ValueId output : part.graph.outputs) step.results.push_back(part.graph.type(output));
+    for (const hlo::Instruction& each : module.main.instructions) {
+      if (each.op == hlo::Op::Parameter)
+        step.parameters.push_back(layout_of(each.results[0], each.sharding));
+    }
+    step.executable = executable_of(Source(transfers_.client, module));
+    step.results = results_of(module, *step.executable);
+    for (size_t i = 0; i < step.outputs.size(); ++i) {
+      shardings_[step.outputs[i]] = step.results[i].sharding;
+      if (options.replaces[i] >= 0) memory_.aliased += step.results[i].shard_type().bytes();
+    }
+    step.aliased_result = module.aliased_result;
     step.vectors = std::move(translation.vectors);
-    step.executable = executable_of(to_stablehlo(translation.module));
+    step.scalars = std::move(translation.scalars);
     steps_.push_back(std::move(step));
   }
 
   std::shared_ptr<Program> finish() && {
-    return std::make_shared<Program>(client_, std::move(steps_), input_count_, places_.count(),
-                                     std::move(outputs_), memory_);
+    const int partitions = graph_.placement.partitions;
+    std::vector<const ir::Sharding*> shardings;
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      const Layout layout{graph_.type(graph_.outputs[i]), shardings_[outputs_[i]]};
+      memory_.outputs += layout.shard_type().bytes();
+      if (partitions > 1)
+        shardings.push_back(layout.sharding != nullptr
+                                ? layout.sharding
+                                : ir::Sharding::replicated(layout.type, partitions));
+    }
+    return std::make_shared<Program>(transfers_, std::move(steps_), input_count_, places_.count(),
+                                     std::move(outputs_), memory_, std::move(shardings));
   }
 
  private:
@@ -117,31 +144,42 @@ class ProgramBuilder {
     return replaced;
   }
 
-  // By input of the part: the output that takes over its memory, or -1.
-  std::vector<int> alias(const ir::Part& part, const std::vector<ValueId>& replaced) {
-    std::vector<int> outputs(part.inputs.size(), -1);
-    for (int output = 0; output < std::ssize(replaced); ++output) {
-      if (replaced[output] == ir::kNoValue) continue;
-      outputs[part.graph.producer(replaced[output]).attrs[0]] = output;
-      memory_.aliased += part.graph.type(replaced[output]).bytes();
+  // A shape is padded, and its sharding knows the array's own.
+  static Layout layout_of(const hlo::Shape& shape, const ir::Sharding* sharding) {
+    return {sharding != nullptr ? sharding->type
+                                : ir::Type{static_cast<ir::DType>(shape.element), shape.dims},
+            sharding};
+  }
+
+  std::vector<Layout> results_of(const hlo::Module& module,
+                                 const LoadedExecutable& executable) const {
+    std::vector<Layout> layouts;
+    std::vector<ir::Type> types;
+    for (hlo::Ref result : module.main.results) {
+      layouts.push_back(
+          layout_of(module.main.shape(result), module.result_shardings[layouts.size()]));
+      types.push_back(layouts.back().type);
     }
-    return outputs;
+    if (module.partitions == 1) return layouts;
+    const std::vector<const ir::Sharding*> chosen = executable.result_shardings(types);
+    for (size_t i = 0; i < layouts.size(); ++i) layouts[i].sharding = chosen[i];
+    return layouts;
   }
 
   // The layers of a model that host calls divide often have the same text.
-  std::shared_ptr<const LoadedExecutable> executable_of(std::string stablehlo) {
-    const auto [known, added] = executables_.try_emplace(std::move(stablehlo));
-    if (added) known->second = load_(known->first);
+  std::shared_ptr<const LoadedExecutable> executable_of(const Source& source) {
+    const auto [known, added] = executables_.try_emplace(source.stablehlo);
+    if (added) known->second = transfers_.load(source);
     return known->second;
   }
 
-  const Client& client_;
+  const Transfers& transfers_;
   const ir::Graph& graph_;
-  Load load_;
   int input_count_;
   Places places_;
-  std::vector<int> outputs_;         // places
-  std::map<int, int> new_value_of_;  // the place of each donatable input's new value
+  std::vector<int> outputs_;                      // places
+  std::map<int, int> new_value_of_;               // the place of each donatable input's new value
+  std::map<int, const ir::Sharding*> shardings_;  // by place
   runtime::MemoryUse memory_;
   std::vector<Program::Step> steps_;
   std::map<std::string, std::shared_ptr<const LoadedExecutable>> executables_;
@@ -149,26 +187,10 @@ class ProgramBuilder {
 
 }  // namespace
 
-std::unique_ptr<LoadedExecutable> Backend::load_or_compile(const std::string& stablehlo) {
-  const std::string key = concat(identity_, '\n', stablehlo);
-  if (const std::optional<std::string> bytes = disk_.load(key)) {
-    try {
-      return client_.deserialise(*bytes);
-    } catch (const runtime::DeviceError&) {
-      disk_.reject(key);
-    }
-  }
-  std::unique_ptr<LoadedExecutable> executable = client_.compile(stablehlo);
-  ++runtime::counter("PjrtCompile");
-  if (const std::optional<std::string> bytes = executable->serialise()) disk_.store(key, *bytes);
-  return executable;
-}
-
 std::shared_ptr<const runtime::Executable> Backend::compile(ir::Graph graph,
                                                             const std::vector<bool>& donatable,
                                                             std::span<const runtime::Word>) {
-  ProgramBuilder builder(client_, graph, donatable,
-                         [this](const std::string& text) { return load_or_compile(text); });
+  ProgramBuilder builder(transfers_, graph, donatable);
   std::vector<ir::Part> parts = ir::partition(graph);
   for (ir::Part& part : parts) {
     // After any other part a host call could still fail, and must then find the inputs whole.

@@ -33,6 +33,8 @@ Plugin::Plugin(std::string path) : path_(std::move(path)) {
                           Function::Plugin_Initialize,
                           Function::Event_Destroy,
                           Function::Event_Await,
+                          Function::Event_OnReady,
+                          Function::DeviceDescription_Id,
                           Function::Client_Create,
                           Function::Client_PlatformName,
                           Function::Client_PlatformVersion,
@@ -53,6 +55,9 @@ Plugin::Plugin(std::string path) : path_(std::move(path)) {
       throw DeviceError(
           concat("The PJRT plugin ", path_, " lacks part of the API, in version ", version()));
   }
+}
+
+void Plugin::initialise() const {
   call(abi::Plugin_Initialize{});
   pthread_atfork(nullptr, nullptr, [] { forked_ = true; });
 }
@@ -77,15 +82,18 @@ void Plugin::discard(abi::Handle error) const {
   reinterpret_cast<void (*)(void*)>(address(Function::Error_Destroy))(&arguments);
 }
 
-void Plugin::check(abi::Handle error) const {
-  if (error == nullptr) return;
+std::string Plugin::take_message(abi::Handle error) const {
   Extended arguments(abi::Error_Message{.error = error});
   reinterpret_cast<void (*)(void*)>(address(Function::Error_Message))(&arguments);
-  const std::string message = concat(
+  std::string message = concat(
       "The PJRT plugin ", path_,
       " failed: ", std::string_view(arguments.fields.message, arguments.fields.message_size));
   discard(error);
-  throw DeviceError(message);
+  return message;
+}
+
+void Plugin::check(abi::Handle error) const {
+  if (error != nullptr) throw DeviceError(take_message(error));
 }
 
 void Plugin::await(abi::Handle event) const {
@@ -94,6 +102,23 @@ void Plugin::await(abi::Handle event) const {
   const abi::Handle error = invoke(Function::Event_Await, &arguments);
   call_quietly(abi::Event_Destroy{.event = event});
   check(error);
+}
+
+void Plugin::when_ready(abi::Handle event, Then then) const {
+  if (event == nullptr) return then(std::nullopt);
+  struct Waiter {
+    const Plugin& plugin;
+    Then then;
+  };
+  const abi::OnReady callback = [](abi::Handle error, void* given) {
+    const std::unique_ptr<Waiter> waiter(static_cast<Waiter*>(given));
+    waiter->then(error != nullptr ? std::optional(waiter->plugin.take_message(error))
+                                  : std::nullopt);
+  };
+  Extended arguments(abi::Event_OnReady{{}, event, callback, new Waiter{*this, std::move(then)}});
+  if (const abi::Handle error = invoke(Function::Event_OnReady, &arguments))
+    callback(error, arguments.fields.user_arg);
+  call_quietly(abi::Event_Destroy{.event = event});
 }
 
 }  // namespace tarry::pjrt

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <functional>
+#include <optional>
 #include <string>
 
 #include "pjrt/abi.h"
@@ -26,6 +28,8 @@ class Plugin {
 
   const std::string& path() const { return path_; }
   std::string version() const;
+  // Before any other call. It may start threads, which a forked child would lack.
+  void initialise() const;
 
   // Returns the arguments, with what the plugin filled in.
   template <class Arguments>
@@ -46,10 +50,14 @@ class Plugin {
   bool has(abi::Function function) const { return address(function) != nullptr; }
   // Waits for an event, and destroys it.
   void await(abi::Handle event) const;
+  // Likewise without waiting: `then` is called on any thread, with the event's error if it has one.
+  using Then = std::function<void(std::optional<std::string>)>;
+  void when_ready(abi::Handle event, Then then) const;
 
  private:
   void* address(abi::Function function) const;
   abi::Handle invoke(abi::Function function, void* arguments) const;
+  std::string take_message(abi::Handle error) const;
   void check(abi::Handle error) const;
   void discard(abi::Handle error) const;
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 
+#include "pjrt/launch.h"
 #include "runtime/metrics.h"
 
 namespace tarry::pjrt {
@@ -12,7 +14,17 @@ using runtime::BufferRef;
 class Program::Run {
  public:
   Run(const Program& program, const runtime::Arguments& arguments)
-      : program_(program), arguments_(arguments), values_(program.place_count_) {}
+      : program_(program), arguments_(arguments), values_(program.place_count_) {
+    // An input that is also an output is then shared, and so is not overwritten.
+    for (int place : program.outputs_) outputs_.push_back(at(place));
+  }
+
+  std::vector<BufferRef> outputs() && {
+    for (size_t i = 0; i < outputs_.size(); ++i) {
+      if (!outputs_[i]) outputs_[i] = at(program_.outputs_[i]);
+    }
+    return std::move(outputs_);
+  }
 
   BufferRef& at(int place) {
     return place < program_.input_count_ ? arguments_.inputs[place] : values_[place];
@@ -33,73 +45,95 @@ class Program::Run {
     for (BufferRef& result : results) at(*output++) = std::move(result);
   }
 
-  void on_device(const Step& step) {
+  std::shared_ptr<Launch> start(const Step& step, BufferRef flag) {
     static runtime::Counter& executions = runtime::counter("PjrtExecute");
     static runtime::Counter& donations = runtime::counter("PjrtDonate");
-    const Client& client = program_.client_;
-    std::vector<abi::Handle> handles;
+    const Transfers& transfers = program_.transfers_;
+    LoadedExecutable::Lists handles(step.executable->partitions);
+    const auto pass = [&](BufferRef& buffer) {
+      const DeviceBuffer& placed =
+          transfers.place(buffer, step.parameters[handles[0].size()], arguments_.device);
+      for (size_t i = 0; i < handles.size(); ++i) handles[i].push_back(placed.shards[i]);
+    };
     ir::Dims shared;
-    std::vector<size_t> donated;
+    donated_.clear();
     for (size_t i = 0; i < step.inputs.size(); ++i) {
       BufferRef& input = at(step.inputs[i]);
-      handles.push_back(client.place(input, step.dtypes[i], arguments_.device).handle);
+      pass(input);
       if (step.aliased_result[i] < 0) continue;
-      input.use_count() == 1 ? donated.push_back(i) : shared.push_back(static_cast<int64_t>(i));
+      input.use_count() == 1 ? donated_.push_back(i) : shared.push_back(static_cast<int64_t>(i));
     }
-    std::vector<BufferRef> words;
-    for (const hlo::WordVector& vector : step.vectors) {
-      words.push_back(upload(vector));
-      handles.push_back(static_cast<const DeviceBuffer&>(*words.back()).handle);
-    }
-    std::vector<BufferRef> results;
+    const auto upload = [&](const void* data) {
+      const Layout& layout = step.parameters[handles[0].size()];
+      return transfers.upload(
+          runtime::copy_of(static_cast<const std::byte*>(data), layout.type.bytes()), layout,
+          arguments_.device);
+    };
+    const bool all_is_well = true;
+    if (step.has_flag) pass(flag ? flag : flag = upload(&all_is_well));
+    const std::vector<runtime::Word> scalars = step.scalars.evaluate(arguments_.words);
+    std::vector<BufferRef> vectors;
+    for (const hlo::WordVector& vector : step.vectors)
+      pass(vectors.emplace_back(upload(packed(vector, scalars).data())));
+
+    LoadedExecutable::Started started;
     try {
-      results = step.executable->run(handles, shared, step.results, arguments_.device);
+      started = step.executable->start(handles, shared, step.results.size(), arguments_.device);
     } catch (const runtime::DeviceError&) {
-      for (size_t i : donated) {
+      for (size_t i : donated_) {
         BufferRef& input = at(step.inputs[i]);
-        if (static_cast<const DeviceBuffer&>(*input).is_deleted()) input.reset();
+        if (DeviceBuffer::of(input).is_deleted()) input.reset();
       }
       throw;
     }
     ++executions;
-    donations += std::ssize(donated);
-    for (size_t i : donated) at(step.inputs[i]).reset();
-    if (results.size() > step.outputs.size() &&
-        *results.back()->download()->data() == std::byte{0}) {
-      // The program has given the inputs back as they were.
-      for (size_t i : donated) at(step.inputs[i]) = results[step.aliased_result[i]];
-      throw runtime::CheckFailed();
-    }
+    donations += std::ssize(donated_);
+    for (size_t i : donated_) at(step.inputs[i]).reset();
+    std::vector<BufferRef> results =
+        transfers.adopt(started.results, step.results, arguments_.device);
     for (size_t i = 0; i < step.outputs.size(); ++i) at(step.outputs[i]) = std::move(results[i]);
+    return std::make_shared<Launch>(transfers.client.plugin(), started.events,
+                                    step.has_flag ? results.back() : flag, step.can_fail);
+  }
+
+  void on_device(const Step& step) {
+    if (start(step, nullptr)->wait()) return;
+    // The program has given the inputs back as they were.
+    for (size_t i : donated_) at(step.inputs[i]) = at(step.outputs[step.aliased_result[i]]);
+    throw runtime::CheckFailed();
   }
 
  private:
-  BufferRef upload(const hlo::WordVector& vector) const {
+  static std::vector<runtime::Word> packed(const hlo::WordVector& vector,
+                                           const std::vector<runtime::Word>& scalars) {
     std::vector<runtime::Word> words;
     std::vector<float> floats;
-    for (int word : vector.words) {
-      words.push_back(arguments_.words[word]);
+    for (int place : vector.places) {
+      words.push_back(scalars[place]);
       floats.push_back(static_cast<float>(std::bit_cast<double>(words.back())));
     }
-    const void* data =
-        vector.dtype == ir::DType::F32 ? static_cast<void*>(floats.data()) : words.data();
-    return program_.client_.upload(data, words.size() * size_of(vector.dtype), vector.dtype,
-                                   arguments_.device);
+    if (vector.dtype == ir::DType::F32)
+      std::memcpy(words.data(), floats.data(), floats.size() * sizeof(float));
+    return words;
   }
 
   const Program& program_;
   const runtime::Arguments& arguments_;
   std::vector<BufferRef> values_;
+  std::vector<BufferRef> outputs_;
+  std::vector<size_t> donated_;  // inputs of the last device step
 };
 
-Program::Program(const Client& client, std::vector<Step> steps, int input_count, int place_count,
-                 std::vector<int> outputs, runtime::MemoryUse memory)
-    : client_(client),
+Program::Program(const Transfers& transfers, std::vector<Step> steps, int input_count,
+                 int place_count, std::vector<int> outputs, runtime::MemoryUse memory,
+                 std::vector<const ir::Sharding*> shardings)
+    : transfers_(transfers),
       steps_(std::move(steps)),
       input_count_(input_count),
       place_count_(place_count),
       outputs_(std::move(outputs)),
-      memory_(memory) {
+      memory_(memory),
+      shardings_(std::move(shardings)) {
   std::vector<bool> used_later(place_count);
   for (int place : outputs_) used_later[place] = true;
   for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
@@ -123,18 +157,29 @@ runtime::MemoryUse Program::memory() const {
 
 std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   Run run(*this, arguments);
-  // An input that is also an output is then shared, and so is not overwritten.
-  std::vector<BufferRef> outputs;
-  for (int place : outputs_) outputs.push_back(run.at(place));
   for (const Step& step : steps_) {
     const auto act = [&] { step.executable ? run.on_device(step) : run.on_host(step); };
     arguments.monitor ? arguments.monitor(step.info, act) : act();
     for (int place : step.released) run.at(place).reset();
   }
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (!outputs[i]) outputs[i] = run.at(outputs_[i]);
+  return std::move(run).outputs();
+}
+
+std::shared_ptr<runtime::Launch> Program::launch(const runtime::Arguments& arguments,
+                                                 const runtime::Launch* after) const {
+  Run run(*this, arguments);
+  const std::shared_ptr<Launch> launched =
+      run.start(steps_[0], after != nullptr ? static_cast<const Launch*>(after)->flag : nullptr);
+  launched->outputs = std::move(run).outputs();
+  return launched;
+}
+
+std::vector<runtime::AddedCollective> Program::collectives() const {
+  std::vector<runtime::AddedCollective> all;
+  for (const Step& step : steps_) {
+    if (step.executable) std::ranges::move(step.executable->collectives(), std::back_inserter(all));
   }
-  return outputs;
+  return all;
 }
 
 }  // namespace tarry::pjrt

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "hlo/translate.h"
-#include "pjrt/client.h"
-#include "runtime/backend.h"
+#include "pjrt/transfers.h"
 
 namespace tarry::pjrt {
 
@@ -17,30 +16,42 @@ class Program final : public runtime::Executable {
     std::vector<int> released;
 
     std::shared_ptr<const LoadedExecutable> executable;
-    std::vector<ir::DType> dtypes;  // of the inputs
+    // Its parameters are the inputs, a flag if it has one, and the vectors. The flag says whether
+    // earlier programs went well, and comes back after the outputs, false if this one did not.
+    std::vector<Layout> parameters;
+    std::vector<Layout> results;
+    bool has_flag = false;
+    bool can_fail = false;
     std::vector<hlo::WordVector> vectors;
-    std::vector<ir::Type> results;    // the outputs, and then the flag of any checks
-    std::vector<int> aliased_result;  // by input, or -1
+    ir::HostScalars scalars;
+    std::vector<int> aliased_result;  // by parameter, or -1
 
     ir::Node call;
   };
 
   // A run keeps each value in a place. The first `input_count` are its inputs.
-  Program(const Client& client, std::vector<Step> steps, int input_count, int place_count,
-          std::vector<int> outputs, runtime::MemoryUse memory);
+  Program(const Transfers& transfers, std::vector<Step> steps, int input_count, int place_count,
+          std::vector<int> outputs, runtime::MemoryUse memory,
+          std::vector<const ir::Sharding*> shardings);
 
   std::vector<runtime::BufferRef> run(const runtime::Arguments& arguments) const override;
   runtime::MemoryUse memory() const override;
+  std::shared_ptr<runtime::Launch> launch(const runtime::Arguments& arguments,
+                                          const runtime::Launch* after) const override;
+  bool can_launch() const override { return steps_.size() == 1 && steps_[0].executable; }
+  std::span<const ir::Sharding* const> shardings() const override { return shardings_; }
+  std::vector<runtime::AddedCollective> collectives() const override;
 
  private:
   class Run;
 
-  const Client& client_;
+  const Transfers& transfers_;
   std::vector<Step> steps_;
   int input_count_;
   int place_count_;
   std::vector<int> outputs_;
   runtime::MemoryUse memory_;
+  std::vector<const ir::Sharding*> shardings_;
 };
 
 }  // namespace tarry::pjrt

@@ -10,8 +10,14 @@ namespace tarry::python {
 
 namespace py = pybind11;
 
-// Frames whose file starts with one of `library_folders` are not the user's.
-trace::Frontend& make_frontend(std::vector<std::string> library_folders);
+struct Folders {
+  std::vector<std::string> libraries;  // ours and PyTorch's, whose lines are never named
+  std::vector<std::string> packages;   // what else is installed
+};
+
+trace::Frontend& make_frontend(Folders folders);
+// Takes the place of PyTorch's own setting.
+void set_precision(ir::Precision precision);
 // `load_compiler()` gives a `_tarry.jit.Compiler`, and is called when the first kernel needs one.
 cpu::Jit& make_jit(py::object load_compiler);
 
@@ -25,6 +31,7 @@ void bind_guards(py::module_& module);
 void bind_regions(py::module_& module);
 void bind_recovery(py::module_& module);
 void bind_debugging(py::module_& module);
+void bind_sharding(py::module_& module);
 
 // Runs `work` without the GIL, and raises what it throws as PyTorch would.
 template <class Work>

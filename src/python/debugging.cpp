@@ -9,6 +9,7 @@
 #include "ir/passes.h"
 #include "ir/text.h"
 #include "python/objects.h"
+#include "python/plugin.h"
 #include "trace/debug/describe.h"
 #include "trace/debug/drawing.h"
 #include "trace/debug/listing.h"
@@ -34,12 +35,20 @@ std::string kernels(const trace::Tape& tape, const std::vector<bool>& wanted, bo
 bool is_for_xla(const std::string& format) { return format == "hlo" || format == "stablehlo"; }
 
 std::string for_xla(const trace::Tape& tape, const std::vector<trace::Root>& roots,
-                    bool with_effects, const std::string& format) {
-  return list_for_xla(tape, {}, roots, with_effects, format == "hlo", tracer().frontend()).text;
+                    bool with_effects, const std::string& format, const trace::Sample& sample) {
+  return list_for_xla(tape, {}, roots, with_effects, format == "hlo", tracer().frontend(), sample)
+      .text;
+}
+
+trace::Sample as_it_stands(const trace::Tape& tape) {
+  trace::Sample sample{placement_of(tape)};
+  sample.placement.precision = tracer().frontend().precision();
+  return sample;
 }
 
 std::string dump(const trace::RunReport& run, const std::string& format) {
-  if (is_for_xla(format)) return for_xla(run.tape, roots_of(run.tape, run.wanted), true, format);
+  if (is_for_xla(format))
+    return for_xla(run.tape, roots_of(run.tape, run.wanted), true, format, {run.sample.placement});
   return format == "llvm" ? kernels(run.tape, run.wanted, true)
                           : print(draw(run.tape, run.wanted, tracer().frontend()), format);
 }
@@ -59,11 +68,11 @@ std::string dump_pending(const py::list& tensors, const std::string& format) {
   }
   const auto print_tape = [&](const trace::Tape& tape) {
     if (format == "ir") {
-      text = ir::to_string(
-          lower(tape, tape.pending_among(storages), tracer().runner().device_backend(), false));
+      text = ir::to_string(lower(tape, tape.pending_among(storages),
+                                 tracer().runner().device_backend(), false, as_it_stands(tape)));
       return;
     }
-    text = is_for_xla(format) ? for_xla(tape, roots, false, format)
+    text = is_for_xla(format) ? for_xla(tape, roots, false, format, as_it_stands(tape))
            : format == "llvm" ? kernels(tape, tape.pending_among(storages), false)
                               : print(draw(tape, roots, tracer().frontend()), format);
   };
@@ -75,7 +84,8 @@ std::string dump_pending(const py::list& tensors, const std::string& format) {
 std::string live_stablehlo(int device) {
   std::string text;
   const auto print_tape = [&](const trace::Tape& tape) {
-    text = for_xla(tape, roots_of(tape, tape.live_results()), true, "stablehlo");
+    text =
+        for_xla(tape, roots_of(tape, tape.live_results()), true, "stablehlo", as_it_stands(tape));
   };
   tracer().inspect(print_tape, device);
   return text;
@@ -83,7 +93,9 @@ std::string live_stablehlo(int device) {
 
 py::tuple place_of(trace::Site site) {
   const trace::Place place = tracer().frontend().place(site);
-  return py::make_tuple(place.file, place.line);
+  if (place.caller == trace::kNoSite) return py::make_tuple(place.file, place.line, py::none());
+  const trace::Place caller = tracer().frontend().place(place.caller);
+  return py::make_tuple(place.file, place.line, py::make_tuple(caller.file, caller.line));
 }
 
 py::list excerpt(const trace::Outline& outline, size_t centre) {
@@ -106,9 +118,9 @@ py::list excerpt(const trace::Outline& outline, size_t centre) {
 
 py::object departure_of(const trace::RunReport& report) {
   if (!report.departure) return py::none();
-  const auto& [known, got, op, site, what] = *report.departure;
+  const auto& [known, got, op, site, what, is_of_size] = *report.departure;
   return py::dict("known_hash"_a = known->hash, "index"_a = op, "place"_a = place_of(site),
-                  "what"_a = what,
+                  "what"_a = what, "is_of_size"_a = is_of_size,
                   "op"_a = op < got->ops.size() ? got->ops[op].signature->name() : "",
                   "known_ops"_a = excerpt(*known, op), "ops"_a = excerpt(*got, op));
 }
@@ -123,6 +135,50 @@ py::list nodes_of(const trace::RunReport& report) {
                                 join(node.attributes, ", "), node.location, node.entry));
   }
   return nodes;
+}
+
+// Whether it appends to an input and keeps the result, as a key-value cache does.
+bool grows_a_cache(const trace::RunReport& report) {
+  const trace::Tape& tape = report.tape;
+  return std::ranges::any_of(tape.entries(), [&](const trace::Entry& entry) {
+    const trace::Signature& signature = *entry.signature;
+    return signature.name() == "aten::cat" && signature.results.size() == 1 &&
+           !signature.operands.empty() && signature.results[0].layout.shape.size() >= 3 &&
+           report.wanted[tape.results(entry)[0]] && tape.slots()[tape.operands(entry)[0]].is_input;
+  });
+}
+
+py::list collectives_of(const runtime::Executable& program, const trace::Tape& tape) {
+  py::list rows;
+  for (const auto& [name, type, origin] : program.collectives()) {
+    const bool is_known = origin >= 0 && origin < std::ssize(tape.entries());
+    rows.append(py::make_tuple(name, to_string(type), type.bytes(),
+                               place_of(is_known ? tape.entries()[origin].site : trace::kNoSite)));
+  }
+  return rows;
+}
+
+py::list shardings_of(const trace::RunReport& report) {
+  py::list rows;
+  for (const ir::Sharding* sharding : report.sample.placement.shardings) {
+    if (sharding != nullptr)
+      rows.append(py::make_tuple(to_string(sharding->type), to_string(*sharding)));
+  }
+  return rows;
+}
+
+py::tuple memory_of(const runtime::MemoryUse& memory) {
+  return py::make_tuple(memory.inputs, memory.outputs, memory.aliased, memory.temporaries);
+}
+
+// Compiles the run's tape once more, for a plugin that is not to run it.
+py::tuple compile_for(const trace::RunReport& report, Plugin& plugin) {
+  const auto program = without_gil([&] {
+    return plugin.backend.compile(
+        lower(report.tape, report.wanted, plugin.backend, true, report.sample), report.wanted,
+        report.tape.words());
+  });
+  return py::make_tuple(memory_of(program->memory()), collectives_of(*program, report.tape));
 }
 
 // Python may keep this for longer than the report lasts, in a traceback for one.
@@ -201,11 +257,17 @@ void bind_debugging(py::module_& module) {
       .def_property_readonly(
           "outputs",
           [](const Run& r) { return std::count(r->wanted.begin(), r->wanted.end(), true); })
-      .def("memory",
+      .def_property_readonly("tracing_ns",
+                             [](const Run& r) { return r->tape.recording_nanoseconds; })
+      .def_property_readonly("codegen_ns", [](const Run& r) { return r->codegen_nanoseconds; })
+      .def_property_readonly("grows_a_cache", [](const Run& r) { return grows_a_cache(*r); })
+      .def("memory", [](const Run& r) { return memory_of(r->memory); })
+      .def("shardings", [](const Run& r) { return shardings_of(*r); })
+      .def("collectives",
            [](const Run& r) {
-             return py::make_tuple(r->memory.inputs, r->memory.outputs, r->memory.aliased,
-                                   r->memory.temporaries);
+             return r->variant ? collectives_of(*r->variant->executable, r->tape) : py::list();
            })
+      .def("compile_for", [](const Run& r, Plugin& plugin) { return compile_for(*r, plugin); })
       .def("steps",
            [](const Run& r) {
              py::list steps;

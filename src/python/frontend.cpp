@@ -1,4 +1,5 @@
 // Python as the core sees it.
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
 #include "python/interruptions.h"
@@ -7,15 +8,17 @@
 namespace tarry::python {
 namespace {
 
+std::atomic<std::optional<ir::Precision>> chosen_precision;
+
 class PythonFrontend final : public trace::Frontend {
  public:
-  explicit PythonFrontend(std::vector<std::string> library_folders)
-      : lines_(std::move(library_folders)) {}
+  explicit PythonFrontend(Folders folders) : lines_(std::move(folders)) {}
 
   trace::Site current_site() override { return lines_.innermost(); }
   std::vector<trace::Site> current_stack() override { return lines_.stack(); }
   trace::Place place(trace::Site site) override { return lines_.place(site); }
   trace::Site site_of(const trace::Place& place) override { return lines_.site_of(place); }
+  void name_callers(bool wanted) override { lines_.names_callers = wanted; }
 
   [[noreturn]] void raise(trace::Refusal refusal, const std::string& message) override {
     const py::gil_scoped_acquire gil;
@@ -78,14 +81,25 @@ class PythonFrontend final : public trace::Frontend {
     };
   }
 
+  ir::Precision precision() override {
+    if (const std::optional<ir::Precision> chosen = chosen_precision) return *chosen;
+    // The older getter throws once a program has used the newer setters.
+    const auto of = [](at::Float32Backend backend) {
+      return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
+    };
+    if (of(at::Float32Backend::CUDA) != at::Float32Precision::TF32) return ir::Precision::Highest;
+    const bool is_medium = of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16;
+    return is_medium ? ir::Precision::Default : ir::Precision::High;
+  }
+
  private:
   SourceLines lines_;
 };
 
 }  // namespace
 
-trace::Frontend& make_frontend(std::vector<std::string> library_folders) {
-  return *new PythonFrontend(std::move(library_folders));
-}
+trace::Frontend& make_frontend(Folders folders) { return *new PythonFrontend(std::move(folders)); }
+
+void set_precision(ir::Precision precision) { chosen_precision = precision; }
 
 }  // namespace tarry::python

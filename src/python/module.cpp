@@ -70,6 +70,7 @@ PYBIND11_MODULE(_C, module) {
   bind_regions(module);
   bind_recovery(module);
   bind_debugging(module);
+  bind_sharding(module);
 }
 
 }  // namespace tarry::python

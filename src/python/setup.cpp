@@ -3,8 +3,8 @@
 #include <torch/csrc/utils/device_lazy_init.h>
 
 #include "aten/install.h"
-#include "pjrt/backend.h"
 #include "python/bindings.h"
+#include "python/plugin.h"
 
 namespace tarry::python {
 namespace {
@@ -14,35 +14,47 @@ runtime::DiskCache& disk() {
   return *instance;
 }
 
-struct Plugin {
-  pjrt::Client client;
-  pjrt::Backend backend;
-
-  Plugin(std::string path, const pjrt::Client::Options& options, const std::string& build)
-      : client(std::move(path), options), backend(client, disk(), build) {}
-};
-
 }  // namespace
 
 void bind_setup(py::module_& module) {
-  // Tensors and programs outlive Python's objects.
   py::class_<Plugin, std::unique_ptr<Plugin, py::nodelete>>(module, "Plugin")
-      .def(py::init<std::string, const pjrt::Client::Options&, const std::string&>())
-      .def_property_readonly("platform", [](const Plugin& p) { return p.client.platform(); })
-      .def_property_readonly("device_count",
-                             [](const Plugin& p) { return p.client.device_count(); });
+      .def(py::init([](std::string path, std::string build) {
+        return new Plugin(std::move(path), disk(), std::move(build));
+      }))
+      .def(
+          "configure",
+          [](Plugin& p, pjrt::Client::Options options, std::string platform) {
+            p.client.configure(std::move(options), std::move(platform));
+          },
+          py::arg("options"), py::arg("absent_platform") = "")
+      .def_property_readonly("has_started", [](const Plugin& p) { return p.client.has_started(); })
+      .def("devices", [](const Plugin& p) {
+        const pjrt::Client::Devices& found = *without_gil([&] { return &p.client.devices(); });
+        return py::make_tuple(found.handles.size(), found.kind);
+      });
 
-  module.def("start_engine",
-             [](std::vector<std::string> library_folders, py::object load_compiler) {
-               aten::start_engine(make_frontend(std::move(library_folders)),
-                                  make_jit(std::move(load_compiler)), disk());
-               // Before it makes a stand-in, PyTorch would look for the device's Python module.
-               torch::utils::set_requires_device_init(aten::kDeviceType, false);
-             });
+  module.def("start_engine", [](std::vector<std::string> libraries,
+                                std::vector<std::string> packages, py::object load_compiler) {
+    aten::start_engine(make_frontend({std::move(libraries), std::move(packages)}),
+                       make_jit(std::move(load_compiler)), disk());
+    // Before it makes a stand-in, PyTorch would look for the device's Python module.
+    torch::utils::set_requires_device_init(aten::kDeviceType, false);
+  });
   module.def("install_device", [](Plugin* plugin, int device_count, bool asynchronous) {
     aten::install_device(plugin != nullptr ? &plugin->backend : nullptr, device_count,
                          asynchronous);
   });
+  module.def("switch_to", [](Plugin& plugin) {
+    without_gil([] { aten::tracer().finish_all_threads(trace::Cause::Settings); });
+    aten::tracer().runner().set_device_backend(plugin.backend);
+  });
+  module.def("keep_one_device", [] { aten::tracer().keep_one_device(); });
+  py::enum_<ir::Precision>(module, "Precision")
+      .value("default", ir::Precision::Default)
+      .value("high", ir::Precision::High)
+      .value("highest", ir::Precision::Highest);
+  module.def("set_precision", &set_precision);
+  module.def("has_accelerator", [] { return aten::tracer().runner().has_accelerator(); });
   module.def("set_cache", [](const py::bytes& folder, std::string version, bool read_only) {
     disk().configure({std::string(folder), std::move(version), read_only});
   });

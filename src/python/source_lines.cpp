@@ -5,9 +5,11 @@
 #include "python/interruptions.h"
 
 // Later releases lay their frames out otherwise, and always take the way through the public API.
-#define TARRY_READS_FRAMES (PY_MINOR_VERSION == 11)
+#define TARRY_READS_FRAMES (PY_MINOR_VERSION <= 13)
 #if TARRY_READS_FRAMES
+#define Py_BUILD_CORE
 #include <internal/pycore_frame.h>
+#undef Py_BUILD_CORE
 #endif
 
 namespace tarry::python {
@@ -20,30 +22,54 @@ std::string utf8(const py::object& text) {
   return text.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
 }
 
+#if PY_MINOR_VERSION < 13
+_PyInterpreterFrame* running_frame(const PyThreadState& thread) {
+  return thread.cframe->current_frame;
+}
+const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_code; }
+#elif TARRY_READS_FRAMES
+_PyInterpreterFrame* running_frame(const PyThreadState& thread) { return thread.current_frame; }
+const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_executable; }
+#endif
+
 }  // namespace
 
 trace::Site SourceLines::innermost() {
   const PyThreadState* thread = PyGILState_GetThisThreadState();
   if (thread == nullptr) return trace::kNoSite;
-  if (const std::optional<trace::Site> known = innermost_if_known(*thread)) return *known;
-  const std::vector<trace::Site> sites = walk(1);
+  const trace::Site site = innermost(*thread, Owner::Package);
+  if (!names_callers) return site;
+  const trace::Site caller = innermost(*thread, Owner::User);
+  if (caller == site) return site;
+  trace::Place called = place(site);
+  called.caller = caller;
+  return site_of(called);
+}
+
+trace::Site SourceLines::innermost(const PyThreadState& thread, Owner first) {
+  if (const std::optional<trace::Site> known = innermost_if_known(thread, first)) return *known;
+  const std::vector<trace::Site> sites = walk(1, first);
   return sites.empty() ? trace::kNoSite : sites[0];
 }
 
 std::vector<trace::Site> SourceLines::stack() {
-  return PyGILState_GetThisThreadState() == nullptr ? std::vector<trace::Site>() : walk(SIZE_MAX);
+  if (PyGILState_GetThisThreadState() == nullptr) return {};
+  return walk(SIZE_MAX, Owner::Package);
 }
 
 // PyTorch lets go of the GIL for each op, and taking it back here would make threads queue for it
 // twice an op. A thread's own frames cannot change while it is in C++, so they are read without.
 std::optional<trace::Site> SourceLines::innermost_if_known(
-    [[maybe_unused]] const PyThreadState& thread) {
+    [[maybe_unused]] const PyThreadState& thread, [[maybe_unused]] Owner first) {
 #if TARRY_READS_FRAMES
   const std::scoped_lock lock(mutex_);
-  for (auto* frame = thread.cframe->current_frame; frame != nullptr; frame = frame->previous) {
-    const auto code = codes_.find(frame->f_code);
+  for (auto* frame = running_frame(thread); frame != nullptr; frame = frame->previous) {
+#if PY_MINOR_VERSION >= 12
+    if (frame->owner == FRAME_OWNED_BY_CSTACK) continue;
+#endif
+    const auto code = codes_.find(code_in(*frame));
     if (code == codes_.end()) break;
-    if (code->second.is_library) continue;
+    if (code->second.owner < first) continue;
     const auto offset = static_cast<int>(_PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT));
     const auto site = code->second.sites.find(offset);
     if (site == code->second.sites.end()) break;
@@ -53,7 +79,7 @@ std::optional<trace::Site> SourceLines::innermost_if_known(
   return std::nullopt;
 }
 
-std::vector<trace::Site> SourceLines::walk(size_t limit) {
+std::vector<trace::Site> SourceLines::walk(size_t limit, Owner first) {
   const py::gil_scoped_acquire_simple gil;
   // Asking for a frame allocates, and the caller may hold the tracer's lock.
   const CollectorPause pause;
@@ -61,7 +87,7 @@ std::vector<trace::Site> SourceLines::walk(size_t limit) {
   auto held = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (held) {
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
-    if (Code& code = code_of(frame); !code.is_library) {
+    if (Code& code = code_of(frame); code.owner >= first) {
       const int offset = PyFrame_GetLasti(frame);
       if (!code.sites.contains(offset)) {
         const trace::Site site = site_of({code.function, code.file, PyFrame_GetLineNumber(frame)});
@@ -81,8 +107,13 @@ SourceLines::Code& SourceLines::code_of(PyFrameObject* frame) {
       py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
   if (const auto known = codes_.find(object.ptr()); known != codes_.end()) return known->second;
   Code code{object, utf8(object.attr("co_name")), utf8(object.attr("co_filename"))};
-  code.is_library = std::ranges::any_of(
-      library_folders_, [&](const auto& folder) { return code.file.starts_with(folder); });
+  const auto is_in = [&](const std::vector<std::string>& folders) {
+    return std::ranges::any_of(folders,
+                               [&](const auto& each) { return code.file.starts_with(each); });
+  };
+  code.owner = is_in(folders_.libraries)  ? Owner::Library
+               : is_in(folders_.packages) ? Owner::Package
+                                          : Owner::User;
   // Destroyed after the lock has gone, since letting go of a code object may call Python.
   decltype(codes_) dropped;
   const std::scoped_lock lock(mutex_);
@@ -98,7 +129,7 @@ trace::Place SourceLines::place(trace::Site site) {
 trace::Site SourceLines::site_of(const trace::Place& place) {
   const std::scoped_lock lock(mutex_);
   const auto [entry, added] =
-      sites_.try_emplace({place.function, place.file, place.line}, places_.size());
+      sites_.try_emplace({place.function, place.file, place.line, place.caller}, places_.size());
   if (added) places_.push_back(place);
   return entry->second;
 }

@@ -79,6 +79,35 @@ struct Arguments {
   }
 };
 
+// A program that a device has been given, and may not have finished.
+class Launch {
+ public:
+  virtual ~Launch() = default;
+
+  // Has `notify` called, on any thread, once `wait` would not block.
+  virtual void when_done(std::function<void()> notify) = 0;
+  // Throws DeviceError. False if a check failed: the output that replaces a donated input then has
+  // that input's value, here and in the launches that came after this one.
+  virtual bool wait() = 0;
+
+  std::vector<BufferRef> outputs;  // later launches may take them at once
+};
+
+// An operation between devices, which the compiler has added.
+struct AddedCollective {
+  std::string name;
+  ir::Type type;  // of one device's result
+  int origin = -1;
+};
+
+// In bytes.
+struct DeviceMemory {
+  int64_t in_use = 0;
+  int64_t peak = 0;
+  int64_t reserved = 0;
+  std::optional<int64_t> limit;
+};
+
 class Executable {
  public:
   virtual ~Executable() = default;
@@ -86,6 +115,17 @@ class Executable {
   // If a check or a host call fails, it throws and leaves every input its value.
   virtual std::vector<BufferRef> run(const Arguments& arguments) const = 0;
   virtual MemoryUse memory() const = 0;
+
+  // Like `run`, but it waits for nothing, not even for the launch that it comes `after`. Only
+  // for one that `can_launch`, which one with work for the host cannot.
+  virtual std::shared_ptr<Launch> launch(const Arguments& /*arguments*/,
+                                         const Launch* /*after*/) const {
+    return nullptr;
+  }
+  virtual bool can_launch() const { return false; }
+  // By output, if several devices run it.
+  virtual std::span<const ir::Sharding* const> shardings() const { return {}; }
+  virtual std::vector<AddedCollective> collectives() const { return {}; }
 };
 
 class Backend {
@@ -101,6 +141,9 @@ class Backend {
   virtual void clear_caches() = 0;
   // Whether its programs run in the host's memory, where a host call moves no data.
   virtual bool is_on_host() const { return false; }
+  // Nothing, if it knows no more than the sizes of the tensors tell.
+  virtual std::optional<DeviceMemory> memory(int /*device*/) const { return {}; }
+  virtual void reset_peak_memory(int /*device*/) {}
 };
 
 }  // namespace tarry::runtime

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "ir/type.h"
+#include "ir/strided.h"
 
 namespace tarry::runtime {
 
@@ -23,6 +23,8 @@ class Buffer {
   // One that is on a device, or held only in packed form, has no `data`. It gives a copy instead.
   virtual bool is_on_host() const { return true; }
   virtual BufferRef download() const { return nullptr; }
+  // A copy of only these bytes, in their order. Null if that would be no quicker.
+  virtual BufferRef download_part(const ir::Strided& /*bytes*/) const { return nullptr; }
   // Null if its contents can change without notice.
   virtual PackedWeights* packed_weights() { return nullptr; }
 

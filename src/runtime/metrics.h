@@ -54,4 +54,18 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
+// While one lives, this thread is waiting for LLVM or for a plugin's compiler.
+class CodegenTimer {
+ public:
+  CodegenTimer() = default;
+  CodegenTimer(const CodegenTimer&) = delete;
+  CodegenTimer& operator=(const CodegenTimer&) = delete;
+  ~CodegenTimer() { total += stopwatch_.nanoseconds(); }
+
+  static inline thread_local double total = 0;  // nanoseconds
+
+ private:
+  Stopwatch stopwatch_;
+};
+
 }  // namespace tarry::runtime

@@ -135,6 +135,7 @@ class Attempt {
         op_by_op_{*job.tape, job.words, job.wanted, values_.buffers, monitor, &journal_} {}
 
   void run() {
+    if (job_.device_error) return fail_whole_step(runtime::DeviceError(*job_.device_error));
     if (!values_.has_all_inputs()) return run_op_by_op(first_lost_use(job_));
     if (!job_.variant) return run_op_by_op({});
     try {

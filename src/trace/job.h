@@ -17,9 +17,11 @@ struct Job {
   int device = 0;
   // For a captured tape, whose entries only know the storages of the time when it was captured.
   std::optional<uint64_t> first_later_storage;
+  std::vector<const ir::Sharding*> shardings;  // by slot: the user's choices; may be empty
 
   // These are set as it runs.
   bool ran_compiled = false;
+  std::optional<std::string> device_error;  // if it has been launched already, in vain
   std::shared_ptr<const std::exception_ptr> error;
   FailureRef failure;
 

@@ -51,7 +51,9 @@ struct RunReport {
   bool missed = false;    // the cache had no program for it
   bool timed = false;     // somebody wants the time of each step, so it is not queued
   bool compiled = false;  // it ran as machine code
+  Sample sample;
   double compile_nanoseconds = 0;
+  double codegen_nanoseconds = 0;  // of those, in LLVM or in a plugin's compiler
   double run_nanoseconds = 0;
   runtime::MemoryUse memory;
   std::vector<StepTime> steps;

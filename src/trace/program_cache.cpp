@@ -6,10 +6,10 @@
 
 namespace tarry::trace {
 
-GraphKey::GraphKey(const Tape& tape, int backend) {
+GraphKey::GraphKey(const Tape& tape, const ir::Placement* placement) {
   words.reserve(5 * tape.entries().size() + tape.slots().size());
-  words.insert(words.end(),
-               {backend, static_cast<int64_t>(tape.sizes), std::ssize(tape.entries())});
+  words.insert(words.end(), {placement != nullptr ? 1 : 0, static_cast<int64_t>(tape.sizes),
+                             std::ssize(tape.entries())});
   for (const Entry& entry : tape.entries()) {
     words.push_back(static_cast<int64_t>(entry.signature->id));
     hash = mix(hash, entry.signature->fingerprint);
@@ -25,9 +25,23 @@ GraphKey::GraphKey(const Tape& tape, int backend) {
     words.push_back(2 * slot.bytes + (slot.is_input ? 1 : 0));
     hash = mix(hash, words.back());
   }
+  if (placement == nullptr) return;
+  const size_t plain = words.size();
+  words.insert(words.end(), {placement->partitions, static_cast<int64_t>(placement->precision),
+                             std::ssize(tape.iteration_marks)});
+  words.insert(words.end(), tape.iteration_marks.begin(), tape.iteration_marks.end());
+  // A graph with none of this has one hash on every backend.
+  if (*placement == ir::Placement() && tape.iteration_marks.empty()) return;
+  for (size_t w = plain; w < words.size(); ++w) hash = mix(hash, words[w]);
+  for (const ir::Sharding* sharding : placement->shardings) {
+    words.push_back(sharding != nullptr ? sharding->id : -1);
+    hash = mix(hash, sharding != nullptr ? sharding->fingerprint : 0);
+  }
 }
 
-VariantRef CachedGraph::covering(const std::vector<bool>& wanted) const {
+VariantRef CachedGraph::covering(const std::vector<bool>& wanted,
+                                 std::span<const runtime::Word> words) const {
+  const auto holds = [&](const Assumption& assumption) { return assumption.holds(words); };
   VariantRef best;
   size_t least = wanted.size() + 1;
   for (const VariantRef& variant : variants) {
@@ -35,11 +49,22 @@ VariantRef CachedGraph::covering(const std::vector<bool>& wanted) const {
     for (size_t s = 0; s < wanted.size() && extra < least; ++s) {
       if (variant->computes[s] != wanted[s]) extra = wanted[s] ? least : extra + 1;
     }
-    if (extra >= least) continue;
+    if (extra >= least || !std::ranges::all_of(variant->assumptions, holds)) continue;
     best = variant;
     least = extra;
   }
   return best;
+}
+
+int CachedGraph::note_variations(std::span<const runtime::Word> words) {
+  int first = -1;
+  for (const Assumption& assumption : variants.back()->assumptions) {
+    if (assumption.holds(words)) continue;
+    has_varied.resize(words.size());
+    has_varied[assumption.word] = true;
+    if (first < 0) first = assumption.word;
+  }
+  return first;
 }
 
 void CachedGraph::add(VariantRef variant) {

@@ -7,13 +7,15 @@
 
 #include "runtime/lru.h"
 #include "trace/debug/recompiles.h"
+#include "trace/tape/assumptions.h"
 
 namespace tarry::trace {
 
 // All of a tape that its program depends on: the ops, which of them share storages, and the
 // storages' sizes. Offsets and scalars are left out, since a program takes them as arguments.
 struct GraphKey {
-  explicit GraphKey(const Tape& tape, int backend = 0);
+  // Only a program for an accelerator has a `placement`.
+  explicit GraphKey(const Tape& tape, const ir::Placement* placement = nullptr);
 
   std::vector<int64_t> words;
   uint64_t hash = 0;       // the same in every process
@@ -33,6 +35,7 @@ struct Variant {
   std::vector<bool> computes;  // by slot; the outputs are in this order
   std::shared_ptr<const runtime::Executable> executable;
   bool is_segmented = false;  // see segments.h
+  std::vector<Assumption> assumptions;
 };
 
 using VariantRef = std::shared_ptr<const Variant>;
@@ -41,13 +44,17 @@ struct CachedGraph {
   static constexpr size_t kMaxVariants = 8;
 
   // The variant that computes all the `wanted` slots and the fewest others, or null.
-  VariantRef covering(const std::vector<bool>& wanted) const;
+  VariantRef covering(const std::vector<bool>& wanted,
+                      std::span<const runtime::Word> words = {}) const;
+  // Notes the words that break an assumption of the latest variant, and gives the first, or -1.
+  int note_variations(std::span<const runtime::Word> words);
   void add(VariantRef variant);
 
   // It also keeps the signatures alive, and with them the ids that the key is made of.
   std::shared_ptr<const Outline> outline;
   std::vector<VariantRef> variants;
   int segmented_runs = 0;
+  std::vector<bool> has_varied;  // by word
 };
 
 class ProgramCache {

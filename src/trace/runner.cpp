@@ -53,6 +53,7 @@ void Runner::set_observer(std::shared_ptr<Observer> observer) {
   with_compiler([&] {
     is_observed_ = observer != nullptr;
     observer_wants_times_ = observer && observer->wants_times();
+    frontend_.name_callers(observer_wants_times_);
     observer_.swap(observer);
   });
 }
@@ -68,13 +69,13 @@ void Runner::clear_caches() {
     cache_.clear();
     recompiles_.clear();
     segmenter_.clear();
-    backends_.device.clear_caches();
-    backends_.host.clear_caches();
+    device_backend().clear_caches();
+    host_backend_.clear_caches();
   });
 }
 
 runtime::Backend& Runner::backend_for(const RunReport& report) const {
-  return report.on_host ? backends_.host : backends_.device;
+  return report.on_host ? host_backend_ : device_backend();
 }
 
 void Runner::prepare(RunReport& report) {
@@ -84,14 +85,16 @@ void Runner::prepare(RunReport& report) {
   // A finalizer that runs as the cache drops a graph may flush, and finds the cache locked.
   if (report.trigger.cause == Cause::Eager || cache_mutex_.is_mine()) return;
   sample_size(report);
-  if (jit_mode == JitMode::Never) report.variant = nullptr;
+  const bool is_accelerated = &backend_for(report) != &host_backend_;
+  // An accelerator's program also depends on where its inputs are.
+  if (jit_mode == JitMode::Never || is_accelerated) report.variant = nullptr;
   if (is_observed_) report.site = frontend_.current_site();
   if (report.variant) {
     ++hits;
     return;
   }
   const runtime::Stopwatch stopwatch;
-  const GraphKey key(report.tape, &backend_for(report) == &backends_.host ? 0 : 1);
+  const GraphKey key(report.tape, is_accelerated ? &report.sample.placement : nullptr);
   const Planning planning = look_up(report, key);
   ++(report.missed ? misses : hits);
   if (report.variant) return;
@@ -107,7 +110,8 @@ Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   const JitMode mode = jit_mode;
   const std::scoped_lock lock(cache_mutex_);
   CachedGraph* graph = cache_.find(key);
-  if (graph != nullptr && mode != JitMode::Never) report.variant = graph->covering(report.wanted);
+  if (graph != nullptr && mode != JitMode::Never)
+    report.variant = graph->covering(report.wanted, report.sample.words);
   report.hash = key.hash;
   if (report.variant) {
     recompiles_.remember(graph->outline);
@@ -123,16 +127,20 @@ Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   // tensors would have to travel to the host.
   const bool has_known_ops = cache_.repeats(key.structure);
   const bool must_compile =
-      &backend_for(report) != &backends_.host || report.trigger.cause == Cause::CompiledCall;
+      &backend_for(report) != &host_backend_ || report.trigger.cause == Cause::CompiledCall;
   const bool pays_off = has_known_ops || graph != nullptr || must_compile;
   const bool has_new_sizes = has_known_ops && graph == nullptr && !must_compile;
   if (graph == nullptr) {
-    graph = &cache_.insert(key, std::make_shared<Outline>(report.tape, key.hash, report.site));
+    graph = &cache_.insert(key, std::make_shared<Outline>(report.tape, key.hash, report.site,
+                                                          report.sample.placement));
     report.departure = recompiles_.explain(graph->outline);
   } else if (report.missed) {
-    report.departure = explain_new_results(graph->outline, report.tape, report.wanted,
-                                           graph->variants.back()->computes);
+    const int word = graph->note_variations(report.sample.words);
+    report.departure = word >= 0 ? explain_new_word(graph->outline, report.tape, word)
+                                 : explain_new_results(graph->outline, report.tape, report.wanted,
+                                                       graph->variants.back()->computes);
   }
+  report.sample.has_varied = graph->has_varied;
   recompiles_.remember(graph->outline);
   if (mode == JitMode::Never || (mode == JitMode::Auto && !pays_off)) return Planning::None;
   if (!has_new_sizes) return Planning::Whole;
@@ -149,21 +157,26 @@ void Runner::compile(RunReport& report, const GraphKey& key, Planning planning) 
     // Another thread may have compiled it while this one waited.
     const std::scoped_lock lock(cache_mutex_);
     if (const CachedGraph* graph = cache_.find(key))
-      report.variant = graph->covering(report.wanted);
+      report.variant = graph->covering(report.wanted, report.sample.words);
     if (report.variant) return;
   }
+  const double codegen_before = runtime::CodegenTimer::total;
   const auto work = [&] {
     runtime::Backend& backend = backend_for(report);
     ExecutableRef program = planning == Planning::Whole
                                 ? nullptr
                                 : segmenter_.compile(report.tape, report.wanted, backend);
     const bool is_segmented = program != nullptr;
+    std::vector<Assumption> assumptions;
     if (!is_segmented) {
       if (planning == Planning::OnlyBySegments) return;
-      program = backend.compile(lower(report.tape, report.wanted, backend), report.wanted,
-                                report.tape.words());
+      program = backend.compile(
+          lower(report.tape, report.wanted, backend, true, report.sample, &assumptions),
+          report.wanted, report.tape.words());
     }
-    report.variant = std::make_shared<Variant>(Variant{report.wanted, program, is_segmented});
+    report.variant = std::make_shared<Variant>(
+        Variant{report.wanted, program, is_segmented, std::move(assumptions)});
+    report.codegen_nanoseconds = runtime::CodegenTimer::total - codegen_before;
   };
   try {
     profiler_.is_active() ? profiler_.scope("tarry::compile", work) : work();
@@ -214,7 +227,7 @@ void Runner::finish(RunReport& report, bool has_failed) {
   // torch.compile recompiles for new shapes by design, and has warnings of its own.
   if (report.departure && !is_observed_ && jit_mode != JitMode::Never &&
       report.trigger.cause != Cause::CompiledCall)
-    warn_of_recompiles(*report.departure);
+    warn_of_recompiles(report);
 }
 
 void Runner::note_unlowered(const std::string& op, Site site) {
@@ -237,19 +250,22 @@ runtime::Monitor Runner::make_monitor(RunReport& report) const {
   };
 }
 
-void Runner::warn_of_recompiles(const Departure& departure) {
-  {
-    const std::scoped_lock lock(cache_mutex_);
-    if (!recompiles_.is_time_to_warn(departure)) return;
-  }
+void Runner::warn_of_recompiles(const RunReport& report) {
+  const Departure& departure = report.departure.value();
+  // The engine's kernels serve all sizes, so compiling them is part of warming up.
+  const double cost =
+      report.compile_nanoseconds - (has_accelerator() ? 0 : report.codegen_nanoseconds);
+  std::unique_lock lock(cache_mutex_);
+  const std::optional<int> count = recompiles_.count_to_warn_of(departure, cost);
+  lock.unlock();
+  if (!count) return;
   const std::vector<Outline::Op>& ops = departure.got->ops;
   const std::string op =
       departure.op < ops.size() ? ops[departure.op].signature->name() + ": " : "";
-  frontend_.warn(
-      departure.site,
-      concat("Tarry keeps recompiling: ", Recompiles::kTolerated, " times so far because of ",
-             frontend_.describe(departure.site), " (", op, departure.what,
-             "). Run `python -m tarry explain` on the script to see every graph."));
+  frontend_.warn(departure.site,
+                 concat("Tarry keeps recompiling: ", *count, " times so far because of ",
+                        frontend_.describe(departure.site), " (", op, departure.what,
+                        "). Run `python -m tarry explain` on the script to see every graph."));
 }
 
 }  // namespace tarry::trace

@@ -24,7 +24,10 @@ struct Backends {
 class Runner {
  public:
   Runner(Frontend& frontend, const Backends& backends, const Profiler& profiler)
-      : frontend_(frontend), backends_(backends), profiler_(profiler) {}
+      : frontend_(frontend),
+        device_backend_(&backends.device),
+        host_backend_(backends.host),
+        profiler_(profiler) {}
 
   // Gives the report its program, unless it has one or is to run op by op. Changes no storage.
   void prepare(RunReport& report);
@@ -39,7 +42,10 @@ class Runner {
   // Runs `work`, which uses a backend, while no other thread is compiling.
   void with_compiler(const std::function<void()>& work);
 
-  const runtime::Backend& device_backend() const { return backends_.device; }
+  runtime::Backend& device_backend() const { return *device_backend_; }
+  // No job may be waiting or running.
+  void set_device_backend(runtime::Backend& backend) { device_backend_ = &backend; }
+  bool has_accelerator() const { return device_backend_ != &host_backend_; }
   bool is_observed() const { return is_observed_; }
   void set_observer(std::shared_ptr<Observer> observer);
   size_t cached_graphs();
@@ -54,10 +60,11 @@ class Runner {
   void compile(RunReport& report, const GraphKey& key, Planning planning);
   runtime::Backend& backend_for(const RunReport& report) const;
   runtime::Monitor make_monitor(RunReport& report) const;
-  void warn_of_recompiles(const Departure& departure);
+  void warn_of_recompiles(const RunReport& report);
 
   Frontend& frontend_;
-  Backends backends_;
+  std::atomic<runtime::Backend*> device_backend_;
+  runtime::Backend& host_backend_;
   const Profiler& profiler_;
 
   // Held for as long as a compile or a report takes. It is taken before `cache_mutex_`.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "trace/tape/lower.h"
+
 namespace tarry::trace {
 namespace {
 
@@ -10,6 +12,15 @@ namespace {
 constexpr std::chrono::milliseconds kSignalInterval{50};
 
 thread_local bool running_here = false;
+
+// The next job's program is chosen by them, before this one has run.
+void note_shardings(const Job& job, const Variant& variant) {
+  const std::span<const ir::Sharding* const> shardings = variant.executable->shardings();
+  for (size_t s = 0, output = 0; output < shardings.size(); ++s) {
+    if (job.wanted[s]) job.results[s]->sharding = shardings[output];
+    if (variant.computes[s]) ++output;
+  }
+}
 
 }  // namespace
 
@@ -72,6 +83,12 @@ void Stream::add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storage
   ++last_;
   if (job->tape->has_effects()) last_with_effects_ = last_;
   job->results.resize(storages.size());
+  for (size_t s = 0; LazyStorage::any_is_sharded && s < storages.size(); ++s) {
+    const ir::Sharding* const chosen =
+        storages[s] != nullptr ? storages[s]->sharding.load() : nullptr;
+    job->shardings.push_back(chosen != nullptr ? chosen
+                                               : job->tape->slots()[s].storage->sharding.load());
+  }
   for (size_t s = 0; s < storages.size(); ++s) {
     if (!job->wanted[s]) continue;
     LazyStorage& storage = *storages[s];
@@ -94,11 +111,23 @@ void Stream::start(Ticket ticket, RunReport* prepared) {
     lock.unlock();
 
     for (const Milestone& other : waiting.prerequisites) other.stream->finish(other.ticket);
-    if (next == ticket && prepared != nullptr) return launch(next, waiting.job, *prepared);
-    RunReport report{*waiting.job->tape, waiting.job->wanted, waiting.trigger};
-    if (!has_failed_) runner_.prepare(report);
+    std::optional<RunReport> own;
+    if (next != ticket || prepared == nullptr)
+      own.emplace(RunReport{*waiting.job->tape, waiting.job->wanted, waiting.trigger});
+    RunReport& report = own ? *own : *prepared;
+    if (!take_sample(next, *waiting.job, report.sample)) continue;
+    if (!has_failed_ && (own || runner_.has_accelerator())) runner_.prepare(report);
     launch(next, waiting.job, report);
   }
+}
+
+bool Stream::take_sample(Ticket ticket, const Job& job, Sample& sample) {
+  const std::scoped_lock lock(mutex_);
+  if (started_ >= ticket) return false;
+  sample = {placement_of(*job.tape, job.data, job.shardings), job.words};
+  if (runner_.has_accelerator() || runner_.is_observed())
+    sample.placement.precision = frontend_.precision();
+  return true;
 }
 
 void Stream::launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& report) {
@@ -111,17 +140,18 @@ void Stream::launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& r
   const bool is_queued = queue_ != nullptr && !report.timed && report.trigger.cause != Cause::Eager;
   if (is_queued) {
     wait(std::max<Ticket>(last_not_queued_, ticket - std::min(ticket, kMaxQueued)));
-    is_mine = claim(
-        ticket, [=, this, variant = report.variant, apply_settings = frontend_.thread_settings()] {
-          apply_settings();
-          job->variant = variant;
-          shielded([&] { run(ticket, job, nullptr); });
-        });
+    is_mine =
+        claim(ticket, report.variant,
+              [=, this, variant = report.variant, apply_settings = frontend_.thread_settings()] {
+                apply_settings();
+                job->variant = variant;
+                shielded([&] { run_queued(ticket, job); });
+              });
     report.compiled = report.variant != nullptr;
   } else {
     wait(ticket - 1);
     shielded([&] {
-      is_mine = claim(ticket);
+      is_mine = claim(ticket, report.variant);
       if (!is_mine) return;
       job->variant = report.variant;
       run(ticket, job, &report);
@@ -130,9 +160,10 @@ void Stream::launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& r
   if (is_mine && !will_be_abandoned) runner_.finish(report, !is_queued && job->failure != nullptr);
 }
 
-bool Stream::claim(Ticket ticket, const std::function<void()>& task) {
+bool Stream::claim(Ticket ticket, const VariantRef& variant, const std::function<void()>& task) {
   const std::scoped_lock lock(mutex_);
   if (started_ >= ticket) return false;
+  if (variant) note_shardings(*waiting_.front().job, *variant);
   if (task) {
     queue_->push(task);
   } else {
@@ -141,6 +172,44 @@ bool Stream::claim(Ticket ticket, const std::function<void()>& task) {
   started_ = ticket;
   waiting_.pop_front();
   return true;
+}
+
+void Stream::run_queued(Ticket ticket, const std::shared_ptr<Job>& job) noexcept {
+  try {
+    if (!has_failed_ && Flight::suits(*job)) {
+      flights_.emplace_back(ticket, job, flights_).when_done([this, ticket] {
+        queue_->push([this, ticket] { land(ticket); });
+      });
+      return;
+    }
+  } catch (const runtime::DeviceError& error) {
+    job->device_error = error.what();
+  } catch (const std::exception&) {
+    // Running it shows whether the host is really out of memory.
+    job->device_error.reset();
+  }
+  land(ticket);
+  if (!is_done(ticket)) run(ticket, job, nullptr);
+}
+
+void Stream::land(Ticket last) noexcept {
+  while (!flights_.empty() && flights_.front().ticket <= last) {
+    if (!flights_.front().wait()) {
+      std::deque<Flight> all;
+      all.swap(flights_);
+      for (auto flight = all.rbegin(); flight != all.rend(); ++flight)
+        flight->undo(!all.front().job->device_error);
+      for (; !all.empty(); all.pop_front()) run(all.front().ticket, all.front().job, nullptr);
+      return;
+    }
+    const Ticket ticket = flights_.front().ticket;
+    flights_.front().job->data.clear();
+    flights_.front().job->results.clear();
+    flights_.pop_front();
+    const std::scoped_lock lock(mutex_);
+    finished_ = ticket;
+    progressed_.notify_all();
+  }
 }
 
 void Stream::run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* report) noexcept {

@@ -14,6 +14,7 @@
 #include <deque>
 
 #include "runtime/queue.h"
+#include "trace/flight.h"
 #include "trace/runner.h"
 
 namespace tarry::trace {
@@ -47,6 +48,7 @@ class Stream {
   // These need the tracer's lock.
   const Tape& tape() const { return *tape_; }
   void append(const Call& call);
+  void mark_iteration() { tape_->mark_iteration(); }
   void detach(LazyStorage& storage);
   // The memory of dead tensors that only the tape keeps.
   int64_t retained_bytes() const { return retained_bytes_; }
@@ -61,8 +63,8 @@ class Stream {
 
   // These must be called without it, and can be interrupted.
   //
-  // Runs or queues the jobs up to `ticket` that nobody has started. If the last of them has been
-  // prepared already, `prepared` is its report.
+  // Runs or queues the jobs up to `ticket` that nobody has started. If the last of them is a
+  // replay, `prepared` is its report, which on the CPU engine has its program already.
   void start(Ticket ticket, RunReport* prepared = nullptr);
   // Likewise, and waits until they are done.
   void finish(Ticket ticket);
@@ -82,7 +84,12 @@ class Stream {
 
   void launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& report);
   // True for the one thread that is to run the job. With a `task`, it also queues that.
-  bool claim(Ticket ticket, const std::function<void()>& task = {});
+  bool claim(Ticket ticket, const VariantRef& variant, const std::function<void()>& task = {});
+  // Fills in what the job is to run on. False if another thread has claimed it.
+  bool take_sample(Ticket ticket, const Job& job, Sample& sample);
+  // These two are the queue's. The first launches the job, if it can, and otherwise runs it.
+  void run_queued(Ticket ticket, const std::shared_ptr<Job>& job) noexcept;
+  void land(Ticket last) noexcept;
   void run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* report) noexcept;
   void wait(Ticket ticket);
 
@@ -90,6 +97,8 @@ class Stream {
   Runner& runner_;
   runtime::Queue* queue_;
   int device_;
+
+  std::deque<Flight> flights_;  // only the queue's thread uses it
 
   // Guarded by the tracer's lock.
   std::shared_ptr<Tape> tape_ = std::make_shared<Tape>();

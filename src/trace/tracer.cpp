@@ -80,11 +80,9 @@ void print_if_unseen(const FailureRef& failure) {
 
 }  // namespace
 
-// A plugin counts as used from the start, because it has threads that a forked child would lack.
 Tracer::Tracer(Frontend& frontend, const Backends& backends, const Profiler& profiler)
     : frontend_(frontend),
       device_count_(backends.device_count),
-      used_(&backends.device != &backends.host),
       runner_(frontend, backends, profiler),
       streams_(frontend, runner_, backends) {}
 
@@ -169,6 +167,14 @@ void Tracer::record(const Call& call) {
   if (eager && regions.empty()) flush_stream(stream, {Cause::Eager});
 }
 
+void Tracer::mark_iteration(int device) {
+  if (const Capture* capture = Capture::current()) return capture->tape->mark_iteration();
+  Stream& stream = own_streams().at(device);
+  const std::scoped_lock lock(mutex_);
+  if (Recording* recording = Recording::current()) recording->mark_iteration();
+  stream.mark_iteration();
+}
+
 void Tracer::note_unlowered(const std::string& op) {
   if (runner_.is_observed()) runner_.note_unlowered(op, frontend_.current_site());
 }
@@ -237,7 +243,7 @@ void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* cons
     recording->refuse("it calls a compiled graph that has tensors on the CPU");
   Stream& stream = own_streams()[job->device];
   raise_any_failure(stream);
-  runner_.prepare(report);
+  if (!runner_.has_accelerator()) runner_.prepare(report);
 
   std::unique_lock lock(mutex_);
   used_ = true;
@@ -371,6 +377,21 @@ bool Tracer::is_pending(const LazyStorage& storage) {
   check_usable();
   const std::scoped_lock lock(mutex_);
   return storage.is_pending();
+}
+
+const ir::Sharding* Tracer::sharding(const LazyStorage& storage) {
+  if (Capture::current() != nullptr) return storage.sharding;
+  check_usable();
+  const std::scoped_lock lock(mutex_);
+  return storage.is_pending() ? storage.sharding.load() : sharding_of(storage);
+}
+
+void Tracer::shard(LazyStorage& storage, const ir::Sharding* sharding) {
+  LazyStorage::any_is_sharded = true;
+  storage.sharding = sharding;
+  if (sharding != nullptr || Capture::current() != nullptr) return;
+  const std::scoped_lock lock(mutex_);
+  if (storage.future) storage.future->sharding = nullptr;
 }
 
 bool Tracer::is_lost(const LazyStorage& storage) {

@@ -30,8 +30,11 @@ class Tracer {
   Frontend& frontend() const { return frontend_; }
   Runner& runner() { return runner_; }
   int device_count() const { return device_count_; }
+  // For a forked replica, which is to see only its own.
+  void keep_one_device() { device_count_ = 1; }
 
   void record(const Call& call);
+  void mark_iteration(int device);
   // Tells the observer of an op that runs at once.
   void note_unlowered(const std::string& op);
 
@@ -58,6 +61,10 @@ class Tracer {
   // False for a storage that nothing has written or is going to.
   bool has_value(const LazyStorage& storage);
   bool is_pending(const LazyStorage& storage);
+  // The user's choice, or else the compiler's. Null if it has neither, or is still on a tape.
+  const ir::Sharding* sharding(const LazyStorage& storage);
+  // Makes the user's choice. With null, later programs take its value as they would the host's.
+  void shard(LazyStorage& storage, const ir::Sharding* sharding);
   // Whether it was to be computed by or after an op that failed.
   bool is_lost(const LazyStorage& storage);
 
@@ -105,8 +112,8 @@ class Tracer {
                     Stream& stream, const Trigger& trigger);
 
   Frontend& frontend_;
-  const int device_count_;
-  std::atomic<bool> used_;
+  int device_count_;
+  std::atomic<bool> used_ = false;
   bool disowned_ = false;
   Runner runner_;
   Mutex mutex_{frontend_};

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from tarry._compat import SteppingLoader, resolved
+from torch_xla._transfers import shard_inputs
 from torch_xla.debug import profiler
 
 Device = torch.device | str
@@ -32,7 +33,7 @@ class PerDeviceLoader:
 
 
 class MpDeviceLoader(SteppingLoader):
-    """Of the options, only `batches_per_execution` and `device_prefetch_size` have an effect."""
+    """`batchdim`, `loader_prefetch_size` and the number of threads have no effect."""
 
     def __init__(
         self,
@@ -55,6 +56,10 @@ class MpDeviceLoader(SteppingLoader):
 
     def __iter__(self) -> Iterator[Any]:
         return PerDeviceLoader(super().__iter__(), self)
+
+    def moved(self, batch: Any) -> Any:
+        shard_inputs(batch := super().moved(batch), self._parallel_loader_kwargs["input_sharding"])
+        return batch
 
     def step_is_open(self) -> bool:
         was_marked = profiler.get_tracer_marked_step()

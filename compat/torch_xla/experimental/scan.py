@@ -1,4 +1,4 @@
-"""A loop over the first dimension. It is unrolled, and its iterations share their kernels."""
+"""A loop over the first dimension. Each iteration is traced, and on PJRT one is compiled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tarry._compat import pytree
+from torch_xla.experimental._iterations import Iterations
 
 
 def _copied(tree: Any) -> Any:
@@ -32,9 +33,11 @@ def scan(
         )
     (length,) = lengths
     columns = [[None] * length if leaf is None else leaf.unbind() for leaf in leaves]
-    carry, ys = init, []
+    carry, ys, iterations = init, [], Iterations()
     for x in zip(*columns, strict=True):
+        iterations.mark(carry)
         # Copies, because `fn` may write its arguments, and these may be `init` or an earlier `y`.
         carry, y = fn(*_copied((carry, pytree.tree_unflatten(x, structure))))
         ys.append(y)
+    iterations.mark(carry)
     return carry, pytree.tree_map(_stacked, *ys)

@@ -3,6 +3,8 @@ from typing import Any
 
 import torch
 
+from torch_xla.experimental._iterations import Iterations
+
 
 def scan_layers(
     layers: Iterable[torch.nn.Module],
@@ -10,7 +12,10 @@ def scan_layers(
     partition_fn: object = None,
     is_layer_pure: bool = False,
 ) -> Any:
-    """Apply the layers in turn. Equal layers share their kernels without being rolled up."""
+    """Apply the layers in turn. On PJRT, those that do the same to their own weights are one loop."""
+    iterations = Iterations()
     for layer in layers:
+        iterations.mark(input_data)
         input_data = layer(input_data)
+    iterations.mark(input_data)
     return input_data

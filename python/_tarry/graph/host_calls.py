@@ -123,6 +123,9 @@ def recorder_of(node: Node) -> Callable[..., Any]:
     op = node.target
     if getattr(op, "__name__", "").startswith("auto_functionalized"):
         return _functionalized(node)
+    # It only marks a storage, as the graph is recorded.
+    if isinstance(op, OpOverload) and op.name() == "tarry::shard":
+        return op
     if node.is_effect or (effects.is_custom(op) and not operators.is_composite(op)):
         return HostCall(node, op)
     return operators.without_its_wrapper(op)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey
+from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import rename_privateuse1_backend
 
 from _tarry.native import is_on_device
@@ -97,6 +98,18 @@ def control_flow_under_autocast(keys: list[DispatchKey]) -> list[DispatchKey]:
     return [*keys, ours]
 
 
+@patch("torch", "_TorchCompileInductorWrapper.__call__")
+def default_backend_takes_the_device(
+    original: Any, self: Any, model_: torch.fx.GraphModule, inputs_: Any, **options: Any
+) -> Any:
+    """Inductor has no code for the device, so a graph that uses it goes to Tarry's backend."""
+    graphs = (each.graph for each in model_.modules() if isinstance(each, torch.fx.GraphModule))
+    values = [node.meta.get("example_value") for graph in graphs for node in graph.nodes]
+    if not any(map(is_on_device, tree_leaves(values))):
+        return original(self, model_, inputs_, **options)
+    return torch._dynamo.lookup_backend("tarry")(model_, inputs_)
+
+
 def _would_drop_padding(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
     """Whether the encoder would use a nested tensor, given a padding mask and no other."""
     tensors = (src, *encoder.layers[0].parameters())
@@ -148,5 +161,6 @@ PATCHES: tuple[Patch, ...] = (
     loader_pins_what_it_can,
     masks_stay_where_they_were,
     control_flow_under_autocast,
+    default_backend_takes_the_device,
     encoder_keeps_padding,
 )

@@ -140,6 +140,20 @@ def default_dtype_waits(original: Any, default: Any, /) -> None:
     original(default)
 
 
+@patch(
+    "torch",
+    "_C._set_float32_matmul_precision",
+    "_C._set_cublas_allow_tf32",
+    "_C._set_fp32_precision_setter",
+)
+@hidden_from_dynamo
+def precision_waits(original: Any, *args: Any) -> Any:
+    """An accelerator's program has the precision that is set as it starts, and not as it is traced."""
+    if C.has_accelerator():
+        C.finish_all_threads()
+    return original(*args)
+
+
 @patch("torch.nn.modules.linear_cross_entropy_options", "LinearCrossEntropyOptions._adjust")
 def chunked_loss_sums_in_float32(
     original: Any,
@@ -170,5 +184,6 @@ PATCHES = (
     to_dlpack_copies,
     dlpack_names_host,
     default_dtype_waits,
-    chunked_loss_sums_in_float32,
+    precision_waits,
+    *[chunked_loss_sums_in_float32] * hasattr(torch.nn, "LinearCrossEntropyOptions"),
 )

@@ -3,10 +3,13 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from html import escape
+from typing import Any
 
 from _tarry.native import C
-from tarry._debug.findings import Event, Findings, Graph, Recompile, short
+from tarry._debug.findings import Event, Findings, Graph, Recompile
 from tarry._debug.page import page
+from tarry._debug.words import short
 from tarry._device.observers import Observer, Place, everyone, hash_text
 
 # What is kept for the page alone is bounded, so that a long run can be watched.
@@ -21,6 +24,13 @@ class Report(Findings):
         """Return one self-contained page, with a timeline, the graphs and their differences."""
         return page(self)
 
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles do not reach the notebook's."""
+        return f'<iframe sandbox srcdoc="{escape(self.html())}" width="100%" height="640"></iframe>'
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
 
 class _Watcher(Observer):
     wants_times = True
@@ -28,22 +38,44 @@ class _Watcher(Observer):
     def __init__(self, report: Report) -> None:
         self._report = report
         self._start = time.perf_counter()
+        self._last_end: float | None = None
         self._drawn_nodes = 0
 
     def ran(self, run: C.Run) -> None:
-        report, key, place = self._report, hash_text(run.hash), short(run.place)
-        if key not in report._graphs:
-            graph = report._graphs[key] = Graph(
-                len(report._graphs) + 1, key, run.name, run.ops, place
-            )
+        began = time.perf_counter() - (run.compile_ns + run.run_ns) / 1e9
+        if self._last_end is None:
+            self._last_end = max(began - run.tracing_ns / 1e9, self._start)
+            self._report._costs.before_first_program = self._last_end - self._start
+        self._note(run, python=max(began - self._last_end, 0))
+        # The time that watching takes is no part of the program's.
+        self._last_end = time.perf_counter()
+
+    def _graph_of(self, run: C.Run, departure: dict[str, Any] | None) -> Graph:
+        report, key = self._report, hash_text(run.hash)
+        if graph := report._by_hash.get(key):
+            return graph
+        if departure and departure["is_of_size"]:
+            graph = report._by_hash.get(hash_text(departure["known_hash"]))
+        if graph:
+            graph.sizes += 1
+        else:
+            graph = Graph(len(report._graphs) + 1, key, run.name, run.ops, short(run.place))
+            report._graphs.append(graph)
             if self._drawn_nodes < MAX_DRAWN_NODES:
                 graph.nodes = run.nodes()
                 self._drawn_nodes += len(graph.nodes)
-        graph = report._graphs[key]
-        graph.add_run(run)
+        report._by_hash[key] = graph
+        return graph
 
-        if departure := run.departure():
-            report._recompiles.append(Recompile.of(graph, departure))
+    def _note(self, run: C.Run, python: float) -> None:
+        report, place, departure = self._report, short(run.place), run.departure()
+        graph = self._graph_of(run, departure)
+        graph.add_run(run)
+        new_size_at = None
+        if departure:
+            report._recompiles.append(recompile := Recompile.of(graph, departure))
+            new_size_at = recompile.place if recompile.is_of_size else None
+        report._costs.add(run, graph.number, new_size_at, python)
         if run.cause == C.Cause.read:
             report._syncs[place, run.reader] += 1
         elif run.cause == C.Cause.bound:
@@ -64,8 +96,9 @@ class _Watcher(Observer):
 def explain() -> Iterator[Report]:
     """Report on the programs that run inside the block, on any thread.
 
-    ``str(report)`` is a table of each graph, recompile, forced sync and op without a lowering,
-    and ``report.html()`` is a page of the same. Watching runs nothing by itself.
+    ``str(report)`` says where the time went and what would save some, and lists each graph,
+    recompile, forced sync and op without a lowering. ``report.html()`` is a page of the same, which
+    is how a notebook shows it. Watching runs nothing by itself.
     """
     report = Report()
     watcher = _Watcher(report)

@@ -1,16 +1,19 @@
 """What `explain` found, and its tables."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from _tarry.native import C
-from tarry._device.observers import Place, hash_text
+from tarry._debug.advice import Costs
+from tarry._debug.words import counted, milliseconds, short, size
+from tarry._device.observers import hash_text
 
 SLOWEST_KERNELS = 5
 LINES_OF_A_KERNEL = 3
+# The kernels of a graph with a smaller share of the running time are not listed.
+LEAST_SHARE = 0.1
 
 # An op, its shapes, its operands' numbers, its attributes, its line, and its place on the tape.
 Node = tuple[str, str, list[int], str, str, int]
@@ -18,35 +21,25 @@ Node = tuple[str, str, list[int], str, str, int]
 Excerpt = list[tuple[int, str, str]]
 
 
-def short(place: Place) -> str:
-    return f"{os.path.basename(place[0])}:{place[1]}"
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{seconds * 1e3:.3f} ms" if seconds < 0.01 else f"{seconds * 1e3:,.1f} ms"
-
-
-def size(count: float) -> str:
-    for unit in ("B", "KB", "MB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} GB"
-
-
 @dataclass(eq=False)
 class Graph:
+    """Stands for all the graphs that differ from the first only in sizes."""
+
     number: int
     hash: str
     name: str
     ops: int
     place: str
     nodes: list[Node] | None = None
+    sizes: int = 1
     runs: int = 0
     compile_seconds: float = 0
     run_seconds: float = 0
     peak_bytes: int = 0
     compiled: bool = False
+    shardings: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # The bytes of each, by its kind and its line.
+    collectives: dict[tuple[str, str], list[int]] = field(default_factory=dict)
     # Nanoseconds by name and sites, over the runs of the tier that it has reached.
     kernels: dict[tuple[str, tuple[int, ...]], float] = field(default_factory=dict)
 
@@ -60,6 +53,9 @@ class Graph:
         self.run_seconds += run.run_ns / 1e9
         if run.compiled and not self.compiled:
             self.compiled, self.kernels, self.peak_bytes = True, {}, 0
+            self.shardings.update(run.shardings())
+            for kind, _, count, place in run.collectives():
+                self.collectives.setdefault((kind, short(place)), []).append(count)
         if run.compiled == self.compiled:
             inputs, outputs, aliased, temporaries = run.memory()
             self.peak_bytes = max(self.peak_bytes, inputs + outputs - aliased + temporaries)
@@ -79,6 +75,7 @@ class Graph:
 
 class Recompile(NamedTuple):
     graph: Graph
+    is_of_size: bool
     known_hash: str
     position: int
     op: str
@@ -95,6 +92,7 @@ class Recompile(NamedTuple):
         known = hash_text(found["known_hash"])
         return cls(
             graph,
+            found["is_of_size"],
             known,
             found["index"],
             found["op"],
@@ -135,7 +133,9 @@ class Findings:
     """What `explain` has seen so far."""
 
     def __init__(self) -> None:
-        self._graphs: dict[str, Graph] = {}
+        self._graphs: list[Graph] = []
+        self._by_hash: dict[str, Graph] = {}
+        self._costs = Costs()
         self._recompiles: list[Recompile] = []
         self._syncs: Counter[tuple[str, str]] = Counter()
         self._unlowered: Counter[tuple[str, str]] = Counter()
@@ -143,28 +143,40 @@ class Findings:
         self._events: list[Event] = []
 
     def __str__(self) -> str:
-        return "\n".join([f"{self._summary()}\n", *map(str, self._tables())])
+        advice = [f"  {n}. {text}" for n, text in enumerate(self._advice(), 1)]
+        opening = [self._summary(), self._costs.split(), *["What to do"] * bool(advice), *advice]
+        return "\n".join(["".join(f"{line}\n" for line in opening), *map(str, self._tables())])
 
     def _summary(self) -> str:
-        graphs = self._graphs.values()
         counts = {
-            "graph": len(graphs),
-            "run": sum(graph.runs for graph in graphs),
+            "graph": len(self._by_hash),
+            "run": sum(graph.runs for graph in self._graphs),
             "recompile": len(self._recompiles),
             "forced sync": self._syncs.total(),
             "unlowered call": self._unlowered.total(),
         }
-        return ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+        return ", ".join(counted(count, noun) for noun, count in counts.items())
+
+    def _advice(self) -> list[str]:
+        return [f"{text} Saves up to {milliseconds(s)}." for s, text in self._costs.advice()]
 
     def _title_of(self, key: str) -> str:
-        return self._graphs[key].title if key in self._graphs else f"an earlier graph ({key[:8]})"
+        known = self._by_hash.get(key)
+        return known.title if known else f"an earlier graph ({key[:8]})"
+
+    def _folded_recompiles(self) -> list[tuple[Recompile, int]]:
+        """Of a graph's new sizes, only the first is kept, with their number."""
+        folded: dict[object, list[Recompile]] = {}
+        for n, each in enumerate(self._recompiles):
+            folded.setdefault(each.graph if each.is_of_size else n, []).append(each)
+        return [(alike[0], len(alike)) for alike in folded.values()]
 
     def _tables(self) -> list[Table]:
-        graphs = self._graphs.values()
+        graphs = self._graphs
         overview: list[tuple[str, ...]] = [
             (
                 g.title,
-                g.hash[:8],
+                g.hash[:8] if g.sizes == 1 else f"{g.sizes} sizes",
                 str(g.ops),
                 str(g.runs),
                 milliseconds(g.compile_seconds),
@@ -176,8 +188,14 @@ class Findings:
             for g in graphs
         ]
         recompiles: list[tuple[str, ...]] = [
-            (r.graph.title, self._title_of(r.known_hash), r.place, f"{r.position} {r.op}", r.what)
-            for r in self._recompiles
+            (
+                r.graph.title,
+                self._title_of(r.known_hash),
+                r.place,
+                f"{r.position} {r.op}",
+                r.what + f", and {counted(count - 1, 'more size')}" * (count > 1),
+            )
+            for r, count in self._folded_recompiles()
         ]
         headings = (
             "graph",
@@ -204,7 +222,7 @@ class Findings:
             ),
             Table("Forced syncs", (">count", "line", "by"), _by_count(self._syncs)),
             Table("Ops without a lowering", (">count", "line", "op"), _by_count(self._unlowered)),
-            *([not_replayed] if not_replayed.rows else []),
+            *(table for table in (not_replayed, *_spmd_tables(graphs)) if table.rows),
             Table(
                 "Slowest kernels",
                 ("graph", ">share", "kernel", "lines"),
@@ -217,7 +235,25 @@ def _by_count(counts: Counter[tuple[str, str]]) -> list[tuple[str, ...]]:
     return [(str(count), *key) for key, count in counts.most_common()]
 
 
-def _kernel_rows(graphs: Iterable[Graph]) -> Iterable[tuple[str, ...]]:
-    for graph in graphs:
+def _spmd_tables(graphs: list[Graph]) -> Iterable[Table]:
+    yield Table(
+        "Shardings",
+        ("graph", ">tensors", "type", "sharding"),
+        [(g.title, str(count), *key) for g in graphs for key, count in g.shardings.most_common()],
+    )
+    yield Table(
+        "Collectives that XLA added",
+        ("graph", ">count", "collective", ">each device gets", "line"),
+        [
+            (g.title, str(len(sizes)), kind, size(sum(sizes)), place)
+            for g in graphs
+            for (kind, place), sizes in sorted(g.collectives.items(), key=lambda row: -sum(row[1]))
+        ],
+    )
+
+
+def _kernel_rows(graphs: list[Graph]) -> Iterable[tuple[str, ...]]:
+    longest = max((graph.run_seconds for graph in graphs), default=0)
+    for graph in (each for each in graphs if each.run_seconds >= LEAST_SHARE * longest):
         for i, row in enumerate(graph.slowest()):
             yield (graph.title if i == 0 else "", *row)

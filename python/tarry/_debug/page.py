@@ -3,16 +3,8 @@
 from html import escape
 from importlib import resources
 
-from tarry._debug.findings import (
-    Event,
-    Excerpt,
-    Findings,
-    Graph,
-    Node,
-    Recompile,
-    Table,
-    milliseconds,
-)
+from tarry._debug.findings import Event, Excerpt, Findings, Graph, Node, Recompile, Table
+from tarry._debug.words import milliseconds
 
 MAX_COMPARISONS = 50
 MAX_LANES = 16
@@ -28,22 +20,22 @@ MAX_TRACKS = 28
 def page(report: Findings) -> str:
     style = resources.files("tarry._debug").joinpath("page.css").read_text()
     graphs, recompiles, *others = map(_table, report._tables())
-    departures = {r.graph: r.position for r in report._recompiles}
+    folded = [recompile for recompile, _ in report._folded_recompiles()]
+    departures = {r.graph: r.position for r in folded}
+    advice = "".join(f"<li>{escape(text)}</li>" for text in report._advice())
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width">',
         f"<title>Tarry report</title><style>{style}</style>",
-        f"<h1>Tarry report</h1><p>{report._summary()}</p>",
+        f"<h1>Tarry report</h1><p>{report._summary()}</p><p>{report._costs.split()}</p>",
+        f"<h2>What to do</h2><ol>{advice}</ol>" * bool(advice),
         _timeline(report),
         graphs,
         recompiles,
-        *(
-            _comparison(report, r, i < 3)
-            for i, r in enumerate(report._recompiles[:MAX_COMPARISONS])
-        ),
+        *(_comparison(report, r, i < 3) for i, r in enumerate(folded[:MAX_COMPARISONS])),
         *others,
         "<h2>The graphs, op by op</h2>" * bool(report._graphs),
-        *(_drawing(graph, departures.get(graph)) for graph in report._graphs.values()),
+        *(_drawing(graph, departures.get(graph)) for graph in report._graphs),
         "</html>\n",
     ]
     return "\n".join(parts)
@@ -92,7 +84,7 @@ def _timeline(report: Findings) -> str:
         at, time = x(span * tick / 5), milliseconds(span * tick / 5)
         shapes.append(f'<path class="rule" d="M{at:.0f} 0v{height}"/>')
         shapes.append(f'<text x="{at:.0f}" y="{height + 14}" text-anchor="middle">{time}</text>')
-    for graph in list(report._graphs.values())[:lanes]:
+    for graph in report._graphs[:lanes]:
         shared = graph.number == lanes < len(report._graphs)
         label = f"#{lanes} and later" if shared else graph.title[:18]
         shapes.append(f'<text x="0" y="{graph.number * ROW - 6}">{escape(label)}</text>')
@@ -101,7 +93,7 @@ def _timeline(report: Findings) -> str:
         if event.compile_seconds:
             shapes.append(bar(event, "compile", event.start, event.compile_seconds))
 
-    cut = len(events) < sum(graph.runs for graph in report._graphs.values())
+    cut = len(events) < sum(graph.runs for graph in report._graphs)
     return (
         '<h2>Timeline</h2><p class="quiet">'
         '<i class="compile"></i>compiling <i class="run"></i>running '

@@ -5,7 +5,8 @@ import threading
 from _tarry.native import C
 from _tarry.torch_internals.frames import hidden_from_dynamo
 
-Place = tuple[str, int]
+# A file and a line. If they are a library's, the user's that called it may follow.
+Place = tuple[str, int, tuple[str, int] | None]
 
 
 class Observer:

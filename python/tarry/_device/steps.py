@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from _tarry import environment
 from _tarry.native import C, is_on_device
 from _tarry.torch_internals.frames import hidden_from_dynamo
-from tarry._device import closures, device_module
+from tarry._device import closures, device_module, tiling
 from tarry._device.observers import everyone
 
 _process = os.getpid()
@@ -128,6 +128,7 @@ def _uses_the_device(optimizer: torch.optim.Optimizer) -> bool:
 
 @hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    tiling.shard_state_of(optimizer)
     # A thread that has synced since this optimizer last stepped marks its own steps.
     at_last_step = _history_of(optimizer).syncs
     marks_its_own = getattr(at_last_step, "count", 0) != _syncs.count

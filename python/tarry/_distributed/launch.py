@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from _tarry.native import C
 from _tarry.torch_internals.distributed import LAUNCHERS_PORT, rank_zero_hosts_other_ports
-from tarry._device import device_module
+from tarry._device import device_module, plugins
 from tarry._distributed import replicas
 
 _LOOPBACK = "127.0.0.1"
@@ -57,6 +57,7 @@ def _be_replica(index: int, fn: Callable[..., object], args: Sequence[Any]) -> N
 
 def _run(fn: Callable[..., object], args: Sequence[Any]) -> None:
     index = replicas.local_rank()
+    plugins.take_own_card()
     device_module.set_device(index % C.device_count())
     launchers = {LAUNCHERS_PORT: os.environ.get("MASTER_PORT", "")}
     with _variables(**launchers), rank_zero_hosts_other_ports:

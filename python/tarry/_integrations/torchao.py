@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from _tarry.imports import when_imported
 from _tarry.native import C, is_on_device
 from _tarry.torch_internals import call_state
+from tarry._integrations.fitting import Change, integrate
 
 
-def _patch_integer_product(module: Any) -> None:
+def _integer_product(module: Any) -> Iterator[Change]:
     """torchao's own is made for cuBLAS.
 
     It prints its input, to learn whether that is fake, which runs all that is pending at every
@@ -27,7 +27,7 @@ def _patch_integer_product(module: Any) -> None:
                 return input.to(torch.int32) @ mat2.to(torch.int32)
             return original(input, mat2)
 
-        module.safe_int_mm = safe_int_mm
+        yield module, "safe_int_mm", safe_int_mm
 
 
 def _needs_only_ops(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -80,14 +80,15 @@ def _spliced(original: Callable[..., Any], kind: Any) -> Callable[..., Any]:
     return linear
 
 
-def _patch_linear_layers(module: Any) -> None:
+def _linear_layers(module: Any) -> list[Change]:
     for name in ("Int8Tensor", "IntxUnpackedToInt8Tensor"):
         kind = getattr(module, name, None)
         functions = getattr(kind, "_TORCH_FN_TABLE", {}).get(kind, {})
         if F.linear in functions:
             functions[F.linear] = _spliced(functions[F.linear], kind)
+    return []
 
 
-def speed_up_on_the_device() -> None:
-    when_imported("torchao.kernel.intmm", _patch_integer_product)
-    when_imported("torchao.quantization", _patch_linear_layers)
+def install() -> None:
+    integrate("torchao.kernel.intmm", _integer_product)
+    integrate("torchao.quantization", _linear_layers)

@@ -63,20 +63,31 @@ class Allocator final : public c10::DeviceAllocator {
     stats.allocated_bytes[0] = stats.active_bytes[0] = stats.requested_bytes[0] = bytes;
     const auto pooled = static_cast<int64_t>(runtime::pool::reserved_bytes());
     stats.reserved_bytes[0] = {std::max(pooled, bytes.current), std::max(pooled, bytes.peak)};
+    if (const auto known = backend().memory(index_of(device_at(device)))) {
+      for (auto* each : {&stats.allocated_bytes, &stats.active_bytes}) {
+        (*each)[0].current = known->in_use;
+        (*each)[0].peak = known->peak;
+      }
+      stats.reserved_bytes[0] = {known->reserved, std::max(known->reserved, known->peak)};
+    }
     return stats;
   }
 
   void resetAccumulatedStats(c10::DeviceIndex device) override { usage_of(device).total = 0; }
   void resetPeakStats(c10::DeviceIndex device) override {
     usage_of(device).peak = usage_of(device).current.load();
+    backend().reset_peak_memory(index_of(device_at(device)));
   }
 
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override {
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    if (const auto known = backend().memory(index_of(device_at(device))); known && known->limit)
+      return {*known->limit - known->in_use, *known->limit};
     const long page = sysconf(_SC_PAGESIZE);
     return {sysconf(_SC_AVPHYS_PAGES) * page, sysconf(_SC_PHYS_PAGES) * page};
   }
 
  private:
+  static runtime::Backend& backend() { return tracer().runner().device_backend(); }
   static Usage& usage_of(c10::DeviceIndex device) { return usages[index_of(device_at(device))]; }
 
   std::atomic<uintptr_t> next_ = 0;

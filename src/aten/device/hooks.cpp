@@ -4,6 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <chrono>
 #include <map>
 #include <mutex>
 
@@ -44,7 +45,22 @@ class Guard final : public c10::impl::NoOpDeviceGuardImpl<kDeviceType> {
   c10::Stream getStreamFromGlobalPool(c10::Device d, bool) const override { return stream(d); }
   c10::Stream exchangeStream(c10::Stream s) const noexcept override { return stream(s.device()); }
 
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  // An event that is timed holds the moment at which the work before it had finished.
+  void record(void** event, const c10::Stream&, c10::DeviceIndex,
+              c10::EventFlag flag) const override {
+    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
+    synchronize();
+    if (*event == nullptr) *event = new Moment;
+    *static_cast<Moment*>(*event) = Moment::clock::now();
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    TORCH_CHECK(start != nullptr && end != nullptr, "Both events must have enable_timing=True");
+    const auto elapsed = *static_cast<Moment*>(end) - *static_cast<Moment*>(start);
+    return std::chrono::duration<double, std::milli>(elapsed).count();
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Moment*>(event);
+  }
   void block(void*, const c10::Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
 
@@ -53,6 +69,8 @@ class Guard final : public c10::impl::NoOpDeviceGuardImpl<kDeviceType> {
   void synchronizeDevice(c10::DeviceIndex) const override { synchronize(); }
 
  private:
+  using Moment = std::chrono::steady_clock::time_point;
+
   static c10::Stream stream(c10::Device device) noexcept {
     return c10::Stream(c10::Stream::DEFAULT,
                        device.has_index() ? device : device_at(current_index));

@@ -12,8 +12,15 @@ namespace tarry::aten {
 namespace {
 
 at::Tensor download(const at::Tensor& tensor, std::string_view op) {
-  return tensor_on(share(tracer().read(lazy_storage(tensor), op)), Meta::of(tensor),
-                   tensor.storage_offset());
+  const runtime::BufferRef value = tracer().value(lazy_storage(tensor), op);
+  Meta meta = Meta::of(tensor);
+  const bool is_part =
+      !value->is_on_host() && tensor.numel() > 0 && tensor.nbytes() < value->size();
+  if (runtime::BufferRef part = is_part ? value->download_part(bytes_of(tensor)) : nullptr) {
+    meta.strides = ir::row_major_strides(meta.sizes);
+    return tensor_on(share(std::move(part)), meta, 0);
+  }
+  return tensor_on(share(runtime::on_host(value)), meta, tensor.storage_offset());
 }
 
 }  // namespace

@@ -30,8 +30,14 @@ void arange(Call& call) {
   require(dtype != DType::Bool && count >= 1 && count < 0x1p53);
   for (int i = 0; i < 3; ++i)
     require(is_float(dtype) || (call[i].isInt() && std::abs(bound(i)) < 0x1p52));
+  const auto is_whole = [&](int i) {
+    return bound(i) == std::trunc(bound(i)) && std::abs(bound(i)) < 0x1p52;
+  };
+  // Whole numbers need no doubles, unless the first is -0.
+  const bool counts =
+      is_whole(0) && is_whole(1) && is_whole(2) && (bound(0) != 0 || !std::signbit(bound(0)));
   const Expr steps = iota(call.builder(), static_cast<int64_t>(count))
-                         .to(is_float(dtype) ? DType::F64 : DType::I64);
+                         .to(counts ? DType::I64 : accurate_type(dtype));
   call.result((steps * bound(2) + bound(0)).to(dtype));
 }
 

@@ -49,8 +49,16 @@ std::vector<std::vector<Expr>> lists_of(Call& call, int count) {
   return lists;
 }
 
-Expr setting(Call& call, int i) {
-  return call.is_scalar(i) ? call.number(i, DType::F64) : call.tensor(i).reshape({}).to(DType::F64);
+// The host computes with a number. A tensor is computed with where it is.
+Expr setting(Call& call, int i, DType dtype = DType::F64) {
+  return call.is_scalar(i) ? call.number(i, DType::F64)
+                           : call.tensor(i).reshape({}).to(accurate_type(dtype));
+}
+
+// 1 - beta ^ step. In floats, the subtraction would leave few digits.
+Expr bias_correction(const Expr& beta, const Expr& step) {
+  return step.dtype() == DType::F64 ? 1 - pow(beta, step)
+                                    : -expm1(step * log(beta).to(step.dtype()));
 }
 
 // A decay of zero must leave alone even an infinite weight's gradient.
@@ -60,7 +68,6 @@ Expr decayed(const Expr& grad, const Expr& weight, const Expr& decay) {
 
 void adam(Call& call, bool decoupled) {
   const auto lists = lists_of(call, 6);
-  const Expr rate = setting(call, 6);
   const Expr beta1 = setting(call, 7);
   const Expr beta2 = setting(call, 8);
   const Expr decay = setting(call, 9);
@@ -68,7 +75,8 @@ void adam(Call& call, bool decoupled) {
     const Parameter p(call, lists, i, 13);
     const auto narrow = [&](const Expr& x) { return x.to(p.dtype); };
     require(bool(lists[5].at(i)));
-    const Expr step = lists[5][i].reshape({}).to(DType::F64);
+    const Expr rate = setting(call, 6, p.dtype);
+    const Expr step = lists[5][i].reshape({}).to(accurate_type(p.dtype));
     Expr grad = call[12].toBool() ? -p.grad : p.grad;
     if (!decoupled) grad = decayed(grad, p.get(0), narrow(decay));
     const Expr first = fma(narrow(1 - beta1), grad - p.get(2), p.get(2));
@@ -77,9 +85,9 @@ void adam(Call& call, bool decoupled) {
     p.set(3, second);
     if (call[11].toBool()) p.set(4, second = maximum(p.get(4), second));
     const Expr scale =
-        sqrt(second) / narrow(sqrt(1 - pow(beta2, step))) + narrow(setting(call, 10));
-    const Expr weight = decoupled ? p.get(0) * narrow(1 - rate * decay) : p.get(0);
-    p.set(0, weight - narrow(rate / (1 - pow(beta1, step))) * first / scale);
+        sqrt(second) / narrow(sqrt(bias_correction(beta2, step))) + narrow(setting(call, 10));
+    const Expr weight = decoupled ? p.get(0) * narrow(1 - rate * decay.to(rate.dtype())) : p.get(0);
+    p.set(0, weight - narrow(rate.to(step.dtype()) / bias_correction(beta1, step)) * first / scale);
   }
 }
 
@@ -87,7 +95,7 @@ void sgd(Call& call) {
   const auto lists = lists_of(call, 3);
   for (size_t i = 0; i < lists[0].size(); ++i) {
     const Parameter p(call, lists, i, 10);
-    const auto given = [&](int at) { return setting(call, at).to(p.dtype); };
+    const auto given = [&](int at) { return setting(call, at, p.dtype).to(p.dtype); };
     Expr grad = decayed(call[8].toBool() ? -p.grad : p.grad, p.get(0), given(3));
     if (!lists[2].empty()) {
       call.require_nonzero(4, DType::F64);

@@ -91,11 +91,10 @@ void vector_norm(Call& call) {
   call.result(norm.to(x.dtype()).reshape(r.shape));
 }
 
-// In doubles, as eager does it.
 void variance(Call& call, bool root, bool with_mean) {
   const Reduced r(call, 1, 3);
   const Expr x = call.tensor(0);
-  const Expr wide = x.to(DType::F64);
+  const Expr wide = x.to(accurate_type(x.dtype()));
   const Expr centre = mean(wide, r.dims);
   const int64_t count = x.numel() / centre.numel();
   const double freedom =

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "aten/device/device.h"
 #include "aten/record/decomposer.h"
 #include "aten/record/quicker_on_host.h"
 #include "ir/passes.h"
@@ -73,6 +74,10 @@ Expr Call::pairs(int i) {
   require(type.dtype.has_value());
   return {builder_,
           builder_.add(Prim::Input, {}, {*type.dtype, type.layout.shape}, {item(i).index})};
+}
+
+DType accurate_type(DType dtype) {
+  return tracer().runner().has_accelerator() && dtype != DType::F64 ? DType::F32 : DType::F64;
 }
 
 Expr Call::word(const Item& item) {

@@ -29,6 +29,10 @@ inline void require(bool condition) {
 // Declines a dtype that the IR lacks.
 DType known(at::ScalarType dtype);
 
+// What to compute in where eager's CPU kernel uses doubles: those are slow on a GPU, and a TPU has
+// none.
+DType accurate_type(DType dtype);
+
 // One call being lowered. Arguments go by their place in the schema.
 class Call {
  public:

@@ -32,6 +32,7 @@ class TapeCopier {
     Copy& copy = entry->second;
     if (is_new) {
       copy = {std::make_shared<LazyStorage>(storage.bytes, storage.device), start};
+      if (!is_supplied) copy.storage->sharding = storage.sharding.load();
       const int slot = source_.find(storage);
       runtime::BufferRef constant;
       if (!is_supplied && slot >= 0) constant = call_.recording.constant(slot);
@@ -47,6 +48,7 @@ class TapeCopier {
 
   // Offsets then count from where each argument starts, and draws from the call's first.
   void copy_entries() {
+    tape->iteration_marks = source_.iteration_marks;
     std::vector<runtime::Word> words = source_.words();
     std::vector<LazyStorage*> storages;
     for (const trace::Entry& entry : source_.entries()) {

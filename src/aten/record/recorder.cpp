@@ -62,6 +62,13 @@ bool can_wait(const Arguments& arguments, const Signature& signature) {
                              [&](const Guard& g) { return g.holds(arguments.scalars.data()); });
 }
 
+void inherit_sharding(const at::Tensor& copy, const at::Tensor& original) {
+  const ir::Sharding* const chosen = lazy_storage(original).sharding;
+  if (chosen != nullptr && Meta::of(copy) == Meta::of(original) &&
+      lazy_storage(copy).bytes == chosen->type.bytes())
+    lazy_storage(copy).sharding = chosen;
+}
+
 void append(const Arguments& arguments, std::shared_ptr<const Signature> signature, Stack& stack) {
   c10::SmallVector<trace::LazyStorage*, 8> storages;
   c10::SmallVector<runtime::Word, 16> words;
@@ -98,6 +105,8 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
     if (capture == nullptr || !capture->is_quiet)
       ++*(signature->fragment ? op.traced : op.unlowered);
     tracer().record({std::move(signature), storages, words, current_site()});
+    if (op.copies && !results.empty() && trace::LazyStorage::any_is_sharded)
+      inherit_sharding(results[0], *arguments.operands[0]);
     if (op.copies)
       note_copy(results.empty() ? *arguments.operands[0] : results[0], *arguments.operands.back());
   }

@@ -222,6 +222,7 @@ class Replay::Call {
           held_.emplace_back(std::make_shared<trace::LazyStorage>(slots_[s].bytes, job->device))
               .get();
       lazy_storages[s]->future = job->data[s];
+      lazy_storages[s]->sharding = slots_[s].storage->sharding.load();
     }
     const auto release = c10::make_scope_exit([&] {
       for (const auto& each : std::span(held_).subspan(replay_.closed_over_.size()))
@@ -259,6 +260,7 @@ class Replay::Call {
   trace::LazyStorage& give_storage(size_t s, BufferRef value = nullptr) {
     const at::Tensor bytes = empty_on_device({at::kByte, {slots_[s].bytes}, {1}});
     storages_[s] = bytes.storage();
+    lazy_storage(bytes).sharding = slots_[s].storage->sharding.load();
     if (!value) value = constant(s);
     if (value) lazy_storage(bytes).future = std::make_shared<trace::FutureBuffer>(std::move(value));
     return lazy_storage(bytes);

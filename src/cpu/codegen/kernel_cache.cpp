@@ -26,6 +26,7 @@ std::string KernelCache::object_of(const std::string& llvm_ir, int64_t functions
   const std::string key = concat(jit_.identity(), '\n', llvm_ir);
   if (std::optional<std::string> object = disk_.load(key)) return std::move(*object);
   require_memory_for_llvm();
+  const runtime::CodegenTimer timer;
   const runtime::Stopwatch stopwatch;
   std::string object = jit_.compile(llvm_ir);
   runtime::counter("KernelCompile") += functions;

@@ -9,8 +9,9 @@ namespace {
 
 std::string list(const ir::Dims& dims) { return concat('[', join(dims, ", "), ']'); }
 
-// How two tensors' types differ, or an empty string.
-std::string difference(const TensorType& known, const TensorType& got) {
+}  // namespace
+
+std::string describe_difference(const TensorType& known, const TensorType& got) {
   if (known.dtype_name != got.dtype_name)
     return concat("dtype ", got.dtype_name, ", not ", known.dtype_name);
   if (known.layout.shape != got.layout.shape)
@@ -19,8 +20,6 @@ std::string difference(const TensorType& known, const TensorType& got) {
     return concat("strides ", list(got.layout.strides), ", not ", list(known.layout.strides));
   return {};
 }
-
-}  // namespace
 
 std::string describe(const TensorType& type) {
   const ir::Strided& layout = type.layout;
@@ -45,7 +44,7 @@ std::string describe_difference(const Signature& known, const Signature& got) {
     return concat("it takes ", got.operands.size(), " device tensors, not ", known.operands.size());
   }
   for (size_t i = 0; i < got.operands.size(); ++i) {
-    const std::string what = difference(known.operands[i].type, got.operands[i].type);
+    const std::string what = describe_difference(known.operands[i].type, got.operands[i].type);
     if (!what.empty()) return concat("operand ", i, " has ", what);
   }
   const std::vector<std::string> before = known.settings(nullptr);

@@ -15,5 +15,7 @@ std::string describe_outputs(const Signature& signature);
 
 // Like `operand 0 has shape [5], not [10]`.
 std::string describe_difference(const Signature& known, const Signature& got);
+// Empty if they are the same.
+std::string describe_difference(const TensorType& known, const TensorType& got);
 
 }  // namespace tarry::trace

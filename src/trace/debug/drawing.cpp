@@ -46,6 +46,11 @@ class Drawer {
     return {static_cast<int>(drawing_.nodes.size()) - 1, 0};
   }
 
+  void note_sharding(const LazyStorage& storage, Edge edge) {
+    if (const ir::Sharding* const sharding = storage.sharding)
+      drawing_.nodes[edge.node].attributes.push_back("sharding=" + to_string(*sharding));
+  }
+
   // Data is shown in the layout of its first use, or flat if that is only a part of it.
   Value& value_of(const LazyStorage& storage, const TensorType& use) {
     if (const auto known = values_.find(&storage); known != values_.end()) return known->second;
@@ -57,6 +62,7 @@ class Drawer {
                            {describe(type)},
                            {},
                            {concat("device=xla:", storage.device)}});
+    note_sharding(storage, edge);
     return values_[&storage] = {edge, type};
   }
 
@@ -101,6 +107,7 @@ class Drawer {
     Edge output = add(std::move(node));
     for (size_t i = 0; i < signature.results.size(); ++i, ++output.output) {
       values_[&storage(tape_.results(entry)[i])] = {output, signature.results[i]};
+      note_sharding(storage(tape_.results(entry)[i]), output);
     }
     for (size_t i = 0; i < slots.size(); ++i) {
       if (!signature.operands[i].written) continue;

@@ -7,9 +7,9 @@ namespace tarry::trace {
 
 Listing list_for_xla(const Tape& tape, const std::vector<Root>& inputs,
                      const std::vector<Root>& results, bool with_effects, bool as_hlo,
-                     Frontend& frontend) {
+                     Frontend& frontend, const Sample& sample) {
   hlo::Translation translation =
-      hlo::translate(lower_standalone(tape, inputs, results, with_effects), false);
+      hlo::translate(lower_standalone(tape, inputs, results, with_effects, sample));
   std::vector<hlo::Location> locations;
   for (const Entry& entry : tape.entries()) {
     Place place = frontend.place(entry.site);

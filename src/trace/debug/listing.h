@@ -1,6 +1,7 @@
 // A tape as the text of a program for XLA.
 #pragma once
 
+#include "trace/tape/assumptions.h"
 #include "trace/tape/tape.h"
 
 namespace tarry::trace {
@@ -14,6 +15,6 @@ struct Listing {
 // of `lower_standalone`.
 Listing list_for_xla(const Tape& tape, const std::vector<Root>& inputs,
                      const std::vector<Root>& results, bool with_effects, bool as_hlo,
-                     Frontend& frontend);
+                     Frontend& frontend, const Sample& sample = {});
 
 }  // namespace tarry::trace

@@ -46,11 +46,57 @@ std::string difference_at(const Outline& known, const Outline& got, size_t i) {
   return {};
 }
 
+// Empty if op `i`, which is otherwise the same in both, has operands that are sharded alike.
+std::string sharding_difference_at(const Outline& known, const Outline& got, size_t i) {
+  const auto text = [](const ir::Sharding* sharding) {
+    return sharding != nullptr ? to_string(*sharding) : "{replicated}";
+  };
+  for (size_t k = 0; k < got.ops[i].signature->operands.size(); ++k) {
+    const int slot = got.operands[got.ops[i].first_operand + k];
+    const std::string before = text(known.placement.of(slot));
+    const std::string now = text(got.placement.of(slot));
+    if (now != before) return concat("operand ", k, " has sharding ", now, ", not ", before);
+  }
+  return {};
+}
+
+bool have_same_shapes(const Op& a, const Op& b) {
+  const auto shape = [](const Operand& operand) -> const ir::Dims& {
+    return operand.type.layout.shape;
+  };
+  return std::ranges::equal(a.signature->operands, b.signature->operands, {}, shape, shape);
+}
+
+// A new size also changes strides and storages, often at earlier ops, but those are not the cause.
+std::optional<Departure> compare_sizes(const std::shared_ptr<const Outline>& known,
+                                       const std::shared_ptr<const Outline>& got) {
+  const auto id = [](const Op& op) { return op.signature->op_id; };
+  if (!std::ranges::equal(known->ops, got->ops, {}, id, id)) return {};
+  const auto first = std::ranges::mismatch(known->ops, got->ops, have_same_shapes).in2;
+  if (first == got->ops.end()) return {};
+  const size_t i = first - got->ops.begin();
+  const std::vector<Operand>& before = known->ops[i].signature->operands;
+  const std::vector<Operand>& now = first->signature->operands;
+  for (size_t k = 0; k < std::min(before.size(), now.size()); ++k) {
+    if (before[k].type.layout.shape == now[k].type.layout.shape) continue;
+    return Departure{
+        known,
+        got,
+        i,
+        first->site,
+        concat("operand ", k, " has ", describe_difference(before[k].type, now[k].type)),
+        true};
+  }
+  return {};
+}
+
 Departure compare(const std::shared_ptr<const Outline>& known,
                   const std::shared_ptr<const Outline>& got) {
+  if (std::optional<Departure> of_size = compare_sizes(known, got)) return std::move(*of_size);
   const size_t common = std::min(known->ops.size(), got->ops.size());
   for (size_t i = 0; i < common; ++i) {
     std::string what = difference_at(*known, *got, i);
+    if (what.empty()) what = sharding_difference_at(*known, *got, i);
     if (!what.empty()) return {known, got, i, got->ops[i].site, std::move(what)};
   }
   if (got->ops.size() > common)
@@ -60,14 +106,18 @@ Departure compare(const std::shared_ptr<const Outline>& known,
             concat("the graph ends, where the known one goes on with ",
                    known->ops[common].signature->name())};
   }
+  const ir::Placement& before = known->placement;
+  const ir::Placement& now = got->placement;
   return {known, got, 0, got->ops[0].site,
-          "a tensor has data in one graph and is uninitialised in the other"};
+          now.precision != before.precision ? "the precision of float32 products has changed"
+          : now != before ? "its tensors are spread over the devices otherwise"
+                          : "a tensor has data in one graph and is uninitialised in the other"};
 }
 
 }  // namespace
 
-Outline::Outline(const Tape& tape, uint64_t hash, Site flushed_at)
-    : hash(hash), flushed_at(flushed_at) {
+Outline::Outline(const Tape& tape, uint64_t hash, Site flushed_at, ir::Placement placement)
+    : hash(hash), flushed_at(flushed_at), placement(std::move(placement)) {
   for (const Entry& entry : tape.entries()) {
     ops.push_back({entry.signature, entry.site, static_cast<uint32_t>(operands.size())});
     operands.insert(operands.end(), tape.operands(entry).begin(), tape.operands(entry).end());
@@ -82,6 +132,15 @@ Departure explain_new_results(const std::shared_ptr<const Outline>& outline, con
       tape.entries(), [&](const Entry& e) { return std::ranges::any_of(tape.outputs(e), is_new); });
   return {outline, outline, static_cast<size_t>(entry - tape.entries().begin()), entry->site,
           "its result is still referenced, and was not before"};
+}
+
+Departure explain_new_word(const std::shared_ptr<const Outline>& outline, const Tape& tape,
+                           int word) {
+  const auto entry = std::ranges::upper_bound(tape.entries(), static_cast<uint32_t>(word), {},
+                                              &Entry::first_word) -
+                     1;
+  return {outline, outline, static_cast<size_t>(entry - tape.entries().begin()), entry->site,
+          "an offset or a number has changed for the first time, and may from now on"};
 }
 
 void Recompiles::remember(const std::shared_ptr<const Outline>& outline) {
@@ -119,13 +178,16 @@ std::optional<Departure> Recompiles::explain(const std::shared_ptr<const Outline
   return nearest ? std::optional(compare(nearest, outline)) : std::nullopt;
 }
 
-bool Recompiles::is_time_to_warn(const Departure& departure) {
-  if (++counts_[departure.site] != kTolerated) return false;
-  // Lines that are halfway there are probably in the same loop, for which one warning is enough.
-  for (auto& [site, count] : counts_) {
-    if (2 * count >= kTolerated) count = kTolerated;
+std::optional<int> Recompiles::count_to_warn_of(const Departure& departure, double nanoseconds) {
+  Tally& tally = tallies_[departure.site];
+  if (++tally.count > 1) tally.nanoseconds += nanoseconds;
+  if (tally.has_warned || tally.count < kTolerated ||
+      tally.nanoseconds < kToleratedShare * tally.since.nanoseconds()) {
+    return {};
   }
-  return true;
+  // Lines that are halfway there are probably in the same loop, for which one warning is enough.
+  for (auto& [site, other] : tallies_) other.has_warned |= 2 * other.count >= kTolerated;
+  return tally.count;
 }
 
 }  // namespace tarry::trace

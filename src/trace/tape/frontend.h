@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "ir/type.h"
+
 namespace tarry::trace {
 
 // Stands for a line of the user's program.
@@ -18,6 +20,7 @@ struct Place {
   std::string function = "?";
   std::string file = "<unknown>";
   int line = 0;
+  Site caller = kNoSite;  // for a line of an installed package, the user's own that led to it
 };
 
 enum class Refusal : uint8_t { GraphBreak, GraphLimit };
@@ -32,6 +35,8 @@ class Frontend {
   virtual std::vector<Site> current_stack() = 0;
   virtual Place place(Site site) = 0;
   virtual Site site_of(const Place& place) = 0;
+  // Whether sites are to have their `caller`, which takes longer to find.
+  virtual void name_callers(bool /*wanted*/) {}
   // Like `/home/me/train.py:12`.
   std::string describe(Site site) {
     const Place where = place(site);
@@ -52,6 +57,7 @@ class Frontend {
   virtual void without_interruptions(const std::function<void()>& work) = 0;
   // Gives a function that applies this thread's settings, such as its thread count, to another.
   virtual std::function<void()> thread_settings() = 0;
+  virtual ir::Precision precision() { return ir::Precision::Highest; }
 };
 
 }  // namespace tarry::trace

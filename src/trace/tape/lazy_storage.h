@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "ir/sharding.h"
 #include "runtime/buffer.h"
 
 namespace tarry::trace {
@@ -45,6 +46,8 @@ struct FutureBuffer {
   runtime::BufferRef buffer;
   FailureRef failure;
   uint64_t storage;  // its serial number
+  // How the program that computes it leaves it, if several devices run that. Set as it starts.
+  std::atomic<const ir::Sharding*> sharding = nullptr;
 
   // Guards `buffer`, which a job that reads it may replace by a copy on an accelerator.
   static inline std::mutex moving;
@@ -89,10 +92,19 @@ class LazyStorage : public std::enable_shared_from_this<LazyStorage> {
   Ticket ticket = 0;
   // While a tape reads its value: that tape's count of the memory that nothing else keeps.
   std::atomic<std::atomic<int64_t>*> retained_bytes = nullptr;
+  // The user's choice, which holds for all of its values.
+  std::atomic<const ir::Sharding*> sharding = nullptr;
+  static inline std::atomic<bool> any_is_sharded = false;  // or ever was
 
  private:
   static inline std::atomic<uint64_t> next_serial_ = 1;
   std::shared_ptr<LazyStorage> self_;
 };
+
+// The user's choice, or else that of the program which computed its value. Needs the tracer's lock.
+inline const ir::Sharding* sharding_of(const LazyStorage& storage) {
+  if (const ir::Sharding* const chosen = storage.sharding) return chosen;
+  return storage.future ? storage.future->sharding.load() : nullptr;
+}
 
 }  // namespace tarry::trace

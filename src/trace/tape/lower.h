@@ -4,14 +4,17 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "trace/tape/assumptions.h"
 #include "trace/tape/tape.h"
 
 namespace tarry::trace {
 
 // The graph of a program. Input i is slot i, scalar i is word i, and the outputs are the last
 // values of the `wanted` slots. Every node that can fail comes as early as its operands allow.
+// For an accelerator it holds only for words that meet the `assumptions`.
 ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime::Backend& backend,
-                bool with_effects = true);
+                bool with_effects = true, const Sample& sample = {},
+                std::vector<Assumption>* assumptions = nullptr);
 
 // A graph that stands without the tape, for dumps and exports: its words are constants, and its
 // inputs and `results` have the shapes of tensors and not those of flat storages. An input takes
@@ -19,7 +22,13 @@ ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime
 // dimensions in their order in memory. A storage that is not on the tape is numbered after the
 // tape's slots.
 ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,
-                           const std::vector<Root>& results, bool with_effects);
+                           const std::vector<Root>& results, bool with_effects,
+                           const Sample& sample = {});
+
+// The shardings of a run on `data`, with those that the user has `chosen`. Both go by slot, and
+// where either is empty the tape's own count.
+ir::Placement placement_of(const Tape& tape, std::span<const FutureRef> data = {},
+                           std::span<const ir::Sharding* const> chosen = {});
 
 // The `wanted` slots as tensors: each laid out as its last write was, or flat if that wrote a part.
 std::vector<Root> roots_of(const Tape& tape, const std::vector<bool>& wanted);

@@ -28,6 +28,7 @@ class Recording {
   // The one that this thread's ops are copied to, or null. A dry one takes them as a Capture does.
   static Recording* current();
   void append(const Call& call);
+  void mark_iteration() { tape_->mark_iteration(); }
   // The storage is about to get a value from the host.
   void note_upload(const LazyStorage& storage);
   // The call has done something that its tape cannot repeat.

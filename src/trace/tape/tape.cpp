@@ -6,6 +6,7 @@ namespace tarry::trace {
 
 void Tape::append(const Call& call) {
   const std::vector<Operand>& operands = call.signature->operands;
+  if (entries_.empty()) recording_ = {};
   entries_.push_back({call.signature, static_cast<uint32_t>(uses_.size()),
                       static_cast<uint32_t>(words_.size()), call.site, LazyStorage::next_serial()});
   words_.insert(words_.end(), call.words.begin(), call.words.end());
@@ -37,11 +38,13 @@ void Tape::detach(LazyStorage& storage) {
   if (slot < 0) return;
   auto stand_in = std::make_shared<LazyStorage>(storage.bytes);
   stand_in->alive = false;
+  stand_in->sharding = storage.sharding.load();
   slot_numbers_.erase(&storage);
   slots_[slot].storage = std::move(stand_in);
 }
 
 std::vector<FutureRef> Tape::take_inputs() {
+  recording_nanoseconds = recording_.nanoseconds();
   std::vector<FutureRef> inputs;
   inputs.reserve(slots_.size());
   for (Slot& slot : slots_) inputs.push_back(std::move(slot.input));

@@ -12,6 +12,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "runtime/metrics.h"
 #include "trace/tape/frontend.h"
 #include "trace/tape/lazy_storage.h"
 #include "trace/tape/signature.h"
@@ -59,6 +60,8 @@ class Tape {
   // For a storage that is about to get a value from elsewhere. The recorded ops keep its old value,
   // and its next use gets a new slot.
   void detach(LazyStorage& storage);
+  // Notes that an iteration of a `scan` starts or ends here.
+  void mark_iteration() { iteration_marks.push_back(static_cast<int>(entries_.size())); }
   // Ends the recording. Gives, by slot, the values that the tape reads.
   std::vector<FutureRef> take_inputs();
   // Reserves room for as much as `other` has, since the next step is usually like the last.
@@ -98,8 +101,11 @@ class Tape {
   std::vector<bool> needed_entries(std::vector<bool> wanted, bool with_effects = true) const;
 
   ir::Sizes sizes = ir::Sizes::Fixed;
+  std::vector<int> iteration_marks;  // entries
+  double recording_nanoseconds = 0;  // from its first op to its end
 
  private:
+  runtime::Stopwatch recording_;
   std::vector<Entry> entries_;
   std::vector<Slot> slots_;
   std::vector<int32_t> uses_;

@@ -1,90 +1,47 @@
-"""Sharding annotations. They are checked, and every tensor stays whole on one device."""
+"""Sharding annotations, on `tarry.shard`."""
 
-import math
-from collections import OrderedDict
-from collections.abc import Sequence
+import ast
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from tarry._compat import disabled_torch_function
-from torch_xla import _XLAC, runtime
+from tarry._compat import C, Spec, check_fit, disabled_torch_function, tiling, tiling_of
+from torch_xla import _XLAC, _shards
+from torch_xla._shards import ShardingType, XLAShard
 from torch_xla._unsupported import absent_names, refuse
+from torch_xla.distributed.spmd._mesh import Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
 
+__all__ = [
+    "MarkShardingFunction",
+    "Mesh",
+    "ShardingSpec",
+    "ShardingType",
+    "XLAPatchedLinear",
+    "XLAShard",
+    "XLAShardedTensor",
+    "annotate_custom_sharding",
+    "apply_backward_optimization_barrier",
+    "apply_xla_patch_to_nn_linear",
+    "clear_sharding",
+    "get_1d_mesh",
+    "get_global_mesh",
+    "mark_sharding",
+    "mark_sharding_with_gradients",
+    "set_global_mesh",
+    "shard_as",
+    "unwrap_sharded_tensor",
+    "wrap_as_sharded_tensor",
+    "wrap_if_sharded",
+    "xla_patched_nn_linear_forward",
+]
 __getattr__ = absent_names(
     __name__,
-    """HybridMesh MarkShardingFunction ShardingType XLAPatchedLinear XLAShard
-    annotate_custom_sharding apply_backward_optimization_barrier
-    auto_policy disable_manual_sharding enable_manual_sharding shard_as wrap_if_sharded
-    xla_distribute_module xla_distribute_tensor""",
+    """HybridMesh auto_policy disable_manual_sharding enable_manual_sharding xla_distribute_module
+    xla_distribute_tensor""",
 )
 
-Axis = int | str
-PartitionSpec = Sequence[Axis | tuple[Axis, ...] | None]
-
-
-class Mesh:
-    def __init__(
-        self, device_ids: Any, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None
-    ) -> None:
-        # Processes would each train on their own, where SPMD joins their gradients.
-        if runtime.world_size() > 1:
-            refuse("SPMD across processes (torch_xla.distributed.spmd.Mesh)")
-        self.device_ids, self.mesh_shape = np.asarray(device_ids), tuple(mesh_shape)
-        self.axis_names = None if axis_names is None else tuple(axis_names)
-        ids, count = self.device_ids.ravel().tolist(), runtime.global_runtime_device_count()
-        if sorted(ids) != list(range(count)):
-            raise ValueError(f"device_ids must have each of the {count} devices once, but is {ids}")
-        if self.size() != count:
-            raise ValueError(f"A mesh of shape {self.mesh_shape} does not hold {count} devices")
-        if axis_names is not None and not len(set(axis_names)) == len(axis_names) == len(
-            mesh_shape
-        ):
-            raise ValueError(f"Each of the {len(mesh_shape)} axes needs its own name: {axis_names}")
-
-    def size(self) -> int:
-        return math.prod(self.mesh_shape)
-
-    def shape(self) -> OrderedDict[Axis, int]:
-        names = self.axis_names or range(len(self.mesh_shape))
-        return OrderedDict(zip(names, self.mesh_shape, strict=True))
-
-    def get_logical_mesh(self) -> Any:
-        return self.device_ids.reshape(self.mesh_shape)
-
-    def get_axis_name_idx(self, name: str) -> int | None:
-        names = self.axis_names or ()
-        return names.index(name) if name in names else None
-
-    def _check(self, partition_spec: PartitionSpec) -> None:
-        free = set(range(len(self.mesh_shape)))
-        for entry in (each for each in partition_spec if each is not None):
-            for axis in entry if isinstance(entry, tuple) else (entry,):
-                index = self.get_axis_name_idx(axis) if isinstance(axis, str) else axis
-                if index not in free:
-                    raise ValueError(
-                        f"In {partition_spec}, {axis!r} is repeated or is not an axis of the mesh"
-                    )
-                free.remove(index)
-
-
-_global_mesh: Mesh | None = None
-
-
-def set_global_mesh(mesh: Mesh) -> None:
-    global _global_mesh
-    _global_mesh = mesh
-
-
-def get_global_mesh() -> Mesh | None:
-    return _global_mesh
-
-
-def get_1d_mesh(axis_name: str | None = None) -> Mesh:
-    count = runtime.global_runtime_device_count()
-    return Mesh(range(count), (count,), None if axis_name is None else (axis_name,))
+PartitionSpec = Spec
 
 
 class XLAShardedTensor(torch.Tensor):
@@ -94,56 +51,166 @@ class XLAShardedTensor(torch.Tensor):
 
     global_tensor: torch.Tensor
     mesh_shape: tuple[int, ...]
-    partition_spec: PartitionSpec
+    partition_spec: Spec
 
     @property
     def sharding_spec(self) -> str:
         return _XLAC._get_xla_sharding_spec(self)
+
+    @property
+    def sharding_type(self) -> ShardingType:
+        return _shards.type_of(self._tiling())
+
+    @property
+    def local_shards(self) -> list[XLAShard]:
+        return _shards.split(self.global_tensor.detach().cpu(), self._tiling())
+
+    def load_local_shards_(self, shards: list[XLAShard]) -> None:
+        if self.sharding_type == ShardingType.REPLICATED:
+            raise RuntimeError("A replicated tensor has no shards to load. Copy into it instead.")
+        by_device = sorted(shards, key=lambda shard: int(shard.shard_device.rpartition(":")[2]))
+        whole = _shards.joined([shard.data for shard in by_device], self._tiling(), self.shape)
+        self.global_tensor.detach().copy_(whole)
+
+    def _tiling(self) -> _shards.Tiling:
+        return tiling.of(self) or _shards.Tiling([1] * self.dim(), range(C.device_count()))
 
 
 def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
     return t.global_tensor if isinstance(t, XLAShardedTensor) else t
 
 
-def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> torch.Tensor:
-    if len(partition_spec) != t.dim():
-        raise ValueError(f"{partition_spec} needs an entry for each of {t.dim()} dimensions")
-    mesh._check(partition_spec)
+def wrap_as_sharded_tensor(t: torch.Tensor) -> XLAShardedTensor:
+    wrapped = t.as_subclass(XLAShardedTensor)
+    wrapped.global_tensor = unwrap_sharded_tensor(t)
+    return wrapped
+
+
+def wrap_if_sharded(x: Any) -> Any:
+    is_plain = isinstance(x, torch.Tensor) and not isinstance(x, XLAShardedTensor)
+    return wrap_as_sharded_tensor(x) if is_plain and tiling.of(x) else x
+
+
+def _annotate(t: torch.Tensor, cuts: _shards.Tiling) -> None:
+    """A slice of another tensor is left to the compiler."""
+    if t.device.type != "xla":
+        return
+    if torch.compiler.is_compiling() or type(t) not in (torch.Tensor, torch.nn.Parameter):
+        tiling.apply_in_graph(t, list(cuts.tiles), list(cuts.devices))
+    elif tiling.covers_its_storage(t):
+        tiling.apply(t, cuts)
+
+
+def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: Spec) -> torch.Tensor:
+    check_fit(t, partition_spec)
+    _annotate(unwrap_sharded_tensor(t), mesh.get_op_sharding(partition_spec))
     if torch.compiler.is_compiling():
         return t
-    _XLAC._annotated.add(t.untyped_storage())
-    marked = t.as_subclass(XLAShardedTensor)
-    marked.global_tensor = unwrap_sharded_tensor(t)
+    marked = wrap_as_sharded_tensor(t)
     marked.mesh_shape, marked.partition_spec = mesh.mesh_shape, partition_spec
     return marked
 
 
-mark_sharding_with_gradients = mark_sharding
+annotate_custom_sharding = mark_sharding
+
+
+class MarkShardingFunction(torch.autograd.Function):
+    """Gives a copy of the tensor this sharding, and that copy's gradient too."""
+
+    @staticmethod
+    def forward(ctx: Any, t: torch.Tensor, mesh: Mesh, partition_spec: Spec) -> torch.Tensor:
+        check_fit(t, partition_spec)
+        ctx.cuts = mesh.get_op_sharding(partition_spec)
+        _annotate(copy := t.clone(), ctx.cuts)
+        return copy
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        _annotate(copy := grad.clone(), ctx.cuts)
+        return copy, None, None
+
+
+def mark_sharding_with_gradients(t: torch.Tensor, mesh: Mesh, partition_spec: Spec) -> torch.Tensor:
+    marked = mark_sharding(t, mesh, partition_spec)
+    if not t.requires_grad:
+        return marked
+    cuts = mesh.get_op_sharding(partition_spec)
+
+    def shard_gradient(grad: torch.Tensor) -> torch.Tensor:
+        _annotate(copy := grad.clone(), cuts)
+        return copy
+
+    # A leaf's gradient follows it already.
+    if not t.is_leaf:
+        t.register_hook(shard_gradient)
+    return marked
+
+
+def shard_as(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give whichever has no sharding that of the other."""
+    if a.shape != b.shape:
+        raise ValueError(f"shard_as takes tensors of one shape, not {a.shape} and {b.shape}")
+    if cuts := tiling.of(a) or tiling.of(b):
+        _annotate(a, cuts)
+        _annotate(b, cuts)
+    return a, b
 
 
 def clear_sharding(t: torch.Tensor) -> torch.Tensor:
-    _XLAC._annotated.discard(t.untyped_storage())
+    if t.device.type == "xla":
+        C.unshard(t)
     return unwrap_sharded_tensor(t)
+
+
+def _dynamo_mark_sharding(
+    t: torch.Tensor, ids: list[int], shape: list[int], names: str, spec: str
+) -> torch.Tensor:
+    axes = ast.literal_eval(names) or range(len(shape))
+    check_fit(t, entries := ast.literal_eval(spec))
+    cuts = tiling_of(entries, axes, shape, ids)
+    tiling.apply_in_graph(t, list(cuts.tiles), list(cuts.devices))
+    return t.clone()
+
+
+_library = torch.library.Library("xla", "FRAGMENT")
+_library.define(
+    "dynamo_mark_sharding(Tensor input, int[] device_ids, int[] mesh_shape, str axis_names, "
+    "str partition_spec) -> Tensor"
+)
+_library.impl("dynamo_mark_sharding", _dynamo_mark_sharding, "CompositeImplicitAutograd")
 
 
 @dataclass
 class ShardingSpec:
     mesh: Mesh
-    partition_spec: PartitionSpec
+    partition_spec: Spec
     minibatch: bool = False
 
     def __post_init__(self) -> None:
-        self.mesh._check(self.partition_spec)
+        self.mesh.get_op_sharding(self.partition_spec)
 
     def can_apply(self, t: torch.Tensor) -> bool:
         return t.dim() == len(self.partition_spec)
 
     def apply(self, t: torch.Tensor) -> None:
+        if self.minibatch and t.dim() > 0 and len(t) % self.mesh.size():
+            raise RuntimeError(
+                "When minibatch is configured, the per-host batch size must be divisible by local "
+                f"runtime device count. Per host input data shape = {tuple(t.shape)}"
+            )
         mark_sharding(t, self.mesh, self.partition_spec)
+
+
+def apply_backward_optimization_barrier(m: torch.nn.Module) -> None:
+    """It only orders XLA's work, and here XLA's scheduler is left to do that."""
 
 
 # PyTorch/XLA patches linear layers so that no reshape hides a sharding. Here none needs it.
 xla_patched_nn_linear_forward = torch.nn.Linear.forward
+
+
+class XLAPatchedLinear:
+    apply = staticmethod(torch.nn.functional.linear)
 
 
 def apply_xla_patch_to_nn_linear(

@@ -1,0 +1,40 @@
+"""A state dict's values as they are on the host."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.stateful import Stateful
+
+from tarry._compat import tiling
+from torch_xla import _shards
+
+
+@dataclass
+class _CpuShards:
+    shards: list[_shards.XLAShard]
+    shape: torch.Size
+
+
+def _is_sharded_tensor(x: Any) -> bool:
+    cuts = tiling.of(x) if isinstance(x, torch.Tensor) else None
+    return cuts is not None and _shards.type_of(cuts) != _shards.ShardingType.REPLICATED
+
+
+def _sharded_cpu_state_dict(state: Any) -> Any:
+    """A copy, which later steps do not change."""
+    if isinstance(state, Mapping):
+        return {key: _sharded_cpu_state_dict(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_sharded_cpu_state_dict, state))
+    if not isinstance(state, torch.Tensor):
+        return (
+            _sharded_cpu_state_dict(state.state_dict())
+            if isinstance(state, Stateful)
+            else copy.deepcopy(state)
+        )
+    whole = state.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
+    cuts = tiling.of(state) if _is_sharded_tensor(state) else None
+    return _CpuShards(_shards.split(whole, cuts), whole.shape) if cuts else whole

@@ -1,0 +1,108 @@
+"""Spreads tensors over the devices of one process, which then run each program together."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import torch
+
+from _tarry.native import C
+from tarry._device import plugins, tiling
+from tarry._distributed import replicas
+
+Axis = str | int
+# For each dimension of a tensor: no axis, one, or several with the slowest first.
+Spec = Sequence[Axis | Sequence[Axis] | None]
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
+
+
+def tiling_of(
+    spec: Spec, axes: Sequence[Axis], sizes: Sequence[int], devices: Sequence[int]
+) -> tiling.Tiling:
+    """An axis goes by its name or by its number."""
+    if not isinstance(spec, tuple | list):
+        raise TypeError(
+            f"A partition spec is a tuple with an entry for each dimension, not {spec!r}"
+        )
+    order: list[int] = []
+    tiles = []
+    for entry in spec:
+        first = len(order)
+        for axis in entry if isinstance(entry, tuple | list) else [] if entry is None else [entry]:
+            index = list(axes).index(axis) if axis in axes else axis
+            if type(index) is not int or not 0 <= index < len(sizes) or index in order:
+                raise ValueError(
+                    f"In {spec}, {axis!r} is repeated or is not an axis of the mesh, which has {tuple(axes)}"
+                )
+            order.append(index)
+        tiles.append(math.prod([sizes[axis] for axis in order[first:]]))
+    order += [axis for axis in range(len(sizes)) if axis not in order]
+    steps = [[i * math.prod(sizes[axis + 1 :]) for i in range(sizes[axis])] for axis in order]
+    return tiling.Tiling(tiles, [devices[sum(place)] for place in itertools.product(*steps)])
+
+
+class Mesh:
+    """All of this process's devices as a grid with named axes, such as ``{"data": 2, "model": 2}``.
+
+    `devices` gives their indices in the grid's row-major order, and by default counts up.
+    """
+
+    def __init__(self, axes: Mapping[str, int], devices: Sequence[int] | None = None) -> None:
+        if not isinstance(axes, Mapping) or not all(
+            isinstance(name, str) and type(size) is int and size > 0 for name, size in axes.items()
+        ):
+            raise ValueError(
+                f"A mesh takes a positive size for the name of each axis, not {axes!r}"
+            )
+        if replicas.world_size() > 1:
+            raise NotImplementedError(
+                "A mesh is the devices of one process, and this is one of several"
+            )
+        count = C.device_count()
+        if math.prod(axes.values()) != count:
+            raise ValueError(
+                f"The mesh {dict(axes)} has {math.prod(axes.values())} places for {count} "
+                f"device{'s' * (count != 1)}. On the CPU, CPU_NUM_DEVICES says how many there are."
+            )
+        self._axes = dict(axes)
+        self._devices = [int(each) for each in (range(count) if devices is None else devices)]
+        if sorted(self._devices) != list(range(count)):
+            raise ValueError(f"devices must have each of 0 to {count - 1} once, but is {devices}")
+        plugins.prepare_to_shard()
+
+    def __repr__(self) -> str:
+        return f"Mesh({self._axes}, {self._devices})"
+
+
+def check_fit(tensor: torch.Tensor, spec: Spec) -> None:
+    if len(spec) != tensor.dim():
+        raise ValueError(
+            f"{spec} needs an entry for each of {tensor.dim()} dimensions, as in {tuple(tensor.shape)}"
+        )
+
+
+def shard(tensor: _Tensor, mesh: Mesh, spec: Spec) -> _Tensor:
+    """Cut each dimension of the tensor along the axes that `spec` names for it, and return it.
+
+    ``("data", None)`` gives each place along "data" some of a matrix's rows. The tensor keeps its
+    shape and its values, and stays so through updates in place. A parameter's gradient and
+    optimizer state follow it. XLA shards whatever else a program computes, and adds the collectives.
+    """
+    chosen = tiling_of(spec, list(mesh._axes), list(mesh._axes.values()), mesh._devices)
+    check_fit(tensor, spec)
+    if tensor.device.type != "xla" or tensor.layout != torch.strided:
+        raise ValueError(
+            f"Only a dense tensor on the xla device can be sharded, and this is a {tensor.layout} "
+            f"one on {tensor.device}"
+        )
+    if torch.compiler.is_compiling():
+        tiling.apply_in_graph(tensor, list(chosen.tiles), list(chosen.devices))
+    elif tensor.numel() == 0 or tiling.covers_its_storage(tensor):
+        tiling.apply(tensor, chosen)
+    else:
+        raise ValueError(
+            "This tensor is a slice or an expansion of another, with which it shares its sharding. "
+            "Shard that one, or a copy such as tensor.clone()."
+        )
+    return tensor

@@ -1,0 +1,86 @@
+#include "ir/scalars.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace tarry::ir {
+namespace {
+
+// Nothing for a primitive that is left to the device.
+std::optional<double> compute(Prim prim, double a, double b, double c) {
+  switch (prim) {
+    case Prim::Neg: return -a;
+    case Prim::Abs: return std::abs(a);
+    case Prim::Sqrt: return std::sqrt(a);
+    case Prim::Exp: return std::exp(a);
+    case Prim::Log: return std::log(a);
+    case Prim::Add: return a + b;
+    case Prim::Sub: return a - b;
+    case Prim::Mul: return a * b;
+    case Prim::Div: return a / b;
+    case Prim::Pow: return std::pow(a, b);
+    case Prim::Max: return b > a || std::isnan(b) ? b : a;
+    case Prim::Min: return b < a || std::isnan(b) ? b : a;
+    case Prim::Eq: return a == b;
+    case Prim::Ne: return a != b;
+    case Prim::Lt: return a < b;
+    case Prim::Le: return a <= b;
+    case Prim::Select: return a != 0 ? b : c;
+    case Prim::Fma: return std::fma(a, b, c);
+    default: return {};
+  }
+}
+
+bool is_of_doubles(Prim prim, DType from, DType to) {
+  if (prim != Prim::Convert) return from == DType::F64 && compute(prim, 0, 0, 0);
+  return from == DType::F64 ? is_float(to) || to == DType::Bool
+                            : to == DType::F64 && !is_half(from);
+}
+
+}  // namespace
+
+HostScalars::HostScalars(const Graph& graph) : places_(graph.values.size(), -1) {
+  for (const Node& node : graph.nodes) {
+    const bool is_source = node.prim == Prim::Scalar || node.prim == Prim::Constant;
+    if (!is_source && node.family() != Family::Pointwise) continue;
+    const DType to = graph.type(node.result).dtype;
+    Step step{node.prim, is_source ? to : graph.type(node.operands.back()).dtype, to};
+    if (is_source) {
+      step.attribute = node.attrs[0];
+      step.depends_on_words = node.prim == Prim::Scalar;
+    } else if (graph.type(node.result).rank() > 0 || !is_of_doubles(node.prim, step.from, to) ||
+               std::ranges::any_of(node.operands, [&](ValueId x) { return places_[x] < 0; })) {
+      continue;
+    }
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      step.operands.at(i) = places_[node.operands[i]];
+      step.depends_on_words |= steps_[step.operands.at(i)].depends_on_words;
+    }
+    places_[node.result] = static_cast<int>(steps_.size());
+    steps_.push_back(step);
+  }
+}
+
+std::vector<int64_t> HostScalars::evaluate(std::span<const int64_t> words) const {
+  std::vector<int64_t> values(steps_.size());
+  for (size_t n = 0; n < steps_.size(); ++n) {
+    const Step& step = steps_[n];
+    if (step.depends_on_words && words.empty()) continue;
+    if (step.prim == Prim::Scalar || step.prim == Prim::Constant) {
+      values[n] = step.prim == Prim::Scalar ? words[step.attribute] : step.attribute;
+      continue;
+    }
+    const auto operand = [&](size_t i) {
+      const int place = step.operands.at(i);
+      return is_float(steps_[place].to) ? std::bit_cast<double>(values[place])
+                                        : static_cast<double>(values[place]);
+    };
+    double value = compute(step.prim, operand(0), operand(1), operand(2)).value_or(operand(0));
+    if (step.to != DType::F64 && step.to != DType::Bool) value = static_cast<float>(value);
+    values[n] = step.to == DType::Bool ? int64_t{value != 0} : std::bit_cast<int64_t>(value);
+  }
+  return values;
+}
+
+}  // namespace tarry::ir

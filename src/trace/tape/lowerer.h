@@ -1,0 +1,67 @@
+// Mutation ends here. Each slot has a current value whose row-major elements are the storage's
+// contents; an operand is a View of that value, and an update replaces it by a Write.
+#pragma once
+
+#include <unordered_map>
+
+#include "ir/builder.h"
+#include "trace/tape/loops.h"
+
+namespace tarry::trace {
+
+class Lowerer {
+ public:
+  enum class Target : uint8_t {
+    Host,         // storages are flat, and every word is an argument
+    Accelerator,  // storages have shapes and shardings, and some words are assumed
+    Standalone,   // likewise, and every word is a constant
+  };
+
+  Lowerer(const Tape& tape, Target target, const Sample& sample);
+
+  void add_entries(const std::vector<bool>& wanted, bool with_effects);
+  int slot_of(const LazyStorage& storage);
+  // The slot's last value.
+  ir::ValueId output(int slot);
+  ir::ValueId read(const Root& root);
+  ir::Graph finish(const ir::ValueIds& outputs) &&;
+
+  std::vector<Assumption> assumptions;
+
+ private:
+  int64_t bytes_of(int slot) const { return slots_[slot].bytes; }
+  bool is_inlined(const Entry& entry) const;
+  void find_shapes();
+  ir::Type whole(int slot, const TensorType& use) const;
+  ir::ValueId storage(int slot, const TensorType& use);
+  ir::ValueId storage_as(int slot, const TensorType& use);
+  ir::ValueId as(ir::ValueId value, const ir::Type& type);
+  void shard(int slot);
+  std::pair<ir::Strided, ir::ValueId> place(const Entry& entry, int64_t i, const TensorType& type);
+  ir::ValueId word(int64_t index, const ir::Type& type, bool is_fixed = false);
+  ir::ValueId in_memory_order(ir::ValueId value, const TensorType& type);
+  void inline_fragment(const Entry& entry);
+  void call_host(const Entry& entry);
+
+  // lower_loop.cpp
+  void add_loop(const TapeLoop& loop, const std::vector<bool>& needed);
+  ir::Graph hoist_scalars(const ir::Graph& body, ir::ValueIds& operands);
+
+  const Tape& tape_;
+  Target target_;
+  Sample sample_;
+  std::vector<Slot> slots_;
+  std::vector<const TensorType*> shapes_;  // by slot: a use that covers it, if there is one
+  std::unordered_map<const LazyStorage*, int> numbers_;
+  ir::Builder builder_;
+  std::vector<ir::ValueId> current_;
+
+  // While it lowers the body of a loop: that loop, and the iteration's number.
+  const TapeLoop* loop_ = nullptr;
+  ir::ValueId iteration_ = ir::kNoValue;
+};
+
+// A dtype that the IR lacks is moved as bytes, each element being a row of them.
+TensorType in_ir(const TensorType& type);
+
+}  // namespace tarry::trace
