@@ -10,7 +10,7 @@ BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -na
                CMakeLists.txt
 
 .PHONY: build demo test test-cpp test-python test-backends test-compat sweep conformance sanitize \
-        rivals cliffs bench lint format clean
+        gpu-compile gpu-check releases wheels rivals cliffs bench lint format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -54,21 +54,51 @@ test-python: build
 test-backends: build
 	TARRY_ASYNC=1 $(PYTEST) $(addprefix tests/python/test_,async.py recovery.py threads.py)
 	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_products.py
+	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(PYTEST) $(addprefix tests/python/test_,accelerator_programs.py sharding.py)
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 60 --jit always
 
 # Apart from the others, because transformers picks the device wherever torch_xla can be imported.
 test-compat: build
 	$(PYTEST) tests/compat
+	CPU_NUM_DEVICES=4 $(PYTEST) tests/compat/test_spmd.py
 
-# The long forms of the seeded tests, the load tests and the installation tests.
-sweep: build
+.venv/frameworks: .venv/built
+	$(BIN)/pip install --quiet ipykernel lightning nbclient peft trl
+	touch $@
+
+# The long forms of the seeded tests, and the tests of load, of installing and of other libraries.
+sweep: .venv/frameworks build/cuda-plugin
 	$(PYTEST) --sweep $(ARGS)
 	$(PYTEST) --sweep tests/compat
 	TARRY_ASYNC=1 $(PYTEST) $(EVERY_BACKEND)
 	TARRY_BACKEND=pjrt $(PYTEST) tests/python/test_ops.py
+	$(COMPILE_FOR_H100) -m sweep
 	$(RANDOM_PROGRAMS) 0 20000
 	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) 0 2000
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 2000 --jit always
+
+# Apart from .venv, where JAX would find it.
+build/cuda-plugin: | .venv/ready
+	$(BIN)/pip install --quiet --target $@ "jax-cuda13-pjrt>=0.11,<0.12" "nvidia-cuda-nvcc>=13,<14"
+
+COMPILE_FOR_H100 = PYTHONPATH=build/cuda-plugin $(PYTEST) --dist load tests/gpu
+
+gpu-compile: build build/cuda-plugin
+	$(COMPILE_FOR_H100) $(ARGS)
+
+# This alone uses the Python that it is given, and not .venv.
+gpu-check:
+	PATH="$(subst $(BIN):,,$(PATH))" PYTHON=$(PYTHON) tools/gpu_check.sh
+
+.venv/packaging: .venv/ready
+	$(BIN)/pip install --quiet auditwheel patchelf uv
+	touch $@
+
+releases: .venv/packaging
+	$(BIN)/python tools/releases.py $(ARGS)
+
+wheels: .venv/packaging
+	$(BIN)/python tools/wheels.py
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py --jobs $(JOBS) $(ARGS)

@@ -101,12 +101,6 @@ class SteppingLoader(DeviceLoader):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
         return getattr(self._loader, name)
 
-    def moved(self, batch: Any) -> Any:
-        return super()._moved(batch)
-
-    def _moved(self, batch: Any) -> Any:
-        return self.moved(batch)
-
     def stop_prefetching(self) -> None:
         self._close()
 

@@ -125,7 +125,11 @@ Arrays attention(const ir::Node& node, const Arrays& in, const std::vector<Shape
             .k = in[first + 1],
             .v = in[first + 2],
             .first = in[0].writer().integer(Element::S32, 0)};
-  if (in.size() > (is_forward ? 3U : 6U)) all.mask = in.back();
+  if (in.size() > (is_forward ? 3U : 6U)) {
+    Dims dims = in.back().dims();
+    dims.insert(dims.begin(), all.q.rank() - dims.size(), 1);
+    all.mask = in.back().reshape(dims);
+  }
   const Dims heads{all.q.size(0), all.q.size(1), all.q.size(2)};
   const auto with = [&](int64_t features) { return Dims{heads[0], heads[1], heads[2], features}; };
   Arrays out;

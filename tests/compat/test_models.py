@@ -244,7 +244,7 @@ def test_annotations_are_checked_and_change_no_result():
     for spec in [("data",), ("model", None), ("data", 0), (1, None)]:
         with pytest.raises(ValueError, match=r"entry for each|not an axis"):
             xs.mark_sharding(on_device, mesh, spec)
-    with pytest.raises(ValueError, match="each of the 1 devices"):
+    with pytest.raises(ValueError, match=r"global number of devices \(1\)"):
         xs.Mesh([0, 1], (2,))
 
 

@@ -2,6 +2,9 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <iostream>
+#include <span>
+#include <sstream>
 #include <string_view>
 
 #include "pjrt_c_api.h"
@@ -24,6 +27,23 @@ PJRT_Error* fail_the_second_run(PJRT_LoadedExecutable_Execute_Args* arguments) {
   return ++runs == 2 ? fail(arguments) : real->PJRT_LoadedExecutable_Execute(arguments);
 }
 
+PJRT_Error* print_and_drop_options(PJRT_Client_Create_Args* arguments) {
+  std::ostringstream line;
+  for (const PJRT_NamedValue& option :
+       std::span(arguments->create_options, arguments->num_options)) {
+    line << std::string_view(option.name, option.name_size) << '=';
+    if (option.type == PJRT_NamedValue_kString)
+      line << std::string_view(option.string_value, option.value_size);
+    if (option.type == PJRT_NamedValue_kFloat) line << option.float_value;
+    if (option.type == PJRT_NamedValue_kBool) line << option.bool_value;
+    if (option.type == PJRT_NamedValue_kInt64List) line << option.int64_array_value[0];
+    line << ' ';
+  }
+  std::cerr << line.str() + '\n';
+  arguments->num_options = 0;
+  return real->PJRT_Client_Create(arguments);
+}
+
 }  // namespace
 
 extern "C" const PJRT_Api* GetPjrtApi() {
@@ -32,6 +52,7 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   static PJRT_Api api = *real;
   if (has("old")) api.pjrt_api_version.minor_version = 3;
   if (has("client")) api.PJRT_Client_Create = fail;
+  if (has("options")) api.PJRT_Client_Create = print_and_drop_options;
   if (has("compile")) api.PJRT_Client_Compile = fail;
   if (has("execute")) api.PJRT_LoadedExecutable_Execute = fail_the_second_run;
   if (has("serialise")) api.PJRT_Executable_Serialize = fail;

@@ -58,11 +58,39 @@ def test_a_missing_or_foreign_plugin_is_named(environment, words):
 
 
 @pytest.mark.parametrize(
-    "fault,words", [("old", "too old: it has API version 0.3"), ("client", "failed")]
+    "fault,words,imports",
+    [("old", "too old: it has API version 0.3", False), ("client", "failed", True)],
 )
-def test_an_unusable_plugin_is_named(faulty, fault, words):
-    result = run_python("-c", "import tarry", FAULT=fault, **faulty)
+def test_an_unusable_plugin_is_named(faulty, fault, words, imports):
+    result = run_python(
+        "-c", f"import torch, tarry; print('imported'); {STEP}", FAULT=fault, **faulty
+    )
     assert result.returncode == 1 and words in result.stderr and "faulty.so" in result.stderr
+    assert ("imported" in result.stdout) == imports
+
+
+def test_a_launcher_claims_no_device_and_may_fork():
+    script = f"""
+        def replica(index):
+            {STEP}
+            assert count("PjrtExecute") == 1
+        tarry.launch(replica, nprocs=torch.accelerator.device_count(), start_method="fork")
+    """
+    passes(script, TARRY_BACKEND="pjrt", CPU_NUM_DEVICES="2")
+
+
+def test_each_rank_is_given_its_own_card_and_the_options_for_memory(faulty):
+    """The plugin prints what it is given. One without cards is counted by another process."""
+    environment = {**faulty, "FAULT": "options", "PJRT_DEVICE": "CUDA"}
+    script = (
+        f"def replica(index):\n    {STEP}\ntarry.launch(replica, nprocs=2, start_method='fork')"
+    )
+    printed = passes(script, XLA_PYTHON_CLIENT_MEM_FRACTION=" .5", **environment).stderr
+    for card in (0, 1):
+        assert (
+            f"allocator=default memory_fraction=0.5 preallocate=0 visible_devices={card} "
+            in printed
+        )
 
 
 def test_a_failure_of_the_device_reaches_the_next_read_with_its_line(faulty):
@@ -71,8 +99,8 @@ def test_a_failure_of_the_device_reaches_the_next_read_with_its_line(faulty):
         w += 1
         tarry.sync()
         y = w.add_(1) * 2
-        tarry.sync()
         with pytest.raises(RuntimeError, match=r"faulty.so failed(.|\\n)*<string>:7"):
+            tarry.sync()
             y.cpu()
         with pytest.raises(RuntimeError, match="has no value"):
             y.cpu()

@@ -1,4 +1,5 @@
 import re
+import time
 import warnings
 from html.parser import HTMLParser
 
@@ -64,7 +65,8 @@ def test_a_recompile_names_the_op_the_difference_and_the_line(change, what):
         for options in ({}, change):
             step(**options).item()
     ((graph, nearest, line, op, difference),) = section(report, "Recompiles")
-    assert (graph, nearest, op.split()[0], difference) == ("#2", "#1", "2", what)
+    assert graph == ("#1" if "has shape" in what else "#2")
+    assert (nearest, op.split()[0], difference) == ("#1", "2", what)
     assert line == f"test_explain.py:{line_of(step) + 2}" or "sum" in what
 
 
@@ -91,7 +93,60 @@ def test_the_nearest_graph_is_chosen_and_unrelated_ones_are_no_recompiles():
 
     with tarry.explain() as report:
         a(3), b(3), a(4), b(4)
-    assert [row[:2] for row in section(report, "Recompiles")] == [["#3", "#1"], ["#4", "#2"]]
+    assert [row[:2] for row in section(report, "Recompiles")] == [["#1", "#1"], ["#2", "#2"]]
+    assert [row[1] for row in section(report, "Graphs")] == ["2 sizes"] * 2
+
+
+def test_recompiles_that_cost_little_of_the_time_get_no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for size in range(5, 17):
+            assert ones(size).sum().item() == size
+            time.sleep(0.05)
+
+
+def advice(report):
+    return str(report).partition("\n\n")[0].splitlines()[3:]
+
+
+def test_a_report_opens_with_the_time_and_what_would_save_it():
+    def step(x):
+        for _ in range(40):
+            x = x.sin() + 1
+        return x.sum().item()
+
+    for size in (8, 300):
+        step(ones(size))
+    with tarry.explain() as padded:
+        for size in range(20, 60):
+            step(ones(size))
+    with tarry.explain() as captured:
+        for _ in range(40):
+            step(ones(8))
+    assert re.match(
+        r"Time: Python .*, planning .*, compiling .*, running", str(padded).splitlines()[1]
+    )
+    assert re.search(r"Pad the inputs .* had 40 sizes\. Saves up to .* ms", advice(padded)[0])
+    assert "tarry.capture" in advice(captured)[0]
+    assert len(section(padded, "Graphs")) == len(section(padded, "Recompiles")) == 1
+
+
+def test_generating_gets_a_short_report_that_names_the_users_line():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = (
+        GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=99)).eval().to("xla")
+    )
+
+    def generate():
+        return model.generate(ones(1, 5).long(), max_new_tokens=12, do_sample=False)
+
+    with tarry.explain() as report:
+        generate()
+    assert len(str(report).splitlines()) < 60 and len(advice(report)) <= 3
+    assert "static cache" in "".join(advice(report))
+    assert re.search(rf"transformers/\S+ from test_explain.py:{line_of(generate) + 1}", str(report))
+    assert "strides" not in str(report)
 
 
 def test_a_loop_that_keeps_recompiling_gets_one_warning():
@@ -161,7 +216,7 @@ def test_the_command_passes_arguments_and_reports_even_on_failure(tmp_path):
     run = run_python("-m", "tarry", "explain", "--html", page, tmp_path / "job.py", "--fast", "1")
     assert run.returncode == 3
     assert "['--fast', '1']" in run.stdout
-    assert re.search(r"#2 +#1 +job.py:3 ", run.stdout)
+    assert re.search(r"#1 +#1 +job.py:3 ", run.stdout)
     assert "job.py:3" in page.read_text()
     assert (
         "there is no file nothing.py" in run_python("-m", "tarry", "explain", "nothing.py").stderr
@@ -182,8 +237,9 @@ def test_programs_and_kernels_appear_in_the_profiler():
 
 def test_the_walkthrough_of_the_manual():
     script = "../../examples/recompile.py"
-    slow, refused = run_python(script), run_python(script, "--limit")
+    slow, refused = run_python("-m", "tarry", "explain", script), run_python(script, "--limit")
     fixed = run_python("-m", "tarry", "explain", script, "--pad", "--limit")
-    assert slow.stderr.count("keeps recompiling") == 1
+    loss, _, summary = slow.stdout.splitlines()[:3]
+    assert summary.startswith("10 graphs, 12 runs, 9 recompiles")
     assert "This call differs: operand 1 has shape [144], not [512]." in refused.stderr
-    assert fixed.stdout.startswith(f"{slow.stdout}\n1 graph, 12 runs, 0 recompiles")
+    assert fixed.stdout.startswith(f"{loss}\n\n1 graph, 12 runs, 0 recompiles")

@@ -22,6 +22,15 @@ def test_another_pytorch_is_refused_by_name():
     run = run_python("-c", "import torch; torch.__version__ = '2.1.0'; import tarry")
     assert "ImportError: Tarry was built for PyTorch" in run.stderr
     assert "2.1.0 is installed" in run.stderr
+    assert "run: pip install --force-reinstall --no-deps" in run.stderr
+
+
+def test_info_has_what_a_bug_report_needs(tmp_path):
+    run = run_python("-m", "tarry", "info", TARRY_CACHE_DIR=str(tmp_path), CPU_NUM_DEVICES="2")
+    facts = dict(map(str.strip, line.split(":", 1)) for line in run.stdout.splitlines())
+    assert (facts["Tarry"], facts["PyTorch"]) == (tarry.__version__, torch.__version__)
+    assert "-bit vectors" in facts["Features"] and facts["Backend"].endswith("2 devices")
+    assert facts["Cache"].startswith(str(tmp_path))
 
 
 def test_a_misspelt_jit_mode_names_the_choices():

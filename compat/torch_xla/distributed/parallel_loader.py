@@ -17,14 +17,16 @@ Device = torch.device | str
 class PerDeviceLoader:
     """One pass over a device's batches."""
 
-    def __init__(self, batches: Iterator[Any], source: Any) -> None:
-        self._batches, self._source = batches, source
+    def __init__(self, batches: Iterator[Any], source: Any, sharding: object = None) -> None:
+        self._batches, self._source, self._sharding = batches, source, sharding
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        # A tensor leaves the host when a program first uses it, and then only in its shards.
+        shard_inputs(batch := next(self._batches), self._sharding)
+        return batch
 
     next = __next__
 
@@ -55,11 +57,9 @@ class MpDeviceLoader(SteppingLoader):
         self._parallel_loader_kwargs = {"input_sharding": input_sharding}
 
     def __iter__(self) -> Iterator[Any]:
-        return PerDeviceLoader(super().__iter__(), self)
-
-    def moved(self, batch: Any) -> Any:
-        shard_inputs(batch := super().moved(batch), self._parallel_loader_kwargs["input_sharding"])
-        return batch
+        return PerDeviceLoader(
+            super().__iter__(), self, self._parallel_loader_kwargs["input_sharding"]
+        )
 
     def step_is_open(self) -> bool:
         was_marked = profiler.get_tracer_marked_step()

@@ -14,8 +14,8 @@ MAJOR = (torch.version.cuda or "13").partition(".")[0]
 ADVICE = f"Install XLA's CUDA plugin, as with `pip install 'jax-cuda{MAJOR}-plugin[with-cuda]'`"
 
 _ALLOCATORS = ("default", "platform", "bfc", "cuda_async")
-# Otherwise a division or a root may be two units in the last place from eager's.
-_EXACT = "--xla_backend_extra_options=-nvptx-prec-divf32=2,-nvptx-prec-sqrtf32=1"
+# Otherwise a division may be two units in the last place from eager's.
+_EXACT = "--xla_backend_extra_options=-nvptx-prec-divf32=2"
 
 
 def _in_nvidias_packages(pattern: str) -> list[Path]:

@@ -62,10 +62,12 @@ bool can_wait(const Arguments& arguments, const Signature& signature) {
                              [&](const Guard& g) { return g.holds(arguments.scalars.data()); });
 }
 
+// For a copy into a new tensor, as `clone` makes.
 void inherit_sharding(const at::Tensor& copy, const at::Tensor& original) {
   const ir::Sharding* const chosen = lazy_storage(original).sharding;
   if (chosen != nullptr && Meta::of(copy) == Meta::of(original) &&
-      lazy_storage(copy).bytes == chosen->type.bytes())
+      lazy_storage(copy).bytes == chosen->type.bytes() && lazy_storage(copy).sharding == nullptr &&
+      !tracer().has_value(lazy_storage(copy)))
     lazy_storage(copy).sharding = chosen;
 }
 
@@ -104,9 +106,10 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
     const trace::Capture* capture = trace::Capture::current();
     if (capture == nullptr || !capture->is_quiet)
       ++*(signature->fragment ? op.traced : op.unlowered);
+    if (op.copies && trace::LazyStorage::any_is_sharded)
+      inherit_sharding(results.empty() ? *arguments.operands[0] : results[0],
+                       *arguments.operands.back());
     tracer().record({std::move(signature), storages, words, current_site()});
-    if (op.copies && !results.empty() && trace::LazyStorage::any_is_sharded)
-      inherit_sharding(results[0], *arguments.operands[0]);
     if (op.copies)
       note_copy(results.empty() ? *arguments.operands[0] : results[0], *arguments.operands.back());
   }

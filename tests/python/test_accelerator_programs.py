@@ -1,0 +1,131 @@
+"""What makes a program suit an accelerator, as far as XLA's CPU plugin can show it."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ON_XLA, assert_same, check, clear_metrics, count
+from torch import nn
+
+import tarry
+from tarry._device import observers
+
+pytestmark = pytest.mark.skipif(not ON_XLA, reason="of the PJRT backend")
+
+
+class Texts(observers.Observer, list):
+    def ran(self, run):
+        self.append(run.dump("stablehlo"))
+
+
+@pytest.fixture
+def texts():
+    observers.everyone.add(found := Texts())
+    yield found
+    observers.everyone.remove(found)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_float32_step_has_no_doubles_and_no_wide_products(texts, fused):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).to("xla")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    model(torch.arange(8.0, device="xla").view(2, 4)).std().backward()
+    optimizer.step()
+    tarry.sync()
+    assert texts and not re.search("f64|ui64", "".join(texts))
+
+
+def test_adamw_matches_eager_without_doubles():
+    weights = [torch.ones(5, device=device, requires_grad=True) for device in ("xla", "cpu")]
+    for weight in weights:
+        optimizer = torch.optim.AdamW([weight], lr=0.1)
+        for _ in range(20):
+            weight.grad = weight.detach().sin()
+            optimizer.step()
+    assert_same(*weights)
+
+
+@pytest.mark.patches("precision_waits")
+def test_the_precision_is_the_one_that_was_set_when_a_product_was_called(texts):
+    x, kept = torch.ones(2, 2).to("xla"), []
+    for precision in ("medium", "high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        kept.append(x @ x)
+    tarry.sync(wait=True)
+    assert re.findall(r"precision = \[(\w+)", "".join(texts)) == ["DEFAULT", "HIGH", "HIGHEST"]
+    assert count("UncachedCompile") == 3
+
+
+def test_halves_reach_products_as_halves():
+    x = torch.ones(2, 2, 8, 8).bfloat16().to("xla")
+    text = tarry.dump([x @ x, F.conv2d(x, x), F.scaled_dot_product_attention(x, x, x)], "stablehlo")
+    products = re.findall(r"(?:dot_general|convolution).* : \((.*)\) ->", text)
+    assert len(products) == 4 and not any("f32" in operands for operands in products)
+    assert "HIGHEST" not in text
+
+
+@pytest.mark.parametrize("queries,keys,masked", [(1024, 1024, False), (601, 900, True)])
+def test_long_attention_goes_by_blocks(texts, queries, keys, masked):
+    def attend(q, k, v, mask):
+        options = {"attn_mask": mask} if masked else {"is_causal": True}
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+
+    q, k, v = torch.randn(1, 4, queries, 8), torch.randn(1, 2, keys, 8), torch.randn(1, 2, keys, 8)
+    check(attend, q, k, v, torch.rand(queries, keys) > 0.3, rtol=1e-4, atol=1e-4)
+    assert "".join(texts).count("stablehlo.while") == 2
+    assert f"x{queries}x{keys}xf32" not in "".join(texts).replace(f"1x1x{queries}", "")
+
+
+def test_offsets_are_compiled_in_until_they_change(empty_caches):
+    host = torch.randn(4, 9)
+    x = host.to("xla")
+    for start in range(6):
+        assert_same(x[:, start : start + 3] * 2, host[:, start : start + 3] * 2)
+    assert count("UncachedCompile") == 2
+
+
+def test_a_buffer_of_another_shape_stays_on_the_device():
+    x = torch.arange(24.0, device="xla").view(2, 3, 4) + 1
+    tarry.sync(wait=True)
+    clear_metrics()
+    assert x.view(6, 4).sum(0).tolist() == [66, 72, 78, 84]
+    assert count("PjrtUpload") == 0
+
+
+@pytest.mark.parametrize(
+    "part", [lambda x: x[7, 9], lambda x: x[3], lambda x: x[:, 5], lambda x: x[2:4, ::3].t()]
+)
+def test_a_read_moves_little_more_than_it_asks_for(part):
+    host = torch.randn(500, 300)
+    x = host.to("xla") + 1
+    tarry.sync(wait=True)
+    clear_metrics()
+    assert_same(part(x), part(host + 1))
+    assert 0 < count("PjrtDownloadBytes") <= 3 * part(host).nbytes
+
+
+@pytest.mark.parametrize("bad", [0, 2, 4])
+def test_steps_queued_behind_a_failure_change_nothing(bad):
+    """The product keeps the device busy, so that the later steps are launched before it fails."""
+    slow, total, rows = (
+        torch.randn(700, 700).to("xla"),
+        torch.zeros(3).to("xla"),
+        torch.eye(3).to("xla"),
+    )
+
+    def step(row):
+        index = torch.tensor([row]).to("xla") + (slow @ slow @ slow).isnan().any()
+        picked = rows[index][0]
+        tarry.sync()
+        total.add_(picked)
+        rows.mul_(2)
+        tarry.sync()
+
+    step(0)
+    tarry.sync(wait=True)
+    with pytest.raises(IndexError, match="index 7 is out of bounds"):
+        for i in range(6):
+            step(7 if i == bad else 0)
+        tarry.sync(wait=True)
+    assert_same((total[0].item(), rows), (2.0 ** (bad + 1) - 1, torch.eye(3) * 2 ** (bad + 1)))

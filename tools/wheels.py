@@ -1,0 +1,72 @@
+"""Builds a manylinux_2_28 wheel for this Python and its PyTorch, and runs the demo from it.
+
+The wheel goes to dist/torch-RELEASE. It needs micromamba, for conda-forge's compiler and sysroot.
+"""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+WORK = ROOT / "build" / "wheels"
+# These come with PyTorch, whose own OpenMP threads the engine must share.
+PYTORCHS = ("libc10.so", "libtorch*.so", "libgomp*")
+
+
+def run(*command: object, **environment: str) -> None:
+    subprocess.run(list(map(str, command)), env={**os.environ, **environment}, check=True)
+
+
+def conda(name: str, *packages: str) -> Path:
+    if not (folder := WORK / name).is_dir():
+        run("micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *packages)
+    return folder
+
+
+def build() -> Path:
+    subdir = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}[platform.machine()]
+    tools = conda("compiler", f"gxx_{subdir}=12", f"sysroot_{subdir}=2.28")
+    (compiler,) = tools.glob("bin/*-conda-linux-gnu-g++")
+    # What the platform's own libstdc++ lacks of C++20 is linked in from the compiler's.
+    oldest = conda("runtime", "libstdcxx-ng=8.5.0") / "lib" / "libstdc++.so.6"
+    newest = subprocess.check_output([compiler, "-print-file-name=libstdc++.a"], text=True).strip()
+    libraries = f"{oldest} {newest} -Wl,--exclude-libs,libstdc++.a"
+    shutil.rmtree(raw := WORK / "raw", ignore_errors=True)
+    run(
+        *(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"),
+        *("--config-settings", f"build-dir={WORK / 'extension'}", "--wheel-dir", raw),
+        *("--config-settings", f"cmake.define.CMAKE_CXX_STANDARD_LIBRARIES={libraries}", ROOT),
+        CXX=str(compiler),
+        TARRY_PIN_TORCH="1",
+    )
+    (wheel,) = raw.iterdir()
+    return wheel
+
+
+def audited(wheel: Path) -> Path:
+    folder = ROOT / "dist" / f"torch-{metadata.version('torch').partition('+')[0]}"
+    tag = f"manylinux_2_28_{platform.machine()}"
+    excluded = [word for library in PYTORCHS for word in ("--exclude", library)]
+    repair = [sys.executable, "-m", "auditwheel", "repair", "--plat", tag, "--only-plat", "--strip"]
+    run(*repair, *excluded, "--wheel-dir", folder, wheel)
+    return folder / f"{wheel.name.rpartition('-')[0]}-{tag}.whl"
+
+
+def try_out(wheel: Path) -> None:
+    run(sys.executable, "-m", "venv", "--clear", folder := WORK / "user")
+    python = folder / "bin" / "python"
+    run(python, "-m", "pip", "install", "--quiet", "--only-binary=:all:", f"{wheel}[examples]")
+    runtimes = "{line.split()[-1] for line in open('/proc/self/maps') if 'libgomp' in line}"
+    run(python, "-c", f"import tarry; assert len({runtimes}) == 1, {runtimes}")
+    # With no compiler on the path, and nothing compiled before.
+    run(python, ROOT / "examples" / "train_bert.py", PATH="", TARRY_CACHE_DIR=os.devnull)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    try_out(wheel := audited(build()))
+    print(wheel.relative_to(ROOT))
