@@ -3,7 +3,7 @@
     gpu_race.py [--rehearse]
 
 Each contender has a process of its own. All warm up at once, since compiling is the CPU's work, and
-are then timed one at a time. The models are written out here, so that nothing but PyTorch is needed.
+are then timed one at a time. The models are written out here, so that only PyTorch is needed.
 With --rehearse they are tiny, and the peers run on the CPU.
 """
 

@@ -1,6 +1,6 @@
 """Trains a small Llama on a 2 x 2 mesh, and shows that one device gives the same losses.
 
-TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 python examples/train_sharded.py --parallel fsdp+tensor
+CPU_NUM_DEVICES=4 python examples/train_sharded.py --parallel fsdp+tensor
 """
 
 import argparse

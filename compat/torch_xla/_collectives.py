@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tarry
-from tarry._compat import hidden_from_dynamo, replicas
+from tarry._compat import all_gather_single, hidden_from_dynamo, reduce_scatter_single, replicas
 from torch_xla._groups import Groups, group_of, members
 from torch_xla._transfers import _maybe_convert_to_cpu
 
@@ -114,7 +114,7 @@ def all_gather(
         if len(ranks) == 1:
             return torch.cat([tensor], dim)
         shares = tensor.new_empty(len(ranks), *tensor.shape)
-        dist.all_gather_single(shares, tensor.detach(), group_of(ranks))
+        all_gather_single(shares, tensor.detach(), group_of(ranks))
         return torch.cat(shares.unbind(), dim)
 
     return _for_each(gather, value, output)
@@ -139,7 +139,7 @@ def reduce_scatter(
         shares = _shares(tensor, scatter_dim, shard_count, ranks)
         share = shares[0].clone()
         if len(ranks) > 1:
-            dist.reduce_scatter_single(share, shares, op, group_of(ranks))
+            reduce_scatter_single(share, shares, op, group_of(ranks))
         return _scale(share, scale)
 
     return _for_each(scatter, input, output)

@@ -1,4 +1,4 @@
-"""The precision of float32 products on an accelerator. Until this sets it, PyTorch's setting counts."""
+"""The precision of float32 products on an accelerator. Until this sets it, PyTorch's counts."""
 
 from tarry._compat import C
 

@@ -78,7 +78,7 @@ def _prepare_to_shard() -> None:
 
 
 def use_spmd(auto: bool = False) -> None:
-    """With several CPU devices, this chooses PJRT. Only what is marked is sharded, even with `auto`."""
+    """With several CPU devices, this chooses PJRT. `auto` shards nothing by itself."""
     if world_size() > 1:
         refuse("SPMD across processes (torch_xla.runtime.use_spmd)")
     os.environ["XLA_USE_SPMD"] = "1"

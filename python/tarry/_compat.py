@@ -13,9 +13,11 @@ from _tarry import cache, environment
 from _tarry.native import C
 from _tarry.torch_internals import builtin_xla
 from _tarry.torch_internals.aliases import (
+    all_gather_single,
     default_store,
     disabled_torch_function,
     pytree,
+    reduce_scatter_single,
     reparametrize_module,
     storage_id,
     trace_on_fakes,
@@ -46,6 +48,7 @@ __all__ = [
     "Spec",
     "SteppingLoader",
     "act_as_builtin_xla",
+    "all_gather_single",
     "bytecode",
     "cache",
     "check_fit",
@@ -65,6 +68,7 @@ __all__ = [
     "prepare_to_shard",
     "private_group",
     "pytree",
+    "reduce_scatter_single",
     "reparametrize_module",
     "replicas",
     "resolved",

@@ -55,7 +55,7 @@ def install() -> None:
     plugin, count = plugins.load()
     engine.start()
     accelerator.register(device_module)
-    C.install_device(plugin and plugin.native, count, asynchronous or plugin is not None)
+    C.install_device(plugin.native if plugin else None, count, asynchronous or plugin is not None)
     atexit.register(steps.finish_queued_work)
     C.set_jit_mode(mode)
     C.set_eager(eager)

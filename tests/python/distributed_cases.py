@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tarry
 from _tarry.native import C
+from _tarry.torch_internals.aliases import all_gather_single, reduce_scatter_single
 
 CASES = Cases()
 Op = dist.ReduceOp
@@ -68,7 +69,7 @@ def broadcast_gather_and_scatter(rank):
         sent, whole, share = make(2, 3), make(4, 3), make(3)
         parts, gathered = [make(2, 3), make(2, 3)], [make(2, 3), make(2, 3)]
         dist.all_gather(parts, sent, group)
-        dist.all_gather_single(whole, sent, group)
+        all_gather_single(whole, sent, group)
         dist.gather(sent, gathered if rank == 1 else None, 1, group)
         dist.scatter(share, [*make(2, 3)] if rank == 0 else None, 0, group)
         dist.broadcast(sent, 1, group)
@@ -81,12 +82,15 @@ def broadcast_gather_and_scatter(rank):
 def reduce_scatter_and_all_to_all(rank):
     def call(make, group):
         share, listed, even, uneven = make(2, 3), make(3), make(4, 2), make(2 + 4 * rank)
-        dist.reduce_scatter_single(share, make(4, 3), Op.AVG, group)
+        reduce_scatter_single(share, make(4, 3), Op.AVG, group)
         dist.reduce_scatter(listed, [*make(2, 3)], Op.MAX, group)
         dist.all_to_all_single(even, make(4, 2), group=group)
         dist.all_to_all_single(uneven, make(4), [1 + 2 * rank] * 2, [1, 3], group)
-        pieces = [make(3), make(3)]
-        dist.all_to_all(pieces, [*make(2, 3)], group)
+        pieces, sent = make(2, 3), make(2, 3)
+        if sent.is_cpu:  # the oracle takes no lists in older releases
+            dist.all_to_all_single(pieces, sent, group=group)
+        else:
+            dist.all_to_all([*pieces], [*sent], group)
         return share, listed, even, uneven, pieces
 
     against_gloo(call)
@@ -119,7 +123,7 @@ def views_and_shared_storages(rank):
     base, rows, whole = (data(rank, 4, 6).to("xla") for _ in range(3))
     dist.all_reduce(base[1:3, ::2])
     dist.all_gather([rows[0], rows[2]], rows[3])
-    dist.all_gather_single(whole, whole[2 * rank : 2 * rank + 2])
+    all_gather_single(whole, whole[2 * rank : 2 * rank + 2])
     both, want, want_rows = [data(0, 4, 6), data(1, 4, 6)], data(rank, 4, 6), data(rank, 4, 6)
     want[1:3, ::2] = sum(both)[1:3, ::2]
     want_rows[0], want_rows[2] = both[0][3], both[1][3]
@@ -204,8 +208,8 @@ def asynchronous_calls_on_the_host_do_not_wait_for_the_other_rank(rank):
             dist.broadcast(x[0], 0, **later),
             dist.all_reduce(x[1], Op.AVG, **later),
             dist.all_gather(x[2:4], x[4], **later),
-            dist.all_gather_single(x[5], x[6][:2], **later),
-            dist.reduce_scatter_single(x[7][:2], x[8], **later),
+            all_gather_single(x[5], x[6][:2], **later),
+            reduce_scatter_single(x[7][:2], x[8], **later),
             dist.all_to_all_single(x[9], x[10], **later),
             dist.scatter(x[11], x[12:] if rank == 0 else None, 0, **later),
         ]
@@ -285,15 +289,15 @@ def a_failed_step_repeats_no_collective(rank):
 def bad_calls_are_refused_at_their_line(rank):
     x, errors = torch.ones(3, device="xla"), (RuntimeError, ValueError)
     for call, message in [
-        (lambda: dist.all_gather_single(x.new_empty(5), x), "2 times 3 elements"),
+        (lambda: all_gather_single(x.new_empty(5), x), "2 times 3 elements"),
         (lambda: dist.all_gather([x.clone()], x), "one for each rank"),
         (lambda: dist.all_gather([x.clone(), x[:2].clone()], x), "one shape"),
-        (lambda: dist.reduce_scatter_single(x, x.new_ones(6).double()), "one dtype"),
+        (lambda: reduce_scatter_single(x, x.new_ones(6).double()), "one dtype"),
         (lambda: dist.all_to_all_single(x.clone(), x), "divide equally"),
         (lambda: dist.all_reduce(x.long(), Op.AVG), "floating-point"),
         (lambda: dist.broadcast(x, 2), "no rank 2"),
         (lambda: dist.isend(x, rank), "itself"),
-        (lambda: dist.all_gather_single(x.new_empty(6), x.cpu()), "device"),
+        (lambda: all_gather_single(x.new_empty(6), x.cpu()), "device"),
     ]:
         with pytest.raises(errors, match=message):
             call()

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import custom_ops
@@ -237,6 +238,16 @@ def test_jax_runs_the_folder_without_pytorch(saved, tmp_path):
     got = [torch.tensor(json.loads(line)) for line in result.stdout.splitlines()]
     assert_same(got[:2], [want["y"], want["pair"][0]], rtol=1e-4, atol=1e-4)
     assert (saved / "functions/forward.bytecode").read_bytes().startswith(b"ML\xefR")
+
+
+def test_a_bundle_saved_without_jaxlib_has_a_program_that_its_reader_takes(tmp_path, monkeypatch):
+    stablehlo = pytest.importorskip("jaxlib.mlir.dialects.stablehlo")
+    monkeypatch.setitem(sys.modules, "jaxlib.mlir.dialects", None)
+    tarry.export(torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))).save(
+        tmp_path / "net"
+    )
+    program = (tmp_path / "net/functions/forward.bytecode").read_bytes()
+    assert program.startswith(b"module") and stablehlo.deserialize_portable_artifact_str(program)
 
 
 def edit(folder, change, sign=True):

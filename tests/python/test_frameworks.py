@@ -59,7 +59,8 @@ def test_training_reaches_eagers_losses(case, ran, tmp_path):
 
 
 def test_an_integration_loads_only_with_its_library():
-    script = "import sys, tarry; print({'IPython', 'accelerate', 'lightning', 'transformers'} & {*sys.modules})"
+    libraries = {"IPython", "accelerate", "lightning", "transformers"}
+    script = f"import sys, tarry; print({libraries} & set(sys.modules))"
     assert run_python("-c", script).stdout == "set()\n"
 
 

@@ -201,11 +201,11 @@ def do_on_ordinals(
 
 
 def get_memory_info(device: Device = None) -> dict[str, int]:
-    """The bytes of live tensors, and the host's memory for a limit."""
+    """The device's own figures, or on the CPU the bytes of live tensors and the host's memory."""
     index = index_of(device)
     return {
         "bytes_used": torch.accelerator.memory_allocated(index),
-        "bytes_limit": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "bytes_limit": torch.accelerator.get_memory_info(index)[1],
         "peak_bytes_used": torch.accelerator.max_memory_allocated(index),
     }
 

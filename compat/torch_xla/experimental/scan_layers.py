@@ -12,7 +12,7 @@ def scan_layers(
     partition_fn: object = None,
     is_layer_pure: bool = False,
 ) -> Any:
-    """Apply the layers in turn. On PJRT, those that do the same to their own weights are one loop."""
+    """Apply the layers in turn. On PJRT, those that differ only in their weights are one loop."""
     iterations = Iterations()
     for layer in layers:
         iterations.mark(input_data)

@@ -1,4 +1,4 @@
-"""FSDPv2: parameters and the batch are sharded along the mesh's "fsdp" axis, and XLA does the rest."""
+"""FSDPv2: parameters and the batch are sharded along the "fsdp" axis, and XLA does the rest."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Private names of PyTorch's that the rest of Tarry uses as they are."""
+"""Names of PyTorch's that are private, or differ between its releases."""
 
 from typing import Any
 
@@ -9,13 +9,18 @@ from torch.nn.utils.stateless import _reparametrize_module as reparametrize_modu
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "all_gather_single",
     "default_store",
     "disabled_torch_function",
     "pytree",
+    "reduce_scatter_single",
     "reparametrize_module",
     "storage_id",
     "trace_on_fakes",
 ]
+
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -148,7 +148,7 @@ def default_dtype_waits(original: Any, default: Any, /) -> None:
 )
 @hidden_from_dynamo
 def precision_waits(original: Any, *args: Any) -> Any:
-    """An accelerator's program has the precision that is set as it starts, and not as it is traced."""
+    """An accelerator's program takes its precision as it starts, and not as it is traced."""
     if C.has_accelerator():
         C.finish_all_threads()
     return original(*args)

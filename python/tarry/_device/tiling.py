@@ -35,7 +35,7 @@ _is_in_use = False
 
 def _memory_order(tensor: Tensor) -> list[int]:
     dims = range(tensor.dim())
-    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride(d))
+    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride()[d])
 
 
 def covers_its_storage(tensor: Tensor) -> bool:
@@ -89,7 +89,7 @@ def _reshaped(tiles: list[int], old: list[int], new: list[int]) -> list[int] | N
 
 @hidden_from_dynamo
 def of(tensor: Tensor, only_chosen: bool = False) -> Tiling | None:
-    """The user's choice, or else the compiler's, unless this view of the storage has no such cuts."""
+    """The user's choice, or else the compiler's. None for a view that has no such cuts."""
     found = C.sharding_of(tensor) if is_on_device(tensor) else None
     if found is None or (only_chosen and not found[3]) or not covers_its_storage(tensor):
         return None

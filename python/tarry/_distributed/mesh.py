@@ -33,7 +33,8 @@ def tiling_of(
             index = list(axes).index(axis) if axis in axes else axis
             if type(index) is not int or not 0 <= index < len(sizes) or index in order:
                 raise ValueError(
-                    f"In {spec}, {axis!r} is repeated or is not an axis of the mesh, which has {tuple(axes)}"
+                    f"In {spec}, {axis!r} is repeated or is not an axis of the mesh, "
+                    f"which has {tuple(axes)}"
                 )
             order.append(index)
         tiles.append(math.prod([sizes[axis] for axis in order[first:]]))
@@ -78,7 +79,8 @@ class Mesh:
 def check_fit(tensor: torch.Tensor, spec: Spec) -> None:
     if len(spec) != tensor.dim():
         raise ValueError(
-            f"{spec} needs an entry for each of {tensor.dim()} dimensions, as in {tuple(tensor.shape)}"
+            f"{spec} needs an entry for each of {tensor.dim()} dimensions, "
+            f"as in {tuple(tensor.shape)}"
         )
 
 
@@ -87,7 +89,7 @@ def shard(tensor: _Tensor, mesh: Mesh, spec: Spec) -> _Tensor:
 
     ``("data", None)`` gives each place along "data" some of a matrix's rows. The tensor keeps its
     shape and its values, and stays so through updates in place. A parameter's gradient and
-    optimizer state follow it. XLA shards whatever else a program computes, and adds the collectives.
+    optimizer state follow it. XLA shards the rest of a program, and adds the collectives.
     """
     chosen = tiling_of(spec, list(mesh._axes), list(mesh._axes.values()), mesh._devices)
     check_fit(tensor, spec)

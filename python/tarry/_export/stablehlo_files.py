@@ -74,5 +74,5 @@ def write(folder: Path, model: Model, listing: Listing, files: list[str]) -> Non
     folder.mkdir()
     (folder / "forward.mlir").write_text(listing.text)
     (folder / "forward.meta").write_text(json.dumps(meta, indent=1))
-    if (serialised := bytecode(listing.text)) is not None:
-        (folder / "forward.bytecode").write_bytes(serialised)
+    # PyTorch/XLA needs this file, and StableHLO's reader takes text as well.
+    (folder / "forward.bytecode").write_bytes(bytecode(listing.text) or listing.text.encode())

@@ -1,4 +1,4 @@
-"""`torch.distributed.checkpoint` for sharded tensors. A checkpoint loads on any mesh, or on none."""
+"""`torch.distributed.checkpoint` for sharded tensors. A checkpoint loads on any mesh, or none."""
 
 import torch
 
@@ -10,7 +10,7 @@ __all__ = ["CheckpointManager", "SPMDLoadPlanner", "SPMDSavePlanner", "prime_opt
 
 
 def prime_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Step on zero gradients, so that there is state to load into. Decay still moves the weights."""
+    """Step on zero gradients, so that there is state to load into. Decay still moves weights."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.requires_grad:

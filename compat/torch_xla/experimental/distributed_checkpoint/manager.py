@@ -20,7 +20,7 @@ _METADATA = ".metadata"
 class CheckpointManager:
     """Keeps the latest `max_to_keep`, or with 0 all of them.
 
-    With `chkpt_on_preemption`, SIGTERM no longer ends the process, and makes the next step be saved.
+    With `chkpt_on_preemption`, SIGTERM does not end the process, but has the next step saved.
     """
 
     def __init__(

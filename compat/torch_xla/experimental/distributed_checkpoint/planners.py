@@ -115,7 +115,7 @@ class SPMDLoadPlanner(DefaultLoadPlanner):
         self._unread = Counter(item.dest_index.fqn for item in items)
         return dataclasses.replace(plan, items=items)
 
-    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+    def resolve_tensor(self, read_item: ReadItem) -> Any:
         key, starts = read_item.dest_index.fqn, read_item.dest_index.offset
         if (target := self.state_dict[key]).device.type != "xla" or starts is None:
             return super().resolve_tensor(read_item)
