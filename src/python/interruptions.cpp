@@ -3,6 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#if PY_MINOR_VERSION >= 13
+// Still exported, but no longer in a public header.
+extern "C" int _PyOS_IsMainThread();
+#endif
+
 namespace tarry::python {
 namespace {
 

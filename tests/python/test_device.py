@@ -176,7 +176,9 @@ MASKS = {
 def test_attention_takes_the_cpus_kernel_for_a_mask_in_any_layout(layout, dtype):
     def attend(q, k, v, mask):
         mask = MASKS[layout](mask.detach())
-        return [F.scaled_dot_product_attention(q, k, v, mask, is_causal=c) for c in (False, True)]
+        # Later releases refuse a mask together with causality.
+        kinds = (False, True) if torch.__version__ < "2.14" else (False,)
+        return [F.scaled_dot_product_attention(q, k, v, mask, is_causal=c) for c in kinds]
 
     operands = [*torch.randn(3, 2, 3, 5, 8).to(dtype), torch.randn(2, 3, 5, 5).to(dtype)]
     # The weights of halves are rounded in other places than in eager.

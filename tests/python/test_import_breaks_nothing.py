@@ -137,6 +137,7 @@ def test_an_encoder_in_inference_takes_a_padding_mask(options, padding, grad):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:The PyTorch API of nested")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this release has no TorchScript")
 def test_a_patched_module_is_still_scripted_and_compiled():
     net = encoder()
     want = net(TOKENS, src_key_padding_mask=PADDING)

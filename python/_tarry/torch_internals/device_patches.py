@@ -48,6 +48,8 @@ def dtensor_shards(code: types.CodeType) -> types.CodeType:
 @rewrite("torch.nn.attention.flex_attention", "_validate_device.__code__")
 def flex_attention_runs(code: types.CodeType) -> types.CodeType:
     """It refuses a device that it does not list, though its unfused form is only ordinary ops."""
+    if "_get_privateuse1_backend_name" in code.co_names:  # later releases list ours
+        return code
     constants = tuple(
         each | {"xla"} if isinstance(each, frozenset) and "cuda" in each else each
         for each in code.co_consts
@@ -147,27 +149,25 @@ def default_dtype_waits(original: Any, default: Any, /) -> None:
     "_C._set_fp32_precision_setter",
 )
 @hidden_from_dynamo
-def precision_waits(original: Any, *args: Any) -> Any:
+def precision_waits(original: Any, *args: Any, **kwargs: Any) -> Any:
     """An accelerator's program takes its precision as it starts, and not as it is traced."""
-    if C.has_accelerator():
+    # Dynamo puts a backend's setting back after each compile, though it has not changed.
+    is_unchanged = len(args) == 3 and torch._C._get_fp32_precision_getter(*args[:2]) == args[2]
+    if C.has_accelerator() and not is_unchanged and not kwargs.get("raw"):
         C.finish_all_threads()
-    return original(*args)
+    return original(*args, **kwargs)
 
 
-@patch("torch.nn.modules.linear_cross_entropy_options", "LinearCrossEntropyOptions._adjust")
-def chunked_loss_sums_in_float32(
-    original: Any,
-    self: Any,
-    num_batches: int,
-    in_features: int,
-    num_classes: int,
-    dtype: torch.dtype,
-    device: torch.device | None = None,
-) -> Any:
+@patch(
+    "torch.nn.modules.linear_cross_entropy_options",
+    "LinearCrossEntropyOptions._adjust",
+    keywords=["device"],
+)
+def chunked_loss_sums_in_float32(original: Any, *args: Any, **kwargs: Any) -> Any:
     """On a device that it does not know, `linear_cross_entropy` would sum halves as halves."""
-    if device is not None and device.type == "xla":
-        device = torch.device("cpu")
-    return original(self, num_batches, in_features, num_classes, dtype, device)
+    if (device := kwargs.get("device")) is not None and device.type == "xla":
+        kwargs["device"] = torch.device("cpu")
+    return original(*args, **kwargs)
 
 
 PATCHES = (

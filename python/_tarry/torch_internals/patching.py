@@ -129,12 +129,11 @@ def _wrapper(ours: Callable[..., Any], original: Callable[..., Any]) -> Callable
 def _check_parameters(
     ours: Callable[..., Any], original: Callable[..., Any], keywords: Collection[str]
 ) -> None:
-    try:
-        theirs = inspect.signature(original).parameters
-    except ValueError:  # a built-in function does not tell
-        return
+    if inspect.isbuiltin(original) or inspect.ismethoddescriptor(original):
+        return  # some releases do not tell, and others give a placeholder
+    theirs = inspect.signature(original).parameters
     if theirs and all(each.kind in _VARIADIC for each in theirs.values()):
-        return  # nor does another library's bare wrapper
+        return  # another library's bare wrapper does not tell either
     _, *taken = inspect.signature(ours).parameters.values()
     named = {each.name: each for each in taken if each.kind not in _VARIADIC}
     kinds = {each.kind for each in taken}

@@ -1,4 +1,4 @@
-// All that differs between the releases of PyTorch that Tarry builds against, 2.11 to 2.14. No
+// All that differs between the releases of PyTorch that Tarry builds against, 2.11 to 2.16. No
 // other file tests the version or names something that one of them lacks.
 #pragma once
 
