@@ -60,6 +60,7 @@ class Writer {
   const Instruction& producer(const Array& x) const {
     return computation_.instructions[x.ref().instruction];
   }
+  const Module& module() const { return module_; }
   const Computation& computation() const { return computation_; }
 
   Arrays add(Instruction instruction, const Arrays& operands);

@@ -12,7 +12,22 @@ namespace tarry::hlo {
 using ir::Dims;
 
 // The IR's types, in their order, and then those that only XLA needs.
-enum class Element : uint8_t { Pred, U8, S8, S16, S32, S64, F16, BF16, F32, F64, U32, C64, C128 };
+enum class Element : uint8_t {
+  Pred,
+  U8,
+  S8,
+  S16,
+  S32,
+  S64,
+  F16,
+  BF16,
+  F32,
+  F64,
+  U32,
+  U64,
+  C64,
+  C128
+};
 
 inline Element element_of(ir::DType dtype) { return static_cast<Element>(dtype); }
 inline bool is_float(Element element) { return element >= Element::F16 && element <= Element::F64; }
@@ -89,6 +104,7 @@ struct Module {
   // By result. The compiler chooses where there is none.
   std::vector<const ir::Sharding*> result_shardings;
   int partitions = 1;
+  bool has_wide_integers = false;  // whether its device multiplies 64 bits, which a TPU does not
   ir::Precision precision = ir::Precision::Highest;
 };
 

@@ -11,7 +11,7 @@ namespace tarry::hlo {
 namespace {
 
 constexpr std::array kElements{"pred", "u8",  "s8",  "s16", "s32", "s64", "f16",
-                               "bf16", "f32", "f64", "u32", "c64", "c128"};
+                               "bf16", "f32", "f64", "u32", "u64", "c64", "c128"};
 constexpr std::array kPrecisions{"default", "high", "highest"};
 
 std::string list(const Dims& dims) { return concat('{', join(dims, ","), '}'); }

@@ -8,8 +8,9 @@
 namespace tarry::hlo {
 namespace {
 
-constexpr std::array kElements{"i1",   "ui8", "i8",  "i16",  "i32",          "i64",         "f16",
-                               "bf16", "f32", "f64", "ui32", "complex<f32>", "complex<f64>"};
+constexpr std::array kElements{"i1",   "ui8",  "i8",           "i16",         "i32",
+                               "i64",  "f16",  "bf16",         "f32",         "f64",
+                               "ui32", "ui64", "complex<f32>", "complex<f64>"};
 constexpr std::array kPrecisions{"DEFAULT", "HIGH", "HIGHEST"};
 
 std::string type(const Shape& shape) {

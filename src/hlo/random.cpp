@@ -1,5 +1,4 @@
-// ir/philox.h, and the transform of cpu/support/routines.cpp, in 32-bit integers: a TPU has no
-// wider.
+// ir/philox.h, and the transform of cpu/support/routines.cpp.
 #include <numbers>
 #include <utility>
 
@@ -22,8 +21,12 @@ Pair add(const Pair& a, const Pair& b) {
   return {low, a.high + b.high + (low < a.low).to(Element::U32)};
 }
 
-// From four products of 16 bits by 16.
+// Without wide integers it takes four products of 16 bits by 16, and twice as long to compile.
 Pair multiply(const Array& x, uint32_t by) {
+  if (x.writer().module().has_wide_integers) {
+    const Array wide = x.to(Element::U64) * by;
+    return {wide.to(Element::U32), (wide >> 32).to(Element::U32)};
+  }
   const double by_low = by & 0xffffU;
   const double by_high = by >> 16U;
   const Array x_low = x & 0xffff;

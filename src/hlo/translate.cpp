@@ -23,6 +23,7 @@ class Translator {
         nodes_(graph, writer_, options.halves) {
     out_.scalars = ir::HostScalars(graph);
     out_.module.partitions = graph.placement.partitions;
+    out_.module.has_wide_integers = options.has_wide_integers;
     out_.module.precision = graph.placement.precision;
   }
 

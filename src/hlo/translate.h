@@ -26,6 +26,7 @@ struct Options {
   Halves halves = Halves::AsStored;
   // Whether sharded parameters and results are padded to whole tiles, as their buffers are.
   bool pads = false;
+  bool has_wide_integers = false;  // see Module
   // By output: the index of the Input whose shape, sharding and memory it takes, or -1.
   std::vector<int64_t> replaces;
 };

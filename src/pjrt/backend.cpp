@@ -74,7 +74,8 @@ class ProgramBuilder {
                                               : std::vector(part.outputs.size(), ir::kNoValue);
     // XLA's CPU compiler accepts a product of halves with float32 sums, but can run only some.
     const std::string& platform = transfers_.client.devices().platform;
-    hlo::Options options{platform == "cpu" ? hlo::Halves::Widened : hlo::Halves::AsStored, true};
+    hlo::Options options{platform == "cpu" ? hlo::Halves::Widened : hlo::Halves::AsStored, true,
+                         platform == "cpu" || platform == "cuda"};
     for (ValueId input : replaced)
       options.replaces.push_back(input == ir::kNoValue ? -1 : part.graph.producer(input).attrs[0]);
 

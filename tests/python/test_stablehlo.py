@@ -1,6 +1,7 @@
 """Both printers, read by jaxlib: it parses each, and runs each against eager."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -135,3 +136,17 @@ def test_parameters_and_results_have_the_tensors_shapes():
     here = x.to("xla")
     text = tarry.dump([(here @ w.to("xla")).t(), here], "stablehlo")
     assert_same(run_with_jax(text, [x.numpy(), w.numpy()]), [(x @ w).t(), x])
+
+
+@pytest.mark.parametrize("format", ["stablehlo", "hlo"])
+def test_random_numbers_and_long_attention_as_text(format):
+    """The text draws with 32-bit products, and attends in a loop."""
+    q = torch.randn(1, 1, 1100, 4, device="xla")
+    results = [
+        torch.rand(5, 7, device="xla"),
+        torch.nn.functional.scaled_dot_product_attention(q, q, q),
+    ]
+    text = tarry.dump(results, format)
+    assert "while" in text and not re.search("ui?64", text)
+    got = run_with_jax(from_hlo(text) if format == "hlo" else text, [])
+    assert_same(results, got, rtol=1e-4, atol=1e-4)

@@ -59,7 +59,7 @@ class Costs:
 
         loop = self._loops.setdefault(family, _Loop(short(run.place), run.grows_a_cache))
         loop.runs += 1
-        if new_size_at:
+        if new_size_at and loop.runs > 1:
             loop.sizes += 1
             loop.sizes_differ_at = loop.sizes_differ_at or new_size_at
         # Some size would have had to be planned, so the first to come after the first is free.

@@ -179,8 +179,10 @@ std::optional<Departure> Recompiles::explain(const std::shared_ptr<const Outline
 }
 
 std::optional<int> Recompiles::count_to_warn_of(const Departure& departure, double nanoseconds) {
+  // The lines of one loop share its time, so each answers for them all.
+  for (auto& [site, earlier] : tallies_) earlier.nanoseconds += nanoseconds;
   Tally& tally = tallies_[departure.site];
-  if (++tally.count > 1) tally.nanoseconds += nanoseconds;
+  ++tally.count;
   if (tally.has_warned || tally.count < kTolerated ||
       tally.nanoseconds < kToleratedShare * tally.since.nanoseconds()) {
     return {};
