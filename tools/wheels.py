@@ -31,10 +31,10 @@ def build() -> Path:
     subdir = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}[platform.machine()]
     tools = conda("compiler", f"gxx_{subdir}=12", f"sysroot_{subdir}=2.28")
     (compiler,) = tools.glob("bin/*-conda-linux-gnu-g++")
-    # What the platform's own libstdc++ lacks of C++20 is linked in from the compiler's.
+    # What the platform's libraries lack, of C++20 and of float16, is linked in from the compiler's.
     oldest = conda("runtime", "libstdcxx-ng=8.5.0") / "lib" / "libstdc++.so.6"
     newest = subprocess.check_output([compiler, "-print-file-name=libstdc++.a"], text=True).strip()
-    libraries = f"{oldest} {newest} -Wl,--exclude-libs,libstdc++.a"
+    libraries = f"{oldest} {newest} -lgcc -Wl,--exclude-libs,libstdc++.a"
     shutil.rmtree(raw := WORK / "raw", ignore_errors=True)
     run(
         *(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"),

@@ -34,8 +34,14 @@ std::optional<double> compute(Prim prim, double a, double b, double c) {
 
 bool is_of_doubles(Prim prim, DType from, DType to) {
   if (prim != Prim::Convert) return from == DType::F64 && compute(prim, 0, 0, 0);
-  return from == DType::F64 ? is_float(to) || to == DType::Bool
+  return from == DType::F64 ? is_float(to) || to == DType::Bool || to == DType::I64
                             : to == DType::F64 && !is_half(from);
+}
+
+// It saturates, as XLA's conversion does.
+int64_t to_integer(double value) {
+  if (std::abs(value) < 0x1p63) return static_cast<int64_t>(value);
+  return std::isnan(value) ? 0 : value > 0 ? INT64_MAX : INT64_MIN;
 }
 
 }  // namespace
@@ -77,8 +83,12 @@ std::vector<int64_t> HostScalars::evaluate(std::span<const int64_t> words) const
                                         : static_cast<double>(values[place]);
     };
     double value = compute(step.prim, operand(0), operand(1), operand(2)).value_or(operand(0));
-    if (step.to != DType::F64 && step.to != DType::Bool) value = static_cast<float>(value);
-    values[n] = step.to == DType::Bool ? int64_t{value != 0} : std::bit_cast<int64_t>(value);
+    if (!is_float(step.to)) {
+      values[n] = step.to == DType::Bool ? int64_t{value != 0} : to_integer(value);
+      continue;
+    }
+    if (step.to != DType::F64) value = static_cast<float>(value);
+    values[n] = std::bit_cast<int64_t>(value);
   }
   return values;
 }

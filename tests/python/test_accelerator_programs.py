@@ -32,7 +32,7 @@ def test_a_float32_step_has_no_doubles_and_no_wide_products(texts, fused):
     optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
     model(torch.arange(8.0, device="xla").view(2, 4)).std().backward()
     optimizer.step()
-    tarry.sync()
+    assert F.pad(torch.arange(2, device="xla"), (0, 1), value=-100.0).tolist() == [0, 1, -100]
     assert texts and not re.search("f64|ui64", "".join(texts))
 
 
