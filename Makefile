@@ -63,7 +63,7 @@ test-compat: build
 	CPU_NUM_DEVICES=4 $(PYTEST) tests/compat/test_spmd.py
 
 .venv/frameworks: .venv/built
-	$(BIN)/pip install --quiet ipykernel lightning nbclient peft trl
+	$(BIN)/pip install --quiet ipykernel lightning nbclient trl
 	touch $@
 
 # The long forms of the seeded tests, and the tests of load, of installing and of other libraries.
@@ -74,6 +74,7 @@ sweep: .venv/frameworks build/cuda-plugin
 	TARRY_BACKEND=pjrt $(PYTEST) tests/python/test_ops.py
 	$(COMPILE_FOR_H100) -m sweep
 	$(RANDOM_PROGRAMS) 0 20000
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/python/random_captures.py 0 20000 --jobs $(JOBS)
 	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) 0 2000
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 2000 --jit always
 
@@ -142,6 +143,7 @@ bench: rivals
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/detector.py
 	$(BIN)/python bench/overheads.py
+	$(BIN)/python bench/guards.py
 	$(BIN)/python bench/serving.py
 	$(BIN)/python bench/ddp.py
 

@@ -21,7 +21,10 @@ RELEASES = {
     "2.15.0": ("3.11", "uv"),
     "2.16.0": ("3.13", "uv"),
 }
-QUICK = "capture device distributed dynamo errors export import_breaks_nothing stock_layers"
+QUICK = """
+    capture capture_fidelity capture_guards device distributed dynamo errors export
+    import_breaks_nothing stock_layers
+"""
 SUITE = [
     *(f"tests/python/test_{name}.py" for name in QUICK.split()),
     "tests/python/test_ops.py::test_float32",

@@ -1,7 +1,7 @@
 """PyTorch/XLA's interface, on Tarry."""
 
 # The release whose interface this is, and the Tarry that it goes with.
-__version__ = "2.9.0+tarry.0.1.0"
+__version__ = "2.9.0+tarry.0.2.0"
 
 from torch_xla import _startup
 

@@ -35,5 +35,9 @@ __all__ = [
     "sync",
 ]
 
+# Pickles then name them by where they are documented, and not by a module that may move.
+for _name in set(__all__) - {"metrics"}:
+    globals()[_name].__module__ = __name__
+
 _install.install()
 _moved.keep_old_names()

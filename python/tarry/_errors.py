@@ -1,10 +1,6 @@
 class GraphBreakError(RuntimeError):
     """Code compiled with ``full_graph=True`` needed the values of a tensor."""
 
-    __module__ = "tarry"
-
 
 class GraphLimitError(RuntimeError):
     """A compiled function began more different graphs than it is allowed."""
-
-    __module__ = "tarry"

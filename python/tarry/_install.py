@@ -10,6 +10,7 @@ import torch
 from _tarry import engine, environment
 from _tarry.native import C
 from _tarry.torch_internals import accelerator, adam, device_patches
+from _tarry.torch_internals.registrations import registrations_are_counted
 from tarry._debug import dumps, xla_debug
 from tarry._device import device_module, plugins, steps, workers
 from tarry._device.observers import everyone
@@ -59,7 +60,8 @@ def install() -> None:
     atexit.register(steps.finish_queued_work)
     C.set_jit_mode(mode)
     C.set_eager(eager)
-    for patch in (*accelerator.PATCHES, *device_patches.PATCHES, adam.fused_adam):
+    others = adam.fused_adam, registrations_are_counted
+    for patch in (*accelerator.PATCHES, *device_patches.PATCHES, *others):
         patch.apply()
     for integration in (hugging_face, ipython, lightning, torchao):
         integration.install()

@@ -1,4 +1,4 @@
-"""Pickles name a function or class by its module, so the modules of version 0.1.0 still resolve."""
+"""Checkpoints of version 0.1.0 may hold a loader or a function, by a module that has moved."""
 
 import sys
 

@@ -9,12 +9,13 @@ import traceback
 import types
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import torch
 
 from _tarry.native import C
+from _tarry.torch_internals.frames import untraced
 from tarry._debug.log import python_frames
 from tarry._debug.xla_debug import report_graph_break
 from tarry._device import closures, steps
@@ -66,6 +67,7 @@ class _Options:
         return trie
 
 
+@untraced
 def _enter(trie: C.GraphTrie, name: str, full_graph: bool) -> C.Region:
     if closures.waiting and not C.in_region():
         C.sync()
@@ -73,6 +75,7 @@ def _enter(trie: C.GraphTrie, name: str, full_graph: bool) -> C.Region:
     return C.enter_region(trie, name, full_graph, True)
 
 
+@untraced
 def _leave(region: C.Region, error: BaseException | None) -> None:
     if isinstance(error, GraphBreakError) and not hasattr(error, "_reported"):
         error._reported = True  # type: ignore[attr-defined]
@@ -85,6 +88,7 @@ def _leave(region: C.Region, error: BaseException | None) -> None:
         steps.end_step()
 
 
+# Pickles of version 0.1.0 name this class and `_Options`, and call the constructor.
 class Compiled(Generic[P, R]):
     """A function, method or module whose every call is a compiled region."""
 
@@ -148,7 +152,7 @@ class Compiled(Generic[P, R]):
         # Pickle finds a decorated function under its own name, where this now stands.
         if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
             return self.__name__
-        return Compiled, (self.__wrapped__, self._options)
+        return compile, (self.__wrapped__, *astuple(self._options))
 
     def __repr__(self) -> str:
         return f"{self._maker}({self.__wrapped__!r})"

@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "cpu/support/host.h"
+#include "trace/tape/capture.h"
 #include "trace/tracer.h"
 
 namespace tarry::python {
@@ -27,11 +28,33 @@ void bind_host_functions(py::module_& module);
 void bind_process_group(py::module_& module);
 void bind_replayer(py::module_& module);
 void bind_recordings(py::module_& module);
-void bind_guards(py::module_& module);
+void bind_call_tracer(py::module_& module);
+void bind_autograd(py::module_& module);
+void bind_histories(py::module_& module);
+void bind_optimizer_steps(py::module_& module);
 void bind_regions(py::module_& module);
 void bind_recovery(py::module_& module);
 void bind_debugging(py::module_& module);
 void bind_sharding(py::module_& module);
+
+inline std::string utf8(const py::handle& text) {
+  return text.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
+}
+
+// Raises `Refused`, which is Python's form of a trace::CaptureRefused.
+[[noreturn]] inline void raise_refused(const std::string& why) {
+  py::set_error(py::module_::import("_tarry.refusal").attr("Refused"), why.c_str());
+  throw py::error_already_set();
+}
+
+template <class Work>
+auto or_refused(const Work& work) {
+  try {
+    return work();
+  } catch (const trace::CaptureRefused& refused) {
+    raise_refused(refused.why());
+  }
+}
 
 // Runs `work` without the GIL, and raises what it throws as PyTorch would.
 template <class Work>

@@ -66,7 +66,10 @@ PYBIND11_MODULE(_C, module) {
   bind_process_group(module);
   bind_replayer(module);
   bind_recordings(module);
-  bind_guards(module);
+  bind_call_tracer(module);
+  bind_autograd(module);
+  bind_histories(module);
+  bind_optimizer_steps(module);
   bind_regions(module);
   bind_recovery(module);
   bind_debugging(module);

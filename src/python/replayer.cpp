@@ -5,13 +5,14 @@
 
 #include "aten/device/device.h"
 #include "aten/record/decomposer.h"
-#include "aten/record/replay_cache.h"
+#include "aten/replay/replay_cache.h"
 #include "python/objects.h"
 #include "trace/tape/capture.h"
 
 namespace tarry::python {
 namespace {
 
+using aten::CallKey;
 using aten::ReplayCache;
 
 bool is_tensor(py::handle value) { return THPVariable_Check(value.ptr()); }
@@ -27,8 +28,8 @@ std::optional<int64_t> as_integer(py::handle value) {
   return overflow == 0 ? std::optional(integer) : std::nullopt;
 }
 
-ReplayCache::Call call_with(const py::list& arguments, const std::vector<bool>& frozen) {
-  ReplayCache::Call call(arguments.size());
+CallKey call_with(const py::list& arguments, const std::vector<bool>& frozen) {
+  CallKey call(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) {
     const py::handle argument = PyList_GET_ITEM(arguments.ptr(), i);
     if (is_tensor(argument)) {
@@ -77,7 +78,7 @@ class Replayer {
 
   // None if the caller is to run the function's ops itself.
   py::object call(const py::list& arguments) {
-    ReplayCache::Call call = call_with(arguments, frozen_);
+    CallKey call = call_with(arguments, frozen_);
     if (cache_.joins_region(call)) {
       // A capture goes first, since a refusal halfway would leave ops on the region's tape.
       const bool is_capturable = cache_.replay_for(std::move(call), tracing(arguments)) != nullptr;
@@ -91,7 +92,7 @@ class Replayer {
 
   // Records the function's ops without running its Python. None if the caller is to do that.
   py::object splice(const py::list& arguments) {
-    ReplayCache::Call call = call_with(arguments, frozen_);
+    CallKey call = call_with(arguments, frozen_);
     std::optional<ReplayCache::Outputs> outputs =
         without_gil([&] { return cache_.splice(std::move(call), tracing(arguments)); });
     return outputs ? to_python(*std::move(outputs)) : py::object(py::none());

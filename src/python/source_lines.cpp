@@ -2,35 +2,15 @@
 
 #include <algorithm>
 
+#include "python/bindings.h"
+#include "python/cpython.h"
 #include "python/interruptions.h"
-
-// Later releases lay their frames out otherwise, and always take the way through the public API.
-#define TARRY_READS_FRAMES (PY_MINOR_VERSION <= 13)
-#if TARRY_READS_FRAMES
-#define Py_BUILD_CORE
-#include <internal/pycore_frame.h>
-#undef Py_BUILD_CORE
-#endif
 
 namespace tarry::python {
 namespace {
 
 // Bounds the code objects that are kept alive to be recognised.
 constexpr size_t kMaxCodes = 8192;
-
-std::string utf8(const py::object& text) {
-  return text.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
-}
-
-#if PY_MINOR_VERSION < 13
-_PyInterpreterFrame* running_frame(const PyThreadState& thread) {
-  return thread.cframe->current_frame;
-}
-const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_code; }
-#elif TARRY_READS_FRAMES
-_PyInterpreterFrame* running_frame(const PyThreadState& thread) { return thread.current_frame; }
-const void* code_in(const _PyInterpreterFrame& frame) { return frame.f_executable; }
-#endif
 
 }  // namespace
 
@@ -61,13 +41,13 @@ std::vector<trace::Site> SourceLines::stack() {
 // twice an op. A thread's own frames cannot change while it is in C++, so they are read without.
 std::optional<trace::Site> SourceLines::innermost_if_known(
     [[maybe_unused]] const PyThreadState& thread, [[maybe_unused]] Owner first) {
-#if TARRY_READS_FRAMES
+#if TARRY_KNOWS_CPYTHON
   const std::scoped_lock lock(mutex_);
-  for (auto* frame = running_frame(thread); frame != nullptr; frame = frame->previous) {
+  for (auto* frame = cpython::running_frame(thread); frame != nullptr; frame = frame->previous) {
 #if PY_MINOR_VERSION >= 12
     if (frame->owner == FRAME_OWNED_BY_CSTACK) continue;
 #endif
-    const auto code = codes_.find(code_in(*frame));
+    const auto code = codes_.find(cpython::code_in(*frame));
     if (code == codes_.end()) break;
     if (code->second.owner < first) continue;
     const auto offset = static_cast<int>(_PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT));

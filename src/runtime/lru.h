@@ -37,6 +37,8 @@ class Lru {
     return entry.value;
   }
 
+  // The next to be forgotten. There must be an entry.
+  const Value& oldest() const { return entries_.at(*recency_.back()).value; }
   size_t size() const { return entries_.size(); }
 
   void clear() {

@@ -164,6 +164,7 @@ class Attempt {
   void run_op_by_op(const LostUse& lost) {
     const Outcome outcome = interpret(op_by_op_, lost.entry);
     if (outcome.error) {
+      job_.failed_entry = outcome.stopped_at;
       const Entry& entry = job_.tape->entries()[outcome.stopped_at];
       const std::string culprit =
           concat(entry.signature->name(), ", called at ", frontend_.describe(entry.site));

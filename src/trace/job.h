@@ -24,6 +24,7 @@ struct Job {
   std::optional<std::string> device_error;  // if it has been launched already, in vain
   std::shared_ptr<const std::exception_ptr> error;
   FailureRef failure;
+  std::optional<size_t> failed_entry;  // if an op is to blame
 
   static inline std::atomic<int64_t> failures = 0;  // in this process
 };

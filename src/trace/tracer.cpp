@@ -156,7 +156,7 @@ void Tracer::record(const Call& call) {
     // A lost storage starts afresh if the op replaces all of it.
     if (failure_of(storage) && operands[i].overwrites(storage.bytes)) set_value(storage, nullptr);
   }
-  if (Recording* recording = Recording::current()) recording->append(call);
+  if (Recording* recording = Recording::current()) recording->append(call, frontend_);
   stream.append(call);
   used_.store(true, std::memory_order_relaxed);
   lock.unlock();
@@ -358,7 +358,10 @@ void Tracer::assign(LazyStorage& storage, BufferRef buffer) {
     return;
   }
   check_usable();
-  if (Recording* recording = Recording::current()) recording->note_upload(storage);
+  if (Recording* recording = Recording::current(); recording && recording->knows(storage)) {
+    recording->refuse("it copies from the CPU into a tensor that has a value at " +
+                      frontend_.describe(frontend_.current_site()));
+  }
   const std::scoped_lock lock(mutex_);
   used_ = true;
   streams_.detach(storage);

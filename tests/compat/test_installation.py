@@ -19,6 +19,11 @@ def test_the_version_names_this_tarry():
     assert torch_xla.__version__.endswith(f"+tarry.{tarry.__version__}")
 
 
+def test_a_tarry_of_another_release_is_refused():
+    run = run_python("-c", "import tarry; tarry.__version__ = '0.1.0'; import torch_xla")
+    assert f"needs Tarry {tarry.__version__}, but 0.1.0 is installed" in run.stderr
+
+
 @pytest.mark.parametrize("name", sorted(_unsupported.ABSENT))
 def test_an_absent_module_imports_and_names_itself_when_used(name):
     thing = importlib.import_module(name).Thing

@@ -27,6 +27,10 @@ def clear_metrics():
     metrics.clear()
 
 
+def replays():
+    return count("CaptureReplay")
+
+
 def executions():
     C.wait()
     return (metrics.metric_data("ExecuteTime") or (0,))[0]

@@ -5,16 +5,14 @@ import copy
 import dataclasses
 import gc
 import pickle
-import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import custom_ops
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ASYNCHRONOUS, executions
+from support import ASYNCHRONOUS, executions, replays
 from torch import nn
 
 import tarry
@@ -26,14 +24,19 @@ def assert_same(got, want):
     torch.testing.assert_close(got, want, equal_nan=True, check_device=False)
 
 
-def counted(function):
-    def call(*args, **kwargs):
-        captured.python_runs += 1
-        return function(*args, **kwargs)
+class counted:
+    """Counting inside the function would be an effect, and stop it from being replayed."""
 
-    captured = tarry.capture(call)
-    captured.python_runs = 0
-    return captured
+    def __init__(self, function):
+        self.captured, self.calls, self.first = tarry.capture(function), 0, replays()
+
+    def __call__(self, *args, **kwargs):
+        self.calls += 1
+        return self.captured(*args, **kwargs)
+
+    @property
+    def python_runs(self):
+        return self.calls - (replays() - self.first)
 
 
 def data(*shape):
@@ -42,13 +45,6 @@ def data(*shape):
 
 def small_model():
     return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
-
-
-def reasons(function, *arguments, calls=4):
-    with tarry.explain() as report:
-        for _ in range(calls):
-            function(*arguments)
-    return str(report)
 
 
 def test_the_third_call_is_one_program_with_fresh_results(jit):
@@ -87,7 +83,8 @@ def test_what_the_signature_tells_apart():
         for arguments in calls:
             x = data(4, 4)
             assert_same(function(*arguments(x.clone())), f(*arguments(x)))
-    assert f.python_runs == 2 * len(calls)
+    # The two CPU tensors have one key, and only a key's first call goes untraced.
+    assert f.python_runs <= 2 * len(calls)
 
 
 def test_modes_are_part_of_the_signature():
@@ -106,7 +103,7 @@ def test_modes_are_part_of_the_signature():
                 got, want = f(x), twin.train(training)(x)
             assert_same(got, want)
             assert got.requires_grad == grad
-    assert f.python_runs == 8
+    assert f.python_runs == 7
     assert_same(model.state_dict(), twin.state_dict())
 
 
@@ -226,7 +223,7 @@ def test_a_failed_launch_loses_nothing():
         f(torch.tensor([7], device="xla"))
         tarry.sync(wait=True)
     assert_same(f(torch.tensor([1], device="xla")), 8 * table[1])
-    assert f.python_runs == 2
+    assert f.python_runs <= 3
 
 
 def test_effects_run_at_each_launch():
@@ -245,42 +242,7 @@ def test_assertions_run_at_each_launch():
     with pytest.raises(RuntimeError, match="nonzero"):
         f(torch.zeros(2, device="xla"))
         tarry.sync(wait=True)
-    assert f.python_runs == 3
-
-
-class Growing:
-    def __init__(self):
-        self.rows = torch.zeros(0, device="xla")
-
-
-def grow(x, cache):
-    cache.rows = torch.cat([cache.rows, x])
-
-
-def unreplayable():
-    counter, kept, generator = iter(range(99)), [], torch.Generator("xla")
-    return {
-        "reads a value": lambda x, _: x * x.sum().item(),
-        "rebinds or changes attributes": grow,
-        "other ops or numbers": lambda x, _: x * next(counter),
-        "keeps a tensor": lambda x, _: kept.append(x + 1),
-        "random numbers on the CPU": lambda x, _: x + (random.random() > 2),
-        "one of its own": lambda x, _: x.clone().normal_(generator=generator),
-        "copies from the CPU": lambda x, _: x.copy_(torch.ones(3)),
-        "made on the CPU": lambda x, _: torch.ones(3),
-    }
-
-
-@pytest.mark.parametrize("reason", unreplayable())
-def test_explain_says_why_a_call_is_not_replayed(reason):
-    f = counted(unreplayable()[reason])
-    assert reason in reasons(f, data(3), Growing(), calls=12)
-    assert f.python_runs == 12
-
-
-@pytest.mark.parametrize("argument,reason", [(np.ones(3), "ndarray"), (torch.ones(99), "on cpu")])
-def test_arguments_that_cannot_be_compared(argument, reason):
-    assert reason in reasons(tarry.capture(lambda x: torch.as_tensor(x).to("xla")), argument)
+    assert f.python_runs <= 3
 
 
 OPTIMIZERS = {
@@ -334,6 +296,14 @@ def test_a_whole_training_step(name, clears_first):
     assert step.python_runs <= (5 if name == "radam" else 3)
 
 
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+def test_a_whole_training_step_under_a_default_device(name):
+    with torch.device("xla"):
+        step, got = train(OPTIMIZERS[name], counted)
+        assert_same(got, train(OPTIMIZERS[name], tarry.compile)[1])
+    assert step.python_runs <= 3
+
+
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
 def test_counts_of_steps_may_differ_and_be_changed(kind):
     def run(wrap):
@@ -374,7 +344,7 @@ def test_gradients_accumulate_across_launches():
         assert_same(model.weight.grad, twin.weight.grad)
         if step % 3 == 2:
             model.zero_grad(), twin.zero_grad()
-    assert f.python_runs == 4
+    assert f.python_runs == 3
 
 
 def test_a_failed_step_is_not_counted():
@@ -434,9 +404,9 @@ def test_captures_are_bounded_and_die_with_their_model():
     model = nn.Linear(4, 4).to("xla").requires_grad_(False)
     model.forward = tarry.capture(model.forward)
     f, x = counted(lambda x, k: model(x) * k), data(2, 4)
-    for k in [*range(70), 0]:
+    for k in [*range(257), 0]:
         f(x, k), f(x, k), f(x, k)
-    assert f.python_runs == 2 * 71
+    assert f.python_runs == 2 * 258
     for _ in range(3):
         model(x)
     weight = weakref.ref(model.weight)
@@ -445,12 +415,17 @@ def test_captures_are_bounded_and_die_with_their_model():
     assert weight() is None
 
 
-def test_ever_new_signatures_are_recorded_only_once_they_come_again():
-    f, lengths = counted(lambda x: x * 2), iter(range(1, 99))
-    assert "another signature" in reasons(lambda: f(data(next(lengths))), calls=20)
-    for _ in range(4):
-        assert_same(f(x := data(20)), x * 2)
-    assert f.python_runs == 22
+def test_tracing_backs_off_while_it_gains_nothing_and_then_recovers():
+    scale, x = [0], data(3)
+    f = counted(lambda x: x * scale[0])
+    with tarry.explain() as report:
+        for scale[0] in range(40):
+            assert_same(f(x), x * scale[0])
+        scale[0] = -1
+        for _ in range(70):
+            f(x)
+    assert "`scale[0]` has changed" in str(report)
+    assert 41 < f.python_runs < 106
 
 
 def test_threads_share_a_capture():

@@ -1,11 +1,11 @@
 """Transformers' models generate under `tarry.capture`, unmodified, as they do in eager."""
 
 import copy
-import functools
 
 import pytest
 import torch
 import transformers as hf
+from support import replays
 
 import tarry
 from _tarry.native import C
@@ -62,14 +62,7 @@ MODELS = {
 
 def captured(model):
     ours = copy.deepcopy(model).to("xla")
-    forward, ours.python_runs = ours.forward, 0
-
-    @functools.wraps(forward)
-    def counted(*args, **kwargs):
-        ours.python_runs += 1
-        return forward(*args, **kwargs)
-
-    ours.forward = tarry.capture(counted)
+    ours.forward = tarry.capture(ours.forward)
     return ours
 
 
@@ -96,10 +89,10 @@ def test_a_static_cache_replays(name):
     ours = captured(model)
     for _ in range(4):
         x = torch.randn(2, 8, 20) if name == "whisper" else torch.randint(2, 96, (2, 5))
-        ours.python_runs = 0
+        before = replays()
         compare(ours, model, x, cache_implementation="static")
     # The first call of each makes the cache's tensors.
-    assert ours.python_runs <= 1
+    assert replays() - before >= TOKENS - 1
 
 
 # A sliding window counts its tokens in Python, even in a static cache.
@@ -111,7 +104,7 @@ def test_a_cache_whose_attributes_change_keeps_running_python(name, cache):
     ours = captured(model)
     for _ in range(3):
         compare(ours, model, torch.randint(2, 96, (1, 5)), cache_implementation=cache)
-    assert ours.python_runs == 3 * TOKENS
+    assert replays() <= 1
 
 
 def test_a_padded_batch_with_beams():
@@ -132,3 +125,65 @@ def test_sampling_draws_what_an_uncaptured_model_does():
         options = {"do_sample": True, "top_k": 20, "top_p": 0.9, "cache_implementation": "static"}
         texts.append([generate(each, x, **options)[0] for _ in range(2)])
     assert texts[0] == texts[1] and texts[0][0] != texts[0][1]
+
+
+def test_a_masked_language_models_step_replays_under_a_schedule():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 96}
+    config = hf.BertConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
+
+    def train(wrap_step, wrap_model):
+        torch.manual_seed(0)
+        model = hf.BertForMaskedLM(config).to("xla").train()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+        schedule, forward = hf.get_linear_schedule_with_warmup(optimizer, 0, 20), wrap_model(model)
+
+        @wrap_step
+        def step(ids):
+            loss = forward(input_ids=ids, labels=ids).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        losses = []
+        for _ in range(12):
+            losses.append(step(torch.randint(96, (2, 8)).to("xla")).item())
+            schedule.step()
+        return losses
+
+    want = train(tarry.compile, lambda f: f)
+    assert train(tarry.capture, lambda f: f) == pytest.approx(want, 1e-4) and replays() == 10
+    assert train(lambda f: f, tarry.capture) == pytest.approx(want, 1e-4) and replays() == 20
+
+
+@torch.no_grad()
+def test_a_peft_model_replays_in_each_of_its_states():
+    import peft
+
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(MODELS["llama"](), lora)
+    model.add_adapter("other", lora)
+    f, ids = tarry.capture(model.eval().to("xla")), torch.randint(96, (2, 5)).to("xla")
+
+    def check():
+        before = replays()
+        for _ in range(4):
+            torch.testing.assert_close(f(input_ids=ids).logits, model(input_ids=ids).logits)
+        assert replays() - before >= 2
+
+    check()
+    with model.disable_adapter():
+        check()
+    for change in (model.merge_adapter, model.unmerge_adapter, lambda: model.set_adapter("other")):
+        change()
+        check()
+
+
+def test_a_quantised_model_replays():
+    from torchao import quantization as q
+
+    model = MODELS["llama"]().eval()
+    q.quantize_(model, q.Int8DynamicActivationIntxWeightConfig(torch.int4, q.PerGroup(32)))
+    x, ours = torch.randint(2, 96, (1, 5)), captured(model)
+    compare(ours, model.to("xla"), x, cache_implementation="static")
+    assert replays() >= TOKENS - 3

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run_python
+from support import replays, run_python
 
 import tarry
 from _tarry import engine, environment
@@ -78,18 +78,24 @@ def test_numbers_and_names_are_read_as_people_type_them(monkeypatch, capsys):
         environment.flag("TARRY_ASYNC")
 
 
-def test_public_names_that_version_0_1_0_pickled_still_resolve():
-    places = """
-        _closures.add_step_closure _dumps.dump _explain.explain _export.export _export.load
-        _launch.launch _loader.DeviceLoader _regions.compile _steps.device _steps.eager_mode
-        _steps.sync GraphBreakError GraphLimitError
-    """
-    found = {}
-    for place in places.split():
-        module, name = f"tarry.{place}".rsplit(".", 1)
-        found[name] = pickle.loads(f"c{module}\n{name}\n.".encode())
-    assert found == {name: getattr(tarry, name) for name in found}
-    assert pickle.loads(b"ctarry._device_module\nmanual_seed\n.") is torch.xla.manual_seed
+@pytest.mark.parametrize("commit", ["3eac99b", "9aae0ee"])
+def test_a_checkpoint_of_an_earlier_release_opens(commit):
+    """Each was saved by that commit. The first has moved modules, and so needs `_moved.py`."""
+    stored = torch.load(Path(__file__).with_name("pickles") / f"{commit}.pt", weights_only=False)
+    names = ["sync", "add_step_closure", "device", "dump", "explain", "launch"]
+    assert stored.pop("functions") == [*(getattr(tarry, n) for n in names), torch.xla.manual_seed]
+    (x,) = stored.pop("loader")
+    for module in stored.values():
+        assert [module(x).item() for _ in range(3)] == [6] * 3
+    assert replays() == len(stored) - 1
+
+
+def test_public_names_pickle_as_they_are_documented():
+    for name in set(tarry.__all__) - {"metrics"}:
+        assert pickle.dumps(getattr(tarry, name), 0).startswith(f"ctarry\n{name}\n".encode())
+    for wrapper in (tarry.capture(abs), tarry.compile(abs, True, "name", 2)):
+        pickled = pickle.dumps(wrapper)
+        assert b"tarry._" not in pickled and repr(pickle.loads(pickled)) == repr(wrapper)
 
 
 def test_exiting_with_work_pending_after_backward_is_clean():

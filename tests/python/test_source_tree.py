@@ -20,7 +20,7 @@ CPP_LAYERS = """
     cpu/support cpu/fusion cpu/codegen cpu/ops
     cpu/ops/gemm cpu/ops/matmul cpu/ops/conv cpu/ops/attention cpu/passes cpu
     trace/tape trace/debug trace
-    aten/device aten/record aten/fused aten/lowerings aten/distributed aten
+    aten/device aten/record aten/replay aten/fused aten/lowerings aten/distributed aten
     python
 """
 PYTHON_LAYERS = """

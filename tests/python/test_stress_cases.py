@@ -1,5 +1,6 @@
 import inspect
 
+import capture_cases
 import pytest
 import stress_cases
 import torch
@@ -28,4 +29,13 @@ def test_first_compiled_and_cached_runs_match_eager(case, jit):
 @pytest.mark.parametrize("case", cases_in(wider_cases), ids=lambda case: case.__name__)
 def test_wider_cases_match_eager(case, jit):
     torch.compiler.reset()
+    test_first_compiled_and_cached_runs_match_eager(case, jit)
+
+
+@pytest.mark.filterwarnings("ignore:Tarry keeps recompiling")
+@pytest.mark.parametrize(
+    "jit", ["auto", pytest.param("always", marks=pytest.mark.sweep)], indirect=True
+)
+@pytest.mark.parametrize("case", cases_in(capture_cases), ids=lambda case: case.__name__)
+def test_captured_cases_match_eager(case, jit):
     test_first_compiled_and_cached_runs_match_eager(case, jit)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from _tarry.graph import control, effects, host_calls
-from _tarry.graph.nodes import Graph, Node, Ref, Refused, filler, leaves, mapped
+from _tarry.graph.nodes import Graph, Node, Ref, filler, leaves, mapped
 from _tarry.native import DEVICE, C
+from _tarry.refusal import Refused
 from _tarry.torch_internals import modes, operators
 from _tarry.torch_internals.frames import hidden_from_dynamo
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from _tarry.graph import effects
-from _tarry.graph.nodes import Layout, Node, Ref, Refused, leaves, mapped
+from _tarry.graph.nodes import Layout, Node, Ref, leaves, mapped
 from _tarry.native import DEVICE, C
+from _tarry.refusal import Refused
 from _tarry.torch_internals import modes, operators
 from _tarry.torch_internals.frames import hidden_from_dynamo
 from _tarry.torch_internals.operators import HigherOrderOperator, OpOverload

@@ -41,14 +41,6 @@ class Node:
     draws_on_cpu: bool = False
 
 
-class Refused(Exception):
-    """A node cannot be captured, and is to be called between programs."""
-
-    def __init__(self, why: str, position: int = -1) -> None:
-        super().__init__(why.partition("\n")[0])
-        self.position = position  # of the node in its graph
-
-
 @dataclass
 class Graph:
     input_count: int

@@ -8,6 +8,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from _tarry.torch_internals.frames import hidden_from_dynamo
+
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
     """A graph has its casts in it already, whatever is in force where it is called."""
@@ -37,5 +39,11 @@ class Redirect(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._replacements = replacements
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch's wrapper for that changes itself at its first call, which a tracer would see."""
+        return False
+
+    @hidden_from_dynamo
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._replacements.get(op, op)(*args, **(kwargs or {}))

@@ -1,6 +1,6 @@
-"""Puts a recorded call's custom ops and effects on its tape.
+"""Puts a traced call's custom ops and effects on its tape.
 
-Left alone, they run as they are called, which a launch would skip. Once a call is known to have
+Left alone, they run as they are called, which a replay would skip. Once a function is known to have
 some, they become calls that the program makes, as they do under `torch.compile`.
 """
 
@@ -10,9 +10,11 @@ import torch
 
 from _tarry.graph import effects
 from _tarry.graph.host_calls import HostCall
-from _tarry.graph.nodes import Node, Refused, leaves
-from _tarry.native import DEVICE, is_on_device
+from _tarry.graph.nodes import Node, leaves
+from _tarry.native import DEVICE, C, is_on_device
+from _tarry.refusal import Refused
 from _tarry.torch_internals import modes, operators
+from _tarry.torch_internals.frames import untraced
 
 
 def unrecorded_ops(names: set[str]) -> list[operators.OpOverload]:
@@ -26,7 +28,7 @@ def unrecorded_ops(names: set[str]) -> list[operators.OpOverload]:
 
 
 class HostCalls:
-    """Those of one function. Two tapes are equal only if they have the very same ones."""
+    """Those of one function."""
 
     def __init__(self) -> None:
         self._calls: dict[operators.OpOverload, HostCall] = {}
@@ -46,13 +48,18 @@ class HostCalls:
         return modes.Redirect({op: self._recorder(op) for op in self._calls})
 
     def _recorder(self, op: operators.OpOverload) -> Any:
+        @untraced
         def record(*args: Any, **kwargs: Any) -> Any:
             try:
                 if not all(map(is_on_device, leaves((args, kwargs), torch.Tensor))):
                     raise Refused(f"{op.name()} is given a tensor that is not on the device")
-                return self._calls[op](*args, **kwargs)
+                results = self._calls[op](*args, **kwargs)
             except Refused as why:
                 self.refusal = str(why)
                 return op(*args, **kwargs)
+            # The function's next line may depend on the op's effects.
+            C.sync()
+            C.wait()
+            return results
 
         return record

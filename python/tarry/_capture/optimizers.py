@@ -1,102 +1,101 @@
-"""Optimizer steps within a captured call.
+"""The steps of stock optimizers within a captured call.
 
 A step's ops are the same each time, but their scalars are not: Python works those out from the
 learning rate and the count of steps. So before each launch the step itself runs again, dry. That
-advances its counters, and gives the scalars for its stretch of the tape.
+advances its counters, and gives the scalars for its range of the tape. Guards cover all else that
+the step reads.
 """
 
-import gc
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor
 
-from _tarry.native import C
-
-_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
-
-
-def settings_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-    return [
-        [each.tolist() if _is_on_host(each) else _plain(each) for each in group.values()]
-        for group in optimizer.param_groups
-    ]
+from _tarry.native import C, is_on_device
+from _tarry.refusal import Refused
 
 
-def _is_on_host(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cpu
+def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _plain(value: Any) -> Any:
-    return id(value) if isinstance(value, list | torch.Tensor) else value
+def _numbers_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    values = (each for group in optimizer.param_groups for each in group.values())
+    return [each for each in values if isinstance(each, (float, int, tuple))]
 
 
-def schedulers_of(optimizer: torch.optim.Optimizer) -> list[LRScheduler]:
-    """An optimizer does not know them. This searches the heap, so it is done once."""
-    return [
-        each
-        for each in gc.get_objects()
-        if issubclass(type(each), LRScheduler) and vars(each).get("optimizer") is optimizer
-    ]
+def _without_values(x: Tensor | None) -> Tensor | None:
+    if x is None or not is_on_device(x) or x.layout != torch.strided:
+        return None
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+class TracedStep:
+    """One call of `optimizer.step()`, as it begins."""
+
+    def __init__(self, function: Callable[..., Any], optimizer: torch.optim.Optimizer) -> None:
+        self.function, self.optimizer = function, optimizer
+        self.is_differentiable = torch.is_grad_enabled()
+        gradients = [each.grad for each in _parameters_of(optimizer)]
+        self.gradients = [_without_values(each) for each in gradients]
+        self.is_on_device = all(
+            (real is None) == (ours is None)
+            for real, ours in zip(gradients, self.gradients, strict=True)
+        )
+        self.host_tensors: list[Tensor] = []  # known once it has ended
+
+
+class _DryRun(NamedTuple):
+    numbers: list[Any]
+    host_state: bytes  # as the step left it
+    changes_host_state: bool
+    scalars: C.StepScalars
 
 
 class Step:
-    """One call of `optimizer.step()`."""
+    """Refers to the optimizer and its state by their places among a match's objects."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        # These have no values, and so take no memory.
-        self._gradients = [None if p.grad is None else _like(p.grad) for p in self._parameters]
-        # The last dry run, with the settings that it had and the counters that it left.
-        self._last: tuple[list[Any], bytes, C.Recording] | None = None
-        self._stepped: list[torch.Tensor] = []
-        self._counters: list[torch.Tensor] = []
-        self._numbers: list[tuple[dict[str, Any], str]] = []
+    def __init__(self, traced: TracedStep, expose: Callable[[Any], int | None]) -> None:
+        if traced.is_differentiable or not traced.is_on_device:
+            raise Refused("its optimizer is differentiable, or has sparse or CPU gradients")
+        if not all(each.is_contiguous() for each in traced.host_tensors):
+            raise Refused("its optimizer has a CPU tensor that is not contiguous")
+        places = [
+            expose(each) for each in (traced.function, traced.optimizer, *traced.host_tensors)
+        ]
+        if None in places:
+            raise Refused("it makes an optimizer")
+        self._function, self._optimizer, *self._host_tensors = (each or 0 for each in places)
+        self._gradients = traced.gradients
+        self._last: _DryRun | None = None
 
-    def find_host_state(self) -> None:
-        """Call this once the step has run, and so has made its state."""
-        self._counters, self._numbers = [], []
-        for state in self.optimizer.state.values():
-            for name, each in state.items():
-                if _is_on_host(each):
-                    self._counters.append(each)
-                elif not isinstance(each, torch.Tensor) and each is not None:
-                    self._numbers.append((state, name))
-        pairs = zip(self._parameters, self._gradients, strict=True)
-        counts = (self.optimizer.state.get(p, {}).get("step") for p, g in pairs if g is not None)
-        self._stepped = [each for each in counts if _is_on_host(each)]
+    def host_tensors(self, objects: list[Any]) -> list[Tensor]:
+        return [objects[i] for i in self._host_tensors]
 
-    def host_state(self) -> tuple[bytes, list[Any]]:
-        return C.host_bytes(self._counters), [state[name] for state, name in self._numbers]
+    def advance(self, objects: list[Any], tensors: list[Tensor], state: bytes) -> C.StepScalars:
+        """Run it dry, unless the last run shows what that would give. `state` is the `tensors`'."""
+        optimizer, last, scalars = objects[self._optimizer], self._last, None
+        numbers = _numbers_of(optimizer)
+        if last is not None and last.numbers == numbers and last.host_state == state:
+            if not last.changes_host_state:
+                return last.scalars
+            scalars = last.scalars.next_adam_step(tensors)
+        if scalars is None:
+            scalars = self._run_dry(objects[self._function], optimizer)
+        after = C.host_bytes(tensors)
+        self._last = _DryRun(numbers, after, after != state, scalars)
+        return scalars
 
-    def restore(self, host_state: tuple[bytes, list[Any]]) -> None:
-        C.set_host_bytes(self._counters, host_state[0])
-        for (state, name), value in zip(self._numbers, host_state[1], strict=True):
-            state[name] = value
-
-    def rehearse(self) -> C.Recording:
-        """Run it dry, unless the last run shows what that would give."""
-        kind = type(self.optimizer)
-        settings = settings_of(self.optimizer)
-        if self._last is not None and self._last[:2] == (settings, C.host_bytes(self._counters)):
-            recording = self._last[2]
-            if kind is torch.optim.SGD or (
-                kind in _ADAMS and recording.advance_adam(self._stepped)
-            ):
-                self._last = settings, C.host_bytes(self._counters), recording
-                return recording
-        real = C.swap_gradients(self._parameters, self._gradients)
-        recording = C.Recording(True)
-        try:
-            # Within the wrapper that calls the hooks.
-            type(self.optimizer).step.__wrapped__(self.optimizer)  # type: ignore[attr-defined]
-        finally:
-            recording.stop()
-            C.swap_gradients(self._parameters, real)
-        self._last = settings, C.host_bytes(self._counters), recording
-        return recording
-
-
-def _like(x: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    def _run_dry(self, step: Callable[..., Any], optimizer: Any) -> C.StepScalars:
+        parameters = _parameters_of(optimizer)
+        # A signal handler would find no gradients, and its own ops would be recorded.
+        with C.Deferral(), torch.no_grad():
+            real = C.swap_gradients(parameters, self._gradients)
+            recording = C.Recording(True)
+            try:
+                step(optimizer)
+            finally:
+                recording.stop()
+                C.swap_gradients(parameters, real)
+        return recording.scalars()

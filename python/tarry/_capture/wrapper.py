@@ -1,88 +1,85 @@
-"""Decides, for each call, whether to launch, to record or just to run."""
+"""Decides, for each call, whether to replay it, to trace it or just to run it."""
 
-import threading
-from collections.abc import Callable, Hashable
+import inspect
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from _tarry.native import C
+from _tarry.refusal import Refused
 from _tarry.torch_internals import call_state
+from tarry._capture.backward import Differentiation
 from tarry._capture.effects import HostCalls, unrecorded_ops
-from tarry._capture.launch import MISS, Draft, Gradients, Launch
-from tarry._capture.optimizers import schedulers_of
-from tarry._capture.signature import Flattened, Unreplayable
-from tarry._capture.watch import Watch
-from tarry._capture.witness import Witness, listen_to_optimizers
-from tarry._device import closures, device_module, steps
+from tarry._capture.replay import MISS, Replay, TracedCall
+from tarry._device import closures, steps
 from tarry._device.observers import everyone
 from tarry._regions import Compiled, checked_options
 
 P = ParamSpec("P")
 R = TypeVar("R")
-T = TypeVar("T")
 
-# Of a function: the signatures that have launches, and as many again that have none yet.
-MAX_SIGNATURES = 64
-# Of a signature: they differ in their training flags, or in which gradients exist.
-MAX_LAUNCHES = 4
-# After this many calls in a row that could not be replayed, ever fewer are recorded.
-PATIENCE = 4
+# For one key. They differ in what their guards check, such as training flags.
+MAX_REPLAYS = 8
+# How many calls in a row may be traced in vain: with one key, and with any.
+PATIENCE, PATIENCE_IN_ALL = 4, 16
 LONGEST_PAUSE = 64
-# After this many new signatures in a row, one is recorded only once it has come again.
-MAX_NOVELTIES = 16
 
 
-def _put(table: dict[Any, T], key: Hashable, value: T, limit: int) -> None:
-    """Make it the newest entry, and drop the oldest if there are too many."""
-    table.pop(key, None)
-    table[key] = value
-    if len(table) > limit:
-        del table[next(iter(table))]
+class _Backoff:
+    """Tracing slows a call down, so it is tried exponentially less often while it gains nothing."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
+        self.reset()
+
+    def reset(self) -> None:
+        self._misses = self._pause = 0
+
+    def is_pausing(self) -> bool:
+        self._pause -= 1
+        return self._pause >= 0
+
+    def count_miss(self) -> None:
+        self._misses += 1
+        excess = min(self._misses - self._patience, LONGEST_PAUSE)
+        self._pause = min(2**excess, LONGEST_PAUSE) if excess > 0 else 0
 
 
 class _History:
-    """What is known of the calls with one signature."""
+    """What is known of the calls with one key."""
 
     def __init__(self) -> None:
-        self.launches: list[Launch] = []
-        self.drafts: dict[Hashable, Draft] = {}  # the last call in each mode
-        # The modules and optimizers that they have used, by id.
-        self.used: dict[int, Any] = {}
-        self.schedulers: list[LRScheduler] = []
-        self.failures, self.pause, self.reason = 0, 0, ""
+        self.is_new = True
+        self.replays: tuple[Replay, ...] = ()  # the latest to be used comes first
+        self.backoff = _Backoff(PATIENCE)
+        self.refusal: str | None = None  # of the last call that was traced
 
-    def fail(self, reason: str) -> None:
-        self.failures += 1
-        self.reason = reason
-        if self.failures > PATIENCE:
-            self.pause = min(2 ** min(self.failures - PATIENCE, LONGEST_PAUSE), LONGEST_PAUSE)
-
-    def learn(self, witness: Witness) -> bool:
-        """Return whether the call used nothing new."""
-        known = len(self.used)
-        for step in witness.steps:
-            if id(step.optimizer) not in self.used:
-                self.used[id(step.optimizer)] = step.optimizer
-                self.schedulers += schedulers_of(step.optimizer)
-        self.used |= witness.modules
-        return len(self.used) == known
+    def put_first(self, replay: Replay) -> None:
+        others = (each for each in self.replays if each is not replay and not each.is_outdated())
+        self.replays = (replay, *others)[:MAX_REPLAYS]
 
 
+def _definition_of(function: Any) -> str:
+    if isinstance(function, torch.nn.Module):
+        function = function.forward
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f" (defined at {code.co_filename}:{code.co_firstlineno})" if code else ""
+
+
+# Pickles of version 0.1.0 name this class, and call the constructor.
 class Captured(Compiled[P, R]):
-    """A function, method or module whose Python is skipped once its ops are known."""
+    """A function, method or module whose Python is skipped wherever that changes nothing."""
 
     _maker = "tarry.capture"
 
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(function, checked_options(False, None, None))
-        self._lock = threading.RLock()
-        self._launching: dict[Hashable, _History] = {}
-        self._waiting: dict[Hashable, _History] = {}
+        self._histories = C.Histories(_History, torch.nn.Module)
+        self._backoff = _Backoff(PATIENCE_IN_ALL)
         self._host_calls = HostCalls()
-        self._novelties = 0
-        listen_to_optimizers()
+        self._differentiation = Differentiation()
+        self._has_run = False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
@@ -90,123 +87,120 @@ class Captured(Compiled[P, R]):
         # Its ops are then part of a larger program.
         if C.in_region():
             return self._in_region(self.__wrapped__, args, kwargs)
+        if closures.waiting:
+            C.sync()
+            closures.run()
         try:
-            key, arguments, starts = self._signature(args, kwargs)
-        except Unreplayable as why:
-            return self._run_because(str(why), args, kwargs)
-        with self._lock:
-            table = self._launching if key in self._launching else self._waiting
-            novelties = self._novelties = 0 if key in table else self._novelties + 1
-            history = table.get(key) or _History()
-            _put(table, key, history, MAX_SIGNATURES)
-        if novelties > MAX_NOVELTIES:
-            return self._run_because("each call has another signature", args, kwargs)
-        result: R = self._launch(history, arguments, starts)
-        if result is not MISS:
-            return result
-        if history.pause > 0:
-            history.pause -= 1
-            return self._run_because(history.reason, args, kwargs)
-        return self._record(key, history, arguments, args, kwargs)
-
-    @staticmethod
-    def _signature(args: Any, kwargs: Any) -> tuple[Hashable, Flattened, bytes]:
-        if (settings := call_state.settings()) is None:
-            raise Unreplayable("a mode, a transform or a hook has to see each of its ops")
-        try:
-            arguments = Flattened((args, tuple(kwargs), tuple(kwargs.values())))
-        except RecursionError:
-            raise Unreplayable("its arguments are nested too deeply") from None
-        if (layout := C.layout_of(arguments.tensors)) is None:
-            raise Unreplayable("its arguments are not all plain tensors of one device")
-        return (
-            (arguments.key, layout[0], settings, device_module.index_of(None)),
-            arguments,
-            layout[1],
-        )
-
-    def _run_because(self, reason: str, args: Any, kwargs: Any) -> R:
-        everyone.ran_python(self.__name__, reason)
-        return self._in_region(self.__wrapped__, args, kwargs)
-
-    def _launch(self, history: _History, arguments: Flattened, starts: bytes) -> Any:
-        for launch in history.launches:
-            if not launch.watch.is_in_same_mode():
+            history: _History = self._histories.of(args, kwargs)
+        except Refused as why:
+            self._report(str(why))
+            return self._in_region(self.__wrapped__, args, kwargs)
+        roots = [self.__wrapped__, args, kwargs, *call_state.function_modes()]
+        failed = ""
+        for replay in history.replays:
+            if replay.is_outdated() or (match := replay.guards.check(roots)) is None:
                 continue
-            if change := launch.watch.change():
-                history.launches = [each for each in history.launches if each is not launch]
-                history.drafts, history.used, history.schedulers = {}, {}, []
-                everyone.ran_python(self.__name__, change)
-                continue
-            if closures.waiting:
-                C.sync()
-                closures.run()
-            if (result := launch(arguments, starts)) is not MISS:
-                history.failures = 0
-                if everyone.observers:
-                    steps.end_step()
+            if replay.needs_trial:
+                return self._try_out(replay, history, roots)  # type: ignore[no-any-return]
+            result: R = replay(match)
+            if result is not MISS:
+                self._count_hit(history, replay)
                 return result
-        return MISS
+            failed = "one of its ops fails, or its optimizer's step has other ops than before"
+        match = None  # which would keep the call's tensors alive
+        return self._run_python(history, roots, failed)  # type: ignore[no-any-return]
 
-    def _record(
-        self, key: Hashable, history: _History, arguments: Flattened, args: Any, kwargs: Any
-    ) -> R:
-        # A first call without gradients needs none, and may well be the only one of its kind.
-        watch = None
-        if history.drafts or torch.is_grad_enabled():
-            watch = Watch(self.__wrapped__, [*arguments.identities, *history.used.values()])
-        before = Gradients(arguments, watch.parameters() if watch else [])
-        epochs = [each.last_epoch for each in history.schedulers]
-        witness = Witness(self._host_calls.mode())
-        result: R = self._in_region(witness.run, (self.__wrapped__, *args), kwargs)
-        try:
-            if epochs != [each.last_epoch for each in history.schedulers]:
-                raise Unreplayable("it steps a learning-rate scheduler")
-            is_all_watched = history.learn(witness)
-            if not self._host_calls.learn(witness.recording.unusual_ops):
-                return result
-            if self._host_calls.refusal and unrecorded_ops(witness.recording.unusual_ops):
-                raise Unreplayable(self._host_calls.refusal)
-            if not witness.recording.refusal and self._signature(args, kwargs)[0] != key:
-                raise Unreplayable("it rebinds or changes attributes of its arguments")
-            draft = Draft(witness, arguments, before, result, may_collect=history.failures == 1)
-            earlier = history.drafts.get(draft.mode)
-            _put(history.drafts, draft.mode, draft, MAX_LAUNCHES)
-            try:
-                if earlier is not None and not draft.repeats(earlier):
-                    raise Unreplayable("it recorded other ops or numbers than the call before")
-                if earlier is not None and watch is not None and is_all_watched:
-                    if change := watch.change() or (
-                        not watch.is_in_same_mode() and "a flag changed"
-                    ):
-                        raise Unreplayable(f"during the call {change}")
-                    drafts = earlier, draft
-                    launch = Launch(
-                        self.__name__, drafts, witness, watch, arguments, before, result
-                    )
-                    self._add(key, history, launch)
-            finally:
-                draft.forget_tensors()
-        except (Unreplayable, RecursionError) as why:
-            history.fail(str(why))
-            everyone.ran_python(self.__name__, history.reason)
+    def _try_out(self, replay: Replay, history: _History, roots: list[Any]) -> Any:
+        """Run the function once more, to see that its custom ops leave alone what it reads."""
+        self._report("it has a custom op, so it is run once more before it is replayed")
+        result = self._in_region(*roots[:3])
+        if replay.guards.check(roots) is None:
+            history.replays = tuple(each for each in history.replays if each is not replay)
+        replay.needs_trial = False
         return result
 
-    def _add(self, key: Hashable, history: _History, launch: Launch) -> None:
-        with self._lock:
-            history.launches = [launch, *history.launches][:MAX_LAUNCHES]
-            self._waiting.pop(key, None)
-            _put(self._launching, key, history, MAX_SIGNATURES)
+    def _count_hit(self, history: _History, replay: Replay) -> None:
+        if not replay.has_run:
+            replay.has_run = True
+            history.backoff.reset()
+            self._backoff.reset()
+        if history.replays[:1] != (replay,):
+            history.put_first(replay)
+        if everyone.observers:
+            steps.end_step()
+
+    def _run_python(self, history: _History, roots: list[Any], failed: str) -> Any:
+        reason = failed or (self._reason_for_miss(history, roots) if everyone.observers else "")
+        if history.is_new:
+            # It may well be the only call of its kind.
+            history.is_new = False
+        elif history.backoff.is_pausing() or self._backoff.is_pausing():
+            reason = history.refusal or reason
+        else:
+            return self._trace(history, roots, reason)
+        self._report(reason)
+        if self._has_run:
+            return self._in_region(*roots[:3])
+        self._has_run, ops = True, C.UnusualOps()
+        try:
+            return self._in_region(*roots[:3])
+        finally:
+            ops.stop()
+            self._host_calls.learn(ops.names)
+
+    @staticmethod
+    def _reason_for_miss(history: _History, roots: list[Any]) -> str:
+        if history.is_new:
+            return "it is the first call with these shapes, numbers and modes"
+        for replay in history.replays:
+            if not replay.is_outdated() and replay.guards.check(roots) is None:
+                return replay.guards.difference()
+        return "no call with these shapes, numbers and modes had been traced yet"
+
+    def _trace(self, history: _History, roots: list[Any], reason: str) -> Any:
+        history.backoff.count_miss()
+        call = TracedCall(self._host_calls.mode())
+        try:
+            result = self._in_region(call.run, (roots,), {})
+        except BaseException:
+            self._report(reason)
+            raise
+        try:
+            self._require_ops_on_tape(call.recording.unusual_ops)
+            history.put_first(Replay(call, result, self.__name__, self._differentiation))
+            history.refusal = None
+            self._backoff.count_miss()
+        except Refused as why:
+            reason = history.refusal = str(why)
+        except Exception as error:
+            # The call has run, and its result must not be lost.
+            reason = history.refusal = str(Refused(f"preparing its replay failed: {error!r}"))
+        self._report(reason)
+        return result
+
+    def _require_ops_on_tape(self, names: set[str]) -> None:
+        if not self._host_calls.learn(names):
+            raise Refused(f"it calls {unrecorded_ops(names)[0].name()} for the first time")
+        if self._host_calls.refusal and unrecorded_ops(names):
+            raise Refused(self._host_calls.refusal)
+
+    def _report(self, reason: str) -> None:
+        if everyone.observers:
+            has_line = " at " in reason
+            everyone.ran_python(
+                self.__name__, reason + ("" if has_line else _definition_of(self.__wrapped__))
+            )
 
     def __reduce__(self) -> Any:
         reduced = super().__reduce__()
-        return reduced if isinstance(reduced, str) else (Captured, (self.__wrapped__,))
+        return reduced if isinstance(reduced, str) else (capture, (self.__wrapped__,))
 
 
 def capture(f: Callable[P, R]) -> Captured[P, R]:
-    """Run `f` as one program, and skip its Python once two like calls have recorded the same ops.
+    """Run `f` as one program, and skip its Python wherever that provably changes nothing.
 
-    Calls are alike if their arguments differ only in the values of tensors on the device. A call
-    that cannot be repeated so keeps running its Python, and `tarry.explain` says why.
+    A call has the results and the effects that `f` would have had. It is replayed if all that an
+    earlier call read is unchanged, other than the values of tensors on the device. Otherwise its
+    Python runs, and `tarry.explain` says why.
     """
     return Captured(f)

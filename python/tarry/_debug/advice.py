@@ -35,6 +35,7 @@ class _Loop:
     sizes_differ_at: str = ""
     replanning: float = 0
     tracing: float = 0
+    is_captured: bool = False
 
 
 class Costs:
@@ -43,6 +44,7 @@ class Costs:
     def __init__(self) -> None:
         self.before_first_program = 0.0
         self.python = self.planning = self.compiling = self.running = 0.0
+        self.captured: set[str] = set()  # the names of functions that `tarry.capture` ran
         self._loops: dict[int, _Loop] = {}
         self._reads: Counter[str] = Counter()
         self._read_seconds: defaultdict[str, float] = defaultdict(float)
@@ -59,6 +61,7 @@ class Costs:
 
         loop = self._loops.setdefault(family, _Loop(short(run.place), run.grows_a_cache))
         loop.runs += 1
+        loop.is_captured |= run.name in self.captured
         if new_size_at and loop.runs > 1:
             loop.sizes += 1
             loop.sizes_differ_at = loop.sizes_differ_at or new_size_at
@@ -118,15 +121,16 @@ class Costs:
 def _about(loop: _Loop) -> Iterator[Advice]:
     where = f"{loop.sizes_differ_at} had {loop.sizes} sizes"
     if loop.sizes > WATCHED_CALLS and loop.grows_a_cache:
+        wrap = "" if loop.is_captured else ", and wrap the model's forward in tarry.capture"
         yield Advice(
             loop.replanning + loop.tracing,
-            'Use a static cache, as with generate(cache_implementation="static"), and wrap the '
-            f"model's forward in tarry.capture. A cache grows at each step: {where}.",
+            f'Use a static cache, as with generate(cache_implementation="static"){wrap}. '
+            f"A cache grows at each step: {where}.",
         )
         return
     if loop.sizes > WATCHED_CALLS:
         yield Advice(loop.replanning, f"Pad the inputs to one size, or to a few: {where}.")
-    if loop.runs > WATCHED_CALLS * loop.sizes:
+    if loop.runs > WATCHED_CALLS * loop.sizes and not loop.is_captured:
         yield Advice(
             loop.tracing,
             f"Wrap the step that ends at {loop.flushed_at} in tarry.capture, to skip its Python. "

@@ -90,6 +90,7 @@ class _Watcher(Observer):
 
     def ran_python(self, function: str, reason: str) -> None:
         self._report._not_replayed[function, reason] += 1
+        self._report._costs.captured.add(function)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import threading
 
 from _tarry.native import C
-from _tarry.torch_internals.frames import hidden_from_dynamo
+from _tarry.torch_internals.frames import hidden_from_dynamo, untraced
 
 # A file and a line. If they are a library's, the user's that called it may follow.
 Place = tuple[str, int, tuple[str, int] | None]
@@ -46,11 +46,13 @@ class _Everyone(Observer):
         self.wants_times = any(observer.wants_times for observer in observers)
         C.set_observer(self if observers else None)
 
+    @untraced
     @hidden_from_dynamo
     def ran(self, run: C.Run) -> None:
         for observer in self.observers:
             observer.ran(run)
 
+    @untraced
     @hidden_from_dynamo
     def met_unlowered(self, op: str, place: Place) -> None:
         for observer in self.observers:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 
 from _tarry import environment
 from _tarry.native import C, is_on_device
-from _tarry.torch_internals.frames import hidden_from_dynamo
+from _tarry.torch_internals.frames import hidden_from_dynamo, untraced
 from tarry._device import closures, device_module, tiling
 from tarry._device.observers import everyone
 
@@ -74,6 +74,7 @@ def sync(wait: bool = False) -> None:
     sync_because(None, wait)
 
 
+@untraced
 @hidden_from_dynamo
 def sync_because(reason: str | None, wait: bool = False) -> None:
     _syncs.count += 1
@@ -126,6 +127,7 @@ def _uses_the_device(optimizer: torch.optim.Optimizer) -> bool:
     return any(is_on_device(p) for group in optimizer.param_groups for p in group["params"])
 
 
+@untraced
 @hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     tiling.shard_state_of(optimizer)
@@ -138,6 +140,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         end_step()
 
 
+@untraced
 @hidden_from_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if (history := _history_of(optimizer)).failures is None:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from _tarry.native import C, is_on_device
 from _tarry.torch_internals import operators
-from _tarry.torch_internals.frames import hidden_from_dynamo
+from _tarry.torch_internals.frames import hidden_from_dynamo, untraced
 
 
 class Tiling(NamedTuple):
@@ -38,6 +38,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
     return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride()[d])
 
 
+@untraced
 def covers_its_storage(tensor: Tensor) -> bool:
     is_dense = tensor.detach().permute(_memory_order(tensor)).is_contiguous()
     return is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
@@ -51,6 +52,7 @@ def _mark(tensor: Tensor, tiling: Tiling) -> None:
     C.shard(tensor, [tensor.shape[dim] for dim in order], *tiling.permuted(order))
 
 
+@untraced
 @hidden_from_dynamo
 def apply(tensor: Tensor, tiling: Tiling) -> None:
     """The tensor must cover its storage."""
@@ -109,6 +111,7 @@ def _follow(value: object, parameter: Tensor) -> None:
         _mark(value, tiling)
 
 
+@untraced
 @hidden_from_dynamo
 def _shard_gradient(parameter: Tensor) -> None:
     _follow(parameter.grad, parameter)

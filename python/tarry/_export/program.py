@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 
 from _tarry.graph.function import CPU, Function
-from _tarry.graph.nodes import Refused
+from _tarry.refusal import Refused
 from _tarry.torch_internals.aliases import pytree
 from _tarry.torch_internals.exported import StateHolder, values_at
 from _tarry.torch_internals.frames import hidden_from_dynamo

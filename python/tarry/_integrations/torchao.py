@@ -37,7 +37,7 @@ def _needs_only_ops(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
         is_on_device(x)
         and not (needs_gradients and torch.is_grad_enabled())
         and not torch.is_autocast_enabled("xla")
-        and call_state.settings() is not None
+        and not call_state.is_observed()
     )
 
 

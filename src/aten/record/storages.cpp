@@ -89,6 +89,7 @@ bool writes_overlap(std::span<const at::Tensor> tensors, const std::vector<bool>
 Storages::Storages(std::span<const at::Tensor> tensors, bool absolute) : tensors(tensors) {
   constexpr size_t kFew = 8;
   ska::flat_hash_map<const void*, int> numbers;
+  if (tensors.size() > kFew) numbers.reserve(tensors.size());
   c10::SmallVector<int64_t, 8> ends;
   for (const at::Tensor& tensor : tensors) {
     const auto is_same = [&](const Storage& s) {
@@ -118,6 +119,18 @@ Storages::Storages(std::span<const at::Tensor> tensors, bool absolute) : tensors
   }
 }
 
+Storages::Storages(std::span<const at::Tensor> tensors, const Layout& layout)
+    : tensors(tensors), all(layout.all), of(layout.of) {
+  for (size_t s = 0; s < all.size(); ++s) all[s].first = &tensors[layout.firsts[s]];
+}
+
+Storages::Layout Storages::layout() const {
+  Layout layout{{all.begin(), all.end()}, {}, {of.begin(), of.end()}};
+  for (Storage& each : layout.all)
+    layout.firsts.push_back(static_cast<int>(std::exchange(each.first, nullptr) - tensors.data()));
+  return layout;
+}
+
 int64_t Storages::offset(size_t tensor) const {
   return (start_of(tensors[tensor]) - all[of[tensor]].start) /
          static_cast<int64_t>(tensors[tensor].itemsize());
@@ -132,15 +145,14 @@ void Storages::freeze(const std::vector<bool>& is_frozen) {
   }
 }
 
-void Storages::add_to(std::vector<int64_t>& key) const {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor& t = tensors[i];
-    const int64_t kind = static_cast<int64_t>(t.scalar_type()) | int64_t{t.is_conj()} << 8 |
-                         int64_t{t.is_neg()} << 9 | int64_t{on_device(t)} << 10 | t.dim() << 16;
-    key.insert(key.end(), {kind, of[i], offset(i), all[of[i]].reach, all[of[i]].bytes});
-    key.insert(key.end(), t.sizes().begin(), t.sizes().end());
-    key.insert(key.end(), t.strides().begin(), t.strides().end());
-  }
+void Storages::add_to(std::vector<int64_t>& key, size_t tensor) const {
+  const at::Tensor& t = tensors[tensor];
+  const Storage& storage = all[of[tensor]];
+  const int64_t kind = static_cast<int64_t>(t.scalar_type()) | int64_t{t.is_conj()} << 8 |
+                       int64_t{t.is_neg()} << 9 | int64_t{on_device(t)} << 10 | t.dim() << 16;
+  key.insert(key.end(), {kind, of[tensor], offset(tensor), storage.reach, storage.bytes});
+  key.insert(key.end(), t.sizes().begin(), t.sizes().end());
+  key.insert(key.end(), t.strides().begin(), t.strides().end());
 }
 
 bool Storages::are_apart(const std::vector<bool>& written) const {

@@ -27,12 +27,22 @@ class Storages {
     int64_t writes = 0;  // if it is frozen: those that PyTorch has counted
   };
 
+  // All that it says of its tensors, without them.
+  struct Layout {
+    std::vector<Storage> all;
+    std::vector<int> firsts;  // by storage
+    std::vector<int> of;
+  };
+
   // Unless `absolute`, a slice is the same argument wherever in its storage it lies.
   Storages(std::span<const at::Tensor> tensors, bool absolute);
+  // For tensors that are known to have this layout.
+  Storages(std::span<const at::Tensor> tensors, const Layout& layout);
 
+  Layout layout() const;
   // Marks each storage whose tensors all have their flag set.
   void freeze(const std::vector<bool>& is_frozen);
-  void add_to(std::vector<int64_t>& key) const;
+  void add_to(std::vector<int64_t>& key, size_t tensor) const;
   // In elements, as the capture sees it.
   int64_t offset(size_t tensor) const;
   // Whether a `written` storage has the reach of no other within its own.

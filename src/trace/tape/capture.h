@@ -8,11 +8,12 @@
 
 namespace tarry::trace {
 
-// An op needed values while it was being captured. PyTorch's bindings keep nothing of an exception
-// but its text, so making one also sets the current capture's `refusal`.
+// No tape can do what a call does, as when an op needs values. PyTorch's bindings keep nothing of
+// an exception but its text, so making one also sets the current capture's `refusal`.
 struct CaptureRefused : std::runtime_error {
   static constexpr const char* kPrefix = "Tarry cannot capture this: ";
   explicit CaptureRefused(const std::string& why);
+  std::string why() const { return what() + std::char_traits<char>::length(kPrefix); }
 };
 
 // While one lives, this thread's ops go to its tape and to no device.

@@ -36,14 +36,14 @@ void Recording::stop() {
 
 Recording* Recording::current() { return running; }
 
-void Recording::append(const Call& call) {
-  if (is_collective(*call.signature)) refuse("it calls a collective");
+void Recording::append(const Call& call, Frontend& frontend) {
+  if (is_collective(*call.signature))
+    refuse("it calls a collective at " + frontend.describe(call.site));
   if (!refusal) tape_->append(call);
 }
 
-void Recording::note_upload(const LazyStorage& storage) {
-  if (is_older(storage) || tape_->find(storage) >= 0)
-    refuse("it copies from the CPU into a tensor that has a value");
+bool Recording::knows(const LazyStorage& storage) const {
+  return is_older(storage) || tape_->find(storage) >= 0;
 }
 
 void Recording::refuse(const std::string& why) {

@@ -10,12 +10,10 @@ namespace tarry::trace {
 
 class Recording {
  public:
-  // Consecutive entries whose scalars are found anew for each launch.
-  struct Stretch {
+  // Consecutive entries, which are an optimizer's step. Each launch supplies their scalars.
+  struct Range {
     size_t first = 0;
     size_t end = 0;
-
-    bool operator==(const Stretch&) const = default;
   };
 
   // Starts it on this thread. If it `is_dry`, the ops are only recorded, and never run.
@@ -27,21 +25,21 @@ class Recording {
 
   // The one that this thread's ops are copied to, or null. A dry one takes them as a Capture does.
   static Recording* current();
-  void append(const Call& call);
+  void append(const Call& call, Frontend& frontend);
   void mark_iteration() { tape_->mark_iteration(); }
-  // The storage is about to get a value from the host.
-  void note_upload(const LazyStorage& storage);
   // The call has done something that its tape cannot repeat.
   void refuse(const std::string& why);
 
   const Tape& tape() const { return *tape_; }
   // Whether the storage was made before the call.
   bool is_older(const LazyStorage& storage) const { return storage.serial < first_serial_; }
+  // Whether it is older, or on the tape. A value from the host is then no constant of the tape.
+  bool knows(const LazyStorage& storage) const;
   // What the call uploaded to a slot of its own, or null. It must have stopped.
   runtime::BufferRef constant(size_t slot) const;
 
   std::optional<std::string> refusal;
-  std::vector<Stretch> stretches;
+  std::vector<Range> optimizer_steps;
 
  private:
   const uint64_t first_serial_ = LazyStorage::next_serial();

@@ -1,4 +1,4 @@
-#include "aten/record/replay.h"
+#include "aten/replay/replay.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>
@@ -8,8 +8,9 @@
 #include "aten/device/device.h"
 #include "aten/device/generator.h"
 #include "aten/device/host.h"
-#include "aten/record/frozen.h"
 #include "aten/record/recorder.h"
+#include "aten/replay/frozen.h"
+#include "aten/replay/recorded_call.h"
 #include "trace/tape/capture.h"
 
 namespace tarry::aten {
@@ -127,7 +128,7 @@ void Replay::describe_results(trace::Tape& tape, std::span<const at::Tensor> out
 void Replay::find_wanted_slots(size_t argument_slots) {
   const std::vector<trace::Slot>& slots = tape_->slots();
   wanted_.resize(slots.size());
-  for (size_t s = 0; s < argument_slots + closed_over_.size(); ++s) wanted_[s] = slots[s].written;
+  for (size_t s = 0; s < argument_slots; ++s) wanted_[s] = slots[s].written;
   for (const Result& result : results_) {
     if (result.slot >= 0) wanted_[result.slot] = slots[result.slot].written;
   }
@@ -166,8 +167,6 @@ class Replay::Call {
     lazy_storages.resize(on_host() ? 0 : slots_.size());
     size_t s = 0;
     for (; s < arguments.all.size(); ++s) bind_argument(s);
-    for (const std::weak_ptr<trace::LazyStorage>& storage : replay.closed_over_)
-      lazy_storages[s++] = held_.emplace_back(storage).get();
     for (; s < slots_.size(); ++s) bind_other(s);
     if (replay.draw_words_.empty()) return;
     const Draws draws = on_host() ? draws_of_the_cpu() : reserve({}, replay.draws_);
@@ -219,14 +218,14 @@ class Replay::Call {
     for (size_t s = 0; s < slots_.size(); ++s) {
       if (lazy_storages[s] != nullptr) continue;
       lazy_storages[s] =
-          held_.emplace_back(std::make_shared<trace::LazyStorage>(slots_[s].bytes, job->device))
+          temporaries_
+              .emplace_back(std::make_shared<trace::LazyStorage>(slots_[s].bytes, job->device))
               .get();
       lazy_storages[s]->future = job->data[s];
       lazy_storages[s]->sharding = slots_[s].storage->sharding.load();
     }
     const auto release = c10::make_scope_exit([&] {
-      for (const auto& each : std::span(held_).subspan(replay_.closed_over_.size()))
-        each->release();
+      for (const auto& each : temporaries_) each->release();
     });
     const trace::Site site = current_site();
     c10::SmallVector<trace::LazyStorage*, 8> storages;
@@ -301,19 +300,8 @@ class Replay::Call {
   const Storages& arguments_;
   const std::vector<trace::Slot>& slots_;
   std::vector<c10::Storage> storages_;
-  std::vector<std::shared_ptr<trace::LazyStorage>> held_;  // closed over, and then temporaries
+  std::vector<std::shared_ptr<trace::LazyStorage>> temporaries_;
 };
-
-bool Replay::accepts(const Storages& arguments) const {
-  if (closed_over_.empty()) return arguments.are_apart(wanted_);
-  std::vector<const trace::LazyStorage*> given;
-  for (const Storages::Storage& each : arguments.all) given.push_back(&lazy_storage(*each.first));
-  std::ranges::sort(given);
-  return std::ranges::all_of(closed_over_, [&](const std::weak_ptr<trace::LazyStorage>& weak) {
-    const std::shared_ptr<trace::LazyStorage> storage = weak.lock();
-    return storage && storage->alive && !std::ranges::binary_search(given, storage.get());
-  });
-}
 
 std::vector<at::Tensor> Replay::splice(const Storages& arguments) const {
   const OnDevice guard(device_);
@@ -322,32 +310,51 @@ std::vector<at::Tensor> Replay::splice(const Storages& arguments) const {
   return results_of(call, arguments);
 }
 
-std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string& name,
-                                    std::vector<runtime::Word> words) {
+std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string& name) {
   const OnDevice guard(std::max(device_, 0));
-  if (words.empty()) words = tape_->words();
+  Call call(*this, arguments, tape_->words());
+  launch(call, name);
+  return results_of(call, arguments);
+}
+
+std::optional<std::vector<at::Tensor>> Replay::try_run(const Storages& arguments,
+                                                       const std::string& name,
+                                                       std::span<const StepScalars* const> steps) {
+  std::vector<runtime::Word> words = tape_->words();
+  for (size_t i = 0; i < optimizer_steps_.size(); ++i) {
+    if (!steps[i]->copy_into(*tape_, optimizer_steps_[i], words)) return {};
+  }
+  const OnDevice guard(device_);
   Call call(*this, arguments, std::move(words));
-  if (tape_->has_effects() || std::find(wanted_.begin(), wanted_.end(), true) != wanted_.end()) {
-    trace::RunReport report{
-        *tape_, wanted_, {trace::Cause::CompiledCall, {}, name}, call.on_host()};
-    {
-      const std::scoped_lock lock(mutex_);
-      report.variant = variant_;
-      report.hash = hash_;
-    }
-    try {
-      call.on_host() ? tracer().replay_on_host(*call.job, report)
-                     : tracer().replay(call.job, call.lazy_storages, report);
-    } catch (...) {
-      if (call.on_host()) call.write_back();
-      throw;
-    }
-    call.write_back();
-    const std::scoped_lock lock(mutex_);
-    variant_ = report.variant;
-    hash_ = report.hash;
+  try {
+    launch(call, name);
+  } catch (const c10::Error&) {
+    if (call.job->failed_entry.value_or(SIZE_MAX) < repeatable_entries_) return {};
+    throw;
   }
   return results_of(call, arguments);
+}
+
+void Replay::launch(Call& call, const std::string& name) {
+  if (!tape_->has_effects() && std::find(wanted_.begin(), wanted_.end(), true) == wanted_.end())
+    return;
+  trace::RunReport report{*tape_, wanted_, {trace::Cause::CompiledCall, {}, name}, call.on_host()};
+  {
+    const std::scoped_lock lock(mutex_);
+    report.variant = variant_;
+    report.hash = hash_;
+  }
+  try {
+    call.on_host() ? tracer().replay_on_host(*call.job, report)
+                   : tracer().replay(call.job, call.lazy_storages, report);
+  } catch (...) {
+    if (call.on_host()) call.write_back();
+    throw;
+  }
+  call.write_back();
+  const std::scoped_lock lock(mutex_);
+  variant_ = report.variant;
+  hash_ = report.hash;
 }
 
 std::vector<at::Tensor> Replay::results_of(Call& call, const Storages& arguments) const {

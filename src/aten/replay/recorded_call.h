@@ -2,10 +2,9 @@
 //
 // Each storage on its tape is one of these:
 //   an argument's, which each launch supplies;
-//   closed over: older than the call, and used by every launch;
 //   a result's, which each launch makes anew;
-//   a temporary, which died with the call.
-// A storage that is none of them has been put where no launch could replace it.
+//   a temporary.
+// Every tensor that is older than the call counts as an argument, however the call reached it.
 #pragma once
 
 #include "aten/device/generator.h"
@@ -19,12 +18,10 @@ using LazyStorages = std::vector<std::shared_ptr<trace::LazyStorage>>;
 struct RecordedCall {
   // Why no Replay would do what the call did, if there is a reason.
   std::optional<std::string> refusal() const;
-  // The storages that the call made and that live on, other than its results'.
-  LazyStorages kept() const;
 
   const trace::Recording& recording;
   Storages arguments;
-  std::span<const at::Tensor> results;  // none is on a storage that is closed over
+  std::span<const at::Tensor> results;
   int device;
   // Where the device's generator stood before the call, and after it.
   Draws first_draw;
@@ -33,6 +30,18 @@ struct RecordedCall {
   // tensors of bytes.
   LazyStorages saved_arguments;
   LazyStorages saved_results;
+};
+
+// The ops of an optimizer's step, and the scalars that they had. It holds no storage.
+struct StepScalars {
+  explicit StepScalars(const trace::Tape& tape);
+
+  // `words` are those of `tape`. Gives false if its entries in `range` are other ops.
+  bool copy_into(const trace::Tape& tape, trace::Recording::Range range,
+                 std::vector<runtime::Word>& words) const;
+
+  std::vector<trace::SignatureRef> ops;
+  std::vector<runtime::Word> scalars;  // those of each op in turn
 };
 
 }  // namespace tarry::aten

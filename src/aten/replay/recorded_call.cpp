@@ -1,11 +1,11 @@
-#include "aten/record/recorded_call.h"
+#include "aten/replay/recorded_call.h"
 
 #include <algorithm>
-#include <cstring>
 #include <unordered_map>
 #include <unordered_set>
 
-#include "aten/record/replay.h"
+#include "aten/device/device.h"
+#include "aten/replay/replay.h"
 
 namespace tarry::aten {
 namespace {
@@ -43,7 +43,6 @@ class TapeCopier {
     return tape->slot_of(*copy.storage);
   }
 
-  bool has(const LazyStorage& storage) const { return copies_.contains(&storage); }
   int64_t start_of(const LazyStorage& storage) const { return copies_.at(&storage).start; }
 
   // Offsets then count from where each argument starts, and draws from the call's first.
@@ -87,43 +86,56 @@ class TapeCopier {
   std::unordered_map<const LazyStorage*, Copy> copies_;
 };
 
-bool have_same_value(const trace::Slot& a, const trace::Slot& b) {
-  if (a.bytes != b.bytes || a.is_input != b.is_input) return false;
-  if (!a.is_input || (!a.input->buffer && !b.input->buffer)) return true;
-  if (!a.input->buffer || !b.input->buffer) return false;
-  return a.bytes == 0 || std::memcmp(runtime::on_host(a.input->buffer)->data(),
-                                     runtime::on_host(b.input->buffer)->data(), a.bytes) == 0;
+// Those before the first custom op, and up to the first that writes an argument.
+size_t count_repeatable_entries(const trace::Tape& tape, size_t argument_slots) {
+  const auto is_argument = [&](int slot) { return std::cmp_less(slot, argument_slots); };
+  size_t count = 0;
+  for (const trace::Entry& entry : tape.entries()) {
+    if (entry.signature->external) break;
+    ++count;
+    if (std::ranges::any_of(tape.outputs(entry), is_argument)) break;
+  }
+  return count;
 }
 
-// From an entry of `tape` into `words`, which are those of the tape that has the entry `to`.
-void copy_scalars(const trace::Tape& tape, const trace::Entry& from, const trace::Entry& to,
-                  std::vector<runtime::Word>& words) {
-  const size_t offsets = from.signature->operands.size();
-  std::copy_n(tape.words().data() + from.first_word + offsets, from.signature->scalar_words,
-              words.data() + to.first_word + offsets);
+bool uploads_in(const trace::Recording& recording, trace::Recording::Range range) {
+  const trace::Tape& tape = recording.tape();
+  for (size_t e = range.first; e < range.end; ++e) {
+    for (const int slot : tape.operands(tape.entries()[e])) {
+      if (recording.constant(slot)) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
 
-LazyStorages RecordedCall::kept() const {
-  std::unordered_set<const LazyStorage*> returned;
-  for (const at::Tensor& result : results) returned.insert(&lazy_storage(result));
-  for (const auto& saved : saved_results) returned.insert(saved.get());
-  LazyStorages storages;
-  for (const trace::Slot& slot : recording.tape().slots()) {
-    if (slot.storage->alive && !recording.is_older(*slot.storage) &&
-        !returned.contains(slot.storage.get())) {
-      storages.push_back(slot.storage);
-    }
-  }
-  return storages;
-}
-
 std::optional<std::string> RecordedCall::refusal() const {
   if (recording.refusal) return recording.refusal;
   const trace::Tape& tape = recording.tape();
-  for (const trace::Slot& slot : tape.slots()) {
-    if (slot.storage->device != device) return "it uses more than one device";
+  std::unordered_set<const LazyStorage*> supplied;
+  for (const Storages::Storage& each : arguments.all) supplied.insert(&lazy_storage(*each.first));
+  for (const auto& saved : saved_arguments) supplied.insert(saved.get());
+  const auto is_unguarded = [&](const LazyStorage& storage) {
+    return recording.is_older(storage) && !supplied.contains(&storage);
+  };
+  for (const trace::Entry& entry : tape.entries()) {
+    const auto here = [&] { return " at " + tracer().frontend().describe(entry.site); };
+    for (const int slot : tape.uses(entry)) {
+      const LazyStorage& storage = *tape.slots()[slot].storage;
+      if (storage.device != device) return "it uses more than one device" + here();
+      if (is_unguarded(storage)) return "it uses a tensor that no guard reaches" + here();
+    }
+  }
+  for (const at::Tensor& result : results) {
+    if (is_unguarded(lazy_storage(result))) return "it returns a tensor that no guard reaches";
+    if (result.get_device() != device) return "it uses more than one device";
+  }
+  for (const at::Tensor& argument : arguments.tensors) {
+    if (argument.get_device() != device) return "it uses more than one device";
+  }
+  for (const trace::Recording::Range& step : recording.optimizer_steps) {
+    if (uploads_in(recording, step)) return "its optimizer copies a tensor from the CPU";
   }
   const uint64_t draws = draws_between(first_draw.counter, end_of_draws.counter);
   if (first_draw.key != end_of_draws.key || draws > INT64_MAX) return "it seeds the generator";
@@ -139,18 +151,13 @@ std::optional<std::string> RecordedCall::refusal() const {
 Replay::Replay(const RecordedCall& call)
     : draws_(
           static_cast<int64_t>(draws_between(call.first_draw.counter, call.end_of_draws.counter))),
-      stretches_(call.recording.stretches),
+      optimizer_steps_(call.recording.optimizer_steps),
       device_(call.device) {
   TapeCopier copier(call);
   for (const Storages::Storage& each : call.arguments.all)
     copier.add(lazy_storage(*each.first), true, each.start);
   for (const auto& saved : call.saved_arguments) copier.add(*saved, true);
   const size_t argument_slots = copier.tape->slots().size();
-  for (const trace::Slot& slot : call.recording.tape().slots()) {
-    if (!call.recording.is_older(*slot.storage) || copier.has(*slot.storage)) continue;
-    copier.add(*slot.storage, true);
-    closed_over_.push_back(slot.storage);
-  }
   copier.copy_entries();
   for (const at::Tensor& result : call.results) {
     const LazyStorage& storage = lazy_storage(result);
@@ -165,42 +172,28 @@ Replay::Replay(const RecordedCall& call)
   tape_ = copier.tape;
   find_wanted_slots(argument_slots);
   find_varying_words(argument_slots);
+  repeatable_entries_ = count_repeatable_entries(*tape_, argument_slots);
 }
 
-bool Replay::repeats(const Replay& other) const {
-  const trace::Tape& theirs = *other.tape_;
-  const auto is_same_storage = [](const auto& a, const auto& b) {
-    return !a.owner_before(b) && !b.owner_before(a);
-  };
-  const auto is_same_call = [&](const trace::Entry& a, const trace::Entry& b) {
-    return a.signature == b.signature && std::ranges::equal(tape_->uses(a), theirs.uses(b));
-  };
-  if (results_ != other.results_ || stretches_ != other.stretches_ || draws_ != other.draws_ ||
-      !std::ranges::equal(closed_over_, other.closed_over_, is_same_storage) ||
-      !std::ranges::equal(tape_->entries(), theirs.entries(), is_same_call) ||
-      !std::ranges::equal(tape_->slots(), theirs.slots(), have_same_value)) {
-    return false;
+StepScalars::StepScalars(const trace::Tape& tape) {
+  for (const trace::Entry& entry : tape.entries()) {
+    ops.push_back(entry.signature);
+    const auto first = tape.words().begin() + entry.first_word + std::ssize(tape.operands(entry));
+    scalars.insert(scalars.end(), first, first + entry.signature->scalar_words);
   }
-  std::vector<runtime::Word> words = tape_->words();
-  for (const trace::Recording::Stretch& stretch : stretches_) {
-    for (size_t e = stretch.first; e < stretch.end; ++e)
-      copy_scalars(theirs, theirs.entries()[e], tape_->entries()[e], words);
-  }
-  return words == theirs.words();
 }
 
-std::vector<runtime::Word> Replay::words_with(std::span<const trace::Tape* const> stretches) const {
-  std::vector<runtime::Word> words = tape_->words();
-  for (size_t i = 0; i < stretches_.size(); ++i) {
-    const std::vector<trace::Entry>& fresh = stretches[i]->entries();
-    if (fresh.size() != stretches_[i].end - stretches_[i].first) return {};
-    for (size_t e = 0; e < fresh.size(); ++e) {
-      const trace::Entry& entry = tape_->entries()[stretches_[i].first + e];
-      if (entry.signature != fresh[e].signature) return {};
-      copy_scalars(*stretches[i], fresh[e], entry, words);
-    }
+bool StepScalars::copy_into(const trace::Tape& tape, trace::Recording::Range range,
+                            std::vector<runtime::Word>& words) const {
+  if (ops.size() != range.end - range.first) return false;
+  auto next = scalars.begin();
+  for (size_t e = 0; e < ops.size(); ++e) {
+    const trace::Entry& entry = tape.entries()[range.first + e];
+    if (entry.signature != ops[e]) return false;
+    std::copy_n(next, ops[e]->scalar_words, &words[entry.first_word + ops[e]->operands.size()]);
+    next += ops[e]->scalar_words;
   }
-  return words;
+  return true;
 }
 
 }  // namespace tarry::aten

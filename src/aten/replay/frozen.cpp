@@ -1,4 +1,4 @@
-#include "aten/record/frozen.h"
+#include "aten/replay/frozen.h"
 
 #include <mutex>
 #include <unordered_map>

@@ -13,9 +13,10 @@
 namespace tarry::aten {
 
 struct RecordedCall;
+struct StepScalars;
 
-// The first slots of the tape are the arguments' storages, and the next are any that the function
-// closes over. Any number of threads may run it at once.
+// The first slots of the tape are the arguments' storages. Any number of threads may run it at
+// once.
 class Replay {
  public:
   // Is given stand-ins for the tensors, and returns tensors, which may be undefined.
@@ -28,20 +29,17 @@ class Replay {
   // From a call that has run on the device. See recorded_call.h.
   explicit Replay(const RecordedCall& call);
 
-  // The tape takes its slots for separate memory, which the CPU's storages need not be. What it
-  // closes over must also still exist.
-  bool accepts(const Storages& arguments) const;
-  // `words` replaces the tape's own, unless it is empty.
-  std::vector<at::Tensor> run(const Storages& arguments, const std::string& name,
-                              std::vector<runtime::Word> words = {});
+  // The tape takes its slots for separate memory, which the CPU's storages need not be.
+  bool accepts(const Storages& arguments) const { return arguments.are_apart(wanted_); }
+  std::vector<at::Tensor> run(const Storages& arguments, const std::string& name);
+  // Runs a recorded call, with new scalars for each of its optimizer steps. Gives nothing, and has
+  // changed no argument, if a step has other ops, or if an op fails before any argument is written.
+  // The function can then run instead, and meet that error where eager would.
+  std::optional<std::vector<at::Tensor>> try_run(const Storages& arguments, const std::string& name,
+                                                 std::span<const StepScalars* const> steps);
   // Instead of running, adds its ops to this thread's pending ones. All must be on the device.
   std::vector<at::Tensor> splice(const Storages& arguments) const;
 
-  // Whether the two do the same, apart from the scalars of their stretches.
-  bool repeats(const Replay& other) const;
-  // The tape's words, with the scalars of each stretch taken from the corresponding tape. Empty if
-  // one of those has other ops.
-  std::vector<runtime::Word> words_with(std::span<const trace::Tape* const> stretches) const;
   // The results, and then the new value of each argument that is written.
   trace::Listing stablehlo(std::vector<int>& written) const;
 
@@ -53,8 +51,6 @@ class Replay {
     Meta meta;
     int64_t offset = 0;
     bool on_host = false;
-
-    bool operator==(const Result&) const = default;
   };
 
   // A word of the tape that is an offset into an argument's storage.
@@ -67,6 +63,7 @@ class Replay {
 
   void describe_results(trace::Tape& tape, std::span<const at::Tensor> outputs,
                         const Storages& arguments, std::span<const at::Tensor> stand_ins);
+  void launch(Call& call, const std::string& name);
   std::vector<at::Tensor> results_of(Call& call, const Storages& arguments) const;
   void find_wanted_slots(size_t argument_slots);
   void find_varying_words(size_t argument_slots);
@@ -78,8 +75,8 @@ class Replay {
   std::vector<int> draw_words_;  // each is a random op's key, and the next word its counter
   int64_t draws_ = 0;
   std::vector<std::vector<OffsetWord>> offset_words_;  // by storage
-  std::vector<std::weak_ptr<trace::LazyStorage>> closed_over_;
-  std::vector<trace::Recording::Stretch> stretches_;
+  std::vector<trace::Recording::Range> optimizer_steps_;
+  size_t repeatable_entries_ = 0;  // if one of the first so many fails, nothing has changed
   int device_;
 
   // The program that ran last, which spares the next run a search of the cache.
