@@ -122,7 +122,7 @@ bound, partial, reference = thing.scaled, functools.partial(helper, 2, by=1), we
 local, variable = threading.local(), contextvars.ContextVar("variable", default=1)
 host, array, rng, ticks = torch.ones(2), np.ones(2), random.Random(0), itertools.count()
 torch_rng, numpy_rng = torch.Generator().manual_seed(0), np.random.default_rng(0)
-log, hooks = [], []
+log, hooks, kinds = [], [], (Thing,)
 os.environ["RANDOM_CAPTURES"] = "1"
 optimizer = OPTIMIZER(net.parameters(), 0.125)
 """
@@ -180,6 +180,7 @@ NUMBERS = [
             "helper(**dict(k=table['a']))",
             "len('{{a}}'.format(**table))",
             "{{**table}}['b']",
+            "ord(max('ab', key=table.get))",
         ],
         ["table['a'] = {n}", "table['c'] = {n}", "table.pop('c', 0)", "table |= dict(b={n})"],
     ),
@@ -192,6 +193,8 @@ NUMBERS = [
             "(2 in items)",
             "sorted(items)[0]",
             "sum(map(abs, items))",
+            "sum(map(items.__getitem__, [0, -1]))",
+            "items.count(*iter([1]))",
             "helper(*items[:1])",
             "(items == [1, 2, 3])",
             "sum(i * v for i, v in enumerate(items))",
@@ -200,9 +203,16 @@ NUMBERS = [
         ],
         ["items[0] = {n}", "items.append({n})", "items.reverse()", "items = [{n}, 1]"],
     ),
-    (["len(members)", "(3 in members)"], ["members.add({n})", "members.discard({n})"]),
+    (
+        ["len(members)", "(3 in members)", "sum(filter(members.__contains__, range(4)))"],
+        ["members.add({n})", "members.discard({n})"],
+    ),
     (["next(iter(ordered.values()))"], ["ordered.move_to_end(next(iter(ordered)))"]),
-    (["queue[0]", "sum(queue)"], ["queue.append({n})", "queue.rotate()"]),
+    (
+        ["queue[0]", "sum(queue)", "len(queue * 2)"],
+        ["queue.append({n})", "queue.rotate()", "queue = collections.deque(queue, {n} + 1)"],
+    ),
+    (["isinstance(thing, (int, kinds))"], ["kinds = (Base,)", "kinds = (Slotted,)"]),
     (["counts['a']", "len(counts)"], ["counts['a'] += 1", "counts[{n}]"]),
     (["by_object.get(thing, 7)"], ["by_object[thing] = {n}", "thing = Thing()"]),
     (["by_class[type(thing)]"], ["by_class[Thing] = {n}"]),
@@ -214,7 +224,7 @@ NUMBERS = [
     (["getattr(helper, 'calls', 0)"], ["helper.calls = {n}"]),
     (["getattr(reference(), 'a', 9)"], ["other = Thing()", "other.a = {n}"]),
     (["getattr(local, 'a', 1)"], ["local.a = {n}"]),
-    (["variable.get()"], ["variable.set({n})"]),
+    (["variable.get()", "variable.get(5)"], ["variable.set({n})"]),
     (["remembered()[0]"], ["remembered.cache_clear()", "remembered()[0] = {n}", "G = {n}"]),
     (["thing.once"], ["vars(thing).pop('once', 0)", "thing.a = {n}"]),
     (["imported()", "getattr(globals_of, 'late', 2)"], ["G = {n}", "globals_of.late = {n}"]),
@@ -262,7 +272,13 @@ UNPREDICTABLE = [
     "torch.randint(3, ()).item()",
     "int(x.sum().item())",
 ]
-EFFECTS = ["print(G)", "log.append(len(log))", "array[0] += 1", "log.append(y.detach())"]
+EFFECTS = [
+    "print(G)",
+    "log.append(len(log))",
+    "array[0] += 1",
+    "log.append(y.detach())",
+    "list(map(log.append, [G]))",
+]
 RESULTS = [
     "y",
     "y, x, thing",
@@ -271,7 +287,9 @@ RESULTS = [
     "Pair(y, list(items))",
     "types.SimpleNamespace(y=y, mode=mode)",
 ]
-ASSIGNED = "G, T, thing, other, slotted, pair, mode, table, items, get, put, helper, host"
+ASSIGNED = (
+    "G, T, thing, other, slotted, pair, mode, table, items, queue, kinds, get, put, helper, host"
+)
 STATE = [
     "G",
     "T",

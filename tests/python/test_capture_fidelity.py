@@ -1,9 +1,12 @@
 """Training and autograd around a captured function give what they give on the CPU without it."""
 
+import collections
+import contextvars
 import io
 import itertools
 import logging
 import operator
+import os
 import types
 import warnings
 
@@ -291,6 +294,82 @@ def the_key_of_an_itemgetter(device, _):
     return call()
 
 
+def a_container_whose_method_c_code_calls(device, _):
+    scores, log = {1: 1, 2: 2}, []
+    best = _warmed(lambda x: x * max([1, 2], key=scores.get), device)
+    _warmed(lambda x: x * len([*map(log.append, [1])]), device)
+    scores[1] = 3
+    return best(), log
+
+
+def classes_in_a_nested_tuple(device, _):
+    layer, kinds = nn.Tanh(), (nn.Tanh,)
+    call = _warmed(lambda x: x * isinstance(layer, (nn.ReLU, kinds)), device)
+    kinds = (nn.Sigmoid,)
+    return call()
+
+
+def indices_that_a_sequence_gives(device, _):
+    rows = collections.UserList([[0, 1]])
+    call = _warmed(lambda x: x[rows, :], device)
+    rows[0][0] = 2
+    return call()
+
+
+def the_bound_of_a_deque(device, _):
+    window = collections.deque([1], 1)
+    call = _warmed(lambda x: x * len(window + window), device)
+    window = collections.deque([1], 4)
+    return call()
+
+
+def the_factory_of_a_defaultdict(device, _):
+    table = collections.defaultdict(lambda: 2)
+    call = _warmed(lambda x: x * (table | {})["absent"], device)
+    table.default_factory = lambda: 3
+    results = [call()]
+    table.default_factory = itertools.count().__next__
+    return results + [call() for _ in range(4)]
+
+
+def a_field_that_a_tuple_does_not_list(device, _):
+    status = os.stat_result(range(10), {"st_mtime": 8.25})
+    call = _warmed(lambda x: x * status.st_mtime, device)
+    status = os.stat_result(range(10), {"st_mtime": 8.75})
+    return call()
+
+
+def what_c_code_prints_and_compares(device, _):
+    def function():
+        pass
+
+    cells, method = (types.CellType(1), types.CellType(1)), staticmethod(function)
+    call = _warmed(lambda x: x * len(str(method)) + (cells[0] == cells[1]), device)
+    function.__qualname__ = "f"
+    renamed = [call() for _ in range(3)]
+    cells[0].cell_contents = 2
+    return renamed, call()
+
+
+def a_context_variable_that_is_set_to_its_default(device, _):
+    variable = contextvars.ContextVar("scale", default=2)
+    call = _warmed(lambda x: x * variable.get(3), device)
+    variable.set(2)
+    return call()
+
+
+def the_order_of_new_keys(device, _):
+    def function(x):
+        seen["first"] = seen.get("second", x) * 2
+        seen["second"] = x * 3
+
+    f, seen = _captured(function, device), {}
+    for i in range(5):
+        seen.clear()
+        f(_batch(device, i)[0])
+    return list(seen.values())
+
+
 def a_counter_behind_a_ufunc(device, _):
     count = np.frompyfunc(itertools.count().__next__, 0, 1)
     return _warmed(lambda x: x * count(), device)()
@@ -361,6 +440,15 @@ def a_buffer_that_a_hook_updates(device, _):
         a_patched_op,
         a_class_behind_an_alias,
         the_key_of_an_itemgetter,
+        a_container_whose_method_c_code_calls,
+        classes_in_a_nested_tuple,
+        indices_that_a_sequence_gives,
+        the_bound_of_a_deque,
+        the_factory_of_a_defaultdict,
+        a_field_that_a_tuple_does_not_list,
+        what_c_code_prints_and_compares,
+        a_context_variable_that_is_set_to_its_default,
+        the_order_of_new_keys,
         a_counter_behind_a_ufunc,
         the_exception_that_the_caller_handles,
         the_dtype_of_a_gradient,

@@ -69,7 +69,7 @@ _OPERATORS = """
 _FUNCTIONS: dict[Any, Rule] = {
     **_named(builtins, "-", "object slice property classmethod staticmethod"),
     **_named(builtins, "t", "callable super"),
-    **_named(builtins, "tc", "isinstance issubclass"),
+    **_named(builtins, "td", "isinstance issubclass"),
     **_named(builtins, "l", "len bool"),
     **_named(builtins, "c", "list tuple enumerate zip reversed range"),
     **_named(builtins, "c-", "next"),
@@ -185,8 +185,6 @@ def _method_rule(owner: type, name: str) -> Rule:
         return Rule(Action.format, "h")
     if owner is object:
         return Rule(Action.compute, "-" if name == "__init__" else "h")
-    if owner is contextvars.ContextVar:
-        return Rule(Action.compute, "c-")
     if owner is purity.FUNCTION_BASE and name == "apply":
         return Rule(Action.add_python_to_backward, "tc")
     if issubclass(purity.ENGINE, owner) and name == "run_backward":
@@ -195,8 +193,8 @@ def _method_rule(owner: type, name: str) -> Rule:
         return Rule(Action.compute, "t")
     if owner is types.FunctionType and name == "__get__":
         return Rule(Action.compute, "-")
-    if owner is types.GeneratorType or issubclass(owner, BaseException):
-        return Rule(Action.compute, "c-")
+    if issubclass(owner, contextvars.ContextVar | types.GeneratorType | BaseException):
+        return Rule(Action.compute, "h" if name in ("__repr__", "__str__") else "c-")
     if (owner, name) == (itertools.chain, "from_iterable"):
         return Rule(Action.compute, "td")
     if owner is np.ufunc and name == "reduce":

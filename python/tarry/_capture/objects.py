@@ -120,7 +120,12 @@ def name_of(value: Any) -> str:
 
 _PARTS = {
     types.SimpleNamespace: ["__dict__"],
+    types.CellType: ["cell_contents"],
+    types.FunctionType: ["__qualname__"],
     types.MethodType: ["__func__", "__self__"],
+    classmethod: ["__func__"],
+    staticmethod: ["__func__"],
+    contextvars.ContextVar: ["name"],
     functools.partial: ["func", "args", "keywords"],
     slice: ["start", "stop", "step"],
     BaseException: ["args"],

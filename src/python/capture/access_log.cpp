@@ -316,6 +316,7 @@ void AccessLog::write(PyObject* holder, const Location& location, PyObject* valu
       first_change = Guards::name_of(guards->origins_, node, &location);
   }
   Access& access = access_to(node, location);
+  if (!access.is_written) access.first_write = steps_;
   nodes_[node].has_writes = access.is_written = true;
   access.written_at = this_line();
   access.stored = value;
@@ -373,6 +374,8 @@ void AccessLog::finish() {
     if (nodes_[node].first_element) settle_contents(node);
     settle_accesses(node);
   }
+  // A dictionary keeps its keys in the order in which they were first stored.
+  std::ranges::stable_sort(writes, {}, &Write::step);
   for (int node = 0; node < std::ssize(nodes_); ++node) add_reads(node);
   settle_tensors();
   // Last, since a gradient gets its Python object when it is first read.
@@ -426,7 +429,7 @@ void AccessLog::settle_write(int node, Access& access, const py::object& after) 
        (access.is_read && would_never_repeat(access.before.ptr(), after.ptr(), rules_)))) {
     refuse_change(node, &access.location, access.written_at);
   }
-  writes.push_back({nodes_[node].object, access.location, after});
+  writes.push_back({nodes_[node].object, access.location, after, access.first_write});
 }
 
 void AccessLog::add_reads(int node) {

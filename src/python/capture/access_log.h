@@ -31,6 +31,7 @@ class AccessLog {
     py::object holder;
     Location location;
     py::object value;  // null for a gradient that is cleared
+    size_t step;       // of the first store there
   };
 
   // The collector must be stopped from now until `finish`.
@@ -99,6 +100,7 @@ class AccessLog {
     bool may_vary = false;
     bool is_written = false;
     const PyObject* stored = nullptr;  // only compared
+    size_t first_write = 0;            // in steps
   };
 
   struct TensorUse {

@@ -219,10 +219,10 @@ void Operations::get_field(PyObject* descriptor, PyObject* object, PyObject* nam
     }
   } else if (!log_.is_old(object)) {
     return;
-  } else if (PyTuple_Check(object)) {
-    use(object, Use::Contents);
   } else if (field) {
     log_.read(object, *field);
+  } else if (PyTuple_Check(object)) {
+    use(object, Use::Contents);
   } else {
     refuse_here(
         concat("no guard can read ", text(name), " of `", log_.name_of(log_.node_of(object)), '`'));

@@ -278,10 +278,9 @@ Outcome CallTracer::before(const Instruction& instruction, const Frame& frame, O
       const size_t container = instruction.argument;
       if (container == 1 && !PyDict_Check(operands[1]))
         return operations->use_all(instruction.rule, operands);
-      operations->load_item(operands[container], operands[1 - container]);
-      break;
+      return operations->load_item(operands[container], operands[1 - container]);
     }
-    case Action::StoreItem: operations->store_item(operands[1], operands[2], operands[0]); break;
+    case Action::StoreItem: return operations->store_item(operands[1], operands[2], operands[0]);
     case Action::LoadGlobal: operations->load_global(frame.globals, frame.builtins, name); break;
     case Action::StoreGlobal: log->write_item(frame.globals, name, operands[0]); break;
     case Action::LoadCell: log->read(cell(), kCellContents); break;

@@ -47,7 +47,7 @@ const void* identity_of(PyObject* callable) {
 Outcome Operations::call(PyObject* callable, Operands operands, int depth) {
   if (PyFunction_Check(callable)) return {};
   if (depth > kMaxDepth) refuse_here("it calls wrappers that are nested too deeply");
-  const int node = touch(callable);
+  touch(callable);
   if (PyMethod_Check(callable))
     return call_with(PyMethod_GET_FUNCTION(callable), PyMethod_GET_SELF(callable), operands, depth);
   if (is_bound_slot(callable)) {
@@ -57,9 +57,7 @@ Outcome Operations::call(PyObject* callable, Operands operands, int depth) {
     return call_with(wrapper.ptr(), self.ptr(), operands, depth);
   }
   if (PyCFunction_Check(callable) && receiver_of(callable) != nullptr) {
-    if (node != AccessLog::kNotOld) log_.read_measure(node, Place::Definition);
-    const py::object self =
-        log_.read(callable, field_at(offsetof(PyCFunctionObject, m_self), "__self__"));
+    const py::object self = read_receiver(callable);
     c10::SmallVector<PyObject*, 8> all{self.ptr()};
     all.append(operands.begin(), operands.end());
     return apply(rules_.rule_of(callable, identity_of(callable)), callable, all);
@@ -76,6 +74,11 @@ Outcome Operations::call(PyObject* callable, Operands operands, int depth) {
       refuse_here(concat("it calls a ", Py_TYPE(callable)->tp_name, ", which is C code,"));
   }
   return apply(rules_.rule_of(callable, identity_of(callable)), callable, operands);
+}
+
+py::object Operations::read_receiver(PyObject* method) {
+  if (log_.is_old(method)) log_.read_measure(log_.node_of(method), Place::Definition);
+  return log_.read(method, field_at(offsetof(PyCFunctionObject, m_self), "__self__"));
 }
 
 Outcome Operations::call_with(PyObject* callable, PyObject* first, Operands rest, int depth) {
@@ -162,14 +165,8 @@ Outcome Operations::apply(const Rule& rule, PyObject* callable, Operands operand
       needs(1);
       reduce(operands[0]);
       return {Use::Contents};
-    case Action::LoadItem:
-      needs(2);
-      load_item(operands[0], operands[1]);
-      return {};
-    case Action::StoreItem:
-      needs(3);
-      store_item(operands[0], operands[1], operands[2]);
-      return {};
+    case Action::LoadItem: needs(2); return load_item(operands[0], operands[1]);
+    case Action::StoreItem: needs(3); return store_item(operands[0], operands[1], operands[2]);
     case Action::Construct:
       needs(1);
       return apply(rules_.rule_of(operands[0], operands[0]), operands[0], operands.subspan(1));

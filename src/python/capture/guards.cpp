@@ -217,6 +217,7 @@ std::string Guards::name_of(std::span<const Origin> origins, int node, const Loc
         return concat(name, '[', utf8(py::repr(key)), ']');
       return concat(name, name.empty() ? "" : ".", utf8(key));
     }
+    case Place::MaxLength:
     case Place::Field: return key ? concat(name, '.', utf8(key)) : name;
     case Place::Gradient: return name + ".grad";
     default: return name;

@@ -1,5 +1,6 @@
 #include "python/capture/locations.h"
 
+#include <structmember.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "python/cpython.h"
@@ -62,6 +63,11 @@ py::object load(PyObject* holder, const Location& location, std::span<PyObject* 
       return py::reinterpret_steal<py::object>(value);
     }
     case Place::Order: return py::tuple(checked(PyODict_Type.tp_iter(holder)));
+    case Place::MaxLength: {
+      // A subclass may have an attribute of this name, which C code ignores.
+      static PyObject* const getter = cpython::find_in_class(deque_type(), location.key.ptr());
+      return checked(Py_TYPE(getter)->tp_descr_get(getter, holder, nullptr));
+    }
     default: throw std::logic_error("This place has a number, and no object");
   }
 }
@@ -77,11 +83,27 @@ Py_ssize_t measure(PyObject* holder, Place place) {
     case Place::Definition:
       return reinterpret_cast<Py_ssize_t>(reinterpret_cast<PyCFunctionObject*>(holder)->m_ml);
     case Place::Thread: return static_cast<Py_ssize_t>(PyThreadState_GetID(PyThreadState_Get()));
+    case Place::IsSet: {
+      // The variable itself stands in for a value, since any other object might be one.
+      PyObject* value = nullptr;
+      if (PyContextVar_Get(holder, holder, &value) < 0) throw py::error_already_set();
+      return Py_ssize_t{checked(value).ptr() != holder};
+    }
     default: throw std::logic_error("This place has an object, and no number");
   }
 }
 
 bool is_container(PyObject* object) { return builtin_type_of(object) != nullptr; }
+
+std::optional<Location> setting_of(PyObject* container) {
+  static PyTypeObject* const default_dictionary = standard_type("collections", "defaultdict");
+  if (PyObject_TypeCheck(container, default_dictionary) != 0) {
+    const PyMemberDef& factory = default_dictionary->tp_members[0];
+    return field_at(factory.offset, factory.name);
+  }
+  if (PyObject_TypeCheck(container, deque_type()) == 0) return {};
+  return Location{Place::MaxLength, 0, py::str("maxlen")};
+}
 
 void list_elements(PyObject* container, std::vector<PyObject*>& elements) {
   elements.clear();

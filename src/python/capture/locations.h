@@ -1,6 +1,7 @@
 // The places in an object that a guard can read without running any Python.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "python/bindings.h"
@@ -18,7 +19,8 @@ enum class Place : uint8_t {
   Gradient,
   Referent,
   ContextValue,
-  Order,  // the keys of an OrderedDict, as a tuple
+  Order,      // the keys of an OrderedDict, as a tuple
+  MaxLength,  // of a deque
   // These expect the number `index`.
   Length,
   Count,  // of a container's elements. A dictionary's are its keys and values in turn.
@@ -27,6 +29,7 @@ enum class Place : uint8_t {
   ClassVersion,
   Definition,  // of a C function
   Thread,
+  IsSet,  // of a context variable, whose value is otherwise its default
 };
 
 struct Location {
@@ -56,6 +59,8 @@ py::object load(PyObject* holder, const Location& location,
 Py_ssize_t measure(PyObject* holder, Place place);
 // Whether it is a builtin container, or derives from one.
 bool is_container(PyObject* object);
+// Where a container has state besides its elements: a deque's `maxlen`, or a `default_factory`.
+std::optional<Location> setting_of(PyObject* container);
 // Replaces `elements` with a container's, which it keeps alive. Runs no Python.
 void list_elements(PyObject* container, std::vector<PyObject*>& elements);
 

@@ -9,6 +9,11 @@ namespace {
 
 bool is_deep(Use use) { return use == Use::Deep || use == Use::Hashed || use == Use::Called; }
 
+// A tensor's index may be any sequence, whose methods then give lists to C code.
+Outcome outcome_of_indexing(PyObject* container) {
+  return {THPVariable_Check(container) ? Use::Deep : Use::None};
+}
+
 }  // namespace
 
 PyObject* interned(const char* name) { return PyUnicode_InternFromString(name); }
@@ -43,6 +48,10 @@ void Operations::use(PyObject* object, Use how, int depth) {
     if (is_old) log_.read_measure(node, Place::Address);
   } else if (is_container(object)) {
     if (is_old) how == Use::Length ? log_.read_length(node) : log_.read_contents(node);
+    // C code copies and prints a container's setting, and calls a `default_factory`.
+    if (const std::optional<Location> setting = setting_of(object); setting && how != Use::Length) {
+      use(log_.read(object, *setting).ptr(), Use::Called, depth + 1);
+    }
     if (!is_deep(how)) return;
     const py::list elements;
     std::vector<PyObject*> listed;
@@ -52,6 +61,8 @@ void Operations::use(PyObject* object, Use how, int depth) {
     for (const py::handle each : elements) use(each.ptr(), how, depth + 1);
   } else if (PyContextVar_CheckExact(object)) {
     log_.read(object, {Place::ContextValue});
+    if (is_old) log_.read_measure(node, Place::IsSet);
+    if (is_deep(how)) use_referents(object, how, depth);
   } else if (PyWeakref_CheckRef(object)) {
     const py::object referent = log_.read(object, {Place::Referent});
     if (is_deep(how)) use(referent.ptr(), how, depth + 1);
@@ -61,8 +72,8 @@ void Operations::use(PyObject* object, Use how, int depth) {
   }
 }
 
-// C code sees through a view or an iterator of a container, and compares or prints the insides of a
-// namespace, a method or a partial function.
+// C code sees through a view, an iterator or a method of a container, as in `map(table.get, keys)`.
+// It also compares or prints the insides of such objects as namespaces and partial functions.
 void Operations::use_referents(PyObject* wrapper, Use how, int depth) {
   for (const py::handle name :
        rules_.objects.attr("attributes_seen_by_c")(py::type::handle_of(wrapper))) {
@@ -72,6 +83,7 @@ void Operations::use_referents(PyObject* wrapper, Use how, int depth) {
     if (!part) throw py::error_already_set();
     use(part.ptr(), how, depth + 1);
   }
+  if (PyCFunction_Check(wrapper)) use(read_receiver(wrapper).ptr(), how, depth + 1);
   for (const py::handle part : rules_.objects.attr("wrapped_by")(py::handle(wrapper)))
     use(part.ptr(), how, depth + 1);
 }
@@ -88,15 +100,13 @@ Outcome Operations::use_all(const Rule& rule, Operands operands) {
   return outcome;
 }
 
-void Operations::load_item(PyObject* container, PyObject* key) {
-  static PyTypeObject* const default_dictionary = standard_type("collections", "defaultdict");
+Outcome Operations::load_item(PyObject* container, PyObject* key) {
   const int node = touch(container);
   use(key, Use::Deep);
   if (PyDict_Check(container)) {
     const bool is_there = static_cast<bool>(log_.read_item(container, key, true));
-    // It is about to add the key.
-    if (!is_there && PyObject_TypeCheck(container, default_dictionary) != 0)
-      use(container, Use::Contents);
+    // A defaultdict is about to add the key.
+    if (!is_there && setting_of(container)) use(container, Use::Contents);
   } else if (node != AccessLog::kNotOld && (PyList_Check(container) || PyTuple_Check(container)) &&
              PyLong_CheckExact(key)) {
     const Py_ssize_t index = PyNumber_AsSsize_t(key, nullptr);
@@ -104,15 +114,20 @@ void Operations::load_item(PyObject* container, PyObject* key) {
   } else {
     use(container, Use::Contents);
   }
+  return outcome_of_indexing(container);
 }
 
-void Operations::store_item(PyObject* container, PyObject* key, PyObject* value) {
+Outcome Operations::store_item(PyObject* container, PyObject* key, PyObject* value) {
   touch(container);
   use(key, Use::Deep);
-  if (PyDict_Check(container)) return log_.write_item(container, key, value);
-  use(container, Use::Contents);
-  if (THPVariable_Check(container)) use(value, Use::Deep);
-  if (PySlice_Check(key)) use(value, Use::Contents);
+  if (PyDict_Check(container)) {
+    log_.write_item(container, key, value);
+  } else {
+    use(container, Use::Contents);
+    if (THPVariable_Check(container)) use(value, Use::Deep);
+    if (PySlice_Check(key)) use(value, Use::Contents);
+  }
+  return outcome_of_indexing(container);
 }
 
 void Operations::load_global(PyObject* globals, PyObject* builtins, PyObject* name) {

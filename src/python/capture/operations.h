@@ -25,8 +25,8 @@ class Operations {
   // operations.cpp
   void use(PyObject* object, Use how, int depth = 0);
   Outcome use_all(const Rule& rule, Operands operands);
-  void load_item(PyObject* container, PyObject* key);
-  void store_item(PyObject* container, PyObject* key, PyObject* value);
+  Outcome load_item(PyObject* container, PyObject* key);
+  Outcome store_item(PyObject* container, PyObject* key, PyObject* value);
   void load_global(PyObject* globals, PyObject* builtins, PyObject* name);
   void import(PyObject* globals, PyObject* builtins, PyObject* name, PyObject* level);
 
@@ -62,6 +62,8 @@ class Operations {
   void reduce(PyObject* object);
   py::object variables_of(PyObject* object, Place place);
 
+  // Guards which C method it is, and gives the object that it is bound to.
+  py::object read_receiver(PyObject* method);
   Outcome call_with(PyObject* callable, PyObject* first, Operands rest, int depth);
   Outcome call_partial(PyObject* partial, Operands operands, int depth);
   Outcome call_cached(PyObject* wrapper, Operands operands);

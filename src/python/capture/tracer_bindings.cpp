@@ -40,7 +40,7 @@ void bind_call_tracer(py::module_& module) {
            })
       .def("writes", [](const CallTracer& self) {
         py::list writes;
-        for (const auto& [holder, location, value] : self.log.value().writes) {
+        for (const auto& [holder, location, value, step] : self.log.value().writes) {
           const char* const kind = location.place == Place::Gradient ? "gradient"
                                    : location.place == Place::Field  ? "attribute"
                                                                      : "item";
