@@ -234,7 +234,10 @@ NUMBERS = [
     (["given['a']", "len(given)"], ["given['a'] = {n}", "given = dict(a={n}, t=tensor(1))"]),
 ]
 TENSORS = [
-    (["T", "T[0]"], ["T = tensor({n})", "T = T + 1", "T.add_(1)", "T = thing.t", "T = x"]),
+    (
+        ["T", "T[0]", "T.view(*T.shape)"],
+        ["T = tensor({n})", "T = T + 1", "T.add_(1)", "T = thing.t", "T = x"],
+    ),
     (["thing.t"], ["thing.t = tensor({n})", "thing.t = thing.t - x.detach()", "thing.t.neg_()"]),
     (
         ["slotted.t", "record.t"],

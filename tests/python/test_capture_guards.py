@@ -100,6 +100,7 @@ def unreplayable(data=torch.ones):
         "random numbers on the CPU": lambda x: x + torch.rand(()),
         "copies from the CPU": lambda x: x.copy_(torch.ones(3)),
         "not on the device": lambda x: torch.ones(3),
+        "the attribute `tag`": lambda x: setattr(y := x + 1, "tag", 1) or y,
         "a new function": lambda x: lambda: x,
         "the `id` of a new object": lambda x: {id(y := x + 1): y},
         "modes changed": turn_grad_off,

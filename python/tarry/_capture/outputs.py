@@ -105,7 +105,9 @@ class Finder:
             return CONSTANT, len(self.constants) - 1
         if (place := self.tracer.expose(value)) is not None:
             return OLD, place
-        if type(value) is torch.Tensor and not vars(value):
+        if type(value) is torch.Tensor:
+            if names := list(vars(value)):
+                raise Refused(f"it returns or stores a new tensor with the attribute `{names[0]}`")
             self.made.append(value)
             return MADE, len(self.made) - 1
         container = self._container_like(value)

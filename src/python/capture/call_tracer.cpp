@@ -307,7 +307,10 @@ Outcome CallTracer::before(const Instruction& instruction, const Frame& frame, O
 // The callable, its arguments, and perhaps a dictionary of more.
 Outcome CallTracer::call_unpacked(Operands operands, bool has_keywords) {
   std::vector<PyObject*> arguments;
-  const bool is_listed = PyTuple_CheckExact(operands[1]) || PyList_CheckExact(operands[1]);
+  // A subclass, such as `torch.Size`, gives its elements unless it has an `__iter__` of its own.
+  const getiterfunc iterate = Py_TYPE(operands[1])->tp_iter;
+  const bool is_listed = (PyTuple_Check(operands[1]) && iterate == PyTuple_Type.tp_iter) ||
+                         (PyList_Check(operands[1]) && iterate == PyList_Type.tp_iter);
   operations->use(operands[1], is_listed ? Use::Contents : Use::Hashed);
   if (has_keywords) operations->use(operands[2], Use::Contents);
   if (!is_listed) {

@@ -84,7 +84,7 @@ Py_ssize_t measure(PyObject* holder, Place place) {
       return reinterpret_cast<Py_ssize_t>(reinterpret_cast<PyCFunctionObject*>(holder)->m_ml);
     case Place::Thread: return static_cast<Py_ssize_t>(PyThreadState_GetID(PyThreadState_Get()));
     case Place::IsSet: {
-      // The variable itself stands in for a value, since any other object might be one.
+      // An unset variable gives the fallback that it is passed, which here is the variable itself.
       PyObject* value = nullptr;
       if (PyContextVar_Get(holder, holder, &value) < 0) throw py::error_already_set();
       return Py_ssize_t{checked(value).ptr() != holder};

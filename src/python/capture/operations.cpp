@@ -49,9 +49,8 @@ void Operations::use(PyObject* object, Use how, int depth) {
   } else if (is_container(object)) {
     if (is_old) how == Use::Length ? log_.read_length(node) : log_.read_contents(node);
     // C code copies and prints a container's setting, and calls a `default_factory`.
-    if (const std::optional<Location> setting = setting_of(object); setting && how != Use::Length) {
+    if (const std::optional<Location> setting = setting_of(object); setting && how != Use::Length)
       use(log_.read(object, *setting).ptr(), Use::Called, depth + 1);
-    }
     if (!is_deep(how)) return;
     const py::list elements;
     std::vector<PyObject*> listed;
@@ -66,7 +65,7 @@ void Operations::use(PyObject* object, Use how, int depth) {
   } else if (PyWeakref_CheckRef(object)) {
     const py::object referent = log_.read(object, {Place::Referent});
     if (is_deep(how)) use(referent.ptr(), how, depth + 1);
-  } else if (is_deep(how) && !THPVariable_Check(object)) {
+  } else if (is_deep(how) && !THPVariable_Check(object) && !PyType_Check(object)) {
     if (is_old && how == Use::Hashed) log_.read_measure(node, Place::Address);
     use_referents(object, how, depth);
   }
