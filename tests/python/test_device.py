@@ -1,5 +1,6 @@
 """Storages, transfers, generators, and the ways that ops reach the device."""
 
+import gc
 import io
 import threading
 
@@ -192,6 +193,8 @@ def test_threads_draw_different_numbers_and_keep_the_statistics_exact():
         barrier.wait()
         drawn.extend([torch.rand(16, device="xla", dtype=torch.float64) for _ in range(50)])
 
+    # The tensors of earlier tests must not be freed while this one counts.
+    gc.collect()
     before = torch.accelerator.memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     C.set_jit_mode(C.JitMode.never)
