@@ -5,6 +5,7 @@ Python that Tarry is being installed for is asked first.
 """
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -30,9 +31,28 @@ def _ancestors() -> Iterator[Path]:
 
 
 def _target_python() -> str:
+    prefix = Path(sys.prefix)
+    configuration = _text_of(prefix / "pyvenv.cfg")
+    if prefix.name.startswith("pip-build-env-"):
+        return _pips_python(configuration)
+    if "uv = " in configuration and prefix.parent.name.startswith("builds-"):
+        return _uvs_python()
+    return sys.executable
+
+
+def _pips_python(configuration: str) -> str:
+    """With `--use-feature=venv-isolation` pip builds in a venv, which records who created it."""
+    creator = re.search(r"^command = (.+?) -m venv ", configuration, re.MULTILINE)
+    if not creator or not os.path.isfile(creator[1]):
+        raise SystemExit(
+            "Tarry cannot tell which environment pip is installing into, and so which PyTorch to "
+            "build for. Install scikit-build-core there, and pass --no-build-isolation."
+        )
+    return creator[1]
+
+
+def _uvs_python() -> str:
     """uv does not say where it installs, but it holds that environment's lock meanwhile."""
-    if "uv = " not in _text_of(Path(sys.prefix, "pyvenv.cfg")) or not _is_temporary(sys.prefix):
-        return sys.executable
     for process in _ancestors():
         if _text_of(process / "comm").strip() != "uv":
             continue
@@ -42,10 +62,6 @@ def _target_python() -> str:
         break
     # Only a virtual environment has such a lock.
     return os.path.realpath(sys.executable)
-
-
-def _is_temporary(prefix: str) -> bool:
-    return Path(prefix).parent.name.startswith("builds-")
 
 
 def _text_of(file: Path) -> str:

@@ -1,7 +1,9 @@
+import json
 import pickle
 import shutil
 import subprocess
 import sys
+import venv
 import zipfile
 from pathlib import Path
 
@@ -104,6 +106,43 @@ def test_exiting_with_work_pending_after_backward_is_clean():
     )
     run = run_python("-c", script, TARRY_JIT="always")
     assert (run.returncode, run.stderr) == (0, "")
+
+
+@pytest.fixture
+def python_with_torch(tmp_path):
+    """An environment that seems to have PyTorch 2.12.1."""
+    venv.create(tmp_path / "my env", symlinks=True)
+    (packages,) = (tmp_path / "my env").glob("lib/*/site-packages")
+    (information := packages / "torch-2.12.1.dist-info").mkdir()
+    (information / "METADATA").write_text("Metadata-Version: 2.1\nName: torch\nVersion: 2.12.1\n")
+    return tmp_path / "my env" / "bin" / "python"
+
+
+def test_a_build_in_pips_own_venv_finds_the_targets_pytorch(python_with_torch, tmp_path):
+    build = tmp_path / "pip-build-env-abc"
+    subprocess.run([python_with_torch, "-m", "venv", "--without-pip", build], check=True)
+    find = [build / "bin" / "python", ROOT / "tools" / "installed_torch.py"]
+    assert subprocess.check_output(find, text=True).endswith("site-packages/torch;2.12.1")
+
+    settings = build / "pyvenv.cfg"
+    settings.write_text(settings.read_text().partition("command =")[0])
+    refusal = subprocess.run(find, capture_output=True, text=True)
+    assert refusal.returncode and "--no-build-isolation" in refusal.stderr
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "features",
+    ["", "venv-isolation", "inprocess-build-deps", "venv-isolation inprocess-build-deps"],
+)
+def test_each_isolation_of_pip_keeps_the_targets_pytorch(python_with_torch, features, tmp_path):
+    """A dry run stops at the metadata, which names no release only if the target's was found."""
+    run_python("-m", "pip", "install", "--target", tmp_path, "pip==26.3.1").check_returncode()
+    options = [f"--use-feature={feature}" for feature in features.split()]
+    install = ["install", "--dry-run", "--no-deps", "--quiet", "--report=-", *options, ROOT]
+    report = subprocess.check_output([python_with_torch, "-m", "pip", *install], cwd=tmp_path)
+    (package,) = json.loads(report)["install"]
+    assert "torch>=2.11" in package["metadata"]["requires_dist"]
 
 
 @pytest.mark.sweep
