@@ -15,7 +15,7 @@ from tarry._debug import dumps, xla_debug
 from tarry._device import device_module, plugins, steps, workers
 from tarry._device.observers import everyone
 from tarry._distributed import process_group
-from tarry._integrations import hugging_face, ipython, lightning, torchao
+from tarry._integrations import accelerate, cpu_models, ipython, lightning, torchao, transformers
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -63,7 +63,7 @@ def install() -> None:
     others = adam.fused_adam, registrations_are_counted
     for patch in (*accelerator.PATCHES, *device_patches.PATCHES, *others):
         patch.apply()
-    for integration in (hugging_face, ipython, lightning, torchao):
+    for integration in (accelerate, cpu_models, ipython, lightning, torchao, transformers):
         integration.install()
     process_group.register()
     workers.send_storages_by_value()

@@ -58,6 +58,18 @@ def accelerate(**options):
     return loop(*prepared, accelerator.backward)
 
 
+def accelerate_synchronizes_masks():
+    """Each rank starts from its own seed. The results are the spreads of the ranks' draws."""
+    from accelerate import Accelerator
+
+    (model, loader), accelerator = regression(), Accelerator(cpu=not IS_OURS)
+    accelerator.rng_types = ["xla" if IS_OURS else "torch"]
+    model, loader = accelerator.prepare(model, loader)
+    torch.manual_seed(accelerator.process_index)
+    draws = [torch.rand_like(model(x))[:1] for x, _ in loader]
+    return [accelerator.gather(draw).std().item() for draw in draws]
+
+
 def fabric(**options):
     from lightning import Fabric
 
@@ -96,15 +108,37 @@ def lightning(**options):
     return [loss.item() for loss in losses]
 
 
-def trainer(lora=False, sft=False, **options):
+def language_task(**settings):
     import transformers as hf
 
     hf.set_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    model = watched(
-        hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes))
-    )
-    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 50, (16, 8)).tolist()]
+    settings |= {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=50, num_hidden_layers=1, **settings))
+    tokens = torch.randint(3, 50, (16, 8)).tolist()
+    return model, [{"input_ids": ids, "labels": ids} for ids in tokens]
+
+
+def tensor_parallel():
+    import transformers as hf
+    from transformers.distributed import DistributedConfig
+
+    model, data = language_task()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        model = hf.LlamaForCausalLM.from_pretrained(
+            folder, distributed_config=DistributedConfig(tp_size=2)
+        )
+        model.save_pretrained(folder)
+    model.model.norm.register_forward_hook(note)
+    batches = (torch.tensor([each["input_ids"]]) for each in data[:2])
+    return [model(ids, labels=ids).loss.item() for ids in batches]
+
+
+def trainer(lora=False, sft=False, **options):
+    import transformers as hf
+
+    model, data = language_task()
+    watched(model)
     if lora:
         import peft
 

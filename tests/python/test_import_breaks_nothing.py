@@ -1,5 +1,6 @@
 """What ran before `import tarry` runs after it, on the CPU and when it is moved to the device."""
 
+import contextlib
 import copy
 import multiprocessing
 import pickle
@@ -13,6 +14,8 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint
+
+from _tarry.torch_internals import accelerator
 
 X = torch.randn(4, 3)
 both_devices = pytest.mark.parametrize("device", ["cpu", "xla"])
@@ -173,6 +176,42 @@ def test_tools_that_look_for_an_accelerator_run_on_the_cpu(tmp_path):
         distributed_checkpoint.load(other, checkpoint_id=tmp_path)
     assert_same(other, net.state_dict())
     assert executions() == 0
+
+
+@pytest.mark.patches("checkpoints_always_save_the_generator")
+@pytest.mark.parametrize("passed", ["by position", "by keyword", "by closure"])
+def test_a_checkpoint_is_recomputed_with_the_same_mask(passed):
+    ones = torch.ones(64, device="xla", requires_grad=True)
+    args, kwargs = [ones] * (passed == "by position"), {"x": ones} if passed == "by keyword" else {}
+    y = checkpoint(lambda x=ones: nn.functional.dropout(x), *args, use_reentrant=False, **kwargs)
+    y.sum().backward()
+    assert_same(ones.grad, y.cpu())
+
+
+@pytest.mark.patches("checkpoints_default_to_the_device")
+def test_a_checkpoint_before_the_import_does_not_settle_the_device():
+    script = """
+from torch.utils.checkpoint import DefaultDeviceType
+DefaultDeviceType.get_device_type()
+import tarry
+print(DefaultDeviceType.get_device_type())
+"""
+    assert run_python("-c", script).stdout == "xla\n"
+
+
+@pytest.mark.patches("forking_includes_the_device")
+def test_forking_the_generators_includes_the_devices():
+    with torch.random.fork_rng():
+        inside = torch.rand(8, device="xla")
+    assert_same(torch.rand(8, device="xla"), inside.cpu())
+
+    @contextlib.contextmanager
+    def as_in_older_releases(devices=None, enabled=True, device_type="cuda"):
+        yield device_type
+
+    accelerator.forking_includes_the_device._change(as_in_older_releases)
+    with as_in_older_releases() as device_type:
+        assert device_type == "xla"
 
 
 def test_a_model_is_pickled_for_a_worker_with_its_ties():

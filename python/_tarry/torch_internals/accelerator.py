@@ -1,8 +1,11 @@
 """Makes the device PyTorch's accelerator, and mends where PyTorch takes that for a GPU."""
 
+import contextlib
 import inspect
 import sys
 import types
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from _tarry.torch_internals.patching import Patch, patch, require, rewrite
 
 # What `torch.accelerator` meant before the device took its place.
 _displaced = "cpu"
+_is_hidden = ContextVar("is_hidden", default=False)
 
 
 def check_that_the_slot_is_free() -> None:
@@ -32,6 +36,33 @@ def register(device_module: types.ModuleType) -> None:
         _displaced = before.type
     rename_privateuse1_backend("xla")
     torch._register_device_module("xla", device_module)
+    torch.get_device_module.cache_clear()
+
+
+@patch("torch", "_C._accelerator_getAccelerator")
+def displaced_accelerator(original: Any) -> Any:
+    """`torch.accelerator` asks this, and gets None if there is no accelerator."""
+    if not _is_hidden.get():
+        return original()
+    return None if _displaced == "cpu" else torch.device(_displaced)
+
+
+@patch("torch", "_C._get_accelerator")
+def displaced_accelerator_or_cpu(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Distributed code asks this, and gets the CPU if there is no accelerator."""
+    return torch.device(_displaced) if _is_hidden.get() else original(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Within the block, this thread finds the accelerator that it would without the import."""
+    token = _is_hidden.set(True)
+    try:
+        with displaced_accelerator, displaced_accelerator_or_cpu:
+            yield
+    finally:
+        _is_hidden.reset(token)
+        torch.get_device_module.cache_clear()
 
 
 @patch("torch.nn.parallel.data_parallel", "_get_available_device_type")
@@ -74,18 +105,50 @@ def loader_pins_what_it_can(original: Any, data: Any, *args: Any, **kwargs: Any)
     return original(data, *args, **kwargs)
 
 
-@rewrite("torch.nn.attention.flex_attention", "create_mask", "create_block_mask")
-def masks_stay_where_they_were(function: Any) -> Any:
-    """Without a `device` these use the accelerator, though the program's tensors are elsewhere.
-
-    The function is changed in place, since programs import it by name, often before Tarry.
-    """
+def _set_default(function: Any, parameter: str, value: Any) -> None:
+    """The function is changed in place, since programs import it by name, often before Tarry."""
     signature = inspect.signature(function)
     names = [name for name, each in signature.parameters.items() if each.default is not each.empty]
-    require("device" in names and function.__defaults__, f"{function.__name__} having a `device`")
-    defaults = dict(zip(names, function.__defaults__, strict=False)) | {"device": _displaced}
+    require(
+        parameter in names and function.__defaults__, f"{function.__name__} having a `{parameter}`"
+    )
+    defaults = dict(zip(names, function.__defaults__, strict=False)) | {parameter: value}
     function.__defaults__, function.__signature__ = tuple(defaults.values()), signature
+
+
+@rewrite("torch.nn.attention.flex_attention", "create_mask", "create_block_mask")
+def masks_stay_where_they_were(function: Any) -> Any:
+    """Without a `device` these use the accelerator, though the program's tensors are elsewhere."""
+    _set_default(function, "device", _displaced)
     return function
+
+
+@rewrite("torch.random", "fork_rng")
+def forking_includes_the_device(function: Any) -> Any:
+    """Older releases fork CUDA's generators by default, whatever the accelerator is."""
+    if inspect.signature(function).parameters["device_type"].default == "cuda":
+        _set_default(inspect.unwrap(function), "device_type", "xla")
+    return function
+
+
+@rewrite("torch.utils.checkpoint", "DefaultDeviceType._default_device_type")
+def checkpoints_default_to_the_device(_: str | None) -> str:
+    """The default is CUDA in older releases, and in newer ones is settled at its first use."""
+    return "xla"
+
+
+@patch("torch.utils.checkpoint", "get_device_states")
+def checkpoints_always_save_the_generator(original: Any, *args: Any) -> Any:
+    """PyTorch saves the generators of the positional tensors' devices alone.
+
+    A function that gets its tensors by keyword or closure would be recomputed with other masks.
+    """
+    devices, states = original(*args)
+    if devices or torch.utils.checkpoint._infer_device_type(*args) != "xla":
+        return devices, states
+    module = torch.get_device_module("xla")
+    devices = list(range(module.device_count()))
+    return devices, [module.get_rng_state(device) for device in devices]
 
 
 @rewrite("torch._ops", "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS")
@@ -160,6 +223,9 @@ PATCHES: tuple[Patch, ...] = (
     *map(_steps_with_tensor_betas, ("adam", "adamax", "nadam", "radam")),
     loader_pins_what_it_can,
     masks_stay_where_they_were,
+    forking_includes_the_device,
+    checkpoints_default_to_the_device,
+    checkpoints_always_save_the_generator,
     control_flow_under_autocast,
     default_backend_takes_the_device,
     encoder_keeps_padding,

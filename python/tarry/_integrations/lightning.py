@@ -2,19 +2,22 @@
 
 The accelerator goes in their registries. Their choices of a device for one process, of autocast
 and of DDP's arguments take any outside accelerator for the CPU or CUDA, so those are amended.
+So are its helpers for random state and for freeing memory, which know only CUDA.
 """
 
 import functools
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from tarry._device import device_module, plugins
-from tarry._integrations.fitting import Change, amended, integrate
+from tarry._integrations import memory
+from tarry._integrations.fitting import Change, amended, everywhere, integrate, wrapped
 
 NAME = "tarry"
+_RNG_KEY = "torch.xla"
 
 
 class _Accelerator:
@@ -98,12 +101,39 @@ def _connector(package: str, name: str, registry: str, module: Any) -> Iterator[
     getattr(module, registry).register(NAME, _accelerator_class(package), "Tarry", override=True)
 
 
+def _random_states(module: Any) -> Iterator[Change]:
+    """`isolate_rng`, the sanity check, the learning-rate finder and spawned ranks use these."""
+
+    def collect(states: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+        indices = range(device_module.device_count())
+        return states | {_RNG_KEY: [device_module.get_rng_state(index) for index in indices]}
+
+    def restore(_: None, rng_state_dict: dict[str, Any]) -> None:
+        # A rank may see fewer devices than the process that spawned it.
+        states = rng_state_dict.get(_RNG_KEY, [])[: device_module.device_count()]
+        for index, state in enumerate(states):
+            device_module.set_rng_state(state, index)
+
+    yield from everywhere(amended(module, "_collect_rng_states", collect))
+    yield from everywhere(amended(module, "_set_rng_states", restore))
+
+
+def _memory(module: Any) -> Iterator[Change]:
+    def collect_garbage(original: Callable[[], None]) -> None:
+        original()
+        memory.release()
+
+    yield from everywhere(wrapped(module, "garbage_collection_cuda", collect_garbage))
+
+
 def install() -> None:
     for package in ("lightning.fabric", "lightning_fabric"):
         changes = functools.partial(_connector, package, "_Connector", "ACCELERATOR_REGISTRY")
         integrate(f"{package}.connector", changes)
+        integrate(f"{package}.utilities.seed", _random_states)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         changes = functools.partial(
             _connector, package, "_AcceleratorConnector", "AcceleratorRegistry"
         )
         integrate(f"{package}.trainer.connectors.accelerator_connector", changes)
+        integrate(f"{package}.utilities.memory", _memory)

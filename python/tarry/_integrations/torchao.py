@@ -90,5 +90,5 @@ def _linear_layers(module: Any) -> list[Change]:
 
 
 def install() -> None:
-    integrate("torchao.kernel.intmm", _integer_product)
+    integrate("torchao.kernel.intmm", _integer_product, optional=True)
     integrate("torchao.quantization", _linear_layers)
