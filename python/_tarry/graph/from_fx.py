@@ -48,18 +48,18 @@ def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def subgraphs(node: fx.Node) -> list[fx.GraphModule]:
-    given = [_attribute(each) for each in node.all_input_nodes if each.op == "get_attr"]
+    given = [attribute(each) for each in node.all_input_nodes if each.op == "get_attr"]
     return leaves(given, fx.GraphModule)
 
 
-def _attribute(node: fx.Node) -> Any:
+def attribute(node: fx.Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
 def _constants_of(modules: list[fx.GraphModule]) -> list[torch.Tensor]:
     nodes = (node for module in modules for node in all_nodes(module) if node.op == "get_attr")
     return list(
-        {id(each): each for each in leaves([*map(_attribute, nodes)], torch.Tensor)}.values()
+        {id(each): each for each in leaves([*map(attribute, nodes)], torch.Tensor)}.values()
     )
 
 
@@ -115,7 +115,7 @@ class _Reader:
         for node in _with_items_after_their_tuples(module.graph):
             args, kwargs = mapped((node.args, dict(node.kwargs)), fx.Node, values.__getitem__)
             if node.op == "get_attr":
-                value = _attribute(node)
+                value = attribute(node)
                 values[node] = self._constants.get(id(value), value)
             elif node.op == "call_function":
                 values[node] = self._call(node, node.target, args, kwargs, node.meta.get("val"))

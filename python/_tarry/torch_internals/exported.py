@@ -1,4 +1,4 @@
-"""What a result of `torch.export.export` knows of its sizes, and modules that hold its state."""
+"""The sizes and tensor subclasses in a result of `torch.export.export`, and holding its state."""
 
 import re
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _SOURCE = re.compile(r"L\[[^\s,]*?\.size\(\)\[\d+\]|L(?:\[[^\]]*\]|\.\w+)+")
 
@@ -70,6 +71,41 @@ def _sources(program: torch.export.ExportedProgram) -> list[list[str]]:
         # Export names the items of `*args` as `args_0` and so on.
         sources[i] += [source, re.sub(r"^L\['(\w+)_(\d+)'\]", r"L['\1'][\2]", source)]
     return sources
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether it is of a tensor subclass that says which tensors it is made of."""
+    return bool(is_traceable_wrapper_subclass(value))
+
+
+def reads_an_inner_tensor(op: object) -> bool:
+    return getattr(op, "_name", None) == "export::access_subclass_inner_tensor"
+
+
+def fake_for(module: torch.fx.GraphModule, tensor: torch.Tensor) -> Any:
+    """Return a fake of the tensor that ops can take together with the graph's own examples."""
+    from torch._guards import detect_fake_mode
+
+    mode: Any = detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
+    return mode.from_tensor(tensor, static_shapes=True)
+
+
+def retrace(
+    function: Callable[..., Any], examples: list[Any], composite: Any
+) -> torch.fx.GraphModule:
+    """Trace a function on a graph's own examples, whose sizes stay the graph's symbols.
+
+    Given a `composite` op, only that op is decomposed, so a `reshape` in it holds for any strides.
+    Given None, the trace is below autograd, where tensor subclasses act.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode: Any = detect_fake_mode(examples)
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        table = {} if composite is None else {composite: composite.decompose}
+        return make_fx(function, table, pre_dispatch=bool(table))(*examples)
 
 
 def fields_of(named_tuple: Any) -> list[str]:

@@ -1,15 +1,17 @@
 """Reads a result of `torch.export.export`."""
 
+import dataclasses
 import os
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
+from torch import fx
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
 from _tarry.graph import effects, from_fx
 from _tarry.graph.nodes import Graph, Node, Ref, mapped
 from _tarry.torch_internals import exported
-from tarry._export import conditions, memory, writes
+from tarry._export import conditions, memory, subclasses, writes
 from tarry._export.model import Model, Size, State, TensorInput, ValueInput
 from tarry._export.program import Exported
 
@@ -61,10 +63,35 @@ def _input(name: str, example: Any) -> TensorInput | ValueInput:
     return ValueInput(name, _size(example))
 
 
-def _state(program: torch.export.ExportedProgram, spec: Any) -> State:
+def _state(spec: Any, value: Any) -> State:
     kind = "transient buffer" if spec.persistent is False else _KINDS[spec.kind]
-    holder = program.state_dict if spec.target in program.state_dict else program.constants
-    return State(spec.target, kind, holder[spec.target])
+    return State(spec.target, kind, value)
+
+
+def _unwrapped(
+    program: torch.export.ExportedProgram,
+) -> tuple[fx.GraphModule, list[InputSpec], dict[Any, Any]]:
+    """Return the graph, its inputs and the state by name, without subclasses if that can be."""
+    specs = program.graph_signature.input_specs
+    values: dict[Any, Any] = {**program.constants, **program.state_dict}
+    held = {i: values[spec.target] for i, spec in enumerate(specs) if spec.kind in _KINDS}
+    wrappers = {i: value for i, value in held.items() if exported.is_wrapper(value)}
+    try:
+        module = subclasses.unwrap(program.graph_module, wrappers)
+    except subclasses.NeedsSubclass:
+        return program.graph_module, specs, values
+    plain_specs = []
+    parameters: dict[int, torch.Tensor] = {}  # by `id`, so that tied weights stay tied
+    for i, spec in enumerate(specs):
+        if i not in wrappers:
+            plain_specs.append(spec)
+            continue
+        for name, inner in subclasses.inner_tensors(wrappers[i], str(spec.target)).items():
+            if spec.kind == InputKind.PARAMETER:
+                inner = parameters.setdefault(id(inner), torch.nn.Parameter(inner, False))
+            values[name] = inner
+            plain_specs.append(dataclasses.replace(spec, target=name))
+    return module, plain_specs, values
 
 
 def _detach(state: list[State], written: set[int]) -> None:
@@ -104,10 +131,10 @@ def _with_inputs(graph: Graph, order: list[int]) -> Graph:
     return Graph(len(order), graph.nodes, mapped(graph.outputs, Ref, moved))
 
 
-def _write_mutations(graph: Graph, signature: Any) -> list[int]:
+def _write_mutations(graph: Graph, input_specs: list[InputSpec], output_specs: Any) -> list[int]:
     """Make writes of the outputs that stand for mutations, and return the inputs so written."""
-    places = {spec.target or spec.arg.name: i for i, spec in enumerate(signature.input_specs)}
-    outputs = list(zip(signature.output_specs, graph.outputs, strict=True))
+    places = {spec.target or spec.arg.name: i for i, spec in enumerate(input_specs)}
+    outputs = list(zip(output_specs, graph.outputs, strict=True))
     mutations = [
         (spec.target, value) for spec, value in outputs if spec.kind.name.endswith("_MUTATION")
     ]
@@ -139,9 +166,9 @@ def convert(program: torch.export.ExportedProgram) -> Exported:
     signature = program.graph_signature
     if signature.backward_signature is not None:
         raise ValueError("tarry.export takes a forward program, and this one has a backward pass")
-    module = program.graph_module
+    module, input_specs, values = _unwrapped(program)
     graph, constants = from_fx.read(module, functional=not writes.has_writes(module))
-    late_writes = _write_mutations(graph, signature)
+    late_writes = _write_mutations(graph, input_specs, signature.output_specs)
     _mark_draws_on_cpu(graph)
 
     # A bundle travels, and its author's folders are no part of it.
@@ -149,15 +176,15 @@ def convert(program: torch.export.ExportedProgram) -> Exported:
         function, file, line = node.place
         node.place = function, os.path.basename(file), line
 
-    specs = list(enumerate(signature.input_specs))
+    specs = list(enumerate(input_specs))
     held = [(i, spec) for i, spec in specs if spec.kind in _KINDS]
     given = [(i, spec) for i, spec in specs if spec.kind == InputKind.USER_INPUT]
-    state = [_state(program, spec) for _, spec in held]
+    state = [_state(spec, values[spec.target]) for _, spec in held]
     state += [State(f"_constant{i}", "constant", value) for i, value in enumerate(constants)]
     order = [*(i for i, _ in held), *range(len(specs), graph.input_count), *(i for i, _ in given)]
     written = {*writes.written_inputs(module), *late_writes}
     _detach(state, {new for new, old in enumerate(order) if old in written})
-    placeholders = program.graph.find_nodes(op="placeholder")
+    placeholders = module.graph.find_nodes(op="placeholder")
     inputs = [
         _input(spec.arg.name, getattr(spec.arg, "value", placeholders[i].meta.get("val")))
         for i, spec in given
