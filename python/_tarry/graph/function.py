@@ -20,6 +20,11 @@ _ABSOLUTE = ("as_strided", "storage_offset", "view.dtype", "view_as_", "set_", "
 CPU = torch.device("cpu")
 
 
+def sees_storage(graph: Graph) -> bool:
+    names = (operators.name(node.target) for node in graph.all_nodes())
+    return any(word in name for name in names for word in _ABSOLUTE)
+
+
 class _Steps:
     """Some consecutive nodes of a graph, called one by one."""
 
@@ -184,8 +189,7 @@ class Function:
         self._frozen = set(frozen)
         self._graph, self._device, self._moves, self._name = graph, device, moves, name
         self._destination = device if moves else None
-        names = (operators.name(node.target) for node in graph.all_nodes())
-        self._absolute = any(word in name for name in names for word in _ABSOLUTE)
+        self._absolute = sees_storage(graph)
         self._whole = _Steps.whole(graph)
         self._last_use = _last_uses(graph, self._whole.span, graph.outputs)
         self._replayer = self._replayer_of(self._whole.record, self._whole)

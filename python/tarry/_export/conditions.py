@@ -13,6 +13,7 @@ Condition = tuple[str, Any]  # its text, and its tree
 
 # Past this, a power of anything but 0 or 1 is larger than any size.
 _MAX_EXPONENT = 64
+_SIZE_BITS, _FLOAT_BITS = 65, 1024
 _OF_MATH = "ceil floor trunc sqrt log2 sin cos tan sinh cosh tanh asin acos atan"
 
 # Bundles store these names. The capitalised ones are those of SymPy's classes.
@@ -41,7 +42,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(math, name) for name in _OF_MATH.split()},
 }
 _OPERATORS: dict[type, str] = {
-    ast.Add: "Add",
     ast.Sub: "sub",
     ast.Mult: "Mul",
     ast.Div: "truediv",
@@ -88,6 +88,13 @@ def _tree(node: ast.expr, symbols: dict[str, int]) -> Any:
             return name
         case ast.BinOp(base, ast.Pow(), ast.Constant(int(n)) as exponent) if n <= _MAX_EXPONENT:
             return call("Pow", base, exponent)
+        case ast.BinOp(_, ast.Add(), _):
+            # One call for all the terms, so that a long sum is not a deep tree.
+            terms: list[ast.expr] = []
+            while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+                terms.append(node.right)
+                node = node.left
+            return call("Add", node, *reversed(terms))
         case ast.BinOp(left, op, right):
             return call(_OPERATORS[type(op)], left, right)
         case ast.Compare(left, [comparison], [right]):
@@ -128,6 +135,32 @@ def encode(guards: list[str], examples: dict[str, int]) -> list[Condition]:
                 (f"a size of {text}", ["Equality", equals, tree]) if equals else (text, tree)
             )
     return conditions
+
+
+def most_bits(tree: Any, limit: int) -> int:
+    """Bound the length of any integer that evaluating the tree makes, until it passes `limit`."""
+    if isinstance(tree, str):
+        return _SIZE_BITS
+    if isinstance(tree, float):
+        return 1
+    if not isinstance(tree, list):
+        return int.bit_length(tree) or 1
+    name, *parts = tree
+    bits = [most_bits(part, limit) for part in parts]
+    if (largest := max(bits, default=1)) > limit:
+        return largest
+    match name, parts:
+        case "Mul", _:
+            return sum(bits)
+        case "Pow", [_, exponent]:
+            times = exponent if isinstance(exponent, int) else _MAX_EXPONENT
+            return max(largest, bits[0] * min(times, _MAX_EXPONENT))
+        case "round", [_, digits]:
+            # Rounding an integer computes ten to the power of `digits`.
+            return largest + 4 * (abs(digits) if isinstance(digits, int) else 2 ** bits[1])
+        case "ceil" | "floor" | "trunc" | "round", _:
+            return max(largest, _FLOAT_BITS)
+    return largest + len(parts).bit_length()
 
 
 def _evaluate(tree: Any, symbols: dict[str, int]) -> Any:

@@ -1,5 +1,7 @@
 """Copies tensors with their strides, and with the memory that they share."""
 
+import contextlib
+import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +9,8 @@ import torch
 
 # That of complex128.
 _MAX_ITEMSIZE = 16
+# A block with this many bytes in gaps takes only the pages that its tensors touch.
+_SPARSE_BYTES = 2**20
 
 
 class Placement(NamedTuple):
@@ -31,6 +35,33 @@ def _span(tensor: torch.Tensor, strides: Sequence[int]) -> int:
     """The elements from its first to its last."""
     steps = (stride * (size - 1) for size, stride in zip(tensor.shape, strides, strict=True))
     return 1 + sum(steps) if tensor.numel() else 0
+
+
+def span_in_bytes(tensor: torch.Tensor, place: Placement) -> int:
+    return _span(tensor, place.strides) * tensor.itemsize
+
+
+def block_size(tensors: Sequence[torch.Tensor], places: Sequence[Placement]) -> int:
+    """In bytes."""
+    pairs = zip(tensors, places, strict=True)
+    return max(p.offset * each.itemsize + span_in_bytes(each, p) for each, p in pairs)
+
+
+def with_narrow_gaps(tensor: torch.Tensor, place: Placement) -> Placement:
+    """Shrink each gap to one element. The same views and reshapes then need a copy as before."""
+    strides = list(place.strides)
+    # The strides that the next dimension would have without a gap, before and after.
+    wide = narrow = 1
+    span = 1  # of the dimensions so far
+    for dim in sorted(range(tensor.dim()), key=strides.__getitem__):
+        size, stride = tensor.shape[dim], strides[dim]
+        if size > 1 and stride:
+            if stride < span:
+                return place  # Its elements may overlap.
+            strides[dim] = narrow + (stride != wide)
+            span += (size - 1) * stride
+            wide, narrow = size * stride, size * strides[dim]
+    return Placement(place.block, 0, tuple(strides))
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -89,14 +120,25 @@ def _view(block: torch.Tensor, like: torch.Tensor, place: Placement) -> torch.Te
     return view.set_(block.untyped_storage(), place.offset, like.shape, place.strides)
 
 
+def _sparse_zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
+    pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype)
+
+
 def in_one_block(
     values: Sequence[torch.Tensor], places: Sequence[Placement], device: torch.device
 ) -> list[torch.Tensor]:
     """Return new tensors with these values, at these places in one new storage."""
     pairs = list(zip(values, places, strict=True))
-    size = max((p.offset + _span(each, p.strides)) * each.itemsize for each, p in pairs)
+    size = block_size(values, places)
     widest = max(values, key=lambda each: each.itemsize)
-    block = torch.zeros(-(-size // widest.itemsize), dtype=widest.dtype, device="cpu")
+    count = -(-size // widest.itemsize)
+    if size - sum(each.nbytes for each in values) < _SPARSE_BYTES:
+        block = torch.zeros(count, dtype=widest.dtype, device="cpu")
+    else:
+        block = _sparse_zeros(count, widest.dtype)
     for each, place in pairs:
         # `copy_` refuses to write an element twice, as it would along an expanded dimension.
         once = tuple(slice(None if stride else 1) for stride in place.strides)
