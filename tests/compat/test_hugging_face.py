@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from accelerate import Accelerator
+from accelerate.utils import synchronize_rng_states
 from support import assert_same, count, run_python
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -87,7 +88,10 @@ def test_accelerate_trains_gathers_and_restores(tmp_path):
         epoch(*theirs, torch.Tensor.backward, torch.nn.utils.clip_grad_norm_)
     assert count("UncachedCompile") == compiled
     accelerator.save_state(tmp_path)
+    drawn = torch.rand(8, device="xla").cpu()
     epoch(*ours)
     accelerator.load_state(tmp_path)
+    synchronize_rng_states(["xla"])
+    assert_same(torch.rand(8, device="xla"), drawn)
     gathered = torch.cat([accelerator.gather_for_metrics(model(x)) for x, _ in ours[2]])
     assert_same(gathered, eager(dataset.tensors[0]))

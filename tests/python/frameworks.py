@@ -174,3 +174,7 @@ if __name__ == "__main__":
     losses = globals()[case](**{name: ast.literal_eval(value) for name, value in pairs})
     if os.environ.get("LOCAL_RANK", "0") == "0":
         Path(file).write_text(json.dumps({"ran": sorted(SEEN), "losses": losses}))
+    if torch.distributed.is_initialized():
+        # Gloo aborts the process if it still holds a tensor when Python exits.
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()

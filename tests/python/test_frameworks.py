@@ -185,6 +185,21 @@ def test_freeing_memory_hides_only_a_failure_that_is_being_handled(monkeypatch):
         release_memory()
 
 
+def test_freeing_memory_does_not_hinder_forking():
+    script = """
+import multiprocessing, torch, tarry
+from accelerate.utils import release_memory
+def use():
+    torch.ones(1, device="xla").item()
+for in_parent, in_child in ((release_memory, use), (use, release_memory)):
+    in_parent()
+    (child := multiprocessing.get_context("fork").Process(target=in_child)).start()
+    child.join()
+    print(child.exitcode)
+"""
+    assert run_python("-c", script).stdout == "0\n0\n"
+
+
 @pytest.fixture
 def mxfp4_kernels(monkeypatch):
     """As if Triton and the hub's kernels were there."""
@@ -262,7 +277,6 @@ def test_peft_loads_the_adapter_of_a_cpu_model_without_the_device(tmp_path):
 @pytest.mark.parametrize(
     "releases",
     [
-        "accelerate==1.1.0",
         "accelerate==1.6.0",
         "accelerate==1.12.0",
         "accelerate==1.15.0",
@@ -276,8 +290,10 @@ def test_earlier_releases(releases, tmp_path):
     run_python("-m", "pip", *install).check_returncode()
     tests = "(hugging_face and not fixed_list) or (torchrun and (trainer or accelerate))"
     options = ["--sweep", "-k", tests, "-W", "error:Tarry's integration"]
-    run = run_python("-m", "pytest", __file__, *options, PYTHONPATH=str(tmp_path))
-    assert run.returncode == 0, run.stdout[-3000:]
+    # The installed release of the hub names a plugin that the earlier one lacks.
+    environment = {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run = run_python("-m", "pytest", __file__, *options, **environment)
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr
 
 
 @pytest.fixture

@@ -189,14 +189,15 @@ def test_a_checkpoint_is_recomputed_with_the_same_mask(passed):
 
 
 @pytest.mark.patches("checkpoints_default_to_the_device")
-def test_a_checkpoint_before_the_import_does_not_settle_the_device():
+def test_asking_before_the_import_does_not_settle_the_device():
     script = """
+import torch
 from torch.utils.checkpoint import DefaultDeviceType
-DefaultDeviceType.get_device_type()
+DefaultDeviceType.get_device_type(), torch.get_device_module()
 import tarry
-print(DefaultDeviceType.get_device_type())
+print(DefaultDeviceType.get_device_type(), torch.get_device_module() is torch.xla)
 """
-    assert run_python("-c", script).stdout == "xla\n"
+    assert run_python("-c", script).stdout == "xla True\n"
 
 
 @pytest.mark.patches("forking_includes_the_device")

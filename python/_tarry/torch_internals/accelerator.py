@@ -62,6 +62,7 @@ def hidden() -> Iterator[None]:
             yield
     finally:
         _is_hidden.reset(token)
+        # Its cache may have kept an answer from within the block.
         torch.get_device_module.cache_clear()
 
 

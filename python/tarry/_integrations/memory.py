@@ -16,4 +16,8 @@ def release() -> None:
         # The finder is handling the failure of the try that left this work.
         if not is_after_failure:
             raise
+    except RuntimeError as error:
+        # A child that cannot use the device has no work on it, and may still train on the CPU.
+        if "forked child" not in str(error):
+            raise
     device_module.empty_cache()
