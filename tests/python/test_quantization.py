@@ -148,3 +148,26 @@ def test_gradients_pass_through_quantized_weights():
 
     got = gradients(*(each.to("xla") for each in (x, scale, w)))
     torch.testing.assert_close(got, gradients(x, scale, w), rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("rows,depth,group", [(1, 4096, 32), (7, 2400, 20), (70, 8192, 1024)])
+@pytest.mark.parametrize("low,high", [(0, 128), (-8, 8), (3, 16)])
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_grouped_products_of_small_activations_keep_their_digits(
+    rows, depth, group, low, high, has_zeros
+):
+    """The offsets of the integers are a hundred times the activations, and must cancel exactly."""
+    row_zeros = torch.randint(-100, 100, (rows, 1), dtype=torch.int8)
+    a = row_zeros + torch.randint(-1, 2, (rows, depth), dtype=torch.int8)
+    b = torch.randint(low, high, (50, depth // group, group), dtype=torch.int8)
+    zeros, scales = torch.randint_like(b[..., :1], -3, 3), torch.rand(50, depth // group, 1)
+
+    def product(a, row_zeros, b, zeros, scales):
+        weights = (b.int() - zeros.int() if has_zeros else b) * scales
+        return ((a.int() - row_zeros.int()).to(scales.dtype) * 0.5) @ weights.flatten(1).T
+
+    want = product(a, row_zeros, b, zeros, scales.double())
+    moved = [each.to("xla") for each in (a, row_zeros, b, zeros, scales)]
+    for _ in range(3):
+        assert (product(*moved).cpu() - want).norm() < 2e-6 * want.norm()
+    assert_integer_kernels(lambda: product(*moved).cpu(), 1)

@@ -64,6 +64,7 @@ StagedRows::StagedRows(const Method& method, const PanelFormat& format, int64_t 
   if (kind_.multiplier == Multiplier::Shorts) narrow_ = workspace.take<std::byte>(rows * stride_);
   if (format.has_sums && (kind_.scales_groups || format.has_zeros || format.offset != 0))
     group_sums_ = workspace.take<int32_t>(rows * groups());
+  if (kind_.scales_groups) zeros_ = workspace.take<int32_t>(rows);
 }
 
 void StagedRows::stage(const Source& a, const std::byte* data, Range rows, Range depth) {
@@ -76,7 +77,7 @@ void StagedRows::stage(const Source& a, const std::byte* data, Range rows, Range
     for (int64_t i = 0; i < rows.count && padded > from.count; ++i)
       std::memset(start + i * stride_ + from.count * size, 0, (padded - from.count) * size);
   };
-  const int64_t group = a.depth.size / format_.groups;
+  const int64_t group = group_size_ = a.depth.size / format_.groups;
   if (format_.groups == 1 || group == format_.group_depth) {
     copy({depth.first, std::min(depth.count, a.depth.size - depth.first)}, 0, depth.count);
   } else {
@@ -88,8 +89,7 @@ void StagedRows::stage(const Source& a, const std::byte* data, Range rows, Range
 
 void StagedRows::stage_ones(int64_t unpadded_depth) {
   std::memset(narrow_, 0, depth_.count);
-  for (int64_t k = 0; k < depth_.count; k += format_.group_depth)
-    std::memset(narrow_ + k, 1, unpadded_depth / format_.groups);
+  std::memset(narrow_, 1, unpadded_depth);
   complete(1);
 }
 
@@ -99,9 +99,10 @@ void StagedRows::complete(int64_t rows) {
   const auto factor =
       static_cast<int32_t>(kind_.scales_groups && !format_.has_zeros ? -format_.offset : 1);
   for (int64_t i = 0; i < rows && group_sums_ != nullptr; ++i) {
+    const auto zeros = static_cast<int32_t>(zeros_ != nullptr ? zeros_[i] * group_size_ : 0);
     for (int64_t g = 0; g < count; ++g) {
       group_sums_[i * count + g] =
-          factor == 0 ? 0 : factor * sum_of_bytes(narrow_row(i) + g * length, length);
+          factor == 0 ? 0 : factor * (sum_of_bytes(narrow_row(i) + g * length, length) - zeros);
     }
   }
   for (int64_t i = 0; i < rows && narrow_ != data_; ++i) {
@@ -135,8 +136,14 @@ void StagedRows::multiply(Range rows, const PanelBlock& b, std::byte* sums, int6
     for (int64_t i = 0; i < rows.count; i += height) {
       call.a = data_ + (rows.first + i) * stride_ + k * size;
       call.sums = sums + i * call.sums_row;
-      if (kind_.scales_groups)
-        call.group_sums = group_sums_ + (rows.first + i) * groups() + k / format_.group_depth;
+      if (kind_.scales_groups) {
+        const int64_t group = k / format_.group_depth;
+        call.group_sums = group_sums_ + (rows.first + i) * groups() + group;
+        call.row_zeros = zeros_ + rows.first + i;
+        call.column_sums = b.column_sums + group * b.count * format_.row_bytes();
+        call.writes_column_sums = rows.first + i == 0;
+        call.padding_sum = (format_.group_depth - group_size_) * format_.padding();
+      }
       prefetch.deal(call, b.count * (depth / step));
       method_.kernels->run(std::min(height, rows.count - i), call);
     }

@@ -12,7 +12,9 @@ struct PanelBlock {
   const PanelFormat* format = nullptr;
   int64_t count = 0;
   bool zeros_are_added = false;
-  int64_t first_depth = 0;  // they lack the elements before this
+  int64_t first_depth = 0;
+  std::byte* column_sums = nullptr;  // room for those of TileCall, at the staged depth  // they
+                                     // lack the elements before this
 
   const std::byte* panel(int64_t p) const { return data + p * format->panel_bytes(); }
   // The members of a call that describe `b`.
@@ -55,6 +57,8 @@ class StagedRows {
   StagedRows(const Method& method, const PanelFormat& format, int64_t rows, int64_t depth,
              Workspace& workspace);
 
+  // For integers in several groups, the caller puts each row's zero point here before `stage`.
+  int32_t* zeros() const { return zeros_; }
   void stage(const Source& a, const std::byte* data, Range rows, Range depth);
   // Floats may instead be written here, with this stride in elements, before a call of `complete`.
   std::byte* data() const { return data_; }
@@ -84,6 +88,8 @@ class StagedRows {
   std::byte* data_;
   std::byte* narrow_;
   int32_t* group_sums_ = nullptr;
+  int32_t* zeros_ = nullptr;
+  int64_t group_size_ = 0;  // without its padding
   Range depth_;
 };
 

@@ -69,12 +69,7 @@ class RowFinisher {
 
   Reg scaled(const Reg& j) {
     if (kind_ == Sums::Floats) return load(sums_, j, "float");
-    if (kind_ == Sums::ScaledGroups) {
-      const Reg factor = e_.cast("sitofp", e_.op("sub", integer(0, "i32"), zero_), "float");
-      const Reg column = of_column(offsetof(Call, column_sums), j, "float");
-      return e_.op("fmul", e_.intrinsic("fmuladd", {factor, column, load(sums_, j, "float")}),
-                   scale_);
-    }
+    if (kind_ == Sums::ScaledGroups) return e_.op("fmul", load(sums_, j, "float"), scale_);
     const Writer::Variable x =
         e_.variable(e_.op("fmul", e_.cast("sitofp", exact_sum(j), "float"), scale_));
     e_.when(has(offsetof(Call, scales)), [&] {

@@ -9,7 +9,7 @@ namespace tarry::cpu::gemm {
 enum class Sums : uint8_t {
   Floats,
   Integers,      // of `a` and `b` as they are packed
-  ScaledGroups,  // floats, of `a` as it is packed and `b` dequantised
+  ScaledGroups,  // floats, of `a` less its zero point and `b` dequantised
 };
 
 // What is known of a row of integers in `a`, as it is packed.

@@ -94,6 +94,10 @@ class Worker : Shared {
     if (method.expander)
       expanded_ = workspace_.take<std::byte>(panels * expanded_format_.panel_bytes());
     if (format.has_sums) row_terms_ = workspace_.take<RowTerms>(blocking.rows);
+    if (kind_.scales_groups) {
+      const int64_t groups = blocking.depth / format.group_depth;
+      column_sums_ = workspace_.take<std::byte>(panels * groups * format.row_bytes());
+    }
   }
 
   void run(int64_t task) {
@@ -140,8 +144,12 @@ class Worker : Shared {
   void multiply_strip(Range columns, Range depth, std::byte* sums, const Strip& next) {
     if (!packed)
       pack_panels(plan, problem, format, addresses.weights, product_, columns, own_panels_);
-    const PanelBlock b{packed ? panel_at(columns.first) : own_panels_, &format,
-                       ceil_div(columns.count, format.width), problem.zeros_are_added};
+    const PanelBlock b{packed ? panel_at(columns.first) : own_panels_,
+                       &format,
+                       ceil_div(columns.count, format.width),
+                       problem.zeros_are_added,
+                       0,
+                       column_sums_};
     const PanelBlock read = method.expander ? expand(b, depth) : b;
     PrefetchStream prefetch = stream_for(b, depth, next);
     for (int64_t i = 0; i < rows_.count; i += blocking.slab_rows) {
@@ -160,7 +168,6 @@ class Worker : Shared {
   }
 
   void stage(Range depth) {
-    a_.stage(problem.a, problem.a.of_batch(addresses.a, product_), rows_, depth);
     const int32_t shift = problem.a.dtype == ir::DType::I8 ? -INT8_MIN : 0;
     for (int64_t i = 0; i < rows_.count && row_terms_ != nullptr; ++i) {
       const auto of_row = [&](const auto* array, const RowStrides& strides, auto otherwise) {
@@ -169,8 +176,12 @@ class Worker : Shared {
       const uint8_t bits = of_row(addresses.row_zeros, problem.row_zeros, uint8_t{0});
       const int32_t zero = (problem.row_zeros_are_signed ? (bits ^ 0x80) + INT8_MIN : bits) + shift;
       row_terms_[i] = {of_row(addresses.row_scales, problem.row_scales, 1.F), zero,
-                       static_cast<int32_t>(a_.total(i) - zero * problem.depth())};
+                       static_cast<int32_t>(-zero * problem.depth())};
+      if (kind_.scales_groups) a_.zeros()[i] = zero;
     }
+    a_.stage(problem.a, problem.a.of_batch(addresses.a, product_), rows_, depth);
+    for (int64_t i = 0; i < rows_.count && row_terms_ != nullptr; ++i)
+      row_terms_[i].total += a_.total(i);
   }
 
   PanelBlock expand(const PanelBlock& b, Range depth) const {
@@ -217,6 +228,7 @@ class Worker : Shared {
   const TileScope scope_;
   Workspace workspace_;
   StagedRows a_;
+  std::byte* column_sums_ = nullptr;
   int64_t staged_block_ = -1;
   int64_t product_ = 0;  // these two are the task's
   Range rows_;

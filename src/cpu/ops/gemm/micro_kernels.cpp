@@ -27,7 +27,8 @@ class TileEmitter {
         chains_(kind.multiplier == Multiplier::Floats && rows * vectors_ < kSumsInFlight ? 2 : 1),
         element_(kind.multiplier <= Multiplier::BFloat16s ? "float" : "i32"),
         b_(e, kind.packing, kind.vectors),
-        a_offset_(e.variable(integer(0))) {
+        a_offset_(e.variable(integer(0))),
+        column_sums_(e.variable(e.reread(offsetof(TileCall, column_sums), "ptr"))) {
     for (int r = 0; r < rows; ++r) {
       const Reg start = e.op("mul", e.number(offsetof(TileCall, a_row)), integer(r));
       a_rows_.push_back(e.opaque(b_.past(e.pointer(offsetof(TileCall, a)), start)));
@@ -94,8 +95,37 @@ class TileEmitter {
     });
   }
 
-  // The sum of a * (b - zero) is that of a * b, less zero times the sum of a.
+  void write_column_sums() {
+    const Reg padding = e_.cast("trunc", e_.reread(offsetof(TileCall, padding_sum), "i64"), "i32");
+    const bool is_shorts = kind_.multiplier == Multiplier::Shorts;
+    const Reg ones = e_.splat(i32(is_shorts ? 0x00010001 : 0x01010101), e_.lanes);
+    for (int v = 0; v < vectors_; ++v)
+      e_.set(sum(0, v), e_.splat(e_.op("sub", i32(0), padding), e_.lanes));
+    b_.preview_steps(kVectorStep, [&] {
+      for (int v = 0; v < vectors_; ++v) {
+        std::vector<Reg> parts{b_.bytes(0, v), b_.bytes(1, v)};
+        // Two nibbles still fit in a byte.
+        if (kind_.packing == Packing::U4) parts = {e_.op("add", parts[0], parts[1])};
+        for (const Reg& bytes : parts) {
+          const Reg b = is_shorts ? joined(e_.op("add", split(every_other_byte(bytes, 0), "i16", 2),
+                                                 split(every_other_byte(bytes, 1), "i16", 2)))
+                                  : bytes;
+          e_.set(sum(0, v), dot(e_.get(sum(0, v)), ones, b));
+        }
+      }
+    });
+    for (int v = 0; v < vectors_; ++v) e_.store(column_sums_at(v), e_.get(sum(0, v)));
+  }
+
+  Reg column_sums_at(int v) {
+    return b_.past(e_.get(column_sums_), int64_t{v} * e_.target.vector_bytes);
+  }
+
+  // The sum of (a - za) (b - zb) is that of a b, less za times that of b, less zb times that of
+  // (a - za). The terms can be far larger than their total, so they must cancel as integers.
   void start_from_zero_points(const Reg& group) {
+    const Reg writes = e_.reread(offsetof(TileCall, writes_column_sums), "i64");
+    e_.when(e_.compare("icmp ne", writes, integer(0)), [&] { write_column_sums(); });
     const Reg stride = e_.reread(offsetof(TileCall, group_sums_row), "i64");
     Reg place = e_.advance(e_.reread(offsetof(TileCall, group_sums), "ptr"), "i32", group);
     std::vector<Reg> totals;
@@ -111,6 +141,15 @@ class TileEmitter {
         for (int r = 0; r < rows_; ++r) e_.set(sum(r, v), e_.op("mul", totals[r], factor));
       }
     });
+    const Reg row_zeros = e_.reread(offsetof(TileCall, row_zeros), "ptr");
+    for (int r = 0; r < rows_; ++r) {
+      const Reg za = e_.splat(e_.load(b_.past(row_zeros, r * kWordBytes), "i32", 1), e_.lanes);
+      for (int v = 0; v < vectors_; ++v) {
+        const Reg term = e_.op("mul", za, e_.load(column_sums_at(v), "i32", e_.lanes));
+        e_.set(sum(r, v), e_.op("sub", e_.get(sum(r, v)), term));
+      }
+    }
+    e_.set(column_sums_, column_sums_at(vectors_));
   }
 
   void steps() {
@@ -213,7 +252,8 @@ class TileEmitter {
   int chains_;  // independent sums for each element of the tile
   std::string_view element_;
   PanelReader b_;
-  Writer::Variable a_offset_;  // within a row, in bytes
+  Writer::Variable a_offset_;     // within a row, in bytes
+  Writer::Variable column_sums_;  // those of the current group
   std::vector<Reg> a_rows_;
   std::vector<Writer::Variable> sums_;
   Reg memory_;  // where the current panel's sums go

@@ -51,9 +51,16 @@ struct TileCall {
   std::byte* sums = nullptr;
   int64_t sums_row = 0;
   int64_t accumulates = 0;
-  // For `scales_groups`: each row's sum of `a` in each group. Without `zeros`, times -`offset`.
+  // The next six are for `scales_groups`. Each row's sum of `a` in each group, with its zero point
+  // taken off. Without `zeros`, times -`offset`.
   const int32_t* group_sums = nullptr;
   int64_t group_sums_row = 0;
+  const int32_t* row_zeros = nullptr;
+  // A row of sums of `b` for each panel and group, in that order. Kept with the weights they would
+  // add up to a fifth to the bytes that a product streams, so the first tile writes them here.
+  std::byte* column_sums = nullptr;
+  int64_t writes_column_sums = 0;
+  int64_t padding_sum = 0;  // of the elements that pad a group of `b`
   // Each step brings this much into L2, for later tiles.
   const std::byte* prefetch = nullptr;
   int64_t prefetch_bytes = 0;

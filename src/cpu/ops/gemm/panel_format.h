@@ -2,7 +2,7 @@
 // along the depth, which is what the processor's dot products take in each lane. A panel is a few
 // vectors of columns at the full depth. It is a list of rows, each with a word for every column:
 //   a row of scales for each group, then a row of zero points for each, both as floats;
-//   a row of column sums, if `a` is integers;
+//   a row of column sums, if `a` is integers and there is one group;
 //   the rows of elements.
 // A group is a range of the depth with one scale. Each is padded to whole steps of the kernel.
 #pragma once
@@ -38,12 +38,15 @@ struct PanelFormat {
   int64_t offset = 0;       // what was added to each integer to bring it into the packing's range
 
   int64_t depth() const { return groups * group_depth; }
+  // The integer that pads a group: a byte of zero, as the packing has it.
+  int64_t padding() const { return packing == Packing::U4 ? offset & 15 : 0; }
   int64_t row_bytes() const { return width * kWordBytes; }
   // Where each part starts, in bytes. The scales come first.
   int64_t zeros_at() const { return has_scales ? groups * row_bytes() : 0; }
   int64_t sums_at() const { return zeros_at() + (has_zeros ? groups * row_bytes() : 0); }
   int64_t elements_at(int64_t k = 0) const {
-    return sums_at() + (has_sums ? row_bytes() : 0) + k * width * bits_of(packing) / 8;
+    return sums_at() + (has_sums && groups == 1 ? row_bytes() : 0) +
+           k * width * bits_of(packing) / 8;
   }
   int64_t panel_bytes() const { return elements_at(depth()); }
 };

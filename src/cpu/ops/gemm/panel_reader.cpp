@@ -35,11 +35,23 @@ void PanelReader::for_groups(const std::function<void(const Reg&)>& body) {
 }
 
 void PanelReader::for_steps(int64_t depth, const std::function<void()>& body) {
+  walk_group(depth, [&] {
+    prefetch();
+    body();
+  });
+}
+
+void PanelReader::preview_steps(int64_t depth, const std::function<void()>& body) {
+  const Reg start = e_.get(cursor_);
+  walk_group(depth, body);
+  e_.set(cursor_, start);
+}
+
+void PanelReader::walk_group(int64_t depth, const std::function<void()>& body) {
   const int64_t step_bytes = depth * bits_of(packing_) / 32 * row_bytes_;
   const Reg steps = e_.reread(offsetof(TileCall, steps), "i64");
   const Reg end = past(e_.get(cursor_), e_.op("mul", steps, integer(step_bytes)));
   e_.repeat([&] {
-    prefetch();
     body();
     e_.set(cursor_, e_.opaque(past(e_.get(cursor_), step_bytes)));
     return e_.compare("icmp ne", e_.get(cursor_), end);

@@ -14,6 +14,8 @@ class PanelReader {
   void for_groups(const std::function<void(const Reg& group)>& body);
   // Covers one group. `depth` is that of a step.
   void for_steps(int64_t depth, const std::function<void()>& body);
+  // Likewise without prefetching, and then goes back to the group's start.
+  void preview_steps(int64_t depth, const std::function<void()>& body);
 
   // Within a group: vector `v` of its scales, or of its zero points. Those must not be null.
   Reg scales(int v) { return parameters(offsetof(TileCall, scales), v); }
@@ -40,6 +42,7 @@ class PanelReader {
   };
 
   Reg parameters(size_t member, int v);
+  void walk_group(int64_t depth, const std::function<void()>& body);
   void prefetch();
 
   RoutineEmitter& e_;
