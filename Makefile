@@ -77,6 +77,7 @@ sweep: .venv/frameworks build/cuda-plugin
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/python/random_captures.py 0 20000 --jobs $(JOBS)
 	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) 0 2000
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 2000 --jit always
+	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(RANDOM_PROGRAMS) 0 5000 --kind meshes
 
 # Apart from .venv, where JAX would find it.
 build/cuda-plugin: | .venv/ready

@@ -1,6 +1,8 @@
 """Run a folder that Tarry saved, with JAX and without PyTorch.
 
 python examples/run_with_jax.py FOLDER input0.npy [input1.npy ...]
+
+A model that draws random numbers gets a new seed in each run, unless one more input gives it.
 """
 
 import json
@@ -22,6 +24,8 @@ def run(folder: Path, arguments: list[Any]) -> list[Any]:
 
     def parameter(location: dict[str, Any], dtype: str) -> Any:
         if location["type_"] == "input_arg":
+            if location["name"] == "seed" and location["position"] >= len(arguments):
+                return np.random.default_rng().integers(2**63)
             return arguments[location["position"]]
         is_constant = location["type_"] == "constant"
         file = f"constants/{location['position']}" if is_constant else f"data/{location['name']}"

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/pool.h"
+
 namespace tarry::cpu {
 namespace {
 
@@ -20,7 +22,9 @@ DonationGuard::~DonationGuard() {
 
 runtime::BufferRef DonationGuard::take(runtime::BufferRef& input, int64_t bytes_to_finish) {
   const bool is_small = input->size() <= kSmallInputBytes;
-  const bool will_finish = claim_.is_held() || (!is_small && claim_.try_claim(bytes_to_finish));
+  const bool will_finish =
+      claim_.is_held() || (!is_small && runtime::pool::fits_in_cgroup(bytes_to_finish) &&
+                           claim_.try_claim(bytes_to_finish));
   if (!will_finish)
     backups_.push_back({&input, input, runtime::copy_of(input->data(), input->size())});
   return std::move(input);

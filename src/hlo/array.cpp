@@ -157,6 +157,16 @@ Array Array::lengthen(int64_t dim, int64_t length) const {
   return writer_->add(Op::Pad, result, {*this, constant(0)}, {Dims(rank()), high});
 }
 
+Array Array::unsharded(const Dims& dims) const {
+  if (dims.empty() || writer_->module().partitions == 1) return *this;
+  return apply(Op::Unsharded, shape_, {dims});
+}
+
+Array Array::evenly_sharded(Dims dims) const {
+  dims.erase_if([&](int64_t d) { return size(d) % writer_->module().partitions == 0; });
+  return unsharded(dims);
+}
+
 Arrays Writer::add(Instruction instruction, const Arrays& operands) {
   for (const Array& operand : operands) instruction.operands.push_back(operand.ref());
   instruction.origin = origin;

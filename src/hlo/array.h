@@ -42,6 +42,10 @@ class Array {
   Array paste(int64_t dim, const Array& start, const Array& update) const;
   // With zeros after it, up to `length`.
   Array lengthen(int64_t dim, int64_t length) const;
+  // Whole on every device along `dims`. The partitioner may shard the other dimensions.
+  Array unsharded(const Dims& dims) const;
+  // Likewise along those of `dims` that it could cut into unequal shards.
+  Array evenly_sharded(Dims dims) const;
   // An operation on this alone.
   Array apply(Op op, Shape result, std::vector<Dims> lists = {}, std::string word = {}) const;
 

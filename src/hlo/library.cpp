@@ -68,10 +68,13 @@ Array product(const Array& a, const Array& b, bool a_transposed, bool b_transpos
                a.dims()};
   result.dims[rows] = a.size(a_transposed ? -1 : -2);
   result.dims.back() = b.size(b_transposed ? -2 : -1);
-  return a.writer().add(Op::Dot, result, {a, b},
-                        {ir::all_dims(static_cast<int>(rows)),
-                         {a_transposed ? rows : rows + 1},
-                         {b_transposed ? rows + 1 : rows}});
+  const Dims left{a_transposed ? rows : rows + 1};
+  const Dims right{b_transposed ? rows + 1 : rows};
+  // XLA's partitioner can go wrong where a device has nothing but padding to sum over.
+  const bool is_short = a.size(left[0]) < a.writer().module().partitions;
+  return a.writer().add(Op::Dot, result,
+                        is_short ? Arrays{a.unsharded(left), b.unsharded(right)} : Arrays{a, b},
+                        {ir::all_dims(static_cast<int>(rows)), left, right});
 }
 
 Arrays library(const ir::Node& node, const Arrays& in, const std::vector<Shape>& results) {

@@ -22,6 +22,11 @@ Dims prime_factors(const Dims& numbers) {
 
 }  // namespace
 
+Meshes::Meshes(int device_count) {
+  if (device_count > 1)
+    meshes_.push_back({prime_factors({device_count}), ir::all_dims(device_count)});
+}
+
 std::optional<std::vector<Dims>> Meshes::axes_in(const Mesh& mesh, const ir::Sharding& sharding) {
   const Dims strides = ir::row_major_strides(mesh.sizes);
   std::vector<Dims> axes(sharding.tiles.size());
@@ -42,8 +47,6 @@ std::optional<std::vector<Dims>> Meshes::axes_in(const Mesh& mesh, const ir::Sha
 }
 
 std::string Meshes::attribute(const ir::Sharding& sharding) {
-  const int count = static_cast<int>(sharding.devices.size());
-  if (meshes_.empty()) meshes_.push_back({prime_factors({count}), ir::all_dims(count)});
   for (size_t m = 0;; ++m) {
     if (m == meshes_.size()) {
       Dims grid = sharding.tiles;
@@ -57,6 +60,12 @@ std::string Meshes::attribute(const ir::Sharding& sharding) {
       dims.push_back(along.empty() ? "{}" : concat("{\"a", join(along, "\", \"a"), "\"}"));
     return concat("<@mesh", m, ", [", join(dims, ", "), "]>");
   }
+}
+
+std::string Meshes::open_attribute(size_t rank, const Dims& dims) {
+  std::vector<std::string> entries(rank, "{?}");
+  for (int64_t d : dims) entries[d] = "{}";
+  return concat("<@mesh0, [", join(entries, ", "), "]>");
 }
 
 std::string Meshes::declarations() const {

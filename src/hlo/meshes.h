@@ -13,8 +13,12 @@ namespace tarry::hlo {
 // stand for all that order their devices alike, such as 2 x 4 and 8 x 1.
 class Meshes {
  public:
+  explicit Meshes(int device_count);
+
   // Like `<@mesh0, [{"a0"}, {}]>`.
   std::string attribute(const ir::Sharding& sharding);
+  // Like `<@mesh0, [{}, {?}]>`: whole along `dims`, and open to any sharding along the others.
+  static std::string open_attribute(size_t rank, const ir::Dims& dims);
   // A line for each mesh that the attributes have named.
   std::string declarations() const;
 

@@ -48,6 +48,7 @@ enum class Op : uint8_t {
   Compare,      // : EQ, NE, LT, LE or GT
   Barrier,      // gives its operands, once all of them are computed
   Constraint,   // gives its operand, with `sharding`
+  Unsharded,    // [dims]: gives its operand, whole along those and sharded freely along the others
   RoundToBfloat,
   Iota,  // [dim]
   Reshape,

@@ -141,6 +141,12 @@ Array positions(const Array& start, const ir::Strided& layout, size_t rank) {
   return total;
 }
 
+// XLA's partitioner scatters the padding of uneven shards along with the updates, or aborts on it.
+// So a scatter's indices, and its updates along the same dimensions, must have even shards.
+Array evenly_sharded(const Array& indices) {
+  return indices.evenly_sharded(ir::all_dims(indices.rank()));
+}
+
 int replacing(const Array& like) {
   return like.writer().body("replace", {like.element(), like.element()},
                             [](const Arrays& x) { return Arrays{x[1]}; });
@@ -193,10 +199,11 @@ Array write_core(const Array& x, const Array& update, const Core& core, const Ar
   if (update.numel() * kSparse < layout.span()) {
     const bool has_runs = layout.strides.back() == 1;
     const int64_t last = update.rank() - 1;
-    const Array index = positions(start, layout, has_runs ? last : last + 1);
-    return w.add(Op::Scatter, flat.shape(), {flat, index, update},
-                 {has_runs ? Dims{last} : Dims{}, has_runs ? Dims{} : Dims{0}, {0}}, {},
-                 replacing(flat));
+    const int rank = static_cast<int>(has_runs ? last : last + 1);
+    const Array index = evenly_sharded(positions(start, layout, rank));
+    return w.add(
+        Op::Scatter, flat.shape(), {flat, index, update.evenly_sharded(ir::all_dims(rank))},
+        {has_runs ? Dims{last} : Dims{}, has_runs ? Dims{} : Dims{0}, {0}}, {}, replacing(flat));
   }
   const Array replaced = spread(w.integer(Element::Pred, 1).expand(layout.shape), layout);
   return update_slice(flat, where(replaced, spread(update, layout), window(flat, layout, shift)),
@@ -206,7 +213,7 @@ Array write_core(const Array& x, const Array& update, const Core& core, const Ar
 // Indexing along `dim`, in XLA's terms. A dimension along which the index varies is a batch, and is
 // indexed by its own position. The others are taken whole.
 struct Indexing {
-  Indexing(const Dims& table, int64_t dim, const Array& index) {
+  Indexing(const Dims& table, int64_t dim, const Array& index, bool needs_even_shards = false) {
     Dims batch;
     for (int d = 0; d < index.rank(); ++d) {
       const bool varies = d == dim || index.size(d) > 1;
@@ -215,12 +222,13 @@ struct Indexing {
       if (varies) batch.push_back(index.size(d));
     }
     batch.push_back(1);
+    Array given = index.reshape(batch);
+    if (needs_even_shards) given = evenly_sharded(given);
     Arrays parts;
     for (int64_t i = 0; i < std::ssize(collapsed); ++i) {
       if (collapsed[i] != dim && table[collapsed[i]] == 1) continue;
       mapped.push_back(collapsed[i]);
-      parts.push_back(collapsed[i] == dim ? index.reshape(batch)
-                                          : index.writer().iota({Element::S64, batch}, i));
+      parts.push_back(collapsed[i] == dim ? given : index.writer().iota({Element::S64, batch}, i));
     }
     vectors = concatenate(parts, std::ssize(collapsed));
   }
@@ -286,11 +294,16 @@ Array scatter(const Array& x, int64_t dim, const Array& index, const Array& upda
   constexpr std::array kNames{"", "add", "multiply", "maximum", "minimum"};
   Dims dims = index.dims();
   dims[dim] = update.size(dim);
-  const Indexing by(x.dims(), dim, index.expand(dims));
+  const Indexing by(x.dims(), dim, index.expand(dims), true);
+  // XLA makes a scatter of one index a dynamic slice, which it merges with the one that cuts out a
+  // shard. The merged one misses the clamping of an index that lies in another shard.
+  const bool hides_source = x.writer().module().partitions > 1 && ir::product(dims) == 1;
   const int body = combine == ir::Combine::Replace
                        ? replacing(x)
                        : combining(kNames.at(static_cast<size_t>(combine)), x);
-  return x.writer().add(Op::Scatter, x.shape(), {x, by.vectors, update},
+  return x.writer().add(Op::Scatter, x.shape(),
+                        {hides_source ? x.apply(Op::Barrier, x.shape()) : x, by.vectors,
+                         update.evenly_sharded(by.collapsed)},
                         {by.whole, by.collapsed, by.mapped}, {}, body);
 }
 

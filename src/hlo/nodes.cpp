@@ -48,9 +48,11 @@ struct Scanned {
 
 }  // namespace
 
+// XLA's partitioner loses track of shapes where a dimension has more tiles than elements.
 Array constrained(const Array& x, const ir::Sharding* sharding) {
-  return x.writer().add({.op = Op::Constraint, .results = {x.shape()}, .sharding = sharding},
-                        {x})[0];
+  return x.writer().add(
+      {.op = Op::Constraint, .results = {x.shape()}, .sharding = sharding->without_excess_tiles()},
+      {x})[0];
 }
 
 NodeTranslator::NodeTranslator(const ir::Graph& graph, Writer& writer, Halves halves)

@@ -50,6 +50,7 @@ std::string opcode(const Instruction& i) {
       {Op::Compare, "compare"},
       {Op::Barrier, "opt-barrier"},
       {Op::Constraint, "custom-call"},
+      {Op::Unsharded, "custom-call"},
       {Op::While, "while"},
       {Op::RoundToBfloat, "reduce-precision"},
       {Op::Iota, "iota"},
@@ -190,6 +191,12 @@ class Printer {
     switch (i.op) {
       case Op::Compare: return ", direction=" + i.word;
       case Op::Constraint: return ", custom_call_target=\"Sharding\"";
+      case Op::Unsharded: {
+        Dims others = ir::all_dims(static_cast<int>(i.results[0].dims.size()));
+        others.erase_if([&](int64_t d) { return std::ranges::count(l[0], d) > 0; });
+        return concat(R"(, custom_call_target="Sharding", backend_config="unspecified_dims=[)",
+                      join(others, ","), R"(]", sharding={replicated})");
+      }
       case Op::While: return concat(", condition=%region", i.body + 1, ", body=%region", i.body);
       case Op::RoundToBfloat: return ", exponent_bits=8, mantissa_bits=7";
       case Op::Iota: return concat(", iota_dimension=", l[0][0]);

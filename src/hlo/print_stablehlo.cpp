@@ -192,13 +192,21 @@ class Printer {
         if (computation_.shape(i.operands[0]) != i.results[0]) return pretty(i.word, i);
         if (i.word == "select") return pretty(i.word, i);
         return concat("stablehlo.", i.word, ' ', names(i.operands), plain());
-      case Op::Compare: return pretty(concat("compare ", i.word, ','), i);
+      case Op::Compare: {
+        // Unless it is told, StableHLO's constant folder compares integers as unsigned.
+        const Element element = computation_.shape(i.operands[0]).element;
+        const bool is_signed = element >= Element::S8 && element <= Element::S64;
+        return pretty(concat("compare ", i.word, ','), i, is_signed ? ", SIGNED" : "");
+      }
       case Op::Barrier:
         return concat("stablehlo.optimization_barrier ", names(i.operands), " : ",
                       types(i.operands));
       case Op::Constraint:
         return concat("sdy.sharding_constraint ", names(i.operands), ' ',
                       meshes_.attribute(*i.sharding), plain());
+      case Op::Unsharded:
+        return concat("sdy.sharding_constraint ", names(i.operands), ' ',
+                      Meshes::open_attribute(i.results[0].dims.size(), l[0]), plain());
       case Op::While: return generic("while", i, {});
       case Op::RoundToBfloat:
         return concat("stablehlo.reduce_precision ", names(i.operands), ", format = e8m7", plain());
@@ -272,7 +280,7 @@ class Printer {
 }  // namespace
 
 std::string to_stablehlo(const Module& module, const std::vector<Location>& locations) {
-  Meshes meshes;
+  Meshes meshes(module.partitions);
   const Printer printer(module, -1, locations, meshes);
   std::string function = concat("  func.func public @main(", printer.parameters(), ") -> (");
   append(function, printer.result_types(), ") {\n");

@@ -2,6 +2,7 @@
 #include "hlo/translate.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "hlo/nodes.h"
 
@@ -38,6 +39,7 @@ class Translator {
     }
     out_.module.aliased_result.assign(out_.inputs.size() + out_.vectors.size(), -1);
     Arrays results = nodes_.run();
+    if (options_.marks_failures) mark_failures(results);
     for (size_t i = 0; i < results.size(); ++i) results[i] = result(i, results[i]);
     writer_.finish(results);
     return std::move(out_);
@@ -116,6 +118,22 @@ class Translator {
     for (ValueId value : others) {
       writer_.origin = graph_.producer(value).origin;
       define(value, nodes_.constant(carrier(value), constants[scalars.place_of(value)]));
+    }
+  }
+
+  void mark_failures(Arrays& results) {
+    Array ok;
+    for (const Node& node : graph_.nodes) {
+      if (node.prim != Prim::Check) continue;
+      const Array& holds = nodes_.arrays[node.operands[1]];
+      ok = ok ? ok & holds : holds;
+    }
+    for (size_t i = 0; ok && i < results.size(); ++i) {
+      const DType dtype = graph_.type(graph_.outputs[i]).dtype;
+      const Array mark = is_float(dtype)
+                             ? results[i].constant(std::numeric_limits<double>::quiet_NaN())
+                             : writer_.integer(element_of(dtype), lowest(dtype));
+      results[i] = where(ok, results[i], mark);
     }
   }
 

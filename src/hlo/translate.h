@@ -29,9 +29,12 @@ struct Options {
   bool has_wide_integers = false;  // see Module
   // By output: the index of the Input whose shape, sharding and memory it takes, or -1.
   std::vector<int64_t> replaces;
+  // Whether a failed check fills the results with NaN, or with the least integer. Otherwise checks
+  // are left out.
+  bool marks_failures = false;
 };
 
-// The results are the graph's outputs. Checks are left out, and host calls become custom calls.
+// The results are the graph's outputs. Host calls become custom calls.
 Translation translate(const ir::Graph& graph, const Options& options = {});
 
 }  // namespace tarry::hlo

@@ -57,16 +57,21 @@ class Convolution {
                         const char* result_labels) {
     Dims high;
     std::string space;
+    Dims spatial;
     for (int d = 0; d < std::ssize(stride); ++d) {
       const int64_t reach =
           (result[d + 2] - 1) * stride[d] + (kernel.size(d + 2) - 1) * dilation[d];
       high.push_back(reach - (x.size(d + 2) - 1) * x_dilation[d] - low[d]);
       append(space, d);
+      spatial.push_back(d + 2);
     }
-    return x.writer().add(
-        Op::Convolution, {x.element(), result}, {x, kernel},
-        {stride, low, high, x_dilation, dilation, groups},
-        concat(x_labels, space, '_', kernel_labels, space, "->", result_labels, space));
+    // XLA's partitioner gets the halos wrong for many ways of cutting an image or a kernel.
+    return x.writer()
+        .add(Op::Convolution, {x.element(), result},
+             {x.unsharded(spatial), kernel.unsharded(spatial)},
+             {stride, low, high, x_dilation, dilation, groups},
+             concat(x_labels, space, '_', kernel_labels, space, "->", result_labels, space))
+        .unsharded(spatial);
   }
 
   const WindowAttrs& w_;

@@ -71,6 +71,21 @@ Dims Sharding::padded_shape() const {
   return shape;
 }
 
+const Sharding* Sharding::without_excess_tiles() const {
+  Dims kept = tiles;
+  for (size_t d = 0; d < kept.size(); ++d) {
+    if (kept[d] > type.shape[d]) kept[d] = 1;
+  }
+  Dims regrouped = devices;
+  std::ranges::sort(regrouped, {}, [&](int64_t device) {
+    const Dims position = tile_of(device);
+    int64_t tile = 0;
+    for (size_t d = 0; d < kept.size(); ++d) tile = tile * kept[d] + position[d] % kept[d];
+    return tile;
+  });
+  return of(type, std::move(kept), std::move(regrouped));
+}
+
 Dims Sharding::tile_of(int64_t device) const {
   int64_t tile = (std::ranges::find(devices, device) - devices.begin()) / copies();
   Dims position(tiles.size());

@@ -20,6 +20,8 @@ struct Sharding {
   bool is_replicated() const { return product(tiles) == 1; }
   Dims tile_shape() const;
   Dims padded_shape() const;
+  // The same, but whole along each dimension that has more tiles than elements.
+  const Sharding* without_excess_tiles() const;
   // Which tile, along each dimension, this device holds.
   Dims tile_of(int64_t device) const;
 

@@ -74,7 +74,7 @@ ValueId Builder::simplify_view(const Node& node, const Type& result) {
   if (shift == kNoValue && graph_.type(x) == result && outer.is_contiguous()) return x;
 
   const Node& source = graph_.producer(x);
-  if (source.prim != Prim::View) return kNoValue;
+  if (source.prim != Prim::View || graph_.type(x).numel() == 0) return kNoValue;
   const ValueId base = source.operands[0];
   // Wherever it points, a view of a repeated element is that element.
   if (graph_.type(base).numel() == 1) return view(base, {outer.shape, Dims(outer.shape.size())});

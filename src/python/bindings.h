@@ -22,6 +22,9 @@ void set_precision(ir::Precision precision);
 // `load_compiler()` gives a `_tarry.jit.Compiler`, and is called when the first kernel needs one.
 cpu::Jit& make_jit(py::object load_compiler);
 
+// Has each optimizer undo on the host those of its steps that a failure skipped.
+void take_back_skipped_updates();
+
 void bind_setup(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_host_functions(py::module_& module);

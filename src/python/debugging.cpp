@@ -36,8 +36,7 @@ bool is_for_xla(const std::string& format) { return format == "hlo" || format ==
 
 std::string for_xla(const trace::Tape& tape, const std::vector<trace::Root>& roots,
                     bool with_effects, const std::string& format, const trace::Sample& sample) {
-  return list_for_xla(tape, {}, roots, with_effects, format == "hlo", tracer().frontend(), sample)
-      .text;
+  return dump_for_xla(tape, roots, with_effects, format == "hlo", tracer().frontend(), sample);
 }
 
 trace::Sample as_it_stands(const trace::Tape& tape) {

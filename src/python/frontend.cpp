@@ -2,8 +2,10 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
+#include "python/bindings.h"
 #include "python/interruptions.h"
 #include "python/source_lines.h"
+#include "runtime/out_of_memory.h"
 
 namespace tarry::python {
 namespace {
@@ -38,8 +40,12 @@ class PythonFrontend final : public trace::Frontend {
       PyErr_Restore(raised.type().inc_ref().ptr(), raised.value().inc_ref().ptr(),
                     raised.trace().inc_ref().ptr());
       throw py::error_already_set();
+    } catch (const std::bad_alloc&) {
+      runtime::throw_out_of_memory("An allocation failed.");
     }
   }
+
+  void note_failure() override { take_back_skipped_updates(); }
 
   void warn(trace::Site site, const std::string& message) override {
     const trace::Place where = place(site);

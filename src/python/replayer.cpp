@@ -105,7 +105,7 @@ class Replayer {
     if (!replay) return py::none();
     std::vector<int> written;
     const trace::Listing listing = replay->stablehlo(written);
-    return py::make_tuple(listing.text, listing.parameters, written);
+    return py::make_tuple(listing.text, listing.parameters, written, listing.takes_seed);
   }
 
  private:

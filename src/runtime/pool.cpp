@@ -1,6 +1,8 @@
 #include "runtime/pool.h"
 
 #include <sys/mman.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <mutex>
@@ -9,6 +11,7 @@
 #include <vector>
 
 #include "ir/text.h"
+#include "runtime/cgroup.h"
 #include "runtime/free_list.h"
 #include "runtime/headroom.h"
 #include "runtime/packed_weights.h"
@@ -32,7 +35,24 @@ struct Segment {
 
   // The slack that aligns a segment also keeps its free ranges from merging with a neighbour's.
   size_t mapped_bytes() const { return size + 2 * kHugePage; }
+
+  // The system charges a page to the cgroup only when it is first written.
+  size_t untouched_bytes() const {
+    const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+    std::vector<unsigned char> is_resident(size / page);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    if (mincore(reinterpret_cast<void*>(start), size, is_resident.data()) != 0) return 0;
+    return page * std::ranges::count_if(is_resident, [](int flags) { return (flags & 1) == 0; });
+  }
 };
+
+// Empty if there is no limit, or if the system can swap instead of killing the process.
+std::optional<size_t> available_in_cgroup() {
+  const auto memory = Cgroup::of_this_process().memory();
+  struct sysinfo system{};
+  if (!memory || (sysinfo(&system) == 0 && system.freeswap > 0)) return {};
+  return memory->available;
+}
 
 struct Pool {
   std::mutex mutex;
@@ -55,7 +75,17 @@ struct Pool {
     });
   }
 
+  // A program that holds a claim has asked already, and cannot recover from a refusal.
+  bool may_grow_by(size_t bytes) const {
+    const auto available =
+        HeadroomClaim::covers_this_thread() ? std::nullopt : available_in_cgroup();
+    if (!available) return true;
+    for (const Segment& segment : segments) bytes += segment.untouched_bytes();
+    return bytes + kLeftForMalloc <= *available;
+  }
+
   bool add_segment(size_t bytes) {
+    if (!may_grow_by(bytes)) return false;
     Segment segment{.size = round_up(bytes, kHugePage)};
     segment.mapping = mmap(nullptr, segment.mapped_bytes(), PROT_READ | PROT_WRITE,
                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -100,7 +130,16 @@ void* allocate(size_t bytes) {
   if (void* data = try_allocate(bytes)) return data;
   PackedWeights::clear_all();
   if (void* data = try_allocate(bytes)) return data;
-  throw OutOfMemory(concat("Tarry is out of memory: cannot allocate ", bytes, " bytes"));
+  throw_out_of_memory(concat("It cannot allocate ", bytes, " bytes."));
+}
+
+// Reading the limit takes longer than a small program runs.
+bool fits_in_cgroup(size_t bytes) {
+  std::optional<size_t> available = bytes < kSegmentBytes ? std::nullopt : available_in_cgroup();
+  if (!available) return true;
+  const std::scoped_lock lock(instance().mutex);
+  for (const auto& [start, size] : instance().free.ranges()) *available += size;
+  return bytes <= *available;
 }
 
 bool release(void* data) {

@@ -3,15 +3,12 @@
 #pragma once
 
 #include <cstddef>
-#include <stdexcept>
+
+#include "runtime/out_of_memory.h"
 
 namespace tarry::runtime {
 
 inline constexpr size_t kAlignment = 64;
-
-struct OutOfMemory : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 namespace pool {
 
@@ -22,6 +19,8 @@ inline constexpr size_t kSegmentBytes = size_t{64} << 20;
 
 // Gives up idle memory and packed weights before it throws OutOfMemory.
 void* allocate(size_t bytes);
+// False if allocating this much would pass a cgroup's limit, which headroom.h does not see.
+bool fits_in_cgroup(size_t bytes);
 // Returns false, and does nothing, if `data` did not come from `allocate`.
 bool release(void* data);
 // Gives the system back what is not in use.

@@ -9,11 +9,7 @@ namespace tarry::trace {
 using runtime::BufferRef;
 
 bool Flight::suits(const Job& job) {
-  if (!job.variant || !job.variant->executable->can_launch()) return false;
-  for (size_t s = 0; s < job.data.size(); ++s) {
-    if (job.tape->slots()[s].is_input && (!job.data[s] || !job.data[s]->value())) return false;
-  }
-  return true;
+  return job.variant && job.variant->executable->can_launch() && !has_a_lost_input(job);
 }
 
 Flight::Flight(Ticket ticket, std::shared_ptr<Job> given, const std::deque<Flight>& earlier)

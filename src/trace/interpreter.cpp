@@ -86,7 +86,8 @@ Outcome interpret(const Interpretation& run, size_t stop_at) {
   for (int e = 0; e < std::ssize(needed); ++e) {
     const Entry& entry = tape.entries()[e];
     if (!needed[e]) continue;
-    const bool has_stopped = std::cmp_greater_equal(e, outcome.stopped_at);
+    const bool has_stopped =
+        std::cmp_greater_equal(e, outcome.stopped_at) || (!run.omitted.empty() && run.omitted[e]);
     const auto skip = [&] {
       for (int slot : tape.outputs(entry)) {
         outcome.missed_a_write[slot] = true;

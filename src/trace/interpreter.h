@@ -18,6 +18,7 @@ struct Interpretation {
   std::vector<runtime::BufferRef>& values;
   runtime::Monitor monitor;
   const Journal* journal = nullptr;
+  std::vector<bool> omitted;  // by entry: whether to skip it and go on; may be empty
 };
 
 struct Outcome {

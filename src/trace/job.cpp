@@ -1,8 +1,10 @@
 #include "trace/job.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/text.h"
+#include "runtime/out_of_memory.h"
 #include "trace/interpreter.h"
 
 namespace tarry::trace {
@@ -104,6 +106,52 @@ LostUse first_lost_use(const Job& job) {
   return {};
 }
 
+struct Losses {
+  std::vector<bool> omitted;  // by entry
+  std::vector<bool> lost;     // by slot, at the end of the tape
+};
+
+// An op is omitted if it reads a lost value, or shares an optimizer's step with one that does. What
+// it was to write is lost in turn, except that a storage older than the failure keeps its value.
+Losses spread_losses(const Job& job, const Values& values) {
+  const Tape& tape = *job.tape;
+  std::vector<bool> omitted(tape.entries().size());
+  std::vector<bool> lost;
+  for (bool has_grown = true; std::exchange(has_grown, false);) {
+    lost.clear();
+    for (size_t s = 0; s < tape.slots().size(); ++s)
+      lost.push_back(tape.slots()[s].is_input && !values.buffers[s]);
+    for (size_t e = 0; e < omitted.size(); ++e) {
+      const Entry& entry = tape.entries()[e];
+      const auto slots = tape.operands(entry);
+      for (size_t i = 0; i < slots.size(); ++i) {
+        if (lost[slots[i]] &&
+            !entry.signature->operands[i].overwrites(tape.slots()[slots[i]].bytes))
+          omitted[e] = true;
+      }
+      for (int s : tape.outputs(entry)) {
+        const bool is_older = job.wanted[s] && values.buffers[s] && !lost[s] &&
+                              job.results[s]->storage < job.failure->first_later_storage;
+        lost[s] = omitted[e] && !is_older;
+      }
+    }
+    for (const auto& update : tape.updates) {
+      const auto first = omitted.begin() + static_cast<ptrdiff_t>(update->first);
+      const auto end = omitted.begin() + static_cast<ptrdiff_t>(update->end);
+      if (std::find(first, end, true) == end || update->was_skipped.exchange(true)) continue;
+      std::fill(first, end, true);
+      has_grown = true;
+    }
+  }
+  return {std::move(omitted), std::move(lost)};
+}
+
+void skip_updates_from(const Job& job, size_t entry) noexcept {
+  for (const auto& update : job.tape->updates) {
+    if (entry < update->end) update->was_skipped = true;
+  }
+}
+
 template <class Raise>
 std::exception_ptr exception_of(const Raise& raise) {
   try {
@@ -123,6 +171,12 @@ std::string first_line_of(const std::exception_ptr& error) {
   } catch (...) {
     return "an unknown exception";
   }
+}
+
+// A plugin tells of a lack of memory only in its message.
+[[noreturn]] void raise_for_step(const std::string& message) {
+  if (message.find("ut of memory") != std::string::npos) runtime::throw_out_of_memory(message);
+  throw runtime::DeviceError(message);
 }
 
 class Attempt {
@@ -147,6 +201,15 @@ class Attempt {
     }
     // The inputs are whole, so the ops themselves can show what eager would do.
     run_op_by_op({});
+  }
+
+  void run_around_losses() {
+    Losses losses = spread_losses(job_, values_);
+    op_by_op_.omitted = std::move(losses.omitted);
+    run_op_by_op({});
+    for (size_t s = 0; s < losses.lost.size(); ++s) {
+      if (losses.lost[s]) values_.buffers[s].reset();
+    }
   }
 
  private:
@@ -186,8 +249,7 @@ class Attempt {
     // None of its updates are made, and all that had a value keeps it.
     job_.first_later_storage = LazyStorage::next_serial();
     fail(interpret(op_by_op_, 0), concat(step, " was to compute it, and failed: ", error.what()),
-         std::make_exception_ptr(
-             runtime::DeviceError(concat(error.what(), " (Raised by ", step, ".)"))));
+         exception_of([&] { raise_for_step(concat(error.what(), " (Raised by ", step, ".)")); }));
   }
 
   void fail(const Outcome& outcome, std::string why, std::exception_ptr error) {
@@ -200,13 +262,14 @@ class Attempt {
     failure->error = job_.error;
     job_.failure = std::move(failure);
     values_.lose_later_storages(outcome);
+    skip_updates_from(job_, outcome.stopped_at);
   }
 
   Job& job_;
   Frontend& frontend_;
   Values values_;
   Journal journal_;
-  const Interpretation op_by_op_;
+  Interpretation op_by_op_;
 };
 
 }  // namespace
@@ -220,12 +283,27 @@ void abandon(Job& job, FailureRef failure) {
   job.failure = std::move(failure);
   Values values(job);
   values.lose_later_storages(interpret({*job.tape, job.words, job.wanted, values.buffers}, 0));
+  skip_updates_from(job, 0);
+}
+
+bool has_a_lost_input(const Job& job) {
+  for (size_t s = 0; s < job.data.size(); ++s) {
+    if (job.tape->slots()[s].is_input && (!job.data[s] || !job.data[s]->value())) return true;
+  }
+  return false;
+}
+
+void perform_around(Job& job, FailureRef failure, Frontend& frontend) {
+  ++Job::failures;
+  job.failure = std::move(failure);
+  Attempt(job, frontend, {}).run_around_losses();
 }
 
 void give_up(Job& job) noexcept {
   ++Job::failures;
   job.error = kOutOfMemory;
   job.failure = kLostToMemory;
+  skip_updates_from(job, 0);
   for (size_t s = 0; s < job.results.size(); ++s) {
     FutureBuffer* result = job.results[s].get();
     if (result == nullptr || result->buffer || result->failure) continue;

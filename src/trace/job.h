@@ -19,6 +19,8 @@ struct Job {
   std::optional<uint64_t> first_later_storage;
   std::vector<const ir::Sharding*> shardings;  // by slot: the user's choices; may be empty
 
+  uint64_t step = 0;  // see stream.h
+
   // These are set as it runs.
   bool ran_compiled = false;
   std::optional<std::string> device_error;  // if it has been launched already, in vain
@@ -34,11 +36,17 @@ struct Job {
 // skipped op was to write is lost.
 void perform(Job& job, Frontend& frontend, const runtime::Monitor& monitor = {});
 
-// Likewise for a job that was recorded after a failure, and so in eager would never have run.
+// Likewise for a later job of the step that failed, which in eager would never have run.
 void abandon(Job& job, FailureRef failure);
 
-// For when those two throw, which they do only if even a few bytes cannot be allocated. It settles
-// the remaining results without allocating.
+bool has_a_lost_input(const Job& job);
+
+// For a job of a later step, which was recorded before `failure` was known to have cost it an
+// input. It skips the ops that need a lost value, and runs the others.
+void perform_around(Job& job, FailureRef failure, Frontend& frontend);
+
+// For when those three throw, which they do only if even a few bytes cannot be allocated. It
+// settles the remaining results without allocating.
 void give_up(Job& job) noexcept;
 
 // Raises what the user of a lost storage gets.

@@ -59,6 +59,7 @@ void Stream::end_tape(Trigger trigger) {
   if (tape_->entries().empty()) return;
   const std::shared_ptr<Tape> tape = std::exchange(tape_, std::make_shared<Tape>());
   tape_->reserve_like(*tape);
+  update_start_ = 0;
   auto job = std::make_shared<Job>(
       Job{tape, tape->words(), tape->live_results(), tape->take_inputs(), {}, nullptr, device_});
   std::vector<LazyStorage*> storages;
@@ -82,6 +83,10 @@ void Stream::add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storage
                  Trigger trigger) {
   ++last_;
   if (job->tape->has_effects()) last_with_effects_ = last_;
+  if (job->tape->checks_values()) last_with_checks_ = last_;
+  // Were the step to fail, this rank's later collectives would pair with the wrong ones of others.
+  if (job->tape->has_collectives()) await_checks();
+  job->step = step_;
   job->results.resize(storages.size());
   for (size_t s = 0; LazyStorage::any_is_sharded && s < storages.size(); ++s) {
     const ir::Sharding* const chosen =
@@ -102,6 +107,19 @@ void Stream::add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storage
   if (tape_->entries().empty()) prerequisites_.clear();
 }
 
+std::shared_ptr<const Update> Stream::end_update() {
+  if (update_start_ == tape_->entries().size()) return nullptr;
+  await_checks();
+  const bool follows_checks = tape_->checks_values() || !is_done(last_with_checks_);
+  return tape_->updates.emplace_back(
+      std::make_shared<Update>(device_, update_start_, tape_->entries().size(), follows_checks));
+}
+
+Ticket Stream::end_step() {
+  ++step_;
+  return std::exchange(awaits_checks_, false) ? last_with_checks_ : 0;
+}
+
 void Stream::start(Ticket ticket, RunReport* prepared) {
   while (!is_done(ticket)) {
     std::unique_lock lock(mutex_);
@@ -116,7 +134,8 @@ void Stream::start(Ticket ticket, RunReport* prepared) {
       own.emplace(RunReport{*waiting.job->tape, waiting.job->wanted, waiting.trigger});
     RunReport& report = own ? *own : *prepared;
     if (!take_sample(next, *waiting.job, report.sample)) continue;
-    if (!has_failed_ && (own || runner_.has_accelerator())) runner_.prepare(report);
+    if (!has_failed_in(waiting.job->step) && (own || runner_.has_accelerator()))
+      runner_.prepare(report);
     launch(next, waiting.job, report);
   }
 }
@@ -135,7 +154,7 @@ void Stream::launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& r
   const auto shielded = [this, job](const std::function<void()>& work) {
     job->tape->calls_user_code() ? frontend_.without_interruptions(work) : work();
   };
-  const bool will_be_abandoned = has_failed_;
+  const bool will_be_abandoned = has_failed_in(job->step);
   bool is_mine = false;
   const bool is_queued = queue_ != nullptr && !report.timed && report.trigger.cause != Cause::Eager;
   if (is_queued) {
@@ -176,7 +195,7 @@ bool Stream::claim(Ticket ticket, const VariantRef& variant, const std::function
 
 void Stream::run_queued(Ticket ticket, const std::shared_ptr<Job>& job) noexcept {
   try {
-    if (!has_failed_ && Flight::suits(*job)) {
+    if (!has_failed_in(job->step) && Flight::suits(*job)) {
       flights_.emplace_back(ticket, job, flights_).when_done([this, ticket] {
         queue_->push([this, ticket] { land(ticket); });
       });
@@ -214,12 +233,19 @@ void Stream::land(Ticket last) noexcept {
 
 void Stream::run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* report) noexcept {
   std::unique_lock lock(mutex_);
-  const FailureRef earlier = unraised_.failure;
+  const Unraised latest = unraised_.empty() ? Unraised() : unraised_.back();
   lock.unlock();
+  const bool is_abandoned = latest.failure && latest.step == job->step;
 
   running_here = true;
   try {
-    earlier ? abandon(*job, earlier) : runner_.execute(*job, report);
+    if (is_abandoned) {
+      abandon(*job, latest.failure);
+    } else if (latest.failure && has_a_lost_input(*job)) {
+      perform_around(*job, latest.failure, frontend_);
+    } else {
+      runner_.execute(*job, report);
+    }
   } catch (...) {
     give_up(*job);
   }
@@ -229,8 +255,8 @@ void Stream::run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* repo
   job->results.clear();
 
   lock.lock();
-  if (job->error && !earlier) {
-    unraised_ = {std::move(job->error), job->failure};
+  if (job->error && !is_abandoned) {
+    unraised_.push_back({std::move(job->error), job->failure, job->step});
     has_failed_ = true;
   }
   finished_ = ticket;
@@ -252,10 +278,19 @@ void Stream::wait(Ticket ticket) {
   }
 }
 
+bool Stream::has_failed_in(uint64_t step) {
+  if (!has_failed_) return false;
+  const std::scoped_lock lock(mutex_);
+  return !unraised_.empty() && unraised_.back().step == step;
+}
+
 Stream::Unraised Stream::take_failure() {
   const std::scoped_lock lock(mutex_);
-  has_failed_ = false;
-  return std::exchange(unraised_, {});
+  if (unraised_.empty()) return {};
+  Unraised earliest = std::move(unraised_.front());
+  unraised_.pop_front();
+  has_failed_ = !unraised_.empty();
+  return earliest;
 }
 
 }  // namespace tarry::trace

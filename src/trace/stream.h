@@ -6,8 +6,10 @@
 // thread that needs a job's results may start it, so nothing waits for a thread that is idle, has
 // ended, or was interrupted on its way there.
 //
-// After a job fails, later ones are abandoned until the stream's own thread has raised the error.
-// That leaves the state that eager would, had the failing op raised at once.
+// A *step* is the jobs up to a sync or a compiled call. After a job fails, the rest of its step is
+// abandoned, which leaves the state that eager would, had the failing op raised at once. Later
+// steps run, except for their ops that need a lost value. The stream's own thread raises each error
+// once.
 #pragma once
 
 #include <condition_variable>
@@ -30,10 +32,11 @@ class Stream {
   // How far recording may run ahead of asynchronous execution.
   static constexpr Ticket kMaxQueued = 4;
 
-  // A failure that the stream's thread has yet to raise. Both are null if there is none.
+  // A failure that the stream's thread has yet to raise.
   struct Unraised {
     std::shared_ptr<const std::exception_ptr> error;
     FailureRef failure;
+    uint64_t step = 0;
   };
 
   // With a `queue`, execution is asynchronous. Without, a job runs on the thread that starts it.
@@ -58,8 +61,17 @@ class Stream {
   void end_tape(Trigger trigger);
   // Adds a job that has its `data`. `storages` has, by slot, those that take the wanted values.
   void add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storages, Trigger trigger);
+  // These two bracket the ops of an optimizer's step. The second gives null if it recorded none.
+  void begin_update() { update_start_ = tape_->entries().size(); }
+  std::shared_ptr<const Update> end_update();
+  // For a step whose error must be raised before the next step begins.
+  void await_checks() { awaits_checks_ = true; }
+  // Gives the job that the thread is to wait for, or 0.
+  Ticket end_step();
+  uint64_t step() const { return step_; }
   Ticket last() const { return last_; }
   Ticket last_with_effects() const { return last_with_effects_; }
+  Ticket last_with_checks() const { return last_with_checks_; }
 
   // These must be called without it, and can be interrupted.
   //
@@ -72,7 +84,8 @@ class Stream {
   // These may be called with or without it.
   bool is_done(Ticket ticket) const { return finished_ >= ticket; }
   bool has_failed() const { return has_failed_; }
-  // Lets later jobs run again. Every job must be done.
+  bool has_failed_in(uint64_t step);
+  // The earliest that has yet to be raised, with null members if there is none.
   Unraised take_failure();
 
  private:
@@ -105,6 +118,10 @@ class Stream {
   std::vector<Milestone> prerequisites_;
   Ticket last_ = 0;
   Ticket last_with_effects_ = 0;
+  Ticket last_with_checks_ = 0;
+  uint64_t step_ = 0;
+  bool awaits_checks_ = false;
+  size_t update_start_ = 0;
   std::atomic<int64_t> retained_bytes_ = 0;
 
   // Guarded by `mutex_`, under which nothing else is ever waited for.
@@ -112,7 +129,7 @@ class Stream {
   std::condition_variable progressed_;
   std::deque<Waiting> waiting_;  // the first has the ticket after `started_`
   Ticket started_ = 0;
-  Unraised unraised_;
+  std::deque<Unraised> unraised_;
   std::atomic<Ticket> last_not_queued_ = 0;
   std::atomic<Ticket> finished_ = 0;
   std::atomic<bool> has_failed_ = false;

@@ -72,10 +72,16 @@ bool comes_first(const Stream& stream, const Job& job, std::span<LazyStorage* co
   return stream.tape().has_effects();
 }
 
-void print_if_unseen(const FailureRef& failure) {
-  if (!failure || failure->was_raised) return;
-  std::fprintf(stderr, "Tarry: a thread left a tensor that has no value: %s\n",
-               failure->why.c_str());
+bool ends_a_step(Cause cause) {
+  return cause == Cause::Sync || cause == Cause::OptimizerStep || cause == Cause::RegionExit;
+}
+
+void print_unseen_failures(Stream& stream) {
+  while (const FailureRef failure = stream.take_failure().failure) {
+    if (failure->was_raised) continue;
+    std::fprintf(stderr, "Tarry: a thread left a tensor that has no value: %s\n",
+                 failure->why.c_str());
+  }
 }
 
 }  // namespace
@@ -114,7 +120,10 @@ void Tracer::retire_ended_threads() {
   std::unique_lock lock(mutex_);
   while (const std::optional<StreamTable::Claim> ended = streams_.claim_an_ended_thread()) {
     lock.unlock();
-    for (Stream& stream : ended->streams()) print_if_unseen(recover(stream).failure);
+    for (Stream& stream : ended->streams()) {
+      finish_step(stream);
+      print_unseen_failures(stream);
+    }
     lock.lock();
     StreamTable::free(*ended);
   }
@@ -197,13 +206,37 @@ Ticket Tracer::last_job(const Stream& stream) {
 }
 
 void Tracer::flush_stream(Stream& stream, Trigger trigger) {
-  const Ticket last = end_tape(stream, std::move(trigger));
-  if (stream.is_asynchronous()) {
-    stream.start(last);
-  } else {
-    stream.finish(last);
+  const bool is_last = ends_a_step(trigger.cause);
+  std::unique_lock lock(mutex_);
+  stream.end_tape(std::move(trigger));
+  const Ticket last = stream.last();
+  const uint64_t step = stream.step();
+  const Ticket awaited = is_last ? stream.end_step() : 0;
+  lock.unlock();
+
+  stream.start(last);
+  stream.finish(stream.is_asynchronous() ? awaited : last);
+  is_last ? raise_any_failure(stream) : raise_failure_of(step, stream);
+}
+
+void Tracer::finish_launched() {
+  for (Stream& stream : own_streams()) stream.finish(last_job(stream));
+}
+
+void Tracer::begin_update() {
+  StreamTable::Streams& streams = own_streams();
+  const std::scoped_lock lock(mutex_);
+  for (Stream& stream : streams) stream.begin_update();
+}
+
+std::vector<std::shared_ptr<const Update>> Tracer::end_update() {
+  StreamTable::Streams& streams = own_streams();
+  std::vector<std::shared_ptr<const Update>> updates;
+  const std::scoped_lock lock(mutex_);
+  for (Stream& stream : streams) {
+    if (auto update = stream.end_update()) updates.push_back(std::move(update));
   }
-  raise_any_failure(stream);
+  return updates;
 }
 
 void Tracer::wait() {
@@ -221,28 +254,39 @@ void Tracer::finish_all_threads(Cause cause) {
 void Tracer::shut_down() {
   for (Stream* stream : all_streams()) {
     stream->finish(last_job(*stream));
-    print_if_unseen(stream->take_failure().failure);
+    print_unseen_failures(*stream);
   }
 }
 
-// Leaves the stream with no work and no failure.
-Stream::Unraised Tracer::recover(Stream& stream) {
-  stream.finish(end_tape(stream, {Cause::OtherThread}));
-  return stream.take_failure();
+// Leaves the stream with no work.
+void Tracer::finish_step(Stream& stream) {
+  std::unique_lock lock(mutex_);
+  stream.end_tape({Cause::OtherThread});
+  stream.end_step();
+  const Ticket last = stream.last();
+  lock.unlock();
+  stream.finish(last);
 }
 
 void Tracer::raise_any_failure(Stream& stream) {
   if (!stream.has_failed()) return;
+  finish_step(stream);
+  frontend_.note_failure();
   // There is none if a signal handler has raised it meanwhile.
-  if (const auto error = recover(stream).error) frontend_.rethrow(*error);
+  if (const auto error = stream.take_failure().error) frontend_.rethrow(*error);
+}
+
+// An earlier step's error waits for the end of this one, which raising it here would cut short.
+void Tracer::raise_failure_of(uint64_t step, Stream& stream) {
+  if (stream.has_failed_in(step)) raise_any_failure(stream);
 }
 
 void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
-                    RunReport& report) {
+                    RunReport& report, bool waits) {
   if (Recording* recording = Recording::current())
     recording->refuse("it calls a compiled graph that has tensors on the CPU");
   Stream& stream = own_streams()[job->device];
-  raise_any_failure(stream);
+  raise_failure_of(stream.step(), stream);
   if (!runner_.has_accelerator()) runner_.prepare(report);
 
   std::unique_lock lock(mutex_);
@@ -250,6 +294,7 @@ void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* cons
   for (const LazyStorage* storage : storages) {
     if (const FailureRef failure = storage != nullptr ? failure_of(*storage) : nullptr) {
       lock.unlock();
+      raise_any_failure(stream);
       raise_for_lost(*failure, frontend_);
     }
   }
@@ -259,12 +304,15 @@ void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* cons
   }
   bind_and_add(job, storages, stream, report.trigger);
   const Ticket ticket = stream.last();
+  // Raised from a later call, this one's error would cost the user that call's results.
+  stream.await_checks();
+  const Ticket checks = stream.end_step();
   lock.unlock();
 
   stream.start(ticket, &report);
   // Another thread may be the one that runs it.
-  if (!stream.is_asynchronous()) stream.finish(ticket);
-  raise_any_failure(stream);
+  stream.finish(stream.is_asynchronous() && !waits ? checks : ticket);
+  raise_failure_of(job->step, stream);
 }
 
 void Tracer::bind_and_add(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
@@ -310,6 +358,8 @@ BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write
     // An op with an effect may fail, and eager would have raised that before this read.
     std::unique_lock lock(mutex_);
     const Trigger trigger = trigger_here(Cause::Read, op);
+    // In a loop, the next step's read would raise this step's error, and so cut that step short.
+    stream.await_checks();
     if (stream.tape().has_effects() || (to_write && stream.tape().find(storage) >= 0))
       stream.end_tape(trigger);
     const Milestone writer = flush_writer(storage, stream, trigger);
@@ -400,7 +450,14 @@ void Tracer::shard(LazyStorage& storage, const ir::Sharding* sharding) {
 bool Tracer::is_lost(const LazyStorage& storage) {
   if (Capture::current() != nullptr) return false;
   check_usable();
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  if (Stream* const writer = storage.writer;
+      writer != nullptr && !storage.is_pending() && !writer->is_done(writer->last_with_checks())) {
+    const Ticket ticket = storage.ticket;
+    lock.unlock();
+    writer->finish(ticket);
+    lock.lock();
+  }
   return failure_of(storage) != nullptr;
 }
 

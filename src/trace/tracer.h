@@ -42,6 +42,11 @@ class Tracer {
   void flush(Cause cause = Cause::Sync);
   // Waits for this thread's programs, and raises any failure of theirs.
   void wait();
+  // Likewise, but leaves the failures to be raised later.
+  void finish_launched();
+  // These two bracket an optimizer's step. The second gives its ops on each device that has any.
+  void begin_update();
+  std::vector<std::shared_ptr<const Update>> end_update();
   // Flushes every thread's tapes and waits for them. Each failure stays with its own thread.
   void finish_all_threads(Cause cause = Cause::OtherThread);
   // For the end of the process: waits for every program, and prints the failures that nobody saw.
@@ -65,13 +70,14 @@ class Tracer {
   const ir::Sharding* sharding(const LazyStorage& storage);
   // Makes the user's choice. With null, later programs take its value as they would the host's.
   void shard(LazyStorage& storage, const ir::Sharding* sharding);
-  // Whether it was to be computed by or after an op that failed.
+  // Whether it was to be computed by or after an op that failed. Waits for the checks that decide.
   bool is_lost(const LazyStorage& storage);
 
   // Launches a captured tape on `storages`, which go by slot. Pending work is flushed first only if
   // the tape depends on it. The report comes back with the program, for the caller to keep.
+  // Where execution is asynchronous it waits only for checks of values, unless it `waits` for all.
   void replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
-              RunReport& report);
+              RunReport& report, bool waits);
   // Runs a captured tape of CPU tensors at once. Each wanted value replaces its slot's `data`.
   void replay_on_host(Job& job, RunReport& report);
 
@@ -100,7 +106,8 @@ class Tracer {
   Ticket end_tape(Stream& stream, Trigger trigger);
   Ticket last_job(const Stream& stream);
   void raise_any_failure(Stream& stream);
-  Stream::Unraised recover(Stream& stream);
+  void raise_failure_of(uint64_t step, Stream& stream);
+  void finish_step(Stream& stream);
   void retire_ended_threads();
   void refuse_in_full_graph(std::string_view op);
 

@@ -40,7 +40,7 @@ def with_gradients(function, *arguments):
 def test_each_op_compiles(name, compiled):
     function, *arguments = CASES[name]
     programs = compiled(run, function, arguments, "xla", True)
-    assert all("ENTRY" in program.hlo for program in programs)
+    assert programs and all("ENTRY" in program.hlo for program in programs)
 
 
 @sample

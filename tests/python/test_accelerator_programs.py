@@ -106,7 +106,7 @@ def test_a_read_moves_little_more_than_it_asks_for(part):
 
 
 @pytest.mark.parametrize("bad", [0, 2, 4])
-def test_steps_queued_behind_a_failure_change_nothing(bad):
+def test_steps_that_were_launched_behind_a_failure_stand(bad):
     """The product keeps the device busy, so that the later steps are launched before it fails."""
     slow, total, rows = (
         torch.randn(700, 700).to("xla"),
@@ -114,18 +114,13 @@ def test_steps_queued_behind_a_failure_change_nothing(bad):
         torch.eye(3).to("xla"),
     )
 
-    def step(row):
-        index = torch.tensor([row]).to("xla") + (slow @ slow @ slow).isnan().any()
-        picked = rows[index][0]
-        tarry.sync()
-        total.add_(picked)
-        rows.mul_(2)
-        tarry.sync()
-
-    step(0)
-    tarry.sync(wait=True)
-    with pytest.raises(IndexError, match="index 7 is out of bounds"):
-        for i in range(6):
-            step(7 if i == bad else 0)
-        tarry.sync(wait=True)
-    assert_same((total[0].item(), rows), (2.0 ** (bad + 1) - 1, torch.eye(3) * 2 ** (bad + 1)))
+    errors = 0
+    for i in range(10):
+        try:
+            index = torch.tensor([7 * (i == bad)]).to("xla") + (slow @ slow @ slow).isnan().any()
+            total.add_(rows[index][0])
+            rows.mul_(2)
+            tarry.sync()
+        except IndexError:
+            errors += 1
+    assert_same((errors, total[0].item(), rows), (1, 2.0**9 - 1, torch.eye(3) * 2**9))

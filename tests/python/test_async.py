@@ -92,19 +92,106 @@ def test_the_queue_is_bounded_and_a_wait_can_be_interrupted(interruptible):
     assert queued == 2 and y.tolist() == [8, 8, 8]
 
 
-def test_steps_queued_after_a_failure_change_nothing():
-    w = torch.ones(1, 3).to("xla")
+def fail(x):
+    return F.nll_loss(x, torch.tensor([7]).to("xla") + 0)
+
+
+def test_a_failure_costs_only_the_rest_of_its_own_step():
+    w, total = torch.ones(1, 3).to("xla"), torch.zeros(()).to("xla")
     with held(torch.ones(3).to("xla")):
         w += 1
-        loss = F.nll_loss(w, torch.tensor([7]).to("xla") + 0)
+        loss = fail(w)
         w += 10
         tarry.sync()
+        total += loss
+        derived = loss * 2
         w += 100
+        total += 1
         tarry.sync()
         later = w * 2
     with pytest.raises(IndexError, match=r"Target 7(.|\n)*test_async.py"):
         tarry.sync(wait=True)
-    assert (w + 0).tolist() == [[2, 2, 2]]
-    for lost in (loss, later):
+    assert w.tolist() == [[102] * 3] and later.tolist() == [[204] * 3] and total == 1
+    for lost in (loss, derived):
         with pytest.raises(RuntimeError, match="has no value"):
             lost.cpu()
+
+
+def test_each_queued_failure_is_raised_once():
+    w = torch.ones(1, 3).to("xla")
+    with held(torch.ones(3).to("xla")):
+        for _ in range(2):
+            w += 1
+            fail(w)
+            w += 10
+            tarry.sync()
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            tarry.sync(wait=True)
+    assert w.tolist() == [[3] * 3]
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_loop_keeps_every_good_batch(reads):
+    table, total, errors = torch.arange(4.0).to("xla"), torch.zeros(()).to("xla"), 0
+    for i in range(20):
+        try:
+            index = torch.tensor([9 if i in (3, 4, 9) else 0]).to("xla")
+            assert not reads or index.min() >= 0
+            total += table[index + 1].sum()
+            tarry.sync()
+        except IndexError:
+            errors += 1
+    assert (errors, total.item()) == (3, 17)
+
+
+def test_gradients_accumulate_past_a_bad_batch():
+    w, errors = torch.zeros(4).to("xla").requires_grad_(), 0
+    for i in (7, 0, 1, 1, 2):
+        try:
+            w[torch.tensor([i]).to("xla") + 1].sum().backward()
+            tarry.sync()
+        except IndexError:
+            errors += 1
+    assert errors == 1 and w.grad.tolist() == [0, 1, 2, 1]
+
+
+@torch.library.custom_op("tests::refuse_negatives", mutates_args=())
+def refuse_negatives(x: torch.Tensor) -> torch.Tensor:
+    assert gate.wait(60)
+    if x.min() < 0:
+        raise ValueError("negative")
+    return x.clone()
+
+
+refuse_negatives.register_fake(torch.empty_like)
+
+
+def test_an_optimizer_skips_the_step_whose_custom_op_fails_late():
+    checked = torch.compile(lambda x: refuse_negatives(x) * 2, backend="tarry")
+    outcomes = []
+    gate.set()
+    for device in ("cpu", "xla"):
+        w, errors = torch.ones(3, device=device, requires_grad=True), 0
+        optimizer = torch.optim.AdamW([w], 0.1, weight_decay=0.5, foreach=False)
+        for value in (1.0, 2.0, -1.0, 3.0, 4.0):
+            if device == "xla" and value < 0:
+                gate.clear()
+            try:
+                (w * checked(torch.full((3,), value).to(device))).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            except ValueError:
+                errors += 1
+            gate.set()
+        outcomes.append((errors, w, optimizer.state[w]))
+    assert_same(*reversed(outcomes))
+
+
+def test_a_step_whose_indices_were_screened_is_not_waited_for():
+    table = torch.nn.Embedding(4, 3).to("xla")
+    optimizer = torch.optim.SGD(table.parameters())
+    with held(torch.ones(3).to("xla")):
+        for _ in range(2):
+            table(torch.tensor([1]).to("xla")).sum().backward()
+            optimizer.step()

@@ -36,8 +36,8 @@ def compiles(request, tmp_path):
 
 def test_a_later_process_compiles_only_what_is_damaged(compiles, tmp_path):
     with ThreadPoolExecutor() as pool:
-        everything = max(pool.map(lambda _: compiles(), range(2)))
-    assert everything > 0 and compiles() == 0
+        assert sum(pool.map(lambda _: compiles(), range(2))) > 0
+    assert compiles() == 0
     entries = sorted((tmp_path / "cache").iterdir())
     assert all(
         stat.S_IMODE(path.stat().st_mode) & 0o77 == 0 for path in (tmp_path / "cache", *entries)
@@ -45,7 +45,7 @@ def test_a_later_process_compiles_only_what_is_damaged(compiles, tmp_path):
     for i, path in enumerate(entries):
         content = path.read_bytes()
         path.write_bytes(content[:-40] + (b"" if i % 2 else bytes(32) + content[-8:]))
-    assert compiles() == everything and compiles() == 0
+    assert compiles() == compiles(TARRY_CACHE_DIR=str(tmp_path / "empty")) and compiles() == 0
 
 
 def test_a_full_or_unwritable_disk_costs_only_the_cache(compiles, tmp_path):

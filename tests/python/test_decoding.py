@@ -95,8 +95,12 @@ def test_shared_heads_are_not_copied():
     new = [torch.ones(1, heads, 1, 64, device="xla") for heads in (6, 2, 2)]
     position, kept = torch.tensor([3], device="xla"), []
     tarry.sync()
-    steps = kernels_of(lambda: kept.append(attend(*new, caches, position)))
-    assert not [name for name in steps if "copy" in name]
+    with tarry.explain() as report:
+        kept.append(attend(*new, caches, position))
+        tarry.sync()
+    (graph,) = report._graphs
+    # The peak includes the two caches. A copy of either for each head would be three more.
+    assert 2 * caches[0].nbytes < graph.peak_bytes < 3 * caches[0].nbytes
 
 
 class Layer(nn.Module):

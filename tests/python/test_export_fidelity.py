@@ -220,3 +220,18 @@ def test_saving_deletes_no_file_of_anothers(exported, name, tmp_path):
     with pytest.raises(FileExistsError, match="saving replaces only a bundle"):
         exported.save(tmp_path)
     assert sorted(tmp_path.rglob("*")) == files
+
+
+def test_as_strided_on_a_slice_of_the_state_has_no_stablehlo():
+    class Strided(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("every_other", torch.arange(8.0)[::2])
+
+        def forward(self, x):
+            return x + self.every_other.as_strided((2,), (2,))
+
+    exported = tarry.export(torch.export.export(Strided(), (torch.zeros(2),)))
+    assert exported.module()(torch.zeros(2)).tolist() == [0, 2]
+    with pytest.raises(NotImplementedError, match="memory around 'every_other'"):
+        exported.stablehlo()

@@ -256,10 +256,12 @@ def test_a_forked_pool_which_cannot_use_the_device_gets_host_tensors():
         assert pool.apply_async(total, [x]).get(60) == (6, "cpu")
 
 
-@pytest.mark.patches("sharing_warns")
-def test_sharing_memory_says_that_it_cannot():
-    with pytest.warns(UserWarning, match="cannot be shared between processes"):
-        nn.Linear(3, 2).to("xla").share_memory()
+@pytest.mark.patches("sharing_raises")
+def test_sharing_memory_is_refused():
+    layer = nn.Linear(3, 2).to("xla")
+    for share in (layer.share_memory, layer.bias.share_memory_):
+        with pytest.raises(RuntimeError, match="cannot be shared between processes"):
+            share()
     with warnings.catch_warnings(action="error"):
         assert nn.Linear(3, 2).share_memory().weight.is_shared()
 

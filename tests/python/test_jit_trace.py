@@ -41,8 +41,8 @@ MODELS = {
     "transposed conv3d": (Apply(call, nn.ConvTranspose3d(2, 2, 2)), (1, 2, 2, 2, 2)),
     "lstm": (Apply(first, nn.LSTM(4, 4)), (3, 2, 4)),
     "packed gru": (Apply(packed, nn.GRU(4, 4)), (3, 2, 4)),
-    "lstm cell": (Apply(first, nn.LSTMCell(4, 4)), (2, 4)),
-    "gru cell": (Apply(call, nn.GRUCell(4, 4)), (2, 4)),
+    "lstm cell": (Apply(lambda cell, x: cell(x, (x, -x))[0], nn.LSTMCell(4, 4)), (2, 4)),
+    "gru cell": (Apply(lambda cell, x: cell(x, -x), nn.GRUCell(4, 4)), (2, 4)),
     "attention": (Apply(lambda _, x: F.scaled_dot_product_attention(x, x, x)), (1, 2, 3, 4)),
     "encoder": (Apply(call, nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)), (2, 3, 4)),
 }
@@ -50,14 +50,16 @@ MODELS = {
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_trace_follows_its_input(name, grad):
+def test_a_trace_follows_its_input_and_runs_on_the_cpu(name, grad):
     model, shape = MODELS[name]
     example, x = torch.randn(2, *shape)
     with torch.set_grad_enabled(grad):
         moved = copy.deepcopy(model.eval()).to("xla")
         traced = torch.jit.trace(moved, example.to("xla"), check_trace=False)
         assert_same(traced(x.to("xla")), model(x), rtol=1e-4, atol=1e-4)
-    assert "aten::_convolution" not in unlowered()
+        assert "aten::_convolution" not in unlowered()
+        if name not in ("lstm", "packed gru"):  # whose traces name their first state's device
+            assert_same(traced.cpu()(x), model(x), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", "xla"])

@@ -243,3 +243,19 @@ def test_an_epilogue_does_not_overwrite_what_its_product_reads(dtype):
 
     x, weight = torch.randint(-2, 3, (2, 300, 300)).to(dtype)
     check(update, x, weight / 8, grad=False, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize(
+    "shape,strides", [((1, 70), (0, 1)), ((1, 70), (3, 1)), ((5, 70), (0, 1)), ((5, 70), (1, 0))]
+)
+@pytest.mark.parametrize("on_the_left", [True, False])
+def test_a_product_of_bytes_takes_any_strides(shape, strides, on_the_left, jit):
+    """ATen's own kernel misreads these, so the oracle is a product of wider integers."""
+    flat, other = (torch.randint(-128, 128, s, dtype=torch.int8) for s in [(70,), (70, 33)])
+
+    def operands(device):
+        odd, usual = flat.to(device).as_strided(shape, strides), other.to(device)
+        return (odd, usual) if on_the_left else (usual.T, odd.T)
+
+    a, b = operands("cpu")
+    assert torch.equal(torch._int_mm(*operands("xla")).cpu(), a.int() @ b.int())

@@ -65,6 +65,8 @@ CASES = {
     ),
     "max_pool3d": (lambda x: F.max_pool3d(x, 2, padding=1), IMAGES),
     "pads_of_nothing": (lambda x: [F.pad(x[:0], (1, 1, 2, 0)), F.pad(x, (-37, 2), value=3)], INTS),
+    "pads_that_replace_a_column": (lambda x: F.pad(x[..., :1, :1], (-1, 1, 1, 0)), IMAGES),
+    "triangles_of_one_element": (lambda x: [x[:1, :1].tril(-1), x[:1, :1].triu(-1)], X),
     "pads": (lambda x: [F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate")], IMAGES),
     "group_norm": (lambda x, w: F.group_norm(x, 2, w, -w), IMAGES, R(6)),
     "scatter_amax": (

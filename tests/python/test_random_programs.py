@@ -75,7 +75,7 @@ def test_programs_reach_the_tuned_kernels(kind):
 
 
 def test_a_seed_gives_one_program():
-    assert {kind_of(seed) for seed in range(2000)} == set(KINDS)
+    assert {kind_of(seed) for seed in range(2000)} == set(SEEDS)
     for kind in KINDS:
         assert generate(kind, 1)[0] == generate(kind, 1)[0] != generate(kind, 2)[0]
 

@@ -1,6 +1,7 @@
 """A failure costs the user nothing that eager would have kept."""
 
 import _thread
+import contextlib
 import copy
 import os
 import threading
@@ -8,7 +9,8 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same
+from accelerate.utils.memory import should_reduce_batch_size
+from support import ON_XLA, assert_same
 from torch import nn
 
 import tarry
@@ -56,6 +58,121 @@ def test_a_bad_batch_leaves_eagers_state(name, bad_step, bad, zero_first, late, 
     assert_same(got, want, rtol=1e-3, atol=1e-4)
 
 
+class Counting(torch.optim.Optimizer):
+    """Keeps Python's own numbers, as many optimizers from other libraries do."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1, "steps": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] += 1
+            for p in group["params"]:
+                state = self.state[p]
+                state["step"] = state.get("step", 0) + 1
+                state.setdefault("sum", torch.zeros_like(p)).add_(p.grad)
+                p.sub_(state["sum"], alpha=group["lr"] / (state["step"] + group["steps"]))
+
+
+STOCK = {
+    name: kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and kind is not torch.optim.Optimizer
+}
+EVERY_OPTIMIZER = {
+    **STOCK,
+    "Adam, one by one": lambda p: torch.optim.Adam(p, 0.1, foreach=False),
+    "LBFGS": lambda p: torch.optim.LBFGS(p, 0.1, max_iter=2),
+    "Counting": Counting,
+}
+
+
+def train_without_reading(make, device, bad_steps, wrap=lambda step: step, syncs=False):
+    torch.manual_seed(0)
+    is_sparse = make is torch.optim.SparseAdam
+    net = nn.Sequential(nn.Embedding(9, 4, sparse=is_sparse), nn.Tanh()).to(device)
+    optimizer, errors = make(net.parameters()), []
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def loss_of(tokens, labels):
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(net(tokens), labels - 1)).backward()
+        return loss
+
+    def step(*batch):
+        if isinstance(optimizer, torch.optim.LBFGS):
+            return optimizer.step(lambda: loss_of(*batch))
+        F.cross_entropy(net(batch[0]), batch[1] - 1).backward()
+        return optimizer.step()
+
+    step = wrap(step) if device == "xla" else step
+    for i in range(7):
+        batch = torch.arange(3) + i, torch.full((3,), 9 if i in bad_steps else 1 + i % 4)
+        try:
+            step(*(each.to(device) for each in batch))
+            if syncs and device == "xla":
+                tarry.sync()
+            optimizer.zero_grad()
+            schedule.step()
+        except IndexError:
+            errors.append(i)
+    counts = [group.get("steps", 0) for group in optimizer.param_groups]
+    steps = [state.get("step", 0) for state in optimizer.state.values()]
+    return errors, counts, steps, list(net.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize("name", EVERY_OPTIMIZER)
+@pytest.mark.parametrize("bad_steps", [(0, 6), (2, 3)], ids=str)
+@pytest.mark.parametrize("syncs", [False, True])
+def test_every_optimizer_goes_on_as_in_eager(name, bad_steps, syncs):
+    got, want = (
+        train_without_reading(EVERY_OPTIMIZER[name], device, bad_steps, syncs=syncs)
+        for device in ("xla", "cpu")
+    )
+    assert want[0] == list(bad_steps)
+    assert_same(got, want, rtol=1e-3, atol=1e-3 if name != "Muon" else 1e-2)
+
+
+@pytest.mark.parametrize("wrap", [tarry.capture, tarry.compile])
+def test_a_wrapped_step_goes_on_as_in_eager(wrap):
+    got, want = (
+        train_without_reading(torch.optim.AdamW, device, (4, 6), wrap) for device in ("xla", "cpu")
+    )
+    assert_same(got, want)
+
+
+@pytest.mark.parametrize("wrap", [tarry.capture, tarry.compile])
+def test_an_update_that_came_before_the_error_is_counted(wrap):
+    w = torch.ones(3).to("xla").requires_grad_()
+    optimizer = torch.optim.Adam([w])
+
+    @wrap
+    def step(i):
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+        return w.detach()[i + 1]
+
+    for _ in range(5):
+        step(torch.tensor([0]).to("xla"))
+    with pytest.raises(IndexError):
+        step(torch.tensor([7]).to("xla"))
+    assert optimizer.state[w]["step"] == 6
+    assert_same(w, torch.full((3,), 0.994))
+
+
+def test_a_failed_compiled_call_keeps_what_was_pending_and_raises_by_itself():
+    pick, table = torch.compile(lambda x, i: x[i + 1], backend="tarry"), torch.arange(4.0).to("xla")
+    total, picked = torch.zeros(()).to("xla"), []
+    for i in (0, 7, 1, 7, 7, 2):
+        total += 1
+        with contextlib.suppress(IndexError):
+            picked.append(pick(table, torch.tensor([i]).to("xla")))
+    assert total == 6 and torch.cat(picked).tolist() == [1, 2, 3]
+
+
 def test_an_optimizer_whose_first_step_failed_has_no_state(jit):
     net = nn.Embedding(3, 2).to("xla")
     optimizer = torch.optim.Adam(net.parameters())
@@ -68,12 +185,40 @@ def test_an_optimizer_whose_first_step_failed_has_no_state(jit):
 
 def test_running_out_of_memory_leaves_the_device_usable(jit):
     x = torch.ones(3).to("xla")
-    with pytest.raises(RuntimeError, match=r"(?i)out of memory|allocat"):
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory") as caught:
         huge = torch.arange(2**44, device="xla") * x[0]
         tarry.sync(wait=True)
+    assert should_reduce_batch_size(caught.value)
+    # Lightning's finder looks for these words.
+    assert "DefaultCPUAllocator: can't allocate memory" in caught.value.args[0]
     with pytest.raises(RuntimeError, match="has no value"):
         huge[0].item()
     assert (x + 1).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [torch.Tensor.nonzero, lambda x: x.cummax(0)[0][0].item(), lambda x: x.add_(1)[0].item()],
+    ids=["at once", "probed", "lowered"],
+)
+def test_each_way_of_running_an_op_reports_a_lack_of_memory(use, jit):
+    with pytest.raises(torch.OutOfMemoryError):
+        use(torch.empty(2**46, device="xla"))
+
+
+@pytest.mark.skipif(ON_XLA, reason="a plugin that fails keeps the weights that it was donated")
+def test_a_step_that_runs_out_of_memory_is_not_counted(jit):
+    w = torch.ones(3).to("xla").requires_grad_()
+    optimizer, errors = torch.optim.Adam([w]), 0
+    for size in (2, 2**44, 2, 2, 2):
+        try:
+            (w.sum() * torch.ones(size, device="xla").cumsum(0)[-1]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        except torch.OutOfMemoryError:
+            errors += 1
+    assert errors == 1 and optimizer.state[w]["step"] == 4
+    assert_same(w, torch.full((3,), 0.996))
 
 
 def test_ctrl_c_leaves_the_device_usable(jit, empty_caches, interruptible):

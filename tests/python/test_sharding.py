@@ -2,12 +2,13 @@
 
 import copy
 import itertools
-import random
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 import train_sharded
+from programs import faults
 from support import assert_same, clear_metrics, count, executions
 from torch import nn
 
@@ -15,14 +16,6 @@ import tarry
 from tarry._device import tiling
 
 pytestmark = pytest.mark.skipif(torch.xla.device_count() != 4, reason="needs four devices")
-SPECS = [
-    ("a", "b"),
-    ("b", None),
-    (None, "a"),
-    (("a", "b"), None),
-    (None, ("b", "a")),
-    (None, None),
-]
 
 
 @pytest.fixture
@@ -39,34 +32,82 @@ def bytes_by_device():
     return torch.tensor([torch.xla.memory_allocated(index) for index in range(4)])
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_random_programs_on_random_shardings_match_eager(seed):
-    pick = random.Random(seed)
-    rows, columns = pick.choice([1, 3, 8, 13]), pick.choice([2, 5, 12])
-    mesh = tarry.Mesh({"a": 2, "b": 2}, pick.sample(range(4), 4) if seed % 3 == 0 else None)
-    steps = pick.choices(
-        [
-            lambda x, w: (x @ w).tanh(),
-            lambda x, w: x.add_(w[0]),
-            lambda x, w: x.softmax(0) + x.sum(1, keepdim=True),
-            lambda x, w: torch.cat([x[:, 1:], -x[:, :1]], 1),
-            lambda x, w: x.t().contiguous().t(),
-            lambda x, w: x[x[:, 0].argsort()],
-            lambda x, w: (x[:, ::2].mul_(2), w.mul_(0.5), x)[-1],
-            lambda x, w: x.cummax(0).values,
-            lambda x, w: x.flatten().flip(0).view(x.shape),
-        ],
-        k=5,
-    )
-    host = [torch.randn(rows, columns), torch.randn(columns, columns)]
-    x, w = (tarry.shard(each.to("xla"), mesh, pick.choice(SPECS)) for each in host)
-    for step in steps:
-        x, host[0] = step(x, w), step(*host)
-        if pick.random() < 0.4:
-            tarry.shard(x, mesh, pick.choice(SPECS))
-        if pick.random() < 0.3:
-            tarry.sync()
-    assert_same((x, w, x[-1], w[:, 1]), (*host, host[0][-1], host[1][:, 1]))
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_match_eager(seed):
+    faults.check_program("meshes", seed)
+
+
+def ramp(*shape, dtype=torch.float32):
+    return torch.arange(1, torch.Size(shape).numel() + 1).to(dtype).view(shape)
+
+
+def embedding_gradient(put):
+    table = put(ramp(6, 4), None, "b").requires_grad_()
+    (F.embedding(put(torch.arange(1, 6), "a"), table) + 1).square().sum().backward()
+    return table.grad
+
+
+def slice_of_even_shards(put):
+    index, rows = put(torch.tensor([3, 2, 1, 1]), "a"), put(ramp(4, 2), "a", None)
+    return put(torch.zeros(4, 2), None, None).index_add_(0, index[:3], rows[:3] + 1)
+
+
+def one_row_cut_four_ways(put):
+    row, index = put(ramp(1, 5, dtype=torch.float64), ("a", "b"), None), put(torch.zeros(7), None)
+    return torch.zeros_like(row).index_add_(0, index.long()[:1], row)
+
+
+def put_and_cumsum(put):
+    column = put(ramp(3, 1), "a", "b")
+    return column.put_(put(torch.tensor([2, 1, 1]), "b"), column + 1, True).cumsum(0)
+
+
+def one_index_in_another_shard(put):
+    rows = torch.cat([put(ramp(9, 2), "b", "a") - 1, put(ramp(5, 2), None, None)])
+    return rows.index_add_(0, put(torch.tensor([2]), None), put(ramp(1, 2), None, None))
+
+
+def a_kernel_nearly_as_wide_as_its_image(put):
+    kernel = put(ramp(80), None).neg().view(1, 2, 5, 8)
+    return F.conv2d(put(ramp(1, 2, 9, 9), None, None, None, "a"), kernel, padding=1)
+
+
+def a_product_over_one_element(put):
+    rows = put(ramp(2, 8), "a", "b", devices=[3, 1, 0, 2])
+    return put(ramp(1), None).abs() @ (rows[:1, :5] + 1)
+
+
+def more_tiles_than_rows(put):
+    x = put(ramp(2, 5), None, "a")
+    x[:1].sub_(x[:1]).clamp_(-9, 9)
+    y = x.clone().index_fill_(0, put(torch.tensor([0]), None) + 1, 1)
+    return put(x, ("a", "b"), None), y
+
+
+def a_copy_of_the_bytes(put):
+    return put(ramp(5, 1), "b", "a").view(torch.uint8).clone().fmod_(7)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        embedding_gradient,
+        slice_of_even_shards,
+        one_row_cut_four_ways,
+        put_and_cumsum,
+        one_index_in_another_shard,
+        a_kernel_nearly_as_wide_as_its_image,
+        a_product_over_one_element,
+        more_tiles_than_rows,
+        a_copy_of_the_bytes,
+    ],
+)
+def test_what_the_partitioner_alone_gets_wrong(case):
+    def put(x, *spec, devices=None):
+        return tarry.shard(x.to("xla"), tarry.Mesh({"a": 2, "b": 2}, devices), spec)
+
+    assert_same(case(put), case(lambda x, *_, **__: x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.complex64])
@@ -159,12 +200,17 @@ def test_a_checkpoint_resumes_on_another_mesh(mesh, tmp_path):
 def test_a_failed_step_loses_nothing(mesh):
     host = torch.randn(7, 6)
     table = tarry.shard(host.to("xla"), mesh, ("a", "b"))
-    with pytest.raises(IndexError, match="index 8 is out of bounds"):
-        for row in (1, 4, 2, 3):
+    errors = []
+    for row in (1, 4, 2, 3):
+        if row != 4:
+            host += host[[2 * row]]
+        try:
             table += table[torch.tensor([row]).to("xla") * 2]
-            tarry.sync()
-        tarry.sync(wait=True)
-    assert_same(table + 1, host + host[2] + 1)
+            tarry.sync(wait=row == 3)
+        except IndexError as error:
+            errors.append(str(error))
+    assert len(errors) == 1 and "index 8 is out of bounds" in errors[0]
+    assert_same(table + 1, host + 1)
     assert tiles(table) == [2, 2]
 
 

@@ -14,6 +14,7 @@ import tarry
 
 jax = pytest.importorskip("jax")
 jax.config.update("jax_enable_x64", True)
+import run_with_jax as run_with_jax_example  # noqa: E402
 from jax.extend.backend import get_backend  # noqa: E402
 from jaxlib import _hlo, _jax  # noqa: E402
 
@@ -150,3 +151,39 @@ def test_random_numbers_and_long_attention_as_text(format):
     assert "while" in text and not re.search("ui?64", text)
     got = run_with_jax(from_hlo(text) if format == "hlo" else text, [])
     assert_same(results, got, rtol=1e-4, atol=1e-4)
+
+
+class Applies(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def exported(function, *arguments):
+    return tarry.export(torch.export.export(Applies(function), arguments))
+
+
+def test_an_export_takes_its_seed_as_a_last_parameter(tmp_path):
+    x = torch.zeros(2000)
+    program = exported(lambda x: (torch.rand_like(x) + x, torch.rand_like(x)), x)
+    first, again, other, high = (
+        torch.stack(run_with_jax(program.stablehlo(), [x.numpy(), np.int64(seed)]))
+        for seed in (1, 1, 2, 1 + 2**40)
+    )
+    assert torch.equal(first, again)
+    draws = torch.cat([first, other, high])
+    assert (draws.corrcoef() - torch.eye(6)).abs().max() < 0.1
+    assert (draws.mean(1) - 0.5).abs().max() < 0.05
+
+    program.save(tmp_path)
+    first_run, second_run = (run_with_jax_example.run(tmp_path, [x.numpy()]) for _ in range(2))
+    assert not np.array_equal(first_run, second_run)
+    assert np.array_equal(run_with_jax_example.run(tmp_path, [x.numpy(), np.int64(1)]), first)
+
+
+def test_an_exports_bad_index_shows_in_every_result():
+    x, index = torch.arange(3.0), torch.tensor([2])
+    text = exported(lambda x, i: (x[i], x.argmax()), x, index).stablehlo()
+    assert run_with_jax(text, [x.numpy(), index.numpy()]) == [2, 2]
+    picked, place = run_with_jax(text, [x.numpy(), np.array([3])])
+    assert picked.isnan() and place == torch.iinfo(torch.int64).min

@@ -223,8 +223,8 @@ class Function:
 
     def stablehlo(
         self, arguments: list[Any], orders: dict[int, tuple[int, ...]]
-    ) -> tuple[str, list[int], list[int]] | None:
-        """Return the text, the tensor that each parameter is, and those that are written.
+    ) -> tuple[str, list[int], list[int], bool] | None:
+        """Return the text, the tensors that are parameters and written, and whether a seed follows.
 
         Parameters are row-major. The graph gets those in `orders` with their dimensions so ordered
         in memory, since its views may need that.

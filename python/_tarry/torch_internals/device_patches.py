@@ -1,7 +1,6 @@
 """Where PyTorch takes "xla" for a device without storage, or needs addresses or finished ops."""
 
 import types
-import warnings
 from typing import Any
 
 import torch
@@ -96,13 +95,12 @@ def record_from_host(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 @patch("torch", "UntypedStorage.share_memory_")
-def sharing_warns(original: Any, self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+def sharing_raises(original: Any, self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
     """PyTorch silently does nothing, and workers that share a model would each train a copy."""
     if is_on_device(self):
-        warnings.warn(
-            "Tensors on the xla device cannot be shared between processes. A worker gets a copy, "
-            "and neither side sees what the other writes afterwards.",
-            stacklevel=1,
+        raise RuntimeError(
+            "Tensors on the xla device cannot be shared between processes. Share a copy on the "
+            "CPU, or leave this call out if each worker may have its own copy."
         )
     return original(self, *args, **kwargs)
 
@@ -179,7 +177,7 @@ PATCHES = (
     read_through_host,
     byteswap_on_host,
     record_from_host,
-    sharing_warns,
+    sharing_raises,
     dlpack_copies,
     to_dlpack_copies,
     dlpack_names_host,

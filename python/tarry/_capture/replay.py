@@ -145,6 +145,7 @@ class Replay:
             made = self._tape.launch(self.guards, match, scalars, self._name)
         finally:
             if made is None:
-                for tensors, state in reversed(earlier):
+                stood = sum(each.ran_before_failure for each in scalars)
+                for tensors, state in reversed(earlier[stood:]):
                     C.set_host_bytes(tensors, state)
         return made

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from _tarry import environment
 from _tarry.native import C, is_on_device
 from _tarry.torch_internals.frames import hidden_from_dynamo, untraced
-from tarry._device import closures, device_module, tiling
+from tarry._device import closures, device_module, recovery, tiling
 from tarry._device.observers import everyone
 
 _process = os.getpid()
@@ -37,8 +37,9 @@ class _History:
     def __init__(self) -> None:
         # Has `count`: how many syncs each thread had made by its own last step of it.
         self.syncs = threading.local()
-        # How many jobs had failed in the process. None until it has stepped on the device.
-        self.failures: int | None = None
+        self.is_left_open = False  # for its next step alone
+        # None until it has stepped on the device.
+        self.recovery: recovery.Recovery | None = None
 
 
 _syncs = _Syncs()
@@ -120,7 +121,7 @@ def eager_mode(enable: bool) -> None:
 
 @hidden_from_dynamo
 def leave_open_next_step_of(optimizer: torch.optim.Optimizer) -> None:
-    _history_of(optimizer).syncs.count = -1
+    _history_of(optimizer).is_left_open = True
 
 
 def _uses_the_device(optimizer: torch.optim.Optimizer) -> bool:
@@ -130,35 +131,46 @@ def _uses_the_device(optimizer: torch.optim.Optimizer) -> bool:
 @untraced
 @hidden_from_dynamo
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    history = _history_of(optimizer)
+    step = history.recovery and history.recovery.end_step(optimizer)
     tiling.shard_state_of(optimizer)
     # A thread that has synced since this optimizer last stepped marks its own steps.
-    at_last_step = _history_of(optimizer).syncs
-    marks_its_own = getattr(at_last_step, "count", 0) != _syncs.count
-    at_last_step.count = _syncs.count
-    if not marks_its_own and _uses_the_device(optimizer) and not C.in_region():
+    marks_its_own = getattr(history.syncs, "count", 0) != _syncs.count
+    history.syncs.count = _syncs.count
+    is_left_open, history.is_left_open = history.is_left_open, False
+    # A bad index must be raised before the code that follows the step, as in eager.
+    is_left_open |= marks_its_own and not (step and step.follows_checks)
+    if is_left_open or not _uses_the_device(optimizer) or C.in_region():
+        return
+    try:
         C.end_optimizer_step()
-        end_step()
+    except Exception:
+        # An earlier step's error would skip a `zero_grad()` that follows, and these gradients,
+        # which have been applied, would count again.
+        if step and not step.was_skipped:
+            optimizer.zero_grad()
+        raise
+    end_step()
 
 
 @untraced
 @hidden_from_dynamo
 def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if (history := _history_of(optimizer)).failures is None:
+    if (history := _history_of(optimizer)).recovery is None:
         if not _uses_the_device(optimizer):
             return
-        history.failures = 0
-        optimizer.register_state_dict_pre_hook(_forget_lost_state)
-    _forget_lost_state(optimizer)
+        history.recovery = recovery.Recovery(optimizer)
+        optimizer.register_state_dict_pre_hook(_before_saving)
+    history.recovery.begin_step(optimizer)
 
 
 @hidden_from_dynamo
-def _forget_lost_state(optimizer: torch.optim.Optimizer) -> None:
-    """State that a failed step was to create does not exist in eager, and is created anew."""
-    if (history := _history_of(optimizer)).failures != (failures := C.failures()):
-        history.failures = failures
-        C.forget_lost_state(optimizer.state)
+def _before_saving(optimizer: torch.optim.Optimizer) -> None:
+    if (known := _history_of(optimizer).recovery) is not None:
+        known.settle()
 
 
 def end_steps_at_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    C.on_failure(recovery.take_back_skipped_steps)

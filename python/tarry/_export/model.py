@@ -54,6 +54,7 @@ class Listing(NamedTuple):
     parameters: list[int]
     written: list[int]
     inputs: list[Any]
+    takes_seed: bool  # in a last parameter, after those
 
 
 @dataclass

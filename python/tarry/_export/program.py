@@ -11,6 +11,7 @@ import torch
 
 from _tarry.graph.function import CPU, Function
 from _tarry.refusal import Refused
+from _tarry.torch_internals import operators
 from _tarry.torch_internals.aliases import pytree
 from _tarry.torch_internals.exported import StateHolder, values_at
 from _tarry.torch_internals.frames import hidden_from_dynamo
@@ -153,6 +154,13 @@ class Exported:
         ]
         orders = {i: memory.order_in_memory(t) for i, t in tensors.items() if not t.is_contiguous()}
         problem = "This program is not one StableHLO function"
+        names = (operators.name(node.target) for node in model.graph.all_nodes())
+        if any("as_strided" in name for name in names):
+            for entry, value in zip(model.state, values, strict=False):
+                if memory.is_plain(value) and value.nbytes != value.untyped_storage().nbytes():
+                    raise NotImplementedError(
+                        f"{problem}: `as_strided` may read the memory around {entry.name!r}"
+                    )
         try:
             listed = self._functions.on(device).stablehlo(inputs, orders)
         except Refused as refusal:
@@ -161,10 +169,10 @@ class Exported:
         if listed is None:
             raise NotImplementedError(f"{problem}: it resizes one of its inputs")
         places = list(tensors)
-        parameters, written = ([places[i] for i in each] for each in listed[1:])
+        parameters, written = ([places[i] for i in each] for each in listed[1:3])
         # Only the shapes of the arguments count, so they are taken to be separate.
         if name := model.overlap(
             [*values[: len(model.state)], *inputs[len(model.state) :]], written
         ):
             raise NotImplementedError(f"{problem}: it writes {name!r}, whose memory is shared")
-        return Listing(listed[0], parameters, written, inputs)
+        return Listing(listed[0], parameters, written, inputs, takes_seed=listed[3])

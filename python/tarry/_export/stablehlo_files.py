@@ -53,6 +53,9 @@ def write(folder: Path, model: Model, listing: Listing, files: list[str]) -> Non
         dtype = str(tensor.dtype).removeprefix("torch.")
         return {"shape": list(tensor.shape), "dtype": dtype, "dynamic_dims": []}
 
+    locations = [*map(location, listing.parameters)]
+    if listing.takes_seed:
+        locations.append({**location(len(listing.inputs)), "name": "seed"})
     header = next(line for line in listing.text.splitlines() if "@main" in line)
     inputs, outputs = (re.findall(r"tensor<(\w+)>", part) for part in header.split("->"))
     meta = {
@@ -60,7 +63,7 @@ def write(folder: Path, model: Model, listing: Listing, files: list[str]) -> Non
         "stablehlo_version": "0.0.0",
         "input_signature": [*map(_signature, inputs)],
         "output_signature": [*map(_signature, outputs)],
-        "input_locations": [*map(location, listing.parameters)],
+        "input_locations": locations,
         "unused_inputs": [
             [location(place), described(value)]
             for place, value in enumerate(listing.inputs)

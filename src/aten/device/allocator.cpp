@@ -5,6 +5,7 @@
 
 #include "aten/device/autograd_threads.h"
 #include "aten/device/device.h"
+#include "runtime/cgroup.h"
 #include "runtime/metrics.h"
 #include "runtime/pool.h"
 
@@ -83,7 +84,10 @@ class Allocator final : public c10::DeviceAllocator {
     if (const auto known = backend().memory(index_of(device_at(device))); known && known->limit)
       return {*known->limit - known->in_use, *known->limit};
     const long page = sysconf(_SC_PAGESIZE);
-    return {sysconf(_SC_AVPHYS_PAGES) * page, sysconf(_SC_PHYS_PAGES) * page};
+    const runtime::Cgroup::Memory system{sysconf(_SC_PHYS_PAGES) * page,
+                                         sysconf(_SC_AVPHYS_PAGES) * page};
+    const auto group = runtime::Cgroup::of_this_process().memory().value_or(system);
+    return {std::min(system.available, group.available), std::min(system.limit, group.limit)};
   }
 
  private:

@@ -1,6 +1,7 @@
 // Running ATen's CPU kernels on our buffers.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -21,6 +22,10 @@ class HostScope {
   c10::impl::ForceDispatchKeyGuard keys_;
   c10::NoGradGuard no_grad_;
 };
+
+// Calls the op on CPU tensors. Those of ATen's kernels that misread a stride of 0, or an unusual
+// stride along an extent of 1, are given operands without such.
+void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
 // A CPU tensor on memory that the caller keeps alive.
 at::Tensor borrow(std::byte* data, const Meta& meta);

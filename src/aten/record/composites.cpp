@@ -3,6 +3,8 @@
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/gru_cell_native.h>
+#include <ATen/ops/lstm_cell_native.h>
 #include <torch/library.h>
 
 #include "aten/device/device.h"
@@ -43,6 +45,26 @@ std::tuple<Tensor, Tensor> gru_cell(const Tensor& input_gates, const Tensor& hid
   return {(hidden - candidate) * (x[1] + h[1]).sigmoid() + candidate, hidden.new_empty({0})};
 }
 
+bool is_traced() { return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer); }
+
+// On this device ATen's cells call fused ops that the CPU lacks, which torch.jit.trace would
+// record.
+std::tuple<Tensor, Tensor> portable_lstm_cell(const Tensor& x, at::TensorList state,
+                                              const Tensor& w_ih, const Tensor& w_hh, Bias b_ih,
+                                              Bias b_hh) {
+  if (!is_traced() || state.size() != 2)
+    return at::native::lstm_cell(x, state, w_ih, w_hh, b_ih, b_hh);
+  const auto [hidden, cell, workspace] =
+      lstm_cell(x.matmul(w_ih.t()), state[0].matmul(w_hh.t()), state[1], b_ih, b_hh);
+  return {hidden, cell};
+}
+
+Tensor portable_gru_cell(const Tensor& x, const Tensor& hidden, const Tensor& w_ih,
+                         const Tensor& w_hh, Bias b_ih, Bias b_hh) {
+  if (!is_traced()) return at::native::gru_cell(x, hidden, w_ih, w_hh, b_ih, b_hh);
+  return std::get<0>(gru_cell(x.matmul(w_ih.t()), hidden.matmul(w_hh.t()), hidden, b_ih, b_hh));
+}
+
 // PyTorch lets only the CPU's fused attention have a mask whose last stride is not 1. The choice
 // looks at no values, so it is shown a contiguous mask.
 int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -59,7 +81,7 @@ int64_t choose_attention(const Tensor& query, const Tensor& key, const Tensor& v
 
 // torch.jit.trace does not record this op, but the `_convolution` that its composite calls.
 void convolution(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  if (!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) return record(op, stack);
+  if (!is_traced()) return record(op, stack);
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
 }
 
@@ -115,6 +137,8 @@ void register_composites() {
         libraries->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
     library.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
     library.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
+    library.impl("lstm_cell", TORCH_FN(portable_lstm_cell));
+    library.impl("gru_cell", TORCH_FN(portable_gru_cell));
     if (key != kKey) continue;
     library.impl("_fused_sdp_choice", TORCH_FN(choose_attention));
     library.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&convolution>());

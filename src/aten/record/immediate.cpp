@@ -173,7 +173,7 @@ void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   }
   {
     const HostScope scope;
-    op.callBoxed(call);
+    call_on_host(op, call);
   }
   ++runtime::counter(schema.name());
   tracer().note_unlowered(schema.name());

@@ -128,19 +128,20 @@ std::vector<IndexRange> index_ranges(const Arguments& arguments) {
   return std::move(ranges.all);
 }
 
-bool is_known_to_be_outside(const IndexRange& range, const at::Tensor& indices) {
+Screening screen(const IndexRange& range, const at::Tensor& indices) {
   std::optional<Elements> elements = elements_of(indices);
   if (!elements && last_copy.to == lazy_storage(indices).serial && !range.first_only &&
       indices.numel() == ir::product(last_copy.from.meta.sizes)) {
     elements = last_copy.from;
   }
   const runtime::BufferRef buffer = elements ? elements->buffer.lock() : nullptr;
-  if (!buffer) return false;
+  if (!buffer) return Screening::Unknown;
   const Meta& meta = elements->meta;
   const std::byte* first = buffer->data() + elements->offset * c10::elementSize(meta.dtype);
-  return meta.dtype == at::kLong
-             ? any_outside(range, reinterpret_cast<const int64_t*>(first), meta)
-             : any_outside(range, reinterpret_cast<const int32_t*>(first), meta);
+  const bool is_outside = meta.dtype == at::kLong
+                              ? any_outside(range, reinterpret_cast<const int64_t*>(first), meta)
+                              : any_outside(range, reinterpret_cast<const int32_t*>(first), meta);
+  return is_outside ? Screening::OutOfRange : Screening::InRange;
 }
 
 void note_copy(const at::Tensor& to, const at::Tensor& from) {

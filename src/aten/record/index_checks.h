@@ -23,7 +23,10 @@ struct IndexRange {
 // Empty for an op that takes no indices. They depend on nothing but the call's signature.
 std::vector<IndexRange> index_ranges(const Arguments& arguments);
 
-bool is_known_to_be_outside(const IndexRange& range, const at::Tensor& indices);
+// Ordered so that the greatest of a call's verdicts is the call's own.
+enum class Screening : uint8_t { InRange, Unknown, OutOfRange };
+
+Screening screen(const IndexRange& range, const at::Tensor& indices);
 
 // PyTorch copies strided indices before it looks them up, and the copy is pending. This notes that
 // `to` has the elements of `from`, so that the op that follows can be screened all the same.

@@ -11,7 +11,9 @@
 #include "aten/device/device.h"
 #include "aten/device/host.h"
 #include "ir/hash.h"
+#include "ir/text.h"
 #include "runtime/lru.h"
+#include "runtime/out_of_memory.h"
 #include "trace/tape/recording.h"
 
 namespace tarry::aten {
@@ -27,7 +29,7 @@ constexpr size_t kRememberedCalls = 4096;
 c10::Storage untouched_zeros(size_t bytes) {
   void* const data =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) throw std::bad_alloc();
+  if (data == MAP_FAILED) runtime::throw_out_of_memory(concat("It cannot map ", bytes, " bytes."));
   madvise(data, bytes, MADV_HUGEPAGE);
   return {c10::Storage::use_byte_size_t(), bytes,
           c10::InefficientStdFunctionContext::makeDataPtr(
@@ -60,7 +62,7 @@ std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
   std::vector<at::Tensor> operands;
   for (const Meta& meta : signature->operand_metas) operands.push_back(stand_in(meta, ones));
   torch::jit::Stack stack = signature->arguments.fill(operands, arguments.scalars.data());
-  arguments.op.handle.callBoxed(stack);
+  call_on_host(arguments.op.handle, stack);
 
   for (int i = 0; i < std::ssize(operands); ++i) {
     const Meta after = Meta::of(operands[i]);
@@ -137,7 +139,7 @@ std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
     operands.push_back(stand_in(Meta::of(*operand), false));
   torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
   stack.resize(op.schema().arguments().size());
-  op.callBoxed(stack);
+  call_on_host(op, stack);
   std::vector<std::optional<Meta>> metas;
   for (const c10::IValue& result : stack) {
     const at::Tensor& tensor = result.toTensor();

@@ -62,16 +62,18 @@ bool can_wait(const Arguments& arguments, const Signature& signature) {
                              [&](const Guard& g) { return g.holds(arguments.scalars.data()); });
 }
 
-// For a copy into a new tensor, as `clone` makes.
+// For a copy into a new tensor, as `clone` makes. A sharding also fixes the dtype that is stored.
 void inherit_sharding(const at::Tensor& copy, const at::Tensor& original) {
   const ir::Sharding* const chosen = lazy_storage(original).sharding;
   if (chosen != nullptr && Meta::of(copy) == Meta::of(original) &&
+      to_ir(c10::toRealValueType(copy.scalar_type())) == chosen->type.dtype &&
       lazy_storage(copy).bytes == chosen->type.bytes() && lazy_storage(copy).sharding == nullptr &&
       !tracer().has_value(lazy_storage(copy)))
     lazy_storage(copy).sharding = chosen;
 }
 
-void append(const Arguments& arguments, std::shared_ptr<const Signature> signature, Stack& stack) {
+void append(const Arguments& arguments, std::shared_ptr<const Signature> signature,
+            bool is_screened, Stack& stack) {
   c10::SmallVector<trace::LazyStorage*, 8> storages;
   c10::SmallVector<runtime::Word, 16> words;
   c10::SmallVector<at::Tensor, 4> results;
@@ -109,7 +111,7 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
     if (op.copies && trace::LazyStorage::any_is_sharded)
       inherit_sharding(results.empty() ? *arguments.operands[0] : results[0],
                        *arguments.operands.back());
-    tracer().record({std::move(signature), storages, words, current_site()});
+    tracer().record({std::move(signature), storages, words, current_site(), is_screened});
     if (op.copies)
       note_copy(results.empty() ? *arguments.operands[0] : results[0], *arguments.operands.back());
   }
@@ -117,10 +119,11 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
   for (c10::IValue& value : returns) stack.push_back(std::move(value));
 }
 
-bool has_a_bad_index(const Arguments& arguments, const Signature& signature) {
-  return std::ranges::any_of(signature.index_ranges, [&](const IndexRange& range) {
-    return is_known_to_be_outside(range, *arguments.operands[range.operand]);
-  });
+Screening screen_indices(const Arguments& arguments, const Signature& signature) {
+  Screening verdict = signature.index_ranges.empty() ? Screening::Unknown : Screening::InRange;
+  for (const IndexRange& range : signature.index_ranges)
+    verdict = std::max(verdict, screen(range, *arguments.operands[range.operand]));
+  return verdict;
 }
 
 // The call is expected to raise. That is no graph break, even where a region forbids reads.
@@ -153,9 +156,10 @@ void record_or_run(const Op& op, Stack& stack, bool may_resize) {
       restride(*arguments.operands[operand], meta.sizes, meta.strides);
     return record_or_run(op, stack, false);
   }
-  const bool is_wrong = signature && has_a_bad_index(arguments, *signature);
+  const Screening indices = signature ? screen_indices(arguments, *signature) : Screening::Unknown;
+  const bool is_wrong = indices == Screening::OutOfRange;
   if (signature && !is_wrong && signature->resizes.empty() && can_wait(arguments, *signature)) {
-    return append(arguments, std::move(signature), stack);
+    return append(arguments, std::move(signature), indices == Screening::InRange, stack);
   }
   // `arguments` points into the stack, so the call runs on a copy.
   Stack call(arguments.values.begin(), arguments.values.end());

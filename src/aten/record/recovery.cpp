@@ -9,6 +9,7 @@
 namespace tarry::aten {
 
 bool is_lost(const at::Tensor& tensor) {
+  if (tensor.is_sparse()) return is_lost(tensor._indices()) || is_lost(tensor._values());
   return on_device(tensor) && !tensor.key_set().has(c10::DispatchKey::Python) &&
          tracer().is_lost(lazy_storage(tensor));
 }

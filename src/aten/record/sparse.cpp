@@ -8,6 +8,7 @@
 #include "aten/device/device.h"
 #include "aten/record/immediate.h"
 #include "aten/record/recorder.h"
+#include "aten/record/recovery.h"
 
 namespace tarry::aten {
 namespace {
@@ -89,6 +90,7 @@ void add_to_dense(const c10::OperatorHandle& op, Stack* stack) {
   const at::Tensor& self = torch::jit::peek(*stack, 0, 3).toTensor();
   const at::Tensor& other = torch::jit::peek(*stack, 1, 3).toTensor();
   const at::Scalar alpha = stack->back().toScalar();
+  forget_a_lost_gradient(self);
   if (!picks_from(other, self) || alpha.isComplex() || alpha.isBoolean())
     return call_on_host(op, stack);
   self.index_put_(index_list(other), other._values().mul(alpha), true);

@@ -42,6 +42,7 @@ struct StepScalars {
 
   std::vector<trace::SignatureRef> ops;
   std::vector<runtime::Word> scalars;  // those of each op in turn
+  bool ran_before_failure = false;     // in the last replay, which then failed at a later op
 };
 
 }  // namespace tarry::aten

@@ -319,9 +319,10 @@ std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string
 
 std::optional<std::vector<at::Tensor>> Replay::try_run(const Storages& arguments,
                                                        const std::string& name,
-                                                       std::span<const StepScalars* const> steps) {
+                                                       std::span<StepScalars* const> steps) {
   std::vector<runtime::Word> words = tape_->words();
   for (size_t i = 0; i < optimizer_steps_.size(); ++i) {
+    steps[i]->ran_before_failure = false;
     if (!steps[i]->copy_into(*tape_, optimizer_steps_[i], words)) return {};
   }
   const OnDevice guard(device_);
@@ -330,6 +331,8 @@ std::optional<std::vector<at::Tensor>> Replay::try_run(const Storages& arguments
     launch(call, name);
   } catch (const c10::Error&) {
     if (call.job->failed_entry.value_or(SIZE_MAX) < repeatable_entries_) return {};
+    for (size_t i = 0; i < optimizer_steps_.size(); ++i)
+      steps[i]->ran_before_failure = call.job->failed_entry >= optimizer_steps_[i].end;
     throw;
   }
   return results_of(call, arguments);
@@ -345,8 +348,9 @@ void Replay::launch(Call& call, const std::string& name) {
     report.hash = hash_;
   }
   try {
-    call.on_host() ? tracer().replay_on_host(*call.job, report)
-                   : tracer().replay(call.job, call.lazy_storages, report);
+    call.on_host()
+        ? tracer().replay_on_host(*call.job, report)
+        : tracer().replay(call.job, call.lazy_storages, report, !optimizer_steps_.empty());
   } catch (...) {
     if (call.on_host()) call.write_back();
     throw;
@@ -381,7 +385,7 @@ trace::Listing Replay::stablehlo(std::vector<int>& written) const {
     written.push_back(i);
     roots.push_back(inputs_[i]);
   }
-  return list_for_xla(*tape_, inputs_, roots, true, false, tracer().frontend());
+  return export_for_xla(*tape_, inputs_, roots, tracer().frontend());
 }
 
 }  // namespace tarry::aten

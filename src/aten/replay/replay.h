@@ -36,7 +36,7 @@ class Replay {
   // changed no argument, if a step has other ops, or if an op fails before any argument is written.
   // The function can then run instead, and meet that error where eager would.
   std::optional<std::vector<at::Tensor>> try_run(const Storages& arguments, const std::string& name,
-                                                 std::span<const StepScalars* const> steps);
+                                                 std::span<StepScalars* const> steps);
   // Instead of running, adds its ops to this thread's pending ones. All must be on the device.
   std::vector<at::Tensor> splice(const Storages& arguments) const;
 

@@ -17,7 +17,7 @@ void require_memory_for_llvm() {
   if (runtime::has_headroom(kLlvmBytes)) return;
   runtime::pool::trim();
   if (!runtime::has_headroom(kLlvmBytes))
-    throw runtime::OutOfMemory("Tarry is out of memory: there is too little left to compile");
+    runtime::throw_out_of_memory("There is too little left to compile.");
 }
 
 }  // namespace

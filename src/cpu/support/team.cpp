@@ -3,8 +3,10 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <atomic>
 
+#include "runtime/cgroup.h"
 #include "runtime/headroom.h"
 
 namespace tarry::cpu {
@@ -24,7 +26,9 @@ thread_local int busy_scopes = 0;
 int usable_cores() {
   static const int count = [] {
     cpu_set_t cores;
-    return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+    const int allowed =
+        sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+    return std::min(allowed, runtime::Cgroup::of_this_process().cores().value_or(allowed));
   }();
   return count;
 }

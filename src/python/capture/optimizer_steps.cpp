@@ -60,7 +60,9 @@ std::optional<StepScalars> next_adam_step(StepScalars step, const Tensors& count
 }  // namespace
 
 void bind_optimizer_steps(py::module_& module) {
-  py::class_<StepScalars>(module, "StepScalars").def("next_adam_step", &next_adam_step);
+  py::class_<StepScalars>(module, "StepScalars")
+      .def("next_adam_step", &next_adam_step)
+      .def_readonly("ran_before_failure", &StepScalars::ran_before_failure);
   module.def("host_bytes", &host_bytes);
   module.def("set_host_bytes", &set_host_bytes);
   module.def("swap_gradients", &swap_gradients);

@@ -138,7 +138,7 @@ class CallRecording {
 // None, with nothing done, if the function must run instead.
 std::optional<TensorVector> launch(Replay& replay, const capture::Guards& guards,
                                    const capture::Match& match,
-                                   const std::vector<const aten::StepScalars*>& steps,
+                                   const std::vector<aten::StepScalars*>& steps,
                                    const std::string& name) {
   static runtime::Counter& replays = runtime::counter("CaptureReplay");
   return without_gil([&] {

@@ -46,6 +46,8 @@ class Frontend {
   [[noreturn]] virtual void raise(Refusal refusal, const std::string& message) = 0;
   // Like std::rethrow_exception, for an error that more than one thread may raise.
   [[noreturn]] virtual void rethrow(const std::exception_ptr& error) = 0;
+  // Called before this thread raises a job's failure, to take back the steps that it skipped.
+  virtual void note_failure() {}
   // Throws if the user has made warnings errors.
   virtual void warn(Site site, const std::string& message) = 0;
   // Runs `wait` without the GIL, which the thread that it waits for may need.

@@ -19,8 +19,9 @@ ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime
 
 ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,
                            const std::vector<Root>& results, bool with_effects,
-                           const Sample& sample) {
+                           const Sample& sample, bool takes_seed) {
   Lowerer lowerer(tape, Lowerer::Target::Standalone, sample);
+  if (takes_seed) lowerer.take_seed(kSeedInput);
   std::vector<bool> wanted(tape.slots().size());
   for (const Root& input : inputs) lowerer.read(input);
   for (const Root& result : results) {

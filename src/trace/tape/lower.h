@@ -20,10 +20,12 @@ ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime
 // inputs and `results` have the shapes of tensors and not those of flat storages. An input takes
 // its shape from the one of `inputs` that covers it, or else from its first use, with the
 // dimensions in their order in memory. A storage that is not on the tape is numbered after the
-// tape's slots.
+// tape's slots. With `takes_seed`, the random ops draw by an int64 that is input kSeedInput.
 ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,
                            const std::vector<Root>& results, bool with_effects,
-                           const Sample& sample = {});
+                           const Sample& sample = {}, bool takes_seed = false);
+
+inline constexpr int kSeedInput = INT32_MAX;
 
 // The shardings of a run on `data`, with those that the user has `chosen`. Both go by slot, and
 // where either is empty the tape's own count.

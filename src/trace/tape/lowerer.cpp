@@ -54,7 +54,7 @@ void Lowerer::add_entries(const std::vector<bool>& wanted, bool with_effects) {
   const std::vector<bool> needed = tape_.needed_entries(wanted, with_effects);
   builder_.reserve(kUsualNodesPerOp * needed.size());
   std::vector<TapeLoop> loops;
-  if (target_ != Target::Host && !tape_.iteration_marks.empty()) {
+  if (target_ != Target::Host && !tape_.iteration_marks.empty() && seed_ == ir::kNoValue) {
     std::vector<bool> inlined;
     for (const Entry& entry : tape_.entries()) inlined.push_back(is_inlined(entry));
     loops = find_loops(tape_, sample_, wanted, needed, inlined);
@@ -202,6 +202,18 @@ ValueId Lowerer::word(int64_t index, const ir::Type& type, bool is_fixed) {
   return (ir::Expr(builder_, first) + ir::Expr(builder_, iteration_) * by).id();
 }
 
+ValueId Lowerer::scalar(const Entry& entry, int64_t index, const ir::Type& type) {
+  const Signature& signature = *entry.signature;
+  const ValueId value = word(entry.first_word + std::ssize(signature.operands) + index, type,
+                             signature.has_fixed_scalars);
+  if (seed_ == ir::kNoValue || signature.draw_word < 0) return value;
+  if (index == signature.draw_word) return seed_;
+  if (index != signature.draw_word + 1) return value;
+  // A key has 32 bits, so the rest of the seed picks where the counters start.
+  const ir::Expr high_bits(builder_, builder_.integer(DType::I64, ~int64_t{UINT32_MAX}));
+  return (ir::Expr(builder_, value) + (ir::Expr(builder_, seed_) & high_bits)).id();
+}
+
 ValueId Lowerer::in_memory_order(ValueId value, const TensorType& type) {
   if (type.layout.is_contiguous()) return value;
   return ir::Expr(builder_, value).permute(ir::memory_order(type.layout.strides)).id();
@@ -212,10 +224,7 @@ void Lowerer::inline_fragment(const Entry& entry) {
   const ir::Graph& fragment = *signature.fragment;
   const auto slots = tape_.operands(entry);
   const ir::ValueIds outputs = builder_.import(fragment, [&](const ir::Node& node, const auto&) {
-    if (node.prim == Prim::Scalar) {
-      return word(entry.first_word + std::ssize(slots) + node.attrs[0], fragment.type(node.result),
-                  signature.has_fixed_scalars);
-    }
+    if (node.prim == Prim::Scalar) return scalar(entry, node.attrs[0], fragment.type(node.result));
     if (node.prim != Prim::Input) return ir::kNoValue;
     const int64_t i = node.attrs[0];
     const TensorType type = signature.operands[i].in_fragment();

@@ -19,6 +19,10 @@ class Lowerer {
 
   Lowerer(const Tape& tape, Target target, const Sample& sample);
 
+  // Has the random ops take their key from this int64 input, and not from their words.
+  void take_seed(int input) {
+    seed_ = builder_.add(ir::Prim::Input, {}, {ir::DType::I64, {}}, {input});
+  }
   void add_entries(const std::vector<bool>& wanted, bool with_effects);
   int slot_of(const LazyStorage& storage);
   // The slot's last value.
@@ -39,6 +43,7 @@ class Lowerer {
   void shard(int slot);
   std::pair<ir::Strided, ir::ValueId> place(const Entry& entry, int64_t i, const TensorType& type);
   ir::ValueId word(int64_t index, const ir::Type& type, bool is_fixed = false);
+  ir::ValueId scalar(const Entry& entry, int64_t index, const ir::Type& type);
   ir::ValueId in_memory_order(ir::ValueId value, const TensorType& type);
   void inline_fragment(const Entry& entry);
   void call_host(const Entry& entry);
@@ -55,6 +60,7 @@ class Lowerer {
   std::unordered_map<const LazyStorage*, int> numbers_;
   ir::Builder builder_;
   std::vector<ir::ValueId> current_;
+  ir::ValueId seed_ = ir::kNoValue;
 
   // While it lowers the body of a loop: that loop, and the iteration's number.
   const TapeLoop* loop_ = nullptr;

@@ -11,7 +11,11 @@ void Tape::append(const Call& call) {
                       static_cast<uint32_t>(words_.size()), call.site, LazyStorage::next_serial()});
   words_.insert(words_.end(), call.words.begin(), call.words.end());
   has_effects_ |= call.signature->effectful;
-  calls_user_code_ |= call.signature->external && !is_collective(*call.signature);
+  if (call.signature->external) {
+    (is_collective(*call.signature) ? has_collectives_ : calls_user_code_) = true;
+  } else {
+    checks_values_ |= !call.is_screened && (call.signature->effectful || !call.signature->fragment);
+  }
   for (size_t i = 0; i < call.storages.size(); ++i) {
     const int slot = slot_of(*call.storages[i]);
     slots_[slot].written |= i >= operands.size() || operands[i].written;

@@ -41,6 +41,17 @@ struct Call {
   std::span<LazyStorage* const> storages;  // operands, then results
   std::span<const runtime::Word> words;    // an offset for each operand, then the scalars
   Site site = kNoSite;
+  bool is_screened = false;  // its indices are known to be in range
+};
+
+// The entries of one optimizer's step. The step has also advanced its counts on the host, and its
+// owner takes that back if a failure skips the entries.
+struct Update {
+  int device = 0;
+  size_t first = 0;
+  size_t end = 0;
+  bool follows_checks = false;  // of values, which have yet to be made
+  std::atomic<bool> was_skipped = false;
 };
 
 // A tensor that a dump or an export starts from or ends at.
@@ -71,6 +82,9 @@ class Tape {
   const std::vector<Slot>& slots() const { return slots_; }
   const std::vector<runtime::Word>& words() const { return words_; }
   bool has_effects() const { return has_effects_; }
+  // Whether one of its ops may yet object to its operands' values, as to an index out of range.
+  bool checks_values() const { return checks_values_; }
+  bool has_collectives() const { return has_collectives_; }
   // Whether it calls a custom op, which runs the user's Python.
   bool calls_user_code() const { return calls_user_code_; }
   bool writes(const LazyStorage& storage) const {
@@ -102,6 +116,7 @@ class Tape {
 
   ir::Sizes sizes = ir::Sizes::Fixed;
   std::vector<int> iteration_marks;  // entries
+  std::vector<std::shared_ptr<Update>> updates;
   double recording_nanoseconds = 0;  // from its first op to its end
 
  private:
@@ -111,6 +126,8 @@ class Tape {
   std::vector<int32_t> uses_;
   std::vector<runtime::Word> words_;
   bool has_effects_ = false;
+  bool checks_values_ = false;
+  bool has_collectives_ = false;
   bool calls_user_code_ = false;
   // Kept here, because the tapes of several threads may read one storage.
   std::pmr::monotonic_buffer_resource memory_;

@@ -60,17 +60,18 @@ def difference(lines, want, device, compiler):
         with contextlib.suppress(Exception):
             tarry.sync(wait=True)
         return f"{type(error).__name__}: {error}"
+    convolves = any("F.conv" in line for line in lines)
+    if convolves:
+        want = row_major_reads(lines)
     wrong = {
         i: why for i, pair in enumerate(zip(reads, want, strict=True)) if (why := mismatch(*pair))
     }
-    if wrong and any("F.conv" in line for line in lines):
-        second_opinion = row_major_reads(lines)
-        wrong = {i: why for i, why in wrong.items() if mismatch(reads[i], second_opinion[i])}
-        # The device leaves convolutions of halves to ATen, which gets a few wrong in any layout.
-        if wrong and any(re.search(r"torch\.b?float16", line) for line in lines):
-            exact = exact_reads(lines, want)
-            if all(mismatch(want[i], exact[i]) for i in wrong):
-                raise PyTorchFault("a convolution of halves that is not float64's")
+    # The device leaves convolutions of halves to ATen, which gets a few wrong in any layout.
+    if wrong and convolves and any(re.search(r"torch\.b?float16", line) for line in lines):
+        exact = exact_reads(lines, want)
+        wrong = {i: why for i, why in wrong.items() if mismatch(reads[i], exact[i])}
+        if wrong and all(mismatch(want[i], exact[i]) for i in wrong):
+            raise PyTorchFault("a convolution of halves that is not float64's")
     return next((f"Read {i}: {why}" for i, why in wrong.items()), None)
 
 

@@ -8,6 +8,7 @@ from programs.attention import Attention
 from programs.captures import Compiled, Exported
 from programs.convolutions import Convolutions, Networks
 from programs.grids import Grids
+from programs.meshes import Meshes
 from programs.products import Products
 from programs.steps import Steps
 from programs.threads import threads
@@ -33,6 +34,8 @@ KINDS = {
     "threads": Kind(threads, 4, ("auto", "always")),
     "compile": Kind(Compiled, 0.6),
     "export": Kind(Exported, 0.6),
+    # Only when asked for, since it needs four devices.
+    "meshes": Kind(Meshes, 0),
 }
 
 

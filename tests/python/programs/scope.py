@@ -30,6 +30,11 @@ def gradients(result, inputs, order=None):
     return torch.autograd.grad(result, inputs, seed.to(result.device), materialize_grads=True)
 
 
+def gradient(function, x):
+    x = x.detach().requires_grad_()
+    return gradients(function(x), [x])[0]
+
+
 def attempt(action):
     """Whether it works. Eager refuses some overlaps and indices, and the device must too."""
     try:
@@ -51,6 +56,10 @@ class Scope:
             "F": F,
             "data": self._data,
             "read": self._read,
+            "integers": integers,
+            "upload": self._upload,
+            "shard": self._shard,
+            "gradient": gradient,
             "gradients": gradients,
             "attempt": attempt,
             "sync": tarry.sync if device == "xla" else lambda: None,
@@ -98,6 +107,13 @@ class Scope:
         if not zeros:
             flat += flat >= 0
         return flat.to("cpu" if on_host else self._device).as_strided(shape, strides, offset)
+
+    def _upload(self, values, dtype):
+        return torch.as_tensor(values, dtype=dtype).to(self._device)
+
+    def _shard(self, tensor, axes, devices, spec):
+        if self._device == "xla":
+            tarry.shard(tensor, tarry.Mesh(axes, devices), spec)
 
     def _read(self, *tensors, roundings=0):
         for tensor in tensors:
