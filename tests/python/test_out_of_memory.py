@@ -4,7 +4,11 @@ The test runs this file in a child process, which lowers its own limit on addres
 """
 
 import copy
+import itertools
 import resource
+import shlex
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -117,6 +121,36 @@ def test_no_tensor_is_lost_at_any_limit():
     assert run.returncode == 0, run.stderr
     lines = [line.split() for line in run.stdout.splitlines()]
     assert [(line[0], line[-1]) for line in lines] == [("0", "1")] * 3, lines
+
+
+IN_A_CGROUP = """
+import torch, tarry
+print(torch.get_num_threads(), *torch.accelerator.get_memory_info())
+kept = torch.ones(2**20, device="xla")
+try:
+    print(torch.ones(2**28, device="xla").cpu().sum())
+except torch.OutOfMemoryError:
+    print(int(kept.sum()))
+"""
+
+
+@pytest.mark.skipif(ON_XLA, reason="a plugin has an allocator of its own")
+def test_a_cgroups_limits_are_kept(tmp_path):
+    """The child sees made-up files in place of the system's, and no real limit is set."""
+    hide = f"mount --bind {shlex.quote(str(tmp_path))} /sys/fs/cgroup"
+    in_private = ["unshare", "--mount", "--map-root-user", "sh", "-c"]
+    if subprocess.run([*in_private, hide], capture_output=True).returncode != 0:
+        pytest.skip("this user cannot have mounts of its own")
+    if Path("/proc/swaps").read_text().count("\n") > 1:
+        pytest.skip("with swap, passing the limit kills nothing")
+    files = {"memory.max": 2**29, "memory.current": 2**28, "cpu.max": "50000 100000"}
+    for folder, (name, text) in itertools.product((".", "memory", "cpu"), files.items()):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / name).write_text(f"{text}\n")
+    unset = "unset OMP_NUM_THREADS MKL_NUM_THREADS"
+    script = f"{hide} && {unset} && {shlex.join([sys.executable, '-c', IN_A_CGROUP])}"
+    run = subprocess.run([*in_private, script], capture_output=True, text=True)
+    assert run.stdout.split() == [*map(str, (1, 2**28, 2**29, 2**20))], run.stderr
 
 
 if __name__ == "__main__":
