@@ -161,13 +161,15 @@ class Meshes(Steps):
         other, dims = self.resized(x, dim, r.choice(SIZES)), range(t.dim())
         pads = [r.randint(-1, 3) for _ in range(2 * r.randint(1, t.dim()))]
         mode, first = r.choice(["reflect", "replicate", "circular"]), r.randint(0, 1)
+        # Eager's circular padding reads uninitialised memory where it also crops.
+        margins = [abs(each) for each in pads] if mode == "circular" else pads
         options = [
             lambda: f"torch.cat([{x}, {self.like(x, other)}, {x}][{first}:], {dim})",
             lambda: f"torch.stack([{x}, {self.like(x, t.shape)}], {r.randint(0, t.dim())})",
             lambda: f"{x}.flip({r.sample(dims, r.randint(1, t.dim()))})",
             lambda: f"{x}.roll({r.randint(-3, 3)}, {r.choice([dim, ()])})",
             lambda: f"F.pad({x}, {pads}, value=1)",
-            lambda: f"F.pad({x}[None], {pads}, '{mode}')",
+            lambda: f"F.pad({x}[None], {margins}, '{mode}')",
             lambda: f"{x}.repeat({[r.randint(1, 2) for _ in dims]})",
             lambda: f"{x}.repeat_interleave({r.randint(2, 3)}, {dim})",
             lambda: f"{x}.{r.choice(['tril', 'triu'])}({r.randint(-2, 2)})",
