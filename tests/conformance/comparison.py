@@ -9,9 +9,9 @@ import functools
 from numbers import Number
 
 import torch
-from accuracy import assert_as_accurate
+from accuracy import assert_as_accurate, error_ratio
 from exceptions import Refusal, Rounding
-from moving import Mover, Widener
+from moving import Mover, Perturber, Widener
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 from torch.utils._pytree import tree_leaves
 
@@ -51,9 +51,9 @@ class Comparison:
         if not recorded and not self.was_excused:
             raise NotApplicable
         for trial, got, want, is_random in recorded:
-            exact = functools.cache(lambda trial=trial: tree_leaves(trial(Widener())))
+            wide = functools.cache(lambda mover, trial=trial: tree_leaves(trial(mover())))
             for i, (ours, eagers) in enumerate(zip(got, want, strict=True)):
-                self._compare(ours, eagers, is_random, lambda i=i, exact=exact: exact()[i])
+                self._compare(ours, eagers, is_random, lambda by, i=i, wide=wide: wide(by)[i])
 
     def _record(self, trial):
         torch.manual_seed(0)
@@ -72,9 +72,9 @@ class Comparison:
             return None
         return (trial, got, want, is_random) if got or want else None
 
-    def _compare(self, ours, eagers, is_random, exact):
+    def _compare(self, ours, eagers, is_random, in_float64):
         if isinstance(eagers, torch.Tensor):
-            self._compare_tensors(ours, eagers, is_random, exact)
+            self._compare_tensors(ours, eagers, is_random, in_float64)
         elif isinstance(eagers, str | torch.device) or (is_random and isinstance(eagers, Number)):
             # The former name their device.
             assert type(ours) is type(eagers), f"{ours!r} instead of {eagers!r}"
@@ -84,7 +84,7 @@ class Comparison:
         else:
             assert ours == eagers, f"{ours!r} instead of {eagers!r}"
 
-    def _compare_tensors(self, ours, eagers, is_random, exact):
+    def _compare_tensors(self, ours, eagers, is_random, in_float64):
         assert (ours.shape, ours.dtype) == (eagers.shape, eagers.dtype), "shape or dtype"
         ours, eagers = ours.detach().cpu(), eagers.detach()
         if self._entry.name.startswith(UNINITIALISED):
@@ -99,5 +99,9 @@ class Comparison:
             is_rounded = eagers.is_floating_point() or eagers.is_complex()
             if not (is_rounded and isinstance(self._exception, Rounding)):
                 raise
-            ratio = assert_as_accurate(ours, eagers, exact())
+            exact = in_float64(Widener)
+            if self._exception.is_ill_conditioned:
+                perturbed = in_float64(Perturber).to(eagers.dtype)
+                eagers = perturbed if error_ratio(perturbed, eagers, exact) > 1 else eagers
+            ratio = assert_as_accurate(ours, eagers, exact)
             self.was_excused, self.worst_error_ratio = True, max(self.worst_error_ratio, ratio)

@@ -21,6 +21,8 @@ class Rounding(NamedTuple):
     """A result may miss its tolerance, if it is about as near to float64's as eager's is."""
 
     reason: str
+    # Whether eager's error counts as at least what one rounding of each input does to the result.
+    is_ill_conditioned: bool = False
 
 
 # Each is a pattern for "backend check name".
@@ -31,13 +33,21 @@ EXCEPTIONS = {
         r"native bfloat16 nn\.functional\.(batch_norm|instance_norm)",
         r"native float16 add",
     ],
-    Rounding("Sums are in another order, and a result that cancels is then past the tolerance."): [
+    Rounding("Eager adds up a transposed convolution's taps as halves; Tarry rounds once."): [
+        r"native b?float16 nn\.functional\.conv_transpose[123]d",
+    ],
+    Rounding("Attention's weights are rounded to halves at other points than in eager."): [
+        r"native b?float16 nn\.functional\.scaled_dot_product_attention",
+    ],
+    Rounding("Large scores nearly tie, so their last bits decide the weights.", True): [
         r"\w+ (float32|noncontiguous) nn\.functional\.multi_head_attention_forward",
+    ],
+    Rounding("Sums are in another order, and a result that cancels is then past the tolerance."): [
         r"native gradient linalg\.(householder_product|multi_dot|lstsq(\.grad_oriented)?)",
         r"native gradient nn\.functional\.layer_norm",
         r"native module nn\.(MultiheadAttention|Transformer(DecoderLayer)?)",
         r"\w+ (float32|complex64|gradient|noncontiguous) nn\.functional\.conv_transpose3d",
-        r"pjrt float32 nn\.functional\.conv2d",
+        r"pjrt float32 (matmul|nn\.functional\.conv2d)",
     ],
 }
 

@@ -62,3 +62,18 @@ class Widener(Mover):
     def _tensor(self, tensor):
         wide = tensor.detach().to(widened(tensor.dtype), copy=True)
         return wide.requires_grad_(tensor.requires_grad)
+
+
+class Perturber(Widener):
+    """Also moves each float up or down by as much as rounding it could have."""
+
+    def __init__(self):
+        super().__init__()
+        self._noise = torch.Generator().manual_seed(0)
+
+    def _tensor(self, tensor):
+        wide = super()._tensor(tensor)
+        if not tensor.is_floating_point():
+            return wide
+        signs = torch.randint(2, wide.shape, generator=self._noise, dtype=wide.dtype) * 2 - 1
+        return wide * (1 + signs * torch.finfo(tensor.dtype).eps / 2)
