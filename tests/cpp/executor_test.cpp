@@ -107,18 +107,20 @@ TEST_P(ExecutorTest, AValueThatWasReadIsNotOverwritten) {
   EXPECT_EQ(*before->data(), std::byte{0});
 }
 
-TEST_P(ExecutorTest, AFailureIsRaisedOnceAndStopsWhatCameAfter) {
+TEST_P(ExecutorTest, AFailureIsRaisedOnceAndStopsOnlyItsOwnStep) {
   const auto storage = zero();
-  const auto steps = [&] {
-    for (Word n : {2, -1, 10, 20}) {
+  int errors = 0;
+  for (Word n : {2, -1, 10, -1, 20, 0, 0, 0, 0, 0}) {
+    try {
       add(storage, n);
+      add(storage, 100);
       tracer_.flush();
+    } catch (const std::invalid_argument&) {
+      ++errors;
     }
-    tracer_.wait();
-  };
-  EXPECT_THROW(steps(), std::invalid_argument);
-  add(storage, 1);
-  EXPECT_EQ(read(storage), 3);
+  }
+  EXPECT_EQ(read(storage), 832);
+  EXPECT_EQ(errors, 2);
 }
 
 TEST_P(ExecutorTest, ThreadsThatRepeatAGraphShareOneProgram) {

@@ -31,7 +31,11 @@ from torch.utils._pytree import tree_leaves
 import tarry
 
 # These name files, talk to other processes, or hold raw pointers.
-LEFT_OUT = re.compile(r"c10d|symm_mem|_dtensor|profiler|debugprims|from_file|::save|::_?print")
+LEFT_OUT = re.compile(
+    r"c10d|symm_mem|_dtensor|profiler|debugprims|from_file|::save|::_?print"
+    # On the CPU too, these write past outputs of the wrong shape, and only sometimes die of it.
+    r"|_cumm(ax|in)_helper"
+)
 CPU_SECONDS_PER_JOB = 10
 SECONDS_PER_JOB = 120
 MOST_CRASHES_ON_THE_CPU = 4
