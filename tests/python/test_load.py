@@ -30,7 +30,11 @@ LOOPS = {
         f"{NET}; optimizer = torch.optim.AdamW(net.parameters())",
         "net(torch.randn(4, 8).to('xla')).sum().backward(); optimizer.step(); net.zero_grad()",
     ),
-    "shapes": (NET, "net(torch.ones(1 + i % 71, 1 + i // 71, 8).to('xla')).sum().item()"),
+    # The first shapes are too small to be compiled, so a large one loads LLVM beforehand.
+    "shapes": (
+        f"{NET}; [net(torch.ones(71, 71, 8).to('xla')).sum().item() for _ in range(2)]",
+        "net(torch.ones(1 + i % 71, 1 + i // 71, 8).to('xla')).sum().item()",
+    ),
     "ops": ("x = torch.zeros(100).to('xla')", "x = x + 1"),
 }
 
