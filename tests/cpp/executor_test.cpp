@@ -113,13 +113,13 @@ TEST_P(ExecutorTest, AFailureIsRaisedOnceAndStopsOnlyItsOwnStep) {
   for (Word n : {2, -1, 10, -1, 20, 0, 0, 0, 0, 0}) {
     try {
       add(storage, n);
-      add(storage, 100);
+      add(storage, 5);
       tracer_.flush();
     } catch (const std::invalid_argument&) {
       ++errors;
     }
   }
-  EXPECT_EQ(read(storage), 832);
+  EXPECT_EQ(read(storage), 72);
   EXPECT_EQ(errors, 2);
 }
 

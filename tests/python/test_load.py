@@ -44,7 +44,7 @@ LOOPS = {
     [
         ("steps", 1000),
         pytest.param("steps", 20_000, marks=pytest.mark.sweep),
-        pytest.param("shapes", 5000, marks=pytest.mark.sweep),
+        pytest.param("shapes", 20_000, marks=pytest.mark.sweep),
         pytest.param("ops", 1_000_000, marks=pytest.mark.sweep),
     ],
 )
