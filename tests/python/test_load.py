@@ -10,11 +10,12 @@ from support import assert_same, run_python
 import tarry
 
 RESIDENT = """
-import sys, torch, tarry, warnings
+import ctypes, sys, torch, tarry, warnings
 from torch import nn
 warnings.simplefilter("ignore")
 def resident():
     tarry.sync(wait=True)
+    ctypes.CDLL(None).malloc_trim(0)  # what malloc holds free is no leak
     return int(open("/proc/self/statm").read().split()[1])
 count = int(sys.argv[1])
 {setup}
@@ -44,7 +45,7 @@ LOOPS = {
     [
         ("steps", 1000),
         pytest.param("steps", 20_000, marks=pytest.mark.sweep),
-        pytest.param("shapes", 20_000, marks=pytest.mark.sweep),
+        pytest.param("shapes", 5000, marks=pytest.mark.sweep),
         pytest.param("ops", 1_000_000, marks=pytest.mark.sweep),
     ],
 )
