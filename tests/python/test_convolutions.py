@@ -119,3 +119,11 @@ def test_extents_of_one_may_have_any_stride(dtype, tolerance):
             got, with_gradients(convolve, x.double(), weight.double()), strict=True
         ):
             assert (ours - exact).abs().max() <= tolerance * exact.abs().max(), seed
+
+
+def test_a_kernel_that_passes_for_either_memory_format(jit):
+    x = torch.randint(-2, 3, (2, 42, 4, 6)).float().contiguous(memory_format=torch.channels_last)
+    flat = torch.randint(-2, 3, (126,)).float()
+    here, there = (each.as_strided((7, 6, 3, 1), (18, 1, 6, 1)) for each in (flat, flat.to("xla")))
+    want = F.conv2d(x.contiguous(), here.contiguous(), groups=7)
+    assert torch.equal(F.conv2d(x.to("xla"), there, groups=7).cpu(), want)

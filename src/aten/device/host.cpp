@@ -113,11 +113,11 @@ at::Tensor with_usual_strides(const at::Tensor& x) {
       : format == at::MemoryFormat::ChannelsLast3d
           ? c10::get_channels_last_strides_3d(x.sizes())
           : at::IntArrayRef(c10::contiguous_strides(x.sizes())).vec();
-  for (int64_t d = 0; d < x.dim(); ++d) {
-    if (x.stride(d) != usual[d] && (x.size(d) == 1 || x.stride(d) == 0))
-      return x.contiguous(format).as_strided(x.sizes(), usual);
-  }
-  return x;
+  // An extent of 1 also lets a tensor pass for one format with the strides of another.
+  const bool is_ambiguous =
+      std::ranges::count(x.sizes(), 1) + std::ranges::count(x.strides(), 0) > 0;
+  if (!is_ambiguous || x.strides() == at::IntArrayRef(usual)) return x;
+  return x.contiguous(format).as_strided(x.sizes(), usual);
 }
 
 }  // namespace
