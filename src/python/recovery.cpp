@@ -75,6 +75,11 @@ class HostState {
     return (has_new_state_ || !numbers_.empty()) && std::ranges::any_of(updates_, is_open);
   }
 
+  // Waits for its ops if they have been flushed, and leaves a failure to be raised later.
+  void wait() const {
+    for (const auto& update : updates_) update->stream->finish(update->ticket);
+  }
+
   bool follows_checks() const {
     return std::ranges::any_of(updates_, [](const auto& update) { return update->follows_checks; });
   }
@@ -99,6 +104,7 @@ class HostState {
       return true;
     });
     if (has_ended_ && !(has_new_state_ && was_skipped())) return;
+    has_new_state_ = false;
     // A dict keeps its order, so the parameters that the step gave a state come last.
     while (py::len(state) > state_size_) state.attr("popitem")();
   }
@@ -158,11 +164,11 @@ void take_back_skipped_updates() {
 void bind_recovery(py::module_& module) {
   module.def("failures", [] { return trace::Job::failures.load(); });
   module.def("on_failure", [](py::object callback) { failure_callback = callback.release(); });
-  module.def("finish_launched", [] { without_gil([] { aten::tracer().finish_launched(); }); });
   module.def("holds_a_lost_tensor", &holds_a_lost_tensor);
   py::class_<HostState>(module, "HostState")
       .def(py::init<const py::object&, const py::list&>())
       .def("end_step", &HostState::end_step)
+      .def("wait", [](const HostState& self) { without_gil([&] { self.wait(); }); })
       .def("take_back_if_skipped", &HostState::take_back_if_skipped)
       .def_property_readonly("follows_checks", &HostState::follows_checks)
       .def_property_readonly("is_at_stake", &HostState::is_at_stake)

@@ -87,6 +87,7 @@ void Stream::add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storage
   // Were the step to fail, this rank's later collectives would pair with the wrong ones of others.
   if (job->tape->has_collectives()) await_checks();
   job->step = step_;
+  for (const auto& update : job->tape->updates) update->ticket = last_;
   job->results.resize(storages.size());
   for (size_t s = 0; LazyStorage::any_is_sharded && s < storages.size(); ++s) {
     const ir::Sharding* const chosen =
@@ -111,8 +112,8 @@ std::shared_ptr<const Update> Stream::end_update() {
   if (update_start_ == tape_->entries().size()) return nullptr;
   await_checks();
   const bool follows_checks = tape_->checks_values() || !is_done(last_with_checks_);
-  return tape_->updates.emplace_back(
-      std::make_shared<Update>(device_, update_start_, tape_->entries().size(), follows_checks));
+  return tape_->updates.emplace_back(std::make_shared<Update>(
+      device_, update_start_, tape_->entries().size(), follows_checks, this));
 }
 
 Ticket Stream::end_step() {

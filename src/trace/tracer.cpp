@@ -219,10 +219,6 @@ void Tracer::flush_stream(Stream& stream, Trigger trigger) {
   is_last ? raise_any_failure(stream) : raise_failure_of(step, stream);
 }
 
-void Tracer::finish_launched() {
-  for (Stream& stream : own_streams()) stream.finish(last_job(stream));
-}
-
 void Tracer::begin_update() {
   StreamTable::Streams& streams = own_streams();
   const std::scoped_lock lock(mutex_);

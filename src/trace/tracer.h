@@ -42,8 +42,6 @@ class Tracer {
   void flush(Cause cause = Cause::Sync);
   // Waits for this thread's programs, and raises any failure of theirs.
   void wait();
-  // Likewise, but leaves the failures to be raised later.
-  void finish_launched();
   // These two bracket an optimizer's step. The second gives its ops on each device that has any.
   void begin_update();
   std::vector<std::shared_ptr<const Update>> end_update();

@@ -34,8 +34,9 @@ class Recovery:
 
     def settle(self) -> None:
         """Wait for the steps that the next depends on, and take back those that were skipped."""
-        if any(step.is_at_stake for step in self._unfinished):
-            C.finish_launched()
+        for step in self._unfinished:
+            if step.is_at_stake:
+                step.wait()
         self.take_back_skipped_steps()
 
     def take_back_skipped_steps(self) -> None:

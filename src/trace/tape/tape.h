@@ -51,6 +51,8 @@ struct Update {
   size_t first = 0;
   size_t end = 0;
   bool follows_checks = false;  // of values, which have yet to be made
+  Stream* stream = nullptr;
+  std::atomic<Ticket> ticket = 0;  // of its job, once the tape has ended
   std::atomic<bool> was_skipped = false;
 };
 
