@@ -12,9 +12,8 @@ struct PanelBlock {
   const PanelFormat* format = nullptr;
   int64_t count = 0;
   bool zeros_are_added = false;
-  int64_t first_depth = 0;
-  std::byte* column_sums = nullptr;  // room for those of TileCall, at the staged depth  // they
-                                     // lack the elements before this
+  int64_t first_depth = 0;           // they lack the elements before this
+  std::byte* column_sums = nullptr;  // room for those of TileCall, at the staged depth
 
   const std::byte* panel(int64_t p) const { return data + p * format->panel_bytes(); }
   // The members of a call that describe `b`.
