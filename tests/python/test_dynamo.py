@@ -305,6 +305,26 @@ def test_a_graph_break_that_reads_the_device():
     assert_same(compiled(function, fullgraph=False)(X.to("xla")), function(X))
 
 
+@pytest.mark.parametrize("backend", ["tarry", "aot_eager"])
+def test_a_compiled_function_may_hold_the_whole_training_step(device, backend):
+    def train(where, wrap):
+        w = torch.ones(4).to(where).requires_grad_()
+        optimizer = torch.optim.Adam([w], 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            (x @ w).sin().sum().backward()
+            optimizer.step()
+
+        wrapped = wrap(step)
+        for rows in (3, 3, 2):
+            wrapped(X[:rows].to(where))
+        return w.detach()
+
+    got = train(device, lambda step: torch.compile(step, backend=backend))
+    assert_same(got, train("cpu", lambda step: step), rtol=1e-4, atol=1e-4)
+
+
 def test_bert_trains_on_fresh_input(device):
     from transformers import BertConfig, BertForMaskedLM
 

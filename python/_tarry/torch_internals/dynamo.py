@@ -8,6 +8,7 @@ from torch._dynamo import symbolic_convert
 from torch._dynamo.callback import callback_handler
 
 from _tarry.native import C
+from _tarry.torch_internals.frames import hidden_from_dynamo
 from _tarry.torch_internals.patching import patch
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -71,11 +72,21 @@ class _LastingCallbacks(list[Any]):
         self[:] = [self._ours]
 
 
+# A `backward()` within a compiled function calls these two while Dynamo is still watching for
+# frames, and holds the lock that compiling one would need.
+@hidden_from_dynamo
+def _start_compile(_: Any) -> None:
+    _until_the_compile_ends.enter_context(trace_in_the_backends_context)
+
+
+@hidden_from_dynamo
+def _end_compile(_: Any) -> None:
+    _until_the_compile_ends.close()
+
+
 def trace_within(context: Context, backend: object) -> None:
     """Only two of Dynamo's callbacks stay. They put the patches in and out at each compile."""
     _contexts.append((backend, context))
-    applied, handler = _until_the_compile_ends, callback_handler
-    handler.start_callbacks = _LastingCallbacks(
-        handler.start_callbacks, lambda _: applied.enter_context(trace_in_the_backends_context)
-    )
-    handler.end_callbacks = _LastingCallbacks(handler.end_callbacks, lambda _: applied.close())
+    handler = callback_handler
+    handler.start_callbacks = _LastingCallbacks(handler.start_callbacks, _start_compile)
+    handler.end_callbacks = _LastingCallbacks(handler.end_callbacks, _end_compile)
