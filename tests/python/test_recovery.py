@@ -221,6 +221,27 @@ def test_a_step_that_runs_out_of_memory_is_not_counted(jit):
     assert_same(w, torch.full((3,), 0.996))
 
 
+@pytest.mark.skipif(ON_XLA, reason="a plugin that fails keeps the weights that it was donated")
+@pytest.mark.parametrize("wrap", [tarry.capture, tarry.compile, torch.compile])
+def test_wrapped_steps_after_one_that_ran_out_of_memory_are_counted(wrap):
+    w = torch.ones(3).to("xla").requires_grad_()
+    optimizer, errors = torch.optim.Adam([w]), 0
+
+    def step(size=2):
+        optimizer.zero_grad()
+        (w.sum() * torch.ones(size, device="xla").cumsum(0)[-1]).backward()
+        optimizer.step()
+
+    wrapped = wrap(step, backend="tarry") if wrap is torch.compile else wrap(step)
+    for call in [*[wrapped] * 5, lambda: step(2**44), *[wrapped] * 3, torch.xla.synchronize]:
+        try:
+            call()
+        except torch.OutOfMemoryError:
+            errors += 1
+    assert errors == 1 and optimizer.state[w]["step"] == 8
+    assert_same(w, torch.full((3,), 0.992))
+
+
 def test_ctrl_c_leaves_the_device_usable(jit, empty_caches, interruptible):
     x, steps = torch.zeros(64, 64).to("xla"), 0
     threading.Timer(0.3, _thread.interrupt_main).start()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from _tarry.native import C, is_on_device
 from _tarry.refusal import Refused
+from tarry._device import steps
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -70,7 +71,8 @@ class Step:
         self._gradients = traced.gradients
         self._last: _DryRun | None = None
 
-    def host_tensors(self, objects: list[Any]) -> list[Tensor]:
+    def settled_host_tensors(self, objects: list[Any]) -> list[Tensor]:
+        steps.settle(objects[self._optimizer])
         return [objects[i] for i in self._host_tensors]
 
     def advance(self, objects: list[Any], tensors: list[Tensor], state: bytes) -> C.StepScalars:

@@ -139,7 +139,7 @@ class Replay:
         scalars, made = [], None
         try:
             for step in self._steps:
-                tensors = step.host_tensors(objects)
+                tensors = step.settled_host_tensors(objects)
                 earlier.append((tensors, C.host_bytes(tensors)))
                 scalars.append(step.advance(objects, *earlier[-1]))
             made = self._tape.launch(self.guards, match, scalars, self._name)

@@ -160,12 +160,13 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not _uses_the_device(optimizer):
             return
         history.recovery = recovery.Recovery(optimizer)
-        optimizer.register_state_dict_pre_hook(_before_saving)
+        optimizer.register_state_dict_pre_hook(settle)
     history.recovery.begin_step(optimizer)
 
 
 @hidden_from_dynamo
-def _before_saving(optimizer: torch.optim.Optimizer) -> None:
+def settle(optimizer: torch.optim.Optimizer) -> None:
+    """Make its counts final, for code that is about to read or advance them outside `step()`."""
     if (known := _history_of(optimizer).recovery) is not None:
         known.settle()
 
