@@ -28,7 +28,7 @@ Blocking::Blocking(const Problem& p, const Method& method, const PanelFormat& fo
   const int64_t budget = cache_block_bytes() / (is_amx(kind.multiplier) ? 1 : 2);
   const int64_t size = kind.a_element_bytes();
   // Zero points come off integer sums at the end, which takes the totals of whole rows.
-  const bool needs_whole_rows = format.has_sums && format.groups == 1;
+  const bool needs_whole_rows = format.has_sums();
   depth = needs_whole_rows
               ? format.depth()
               : even_part_size(format.depth(), budget / size / std::min(m, kLeastBlockRows),

@@ -62,14 +62,14 @@ StagedRows::StagedRows(const Method& method, const PanelFormat& format, int64_t 
   rows = round_up(rows, kind_.most_rows());
   narrow_ = data_ = workspace.take<std::byte>(rows * stride_);
   if (kind_.multiplier == Multiplier::Shorts) narrow_ = workspace.take<std::byte>(rows * stride_);
-  if (format.has_sums && (kind_.scales_groups || format.has_zeros || format.offset != 0))
+  if (format.a_is_integers && (kind_.scales_groups || format.has_zeros || format.offset != 0))
     group_sums_ = workspace.take<int32_t>(rows * groups());
   if (kind_.scales_groups) zeros_ = workspace.take<int32_t>(rows);
 }
 
 void StagedRows::stage(const Source& a, const std::byte* data, Range rows, Range depth) {
   depth_ = depth;
-  const int64_t size = format_.has_sums ? 1 : kind_.a_element_bytes();
+  const int64_t size = format_.a_is_integers ? 1 : kind_.a_element_bytes();
   // Copies `from` to depth `k`, and pads it to `padded`.
   const auto copy = [&](Range from, int64_t k, int64_t padded) {
     std::byte* const start = narrow_ + k * size;

@@ -93,7 +93,7 @@ class Worker : Shared {
     if (!packed) own_panels_ = workspace_.take<std::byte>(panels * format.panel_bytes());
     if (method.expander)
       expanded_ = workspace_.take<std::byte>(panels * expanded_format_.panel_bytes());
-    if (format.has_sums) row_terms_ = workspace_.take<RowTerms>(blocking.rows);
+    if (format.a_is_integers) row_terms_ = workspace_.take<RowTerms>(blocking.rows);
     if (kind_.scales_groups) {
       const int64_t groups = blocking.depth / format.group_depth;
       column_sums_ = workspace_.take<std::byte>(panels * groups * format.row_bytes());

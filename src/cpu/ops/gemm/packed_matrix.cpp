@@ -255,8 +255,7 @@ void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& fo
     pack_floats(plan.zero_packer, *problem.zeros, weights.back(), format.zeros_at());
   (format.packing == Packing::U4 ? pack_nibbles : pack_elements)(
       plan, problem.b, problem.b.of_batch(weights[0], product), columns, format, to);
-  if (format.has_sums && format.groups == 1)
-    take_column_sums(plan, format, problem.depth(), panels, to);
+  if (format.has_sums()) take_column_sums(plan, format, problem.depth(), panels, to);
 }
 
 PackedMatrix PackedMatrix::of(const Plan& plan, const Problem& problem,
@@ -292,7 +291,7 @@ runtime::PackedWeights::Key PackedMatrix::key_for(const Plan& plan, const Proble
   key = {static_cast<int64_t>(PackedFormat::Gemm),
          static_cast<int64_t>(format.packing),
          format.has_scales,
-         format.has_sums,
+         format.a_is_integers,
          format.width,
          format.group_depth,
          problem.zeros_are_added,

@@ -31,12 +31,13 @@ struct PanelFormat {
   Packing packing = Packing::F32;
   bool has_scales = false;
   bool has_zeros = false;
-  bool has_sums = false;
+  bool a_is_integers = false;
   int64_t width = 0;  // in columns
   int64_t groups = 1;
   int64_t group_depth = 0;  // with its padding
   int64_t offset = 0;       // what was added to each integer to bring it into the packing's range
 
+  bool has_sums() const { return a_is_integers && groups == 1; }
   int64_t depth() const { return groups * group_depth; }
   // The integer that pads a group: a byte of zero, as the packing has it.
   int64_t padding() const { return packing == Packing::U4 ? offset & 15 : 0; }
@@ -45,8 +46,7 @@ struct PanelFormat {
   int64_t zeros_at() const { return has_scales ? groups * row_bytes() : 0; }
   int64_t sums_at() const { return zeros_at() + (has_zeros ? groups * row_bytes() : 0); }
   int64_t elements_at(int64_t k = 0) const {
-    return sums_at() + (has_sums && groups == 1 ? row_bytes() : 0) +
-           k * width * bits_of(packing) / 8;
+    return sums_at() + (has_sums() ? row_bytes() : 0) + k * width * bits_of(packing) / 8;
   }
   int64_t panel_bytes() const { return elements_at(depth()); }
 };

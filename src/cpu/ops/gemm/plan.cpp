@@ -74,7 +74,7 @@ Plan::Plan(const Types& types, KernelCache& cache) : types(types) {
   format_ = {.packing = packing_of(packed),
              .has_scales = types.scales.has_value(),
              .has_zeros = types.zeros.has_value(),
-             .has_sums = a_is_integers,
+             .a_is_integers = a_is_integers,
              .width = int64_t{vectors} * target.vector_bytes / kWordBytes,
              .offset = types.b == DType::U8 ? INT8_MIN : 0};
   packer = packer_for(types.b, packed, cache);
