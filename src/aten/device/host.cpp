@@ -4,10 +4,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/strides.h>
 
-#include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <span>
 
 #include "runtime/pool.h"
 #include "runtime/singleton.h"
@@ -98,40 +96,20 @@ bool same_positions(const at::Tensor& tensor, const Meta& meta) {
   return tensor.storage_offset() == 0;
 }
 
-bool misreads_unusual_strides(std::string_view op) {
-  constexpr std::array kFamilies{"conv", "pool", "group_norm", "_int_mm", "pack_mm"};
-  return op.starts_with("aten::") && std::ranges::any_of(kFamilies, [&](const char* family) {
-           return op.find(family) != std::string_view::npos;
-         });
-}
-
-at::Tensor with_usual_strides(const at::Tensor& x) {
-  if (!x.defined() || x.layout() != at::kStrided || x.numel() == 0) return x;
-  const at::MemoryFormat format = x.suggest_memory_format();
-  const std::vector<int64_t> usual =
-      format == at::MemoryFormat::ChannelsLast ? c10::get_channels_last_strides_2d(x.sizes())
-      : format == at::MemoryFormat::ChannelsLast3d
-          ? c10::get_channels_last_strides_3d(x.sizes())
-          : at::IntArrayRef(c10::contiguous_strides(x.sizes())).vec();
-  // An extent of 1 also lets a tensor pass for one format with the strides of another.
-  const bool is_ambiguous =
-      std::ranges::count(x.sizes(), 1) + std::ranges::count(x.strides(), 0) > 0;
-  if (!is_ambiguous || x.strides() == at::IntArrayRef(usual)) return x;
-  return x.contiguous(format).as_strided(x.sizes(), usual);
+std::vector<int64_t> usual_strides(at::IntArrayRef sizes, at::MemoryFormat format) {
+  switch (format) {
+    case at::MemoryFormat::ChannelsLast: return c10::get_channels_last_strides_2d(sizes);
+    case at::MemoryFormat::ChannelsLast3d: return c10::get_channels_last_strides_3d(sizes);
+    default: return at::IntArrayRef(c10::contiguous_strides(sizes)).vec();
+  }
 }
 
 }  // namespace
 
-void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  if (misreads_unusual_strides(op.operator_name().name)) {
-    const std::vector<c10::Argument>& parameters = op.schema().arguments();
-    const std::span arguments = std::span(stack).last(parameters.size());
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      if (arguments[i].isTensor() && parameters[i].alias_info() == nullptr)
-        arguments[i] = with_usual_strides(arguments[i].toTensor());
-    }
-  }
-  op.callBoxed(stack);
+at::Tensor with_usual_strides(const at::Tensor& x, at::MemoryFormat format) {
+  const std::vector<int64_t> usual = usual_strides(x.sizes(), format);
+  if (x.strides() == at::IntArrayRef(usual)) return x;
+  return x.contiguous(format).as_strided(x.sizes(), usual);
 }
 
 HostScope::HostScope() : keys_(c10::default_included_set, skipped_keys()) {

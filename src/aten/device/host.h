@@ -23,9 +23,9 @@ class HostScope {
   c10::NoGradGuard no_grad_;
 };
 
-// Calls the op on CPU tensors. Those of ATen's kernels that misread a stride of 0, or an unusual
-// stride along an extent of 1, are given operands without such.
-void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+// A dense copy or view of `x` in that format. ATen also reads the strides of extents of 1, which
+// `contiguous` leaves as they are, and some kernels go wrong if those are not the usual ones.
+at::Tensor with_usual_strides(const at::Tensor& x, at::MemoryFormat format);
 
 // A CPU tensor on memory that the caller keeps alive.
 at::Tensor borrow(std::byte* data, const Meta& meta);

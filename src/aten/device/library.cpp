@@ -45,16 +45,12 @@ std::optional<at::Tensor> optional(const Tensors& tensors, size_t i) {
   return i < tensors.size() ? std::optional(tensors[i]) : std::nullopt;
 }
 
-// A dense copy or view of `x` in the layout that `w` names, because ATen picks its kernels and
-// result layouts from its operands' strides. It reads those of extents of 1 too, which `contiguous`
-// leaves as they are, and some kernels go wrong if they are not the usual ones.
+// ATen picks its kernels and result layouts from its operands' strides.
 at::Tensor image(const at::Tensor& x, const ir::WindowAttrs& w) {
-  const ir::Dims shape(x.sizes().begin(), x.sizes().end());
-  const ir::Dims strides = ir::laid_out(shape, w.order(static_cast<int>(x.dim()))).strides;
   const at::MemoryFormat format = !w.channels_last ? at::MemoryFormat::Contiguous
                                   : x.dim() == 4   ? at::MemoryFormat::ChannelsLast
                                                    : at::MemoryFormat::ChannelsLast3d;
-  return x.contiguous(format).as_strided(x.sizes(), {strides.data(), strides.size()});
+  return with_usual_strides(x, format);
 }
 
 at::Tensor with_unit_rows(const at::Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }

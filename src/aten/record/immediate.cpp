@@ -11,6 +11,7 @@
 #include "aten/device/generator.h"
 #include "aten/device/host.h"
 #include "aten/device/transfer.h"
+#include "aten/record/op.h"
 #include "runtime/metrics.h"
 #include "trace/tape/capture.h"
 
@@ -173,7 +174,11 @@ void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   }
   {
     const HostScope scope;
-    call_on_host(op, call);
+    if (schema.name().starts_with("aten::")) {
+      Op::of(op).call_on_host(call);
+    } else {
+      op.callBoxed(call);
+    }
   }
   ++runtime::counter(schema.name());
   tracer().note_unlowered(schema.name());

@@ -4,8 +4,10 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <span>
 #include <unordered_map>
 
+#include "aten/device/host.h"
 #include "aten/record/lowering.h"
 
 namespace tarry::aten {
@@ -68,6 +70,19 @@ int find_returned_argument(const c10::FunctionSchema& schema, const c10::Argumen
                                           : static_cast<int>(same - schema.arguments().begin());
 }
 
+bool misreads_strides(std::string_view op) {
+  constexpr std::array kFamilies{"conv", "pool", "group_norm", "_int_mm", "pack_mm"};
+  return op.starts_with("aten::") && std::ranges::any_of(kFamilies, [&](const char* family) {
+           return op.find(family) != std::string_view::npos;
+         });
+}
+
+// An extent of 1 lets a tensor pass for one memory format with the strides of another.
+bool has_ambiguous_strides(const at::Tensor& x) {
+  return x.defined() && x.layout() == at::kStrided && x.numel() > 0 &&
+         std::ranges::count(x.sizes(), 1) + std::ranges::count(x.strides(), 0) > 0;
+}
+
 Op describe(const c10::OperatorHandle& handle) {
   const c10::FunctionSchema& schema = handle.schema();
   const uint64_t id = std::hash<std::string>()(c10::toString(handle.operator_name()));
@@ -92,6 +107,7 @@ Op describe(const c10::OperatorHandle& handle) {
       handle.hasTag(at::Tag::pointwise) || (op.rule != nullptr && op.rule->elementwise);
   op.takes_draws = is_one_of(op.name, {"tarry::uniform", "tarry::normal", "tarry::permutation"});
   op.copies = is_one_of(op.name, {"aten::copy_", "aten::clone", "aten::_to_copy"});
+  op.misreads_strides = misreads_strides(op.name);
   op.may_accumulate = op.name == "aten::add_";
   op.updates_statistics =
       op.name.ends_with("native_batch_norm") || (op.name.ends_with("native_batch_norm_legit") &&
@@ -104,6 +120,19 @@ Op describe(const c10::OperatorHandle& handle) {
 }
 
 }  // namespace
+
+void Op::call_on_host(torch::jit::Stack& stack) const {
+  if (misreads_strides) {
+    const std::vector<c10::Argument>& declared = handle.schema().arguments();
+    const std::span arguments = std::span(stack).last(declared.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (!arguments[i].isTensor() || declared[i].alias_info() != nullptr) continue;
+      if (const at::Tensor& x = arguments[i].toTensor(); has_ambiguous_strides(x))
+        arguments[i] = with_usual_strides(x, x.suggest_memory_format());
+    }
+  }
+  handle.callBoxed(stack);
+}
 
 const Op& Op::of(const c10::OperatorHandle& handle) {
   // Ops are never removed, so the recent ones can be found without the lock.

@@ -29,6 +29,9 @@ struct Op {
   // Only for ATen's operators and ours, which are never unregistered.
   static const Op& of(const c10::OperatorHandle& handle);
 
+  // Calls ATen's kernel on CPU tensors, with strides that it handles.
+  void call_on_host(torch::jit::Stack& stack) const;
+
   c10::OperatorHandle handle;
   std::string name;  // like `aten::add`
   uint64_t id = 0;   // a hash of its full name
@@ -43,6 +46,8 @@ struct Op {
   bool may_accumulate = false;  // it is what autograd adds to a gradient with
   bool copies = false;          // its result, or its first operand, gets the elements of its last
   bool elementwise = false;     // an operand may be the very tensor that it writes
+  // Its CPU kernel misreads a stride of 0, or an unusual stride along an extent of 1.
+  bool misreads_strides = false;
   bool updates_statistics =
       false;  // a batch norm, which writes them in training whatever its schema says
 

@@ -62,7 +62,7 @@ std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
   std::vector<at::Tensor> operands;
   for (const Meta& meta : signature->operand_metas) operands.push_back(stand_in(meta, ones));
   torch::jit::Stack stack = signature->arguments.fill(operands, arguments.scalars.data());
-  call_on_host(arguments.op.handle, stack);
+  arguments.op.call_on_host(stack);
 
   for (int i = 0; i < std::ssize(operands); ++i) {
     const Meta after = Meta::of(operands[i]);
@@ -139,7 +139,7 @@ std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
     operands.push_back(stand_in(Meta::of(*operand), false));
   torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
   stack.resize(op.schema().arguments().size());
-  call_on_host(op, stack);
+  Op::of(op).call_on_host(stack);
   std::vector<std::optional<Meta>> metas;
   for (const c10::IValue& result : stack) {
     const at::Tensor& tensor = result.toTensor();

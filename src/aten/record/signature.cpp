@@ -92,7 +92,7 @@ void Signature::call(std::span<std::byte* const> storages, const runtime::Word* 
         borrow(storages[i] + words[i] * operands[i].type.element_bytes, operand_metas[i]));
   }
   torch::jit::Stack stack = arguments.fill(tensors, words + operands.size());
-  call_on_host(op.handle, stack);
+  op.call_on_host(stack);
   for (size_t r = 0; r < returns.size(); ++r) {
     if (returns[r].results.empty()) continue;
     std::vector<at::Tensor> values = tensors_in(std::move(stack[r]));

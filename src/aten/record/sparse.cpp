@@ -52,7 +52,7 @@ void call_cpu_kernel(const c10::OperatorHandle& op, Stack* stack) {
   op.callBoxedForDispatchKey(kCpuKey, *stack);
 }
 
-void call_on_host(const c10::OperatorHandle& op, Stack* stack) {
+void run_on_one_device(const c10::OperatorHandle& op, Stack* stack) {
   const std::span arguments = std::span(*stack).last(op.schema().arguments().size());
   std::optional<c10::Device> device;
   for (const c10::IValue& argument : arguments) {
@@ -92,7 +92,7 @@ void add_to_dense(const c10::OperatorHandle& op, Stack* stack) {
   const at::Scalar alpha = stack->back().toScalar();
   forget_a_lost_gradient(self);
   if (!picks_from(other, self) || alpha.isComplex() || alpha.isBoolean())
-    return call_on_host(op, stack);
+    return run_on_one_device(op, stack);
   self.index_put_(index_list(other), other._values().mul(alpha), true);
   torch::jit::drop(*stack, 2);
 }
@@ -100,7 +100,7 @@ void add_to_dense(const c10::OperatorHandle& op, Stack* stack) {
 void mask_dense(const c10::OperatorHandle& op, Stack* stack) {
   const at::Tensor& self = torch::jit::peek(*stack, 0, 2).toTensor();
   const at::Tensor& mask = stack->back().toTensor();
-  if (!picks_from(mask, self) || !mask.is_coalesced()) return call_on_host(op, stack);
+  if (!picks_from(mask, self) || !mask.is_coalesced()) return run_on_one_device(op, stack);
   const at::Tensor masked = at::_sparse_coo_tensor_unsafe(mask._indices().clone(),
                                                           self.index(index_list(mask)).contiguous(),
                                                           mask.sizes(), mask.options(), true);
@@ -112,7 +112,7 @@ void mask_dense(const c10::OperatorHandle& op, Stack* stack) {
 void multiply_and_reduce(const c10::OperatorHandle& op, Stack* stack) {
   const std::span operands = std::span(*stack).last(3).first(2);
   const c10::Device device = operands[0].toTensor().device();
-  if (device != operands[1].toTensor().device()) return call_on_host(op, stack);
+  if (device != operands[1].toTensor().device()) return run_on_one_device(op, stack);
   for (c10::IValue& x : operands)
     x = x.toTensor().cpu().set_requires_grad(x.toTensor().requires_grad());
   op.callBoxedForDispatchKey(DispatchKey::SparseCsrCPU, *stack);
@@ -134,7 +134,7 @@ void register_layout(DispatchKey key) {
   for (const c10::OperatorName& name : dispatcher.getRegistrationsForDispatchKey(kCpuKey)) {
     const auto is = [&](std::string_view op) { return name.name == "aten::" + std::string(op); };
     if (!name.name.starts_with("aten::")) continue;
-    KernelFunction kernel = KernelFunction::makeFromBoxedFunction<&call_on_host>();
+    KernelFunction kernel = KernelFunction::makeFromBoxedFunction<&run_on_one_device>();
     if (std::ranges::any_of(kStructuralOps, is))
       kernel = KernelFunction::makeFromBoxedFunction<&call_cpu_kernel<kCpuKey>>();
     if (is("add_")) kernel = KernelFunction::makeFromBoxedFunction<&add_to_dense>();
