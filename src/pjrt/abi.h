@@ -17,6 +17,7 @@ using Handle = void*;
 enum class Function : uint8_t {
   Error_Destroy = 0,
   Error_Message = 1,
+  Error_GetCode = 2,
   Plugin_Initialize = 3,
   Event_Destroy = 5,
   Event_Await = 8,
@@ -131,6 +132,14 @@ struct Error_Message {
   Handle error;
   const char* message;
   size_t message_size;
+};
+
+struct Error_GetCode {
+  static constexpr Function kFunction = Function::Error_GetCode;
+  static constexpr int32_t kResourceExhausted = 8;
+  Header header;
+  Handle error;
+  int32_t code;
 };
 
 struct Plugin_Initialize {

@@ -7,7 +7,7 @@ namespace tarry::pjrt {
 Launch::Launch(const Plugin& plugin, const std::vector<abi::Handle>& events,
                runtime::BufferRef flag, bool can_fail)
     : flag(std::move(flag)) {
-  const auto finish_one = [state = state_](std::optional<std::string> error) {
+  const auto finish_one = [state = state_](std::optional<runtime::DeviceError> error) {
     state->finish_one(std::move(error));
   };
   state_->unfinished = events.size() + (can_fail ? 1 : 0);
@@ -20,11 +20,11 @@ Launch::Launch(const Plugin& plugin, const std::vector<abi::Handle>& events,
             .event,
         finish_one);
   } catch (const runtime::DeviceError& error) {
-    finish_one(error.what());
+    finish_one(error);
   }
 }
 
-void Launch::State::finish_one(std::optional<std::string> failure) {
+void Launch::State::finish_one(std::optional<runtime::DeviceError> failure) {
   std::unique_lock lock(mutex);
   if (!error) error = std::move(failure);
   if (--unfinished > 0) return;
@@ -47,7 +47,7 @@ void Launch::when_done(std::function<void()> notify) {
 bool Launch::wait() {
   std::unique_lock lock(state_->mutex);
   state_->finished.wait(lock, [&] { return state_->unfinished == 0; });
-  if (const std::optional<std::string> error = state_->error) throw runtime::DeviceError(*error);
+  if (state_->error) throw runtime::DeviceError(*state_->error);
   return state_->ok != 0;
 }
 

@@ -22,12 +22,12 @@ class Launch final : public runtime::Launch {
  private:
   // The plugin's threads share it, and may outlive this object.
   struct State {
-    void finish_one(std::optional<std::string> failure);
+    void finish_one(std::optional<runtime::DeviceError> failure);
 
     std::mutex mutex;
     std::condition_variable finished;
     size_t unfinished = 0;
-    std::optional<std::string> error;
+    std::optional<runtime::DeviceError> error;
     uint8_t ok = 1;
     std::function<void()> notify;
   };

@@ -30,6 +30,7 @@ Plugin::Plugin(std::string path) : path_(std::move(path)) {
   }
   for (Function needed : {Function::Error_Destroy,
                           Function::Error_Message,
+                          Function::Error_GetCode,
                           Function::Plugin_Initialize,
                           Function::Event_Destroy,
                           Function::Event_Await,
@@ -76,24 +77,28 @@ abi::Handle Plugin::invoke(Function function, void* arguments) const {
   return reinterpret_cast<abi::Handle (*)(void*)>(address(function))(arguments);
 }
 
-// The two functions on errors return nothing.
+// Error_Destroy and Error_Message return nothing.
 void Plugin::discard(abi::Handle error) const {
   Extended arguments(abi::Error_Destroy{.error = error});
   reinterpret_cast<void (*)(void*)>(address(Function::Error_Destroy))(&arguments);
 }
 
-std::string Plugin::take_message(abi::Handle error) const {
+DeviceError Plugin::take(abi::Handle error) const {
   Extended arguments(abi::Error_Message{.error = error});
   reinterpret_cast<void (*)(void*)>(address(Function::Error_Message))(&arguments);
-  std::string message = concat(
-      "The PJRT plugin ", path_,
-      " failed: ", std::string_view(arguments.fields.message, arguments.fields.message_size));
+  const std::string_view message(arguments.fields.message, arguments.fields.message_size);
+  DeviceError taken(concat("The PJRT plugin ", path_, " failed: ", message));
+  Extended code(abi::Error_GetCode{.error = error});
+  if (const abi::Handle another = invoke(Function::Error_GetCode, &code)) discard(another);
+  // XLA passes some errors on under the code for internal ones, with their first message quoted.
+  taken.is_out_of_memory = code.fields.code == abi::Error_GetCode::kResourceExhausted ||
+                           message.find("ut of memory") != std::string_view::npos;
   discard(error);
-  return message;
+  return taken;
 }
 
 void Plugin::check(abi::Handle error) const {
-  if (error != nullptr) throw DeviceError(take_message(error));
+  if (error != nullptr) throw take(error);
 }
 
 void Plugin::await(abi::Handle event) const {
@@ -112,8 +117,7 @@ void Plugin::when_ready(abi::Handle event, Then then) const {
   };
   const abi::OnReady callback = [](abi::Handle error, void* given) {
     const std::unique_ptr<Waiter> waiter(static_cast<Waiter*>(given));
-    waiter->then(error != nullptr ? std::optional(waiter->plugin.take_message(error))
-                                  : std::nullopt);
+    waiter->then(error != nullptr ? std::optional(waiter->plugin.take(error)) : std::nullopt);
   };
   Extended arguments(abi::Event_OnReady{{}, event, callback, new Waiter{*this, std::move(then)}});
   if (const abi::Handle error = invoke(Function::Event_OnReady, &arguments))

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "pjrt/abi.h"
+#include "runtime/backend.h"
 
 namespace tarry::pjrt {
 
@@ -51,13 +52,13 @@ class Plugin {
   // Waits for an event, and destroys it.
   void await(abi::Handle event) const;
   // Likewise without waiting: `then` is called on any thread, with the event's error if it has one.
-  using Then = std::function<void(std::optional<std::string>)>;
+  using Then = std::function<void(std::optional<runtime::DeviceError>)>;
   void when_ready(abi::Handle event, Then then) const;
 
  private:
   void* address(abi::Function function) const;
   abi::Handle invoke(abi::Function function, void* arguments) const;
-  std::string take_message(abi::Handle error) const;
+  runtime::DeviceError take(abi::Handle error) const;
   void check(abi::Handle error) const;
   void discard(abi::Handle error) const;
 

@@ -89,7 +89,7 @@ class HostState {
   bool was_skipped(int device = kGroup) const {
     if (!has_ended_) return device != kGroup;
     return std::ranges::any_of(updates_, [&](const auto& update) {
-      return update->was_skipped && (device == kGroup || device == update->device);
+      return update->was_skipped && (device == kGroup || device == update->stream->device());
     });
   }
 
@@ -163,6 +163,8 @@ void take_back_skipped_updates() {
 
 void bind_recovery(py::module_& module) {
   module.def("failures", [] { return trace::Job::failures.load(); });
+  module.attr("MAX_QUEUED") = trace::Stream::kMaxQueued;
+  module.def("is_in_bad_fork", [] { return aten::tracer().is_disowned(); });
   module.def("on_failure", [](py::object callback) { failure_callback = callback.release(); });
   module.def("holds_a_lost_tensor", &holds_a_lost_tensor);
   py::class_<HostState>(module, "HostState")

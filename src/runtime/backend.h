@@ -33,6 +33,7 @@ struct CheckFailed : std::runtime_error {
 // The device or its compiler failed, as opposed to the user's program.
 struct DeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
+  bool is_out_of_memory = false;
 };
 
 // A kernel or a call within a program.

@@ -64,7 +64,7 @@ bool Flight::wait() {
   try {
     if (!launch_->wait()) return false;
   } catch (const runtime::DeviceError& error) {
-    job->device_error = error.what();
+    job->device_error = error;
     return false;
   }
   time.add(stopwatch_.nanoseconds());

@@ -59,9 +59,11 @@ class Values {
     std::swap(job_.data[s]->buffer, freed_after_unlocking);
   }
 
+  bool is_lost_input(size_t s) const { return job_.tape->slots()[s].is_input && !buffers[s]; }
+
   bool has_all_inputs() const {
     for (size_t s = 0; s < buffers.size(); ++s) {
-      if (job_.tape->slots()[s].is_input && !buffers[s]) return false;
+      if (is_lost_input(s)) return false;
     }
     return true;
   }
@@ -83,6 +85,17 @@ class Values {
   Job& job_;
 };
 
+// The first slot that the entry reads and that is `lost`, if there is one.
+std::optional<int> lost_operand(const Tape& tape, const Entry& entry,
+                                const std::vector<bool>& lost) {
+  const auto slots = tape.operands(entry);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (lost[slots[i]] && !entry.signature->operands[i].overwrites(tape.slots()[slots[i]].bytes))
+      return slots[i];
+  }
+  return {};
+}
+
 // The first op that reads a lost input. That happens when another thread's job, which was to
 // compute the input, failed after this tape had recorded the op.
 struct LostUse {
@@ -92,16 +105,13 @@ struct LostUse {
 
 LostUse first_lost_use(const Job& job) {
   const Tape& tape = *job.tape;
-  std::vector<const Failure*> lost;
-  for (const FutureRef& input : job.data) lost.push_back(input ? input->failure.get() : nullptr);
+  std::vector<bool> lost;
+  for (const FutureRef& input : job.data) lost.push_back(input && input->failure);
   for (size_t e = 0; e < tape.entries().size(); ++e) {
     const Entry& entry = tape.entries()[e];
-    const auto slots = tape.operands(entry);
-    for (size_t i = 0; i < slots.size(); ++i) {
-      if (entry.signature->operands[i].overwrites(tape.slots()[slots[i]].bytes)) continue;
-      if (lost[slots[i]] != nullptr) return {e, lost[slots[i]]};
-    }
-    for (int slot : tape.outputs(entry)) lost[slot] = nullptr;
+    if (const auto slot = lost_operand(tape, entry, lost))
+      return {e, job.data[*slot]->failure.get()};
+    for (int slot : tape.outputs(entry)) lost[slot] = false;
   }
   return {};
 }
@@ -119,16 +129,10 @@ Losses spread_losses(const Job& job, const Values& values) {
   std::vector<bool> lost;
   for (bool has_grown = true; std::exchange(has_grown, false);) {
     lost.clear();
-    for (size_t s = 0; s < tape.slots().size(); ++s)
-      lost.push_back(tape.slots()[s].is_input && !values.buffers[s]);
+    for (size_t s = 0; s < tape.slots().size(); ++s) lost.push_back(values.is_lost_input(s));
     for (size_t e = 0; e < omitted.size(); ++e) {
       const Entry& entry = tape.entries()[e];
-      const auto slots = tape.operands(entry);
-      for (size_t i = 0; i < slots.size(); ++i) {
-        if (lost[slots[i]] &&
-            !entry.signature->operands[i].overwrites(tape.slots()[slots[i]].bytes))
-          omitted[e] = true;
-      }
+      if (lost_operand(tape, entry, lost)) omitted[e] = true;
       for (int s : tape.outputs(entry)) {
         const bool is_older = job.wanted[s] && values.buffers[s] && !lost[s] &&
                               job.results[s]->storage < job.failure->first_later_storage;
@@ -173,9 +177,12 @@ std::string first_line_of(const std::exception_ptr& error) {
   }
 }
 
-// A plugin tells of a lack of memory only in its message.
-[[noreturn]] void raise_for_step(const std::string& message) {
-  if (message.find("ut of memory") != std::string::npos) runtime::throw_out_of_memory(message);
+[[noreturn]] void raise_for_step(const std::exception& cause, const std::string& step) {
+  const std::string message = concat(cause.what(), " (Raised by ", step, ".)");
+  const auto* of_device = dynamic_cast<const runtime::DeviceError*>(&cause);
+  if (dynamic_cast<const runtime::OutOfMemory*>(&cause) != nullptr ||
+      (of_device != nullptr && of_device->is_out_of_memory))
+    runtime::throw_out_of_memory(message);
   throw runtime::DeviceError(message);
 }
 
@@ -189,7 +196,7 @@ class Attempt {
         op_by_op_{*job.tape, job.words, job.wanted, values_.buffers, monitor, &journal_} {}
 
   void run() {
-    if (job_.device_error) return fail_whole_step(runtime::DeviceError(*job_.device_error));
+    if (job_.device_error) return fail_whole_step(*job_.device_error);
     if (!values_.has_all_inputs()) return run_op_by_op(first_lost_use(job_));
     if (!job_.variant) return run_op_by_op({});
     try {
@@ -249,7 +256,7 @@ class Attempt {
     // None of its updates are made, and all that had a value keeps it.
     job_.first_later_storage = LazyStorage::next_serial();
     fail(interpret(op_by_op_, 0), concat(step, " was to compute it, and failed: ", error.what()),
-         exception_of([&] { raise_for_step(concat(error.what(), " (Raised by ", step, ".)")); }));
+         exception_of([&] { raise_for_step(error, step); }));
   }
 
   void fail(const Outcome& outcome, std::string why, std::exception_ptr error) {

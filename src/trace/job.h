@@ -23,7 +23,7 @@ struct Job {
 
   // These are set as it runs.
   bool ran_compiled = false;
-  std::optional<std::string> device_error;  // if it has been launched already, in vain
+  std::optional<runtime::DeviceError> device_error;  // if it has been launched already, in vain
   std::shared_ptr<const std::exception_ptr> error;
   FailureRef failure;
   std::optional<size_t> failed_entry;  // if an op is to blame

@@ -112,8 +112,8 @@ std::shared_ptr<const Update> Stream::end_update() {
   if (update_start_ == tape_->entries().size()) return nullptr;
   await_checks();
   const bool follows_checks = tape_->checks_values() || !is_done(last_with_checks_);
-  return tape_->updates.emplace_back(std::make_shared<Update>(
-      device_, update_start_, tape_->entries().size(), follows_checks, this));
+  return tape_->updates.emplace_back(
+      std::make_shared<Update>(update_start_, tape_->entries().size(), follows_checks, this));
 }
 
 Ticket Stream::end_step() {
@@ -203,7 +203,7 @@ void Stream::run_queued(Ticket ticket, const std::shared_ptr<Job>& job) noexcept
       return;
     }
   } catch (const runtime::DeviceError& error) {
-    job->device_error = error.what();
+    job->device_error = error;
   } catch (const std::exception&) {
     // Running it shows whether the host is really out of memory.
     job->device_error.reset();

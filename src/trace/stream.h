@@ -46,6 +46,7 @@ class Stream {
   // Whether this thread is in the middle of a job, as it is during a custom op.
   static bool is_running_here();
 
+  int device() const { return device_; }
   bool is_asynchronous() const { return queue_ != nullptr; }
 
   // These need the tracer's lock.

@@ -91,6 +91,7 @@ class Tracer {
 
   // For a forked child, which has none of its parent's threads and may have copies of held locks.
   void disown() { disowned_ = used_; }
+  bool is_disowned() const { return disowned_; }
 
   // Whether ops outside regions run as they are recorded.
   std::atomic<bool> eager = false;

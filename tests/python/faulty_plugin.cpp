@@ -27,6 +27,11 @@ PJRT_Error* fail_the_second_run(PJRT_LoadedExecutable_Execute_Args* arguments) {
   return ++runs == 2 ? fail(arguments) : real->PJRT_LoadedExecutable_Execute(arguments);
 }
 
+PJRT_Error* call_it_a_lack_of_memory(PJRT_Error_GetCode_Args* arguments) {
+  arguments->code = PJRT_Error_Code_RESOURCE_EXHAUSTED;
+  return nullptr;
+}
+
 PJRT_Error* print_and_drop_options(PJRT_Client_Create_Args* arguments) {
   std::ostringstream line;
   for (const PJRT_NamedValue& option :
@@ -54,7 +59,8 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   if (has("client")) api.PJRT_Client_Create = fail;
   if (has("options")) api.PJRT_Client_Create = print_and_drop_options;
   if (has("compile")) api.PJRT_Client_Compile = fail;
-  if (has("execute")) api.PJRT_LoadedExecutable_Execute = fail_the_second_run;
+  if (has("memory")) api.PJRT_Error_GetCode = call_it_a_lack_of_memory;
+  if (has("execute") || has("memory")) api.PJRT_LoadedExecutable_Execute = fail_the_second_run;
   if (has("serialise")) api.PJRT_Executable_Serialize = fail;
   if (has("deserialise")) api.PJRT_Executable_DeserializeAndLoad = fail;
   return &api;

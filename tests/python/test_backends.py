@@ -93,6 +93,12 @@ def test_each_rank_is_given_its_own_card_and_the_options_for_memory(faulty):
         )
 
 
+@pytest.mark.parametrize("fault,kind", [("memory", "MemoryError"), ("execute", "RuntimeError")])
+def test_a_plugins_lack_of_memory_is_known_by_its_code(faulty, fault, kind):
+    result = run_python("-c", f"import torch, tarry\n{STEP}\n{STEP}", FAULT=fault, **faulty)
+    assert f"{kind}: " in result.stderr and "faulty.so failed" in result.stderr
+
+
 def test_a_failure_of_the_device_reaches_the_next_read_with_its_line(faulty):
     script = """
         w = torch.ones(3).to("xla")

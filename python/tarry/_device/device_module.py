@@ -21,7 +21,7 @@ def is_initialized() -> bool:
 
 
 def _is_in_bad_fork() -> bool:
-    return False
+    return C.is_in_bad_fork()
 
 
 def device_count() -> int:

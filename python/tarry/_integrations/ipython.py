@@ -4,15 +4,14 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from _tarry.native import C
 from tarry._device import device_module
 from tarry._integrations.fitting import Change, amended, integrate
 
-# A sync raises one error, and the four queued programs and the pending one may each have one.
-_MOST_ERRORS = 5
-
 
 def _end_cell(shell: Any, result: Any) -> None:
-    for _ in range(_MOST_ERRORS):
+    # A sync raises one error, and each queued program may have one, as may the pending ops.
+    for _ in range(C.MAX_QUEUED + 1):
         try:
             return device_module.synchronize()
         except Exception as error:

@@ -47,7 +47,6 @@ struct Call {
 // The entries of one optimizer's step. The step has also advanced its counts on the host, and its
 // owner takes that back if a failure skips the entries.
 struct Update {
-  int device = 0;
   size_t first = 0;
   size_t end = 0;
   bool follows_checks = false;  // of values, which have yet to be made
