@@ -9,7 +9,7 @@ import torch
 
 from _tarry import engine, environment
 from _tarry.native import C
-from _tarry.torch_internals import accelerator, adam, device_patches
+from _tarry.torch_internals import accelerator, adam, device_patches, grad_scaler
 from _tarry.torch_internals.registrations import registrations_are_counted
 from tarry._debug import dumps, xla_debug
 from tarry._device import device_module, plugins, steps, workers
@@ -61,7 +61,7 @@ def install() -> None:
     C.set_jit_mode(mode)
     C.set_eager(eager)
     others = adam.fused_adam, registrations_are_counted
-    for patch in (*accelerator.PATCHES, *device_patches.PATCHES, *others):
+    for patch in (*accelerator.PATCHES, *device_patches.PATCHES, *grad_scaler.PATCHES, *others):
         patch.apply()
     for integration in (accelerate, cpu_models, ipython, lightning, torchao, transformers):
         integration.install()

@@ -81,6 +81,7 @@ void bind_regions(py::module_& module) {
       .def("__exit__", [](Deferral& deferral, const py::args&) { deferral.end(); });
 
   module.def("in_region", &trace::Tracer::in_region);
+  module.def("in_full_graph", [] { return trace::full_graph_region() != nullptr; });
   module.def("enter_region",
              [](std::shared_ptr<GraphTrie> trie, std::string name, bool full_graph, bool flushes) {
                auto region = std::make_shared<Region>(std::move(trie), std::move(name), full_graph);

@@ -195,3 +195,4 @@ def test_a_step_whose_indices_were_screened_is_not_waited_for():
         for _ in range(2):
             table(torch.tensor([1]).to("xla")).sum().backward()
             optimizer.step()
+    assert table.weight.grad[1].tolist() == [2, 2, 2]

@@ -144,6 +144,51 @@ def test_a_wrapped_step_goes_on_as_in_eager(wrap):
 
 
 @pytest.mark.parametrize("wrap", [tarry.capture, tarry.compile])
+def test_python_after_a_wrapped_steps_update_does_not_run_for_a_bad_batch(wrap):
+    w = torch.ones(3).to("xla").requires_grad_()
+    optimizer = torch.optim.SGD([w], 1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    @wrap
+    def step(i):
+        optimizer.zero_grad()
+        w[i + 1].sum().backward()
+        optimizer.step()
+        schedule.step()
+
+    for i in (0, 7, 0, 7, 0):
+        with pytest.raises(IndexError) if i else contextlib.nullcontext():
+            step(torch.tensor([i]).to("xla"))
+    assert w.tolist() == [1, -0.75, 1]
+
+
+@pytest.mark.patches("scalers_forget_lost_state", "scalers_end_a_failed_step")
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("between", ["nothing", "unscale", "read"])
+@pytest.mark.parametrize("bad_steps", [(0, 1), (2,)], ids=str)
+def test_a_scaler_goes_on_as_in_eager(fused, between, bad_steps):
+    def train(device):
+        w, errors = torch.ones(3).to(device).requires_grad_(), []
+        optimizer = torch.optim.AdamW([w], 0.1, eps=1.0, fused=fused)
+        scaler = torch.amp.GradScaler(device, init_scale=8.0, growth_interval=2)
+        for i in range(6):
+            index = torch.tensor([7 * (i in bad_steps)]).to(device) + 1
+            try:
+                optimizer.zero_grad()
+                scaler.scale(w[index].square().sum()).backward()
+                if between != "nothing":
+                    scaler.unscale_(optimizer)
+                assert between != "read" or w.grad.norm() < 3
+                scaler.step(optimizer)
+                scaler.update()
+            except IndexError:
+                errors.append(i)
+        return errors, w, float(optimizer.state[w]["step"]), scaler.get_scale()
+
+    assert_same(train("xla"), train("cpu"))
+
+
+@pytest.mark.parametrize("wrap", [tarry.capture, tarry.compile])
 def test_an_update_that_came_before_the_error_is_counted(wrap):
     w = torch.ones(3).to("xla").requires_grad_()
     optimizer = torch.optim.Adam([w])

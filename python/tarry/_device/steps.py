@@ -139,8 +139,9 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     history.syncs.count = _syncs.count
     is_left_open, history.is_left_open = history.is_left_open, False
     # A bad index must be raised before the code that follows the step, as in eager.
-    is_left_open |= marks_its_own and not (step and step.follows_checks)
-    if is_left_open or not _uses_the_device(optimizer) or C.in_region():
+    must_check = step and step.follows_checks and not C.in_full_graph()
+    is_left_open |= (marks_its_own or C.in_region()) and not must_check
+    if is_left_open or not _uses_the_device(optimizer):
         return
     try:
         C.end_optimizer_step()
@@ -150,7 +151,8 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if step and not step.was_skipped:
             optimizer.zero_grad()
         raise
-    end_step()
+    if not C.in_region():
+        end_step()
 
 
 @untraced
