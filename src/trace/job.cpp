@@ -6,6 +6,7 @@
 #include "ir/text.h"
 #include "runtime/out_of_memory.h"
 #include "trace/interpreter.h"
+#include "trace/tape/recording.h"
 
 namespace tarry::trace {
 namespace {
@@ -321,6 +322,7 @@ void give_up(Job& job) noexcept {
 
 void raise_for_lost(const Failure& failure, Frontend& frontend) {
   failure.was_raised = true;
+  Recording::note_error();
   if (const auto error = failure.error.lock()) frontend.rethrow(*error);
   throw std::runtime_error("This tensor has no value: " + failure.why);
 }

@@ -266,6 +266,7 @@ void Tracer::finish_step(Stream& stream) {
 
 void Tracer::raise_any_failure(Stream& stream) {
   if (!stream.has_failed()) return;
+  Recording::note_error();
   finish_step(stream);
   frontend_.note_failure();
   // There is none if a signal handler has raised it meanwhile.

@@ -162,6 +162,43 @@ def test_python_after_a_wrapped_steps_update_does_not_run_for_a_bad_batch(wrap):
     assert w.tolist() == [1, -0.75, 1]
 
 
+@pytest.mark.parametrize("bad", range(4))
+def test_a_captured_step_that_caught_an_error_is_not_replayed_so(bad):
+    w = torch.ones(3).to("xla").requires_grad_()
+    optimizer = torch.optim.SGD([w], 1.0)
+
+    @tarry.capture
+    def succeeds(i):
+        optimizer.zero_grad()
+        try:
+            w[i + 1].sum().backward()
+            optimizer.step()
+        except IndexError:
+            return False
+        return True
+
+    outcomes = [succeeds(torch.tensor([7 * (i == bad)]).to("xla")) for i in range(7)]
+    assert outcomes == [i != bad for i in range(7)] and w.tolist() == [1, -5, 1]
+
+
+def test_a_captured_call_that_caught_a_lost_tensors_error_is_not_replayed_so():
+    x = torch.ones(3).to("xla")
+    with pytest.raises(IndexError):
+        lost = x[torch.tensor([7]).to("xla") + 1]
+        tarry.sync(wait=True)
+
+    @tarry.capture
+    def double(y):
+        try:
+            return y * 2
+        except RuntimeError:
+            return None
+
+    assert [double(lost) for _ in range(4)] == [None] * 4
+    lost.fill_(3)
+    assert double(lost).tolist() == [6]
+
+
 @pytest.mark.patches("scalers_forget_lost_state", "scalers_end_a_failed_step")
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("between", ["nothing", "unscale", "read"])

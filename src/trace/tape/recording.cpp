@@ -50,6 +50,10 @@ void Recording::refuse(const std::string& why) {
   if (!refusal) refusal = why;
 }
 
+void Recording::note_error() {
+  if (running != nullptr) running->refuse("it catches an error that depends on values");
+}
+
 runtime::BufferRef Recording::constant(size_t slot) const {
   const FutureRef& future = constants_.value().at(slot);
   return future ? future->value() : nullptr;

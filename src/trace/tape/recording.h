@@ -29,6 +29,8 @@ class Recording {
   void mark_iteration() { tape_->mark_iteration(); }
   // The call has done something that its tape cannot repeat.
   void refuse(const std::string& why);
+  // Refuses this thread's, if it has one: a call that catches the error has branched on values.
+  static void note_error();
 
   const Tape& tape() const { return *tape_; }
   // Whether the storage was made before the call.
