@@ -283,6 +283,12 @@ void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* cons
   if (Recording* recording = Recording::current())
     recording->refuse("it calls a compiled graph that has tensors on the CPU");
   Stream& stream = own_streams()[job->device];
+  // A call that changes the host must not start if an earlier failure costs it an argument, which
+  // may still be pending.
+  if (waits) {
+    stream.finish(last_job(stream));
+    if (stream.has_failed()) stream.finish(end_tape(stream, {Cause::CompiledInputs}));
+  }
   raise_failure_of(stream.step(), stream);
   if (!runner_.has_accelerator()) runner_.prepare(report);
 
@@ -343,7 +349,8 @@ void Tracer::replay_on_host(Job& job, RunReport& report) {
   if (job.error) std::rethrow_exception(*job.error);
 }
 
-BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write) {
+BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write,
+                        std::optional<uint64_t> step) {
   if (Capture::current() != nullptr) throw CaptureRefused(concat(op, " needs values"));
   refuse_in_full_graph(op);
   if (Recording* recording = Recording::current()) {
@@ -366,7 +373,7 @@ BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write
 
     stream.finish(own);
     if (writer.stream != nullptr) writer.stream->finish(writer.ticket);
-    raise_any_failure(stream);
+    step ? raise_failure_of(*step, stream) : raise_any_failure(stream);
     if (future && future->failure) raise_for_lost(*future->failure, frontend_);
     if (future && !to_write) return future->value();
 

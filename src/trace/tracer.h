@@ -50,8 +50,10 @@ class Tracer {
   // For the end of the process: waits for every program, and prints the failures that nobody saw.
   void shut_down();
 
-  // The storage's value, on whichever device it is. `op` names the reader, for messages.
-  runtime::BufferRef value(LazyStorage& storage, std::string_view op, bool to_write = false);
+  // The storage's value, on whichever device it is. `op` names the reader, for messages. Given
+  // a `step`, it leaves the failures of other steps to be raised later.
+  runtime::BufferRef value(LazyStorage& storage, std::string_view op, bool to_write = false,
+                           std::optional<uint64_t> step = {});
   // Likewise, on the host. With `to_write` the caller may change the buffer, since nobody else and
   // no pending op has it.
   runtime::BufferRef read(LazyStorage& storage, std::string_view op, bool to_write = false) {

@@ -167,19 +167,25 @@ def refuse_negatives(x: torch.Tensor) -> torch.Tensor:
 refuse_negatives.register_fake(torch.empty_like)
 
 
-def test_an_optimizer_skips_the_step_whose_custom_op_fails_late():
+@pytest.mark.parametrize("compiles_the_update", [False, True])
+def test_an_optimizer_skips_the_step_whose_custom_op_fails_late(compiles_the_update):
     checked = torch.compile(lambda x: refuse_negatives(x) * 2, backend="tarry")
     outcomes = []
     gate.set()
     for device in ("cpu", "xla"):
         w, errors = torch.ones(3, device=device, requires_grad=True), 0
         optimizer = torch.optim.AdamW([w], 0.1, weight_decay=0.5, foreach=False)
+        step = optimizer.step
+        if compiles_the_update and device == "xla":
+            step = torch.compile(step, backend="tarry")
         for value in (1.0, 2.0, -1.0, 3.0, 4.0):
             if device == "xla" and value < 0:
                 gate.clear()
+                if compiles_the_update:  # which waits for the custom op
+                    threading.Timer(0.3, gate.set).start()
             try:
                 (w * checked(torch.full((3,), value).to(device))).sum().backward()
-                optimizer.step()
+                step()
                 optimizer.zero_grad()
             except ValueError:
                 errors += 1

@@ -240,6 +240,14 @@ class Replay::Call {
 
   bool on_host() const { return replay_.device_ < 0; }
 
+  bool writes_to_the_host() const {
+    for (size_t s = 0; s < arguments_.all.size(); ++s) {
+      if (job->wanted[s] && !on_device(*arguments_.all[s].first)) return true;
+    }
+    return false;
+  }
+
+  bool was_launched = false;
   std::shared_ptr<trace::Job> job;
   std::vector<trace::LazyStorage*> lazy_storages;
 
@@ -266,8 +274,11 @@ class Replay::Call {
   }
 
   BufferRef download(size_t s) {
-    return tracer().read(lazy_storages[s] != nullptr ? *lazy_storages[s] : give_storage(s),
-                         "a compiled graph's CPU tensor");
+    trace::LazyStorage& storage = lazy_storages[s] != nullptr ? *lazy_storages[s] : give_storage(s);
+    // An earlier step's error would leave this call's writes made on the device, and not on the
+    // host.
+    return runtime::on_host(tracer().value(storage, "a compiled graph's CPU tensor", false,
+                                           was_launched ? std::optional(job->step) : std::nullopt));
   }
 
   void bind_argument(size_t s) {
@@ -348,13 +359,14 @@ void Replay::launch(Call& call, const std::string& name) {
     report.hash = hash_;
   }
   try {
-    call.on_host()
-        ? tracer().replay_on_host(*call.job, report)
-        : tracer().replay(call.job, call.lazy_storages, report, !optimizer_steps_.empty());
+    call.on_host() ? tracer().replay_on_host(*call.job, report)
+                   : tracer().replay(call.job, call.lazy_storages, report,
+                                     !optimizer_steps_.empty() || call.writes_to_the_host());
   } catch (...) {
     if (call.on_host()) call.write_back();
     throw;
   }
+  call.was_launched = true;
   call.write_back();
   const std::scoped_lock lock(mutex_);
   variant_ = report.variant;
