@@ -109,6 +109,7 @@ void Stream::add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storage
 }
 
 std::shared_ptr<const Update> Stream::end_update() {
+  is_updating_ = false;
   if (update_start_ == tape_->entries().size()) return nullptr;
   await_checks();
   const bool follows_checks = tape_->checks_values() || !is_done(last_with_checks_);

@@ -63,7 +63,11 @@ class Stream {
   // Adds a job that has its `data`. `storages` has, by slot, those that take the wanted values.
   void add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storages, Trigger trigger);
   // These two bracket the ops of an optimizer's step. The second gives null if it recorded none.
-  void begin_update() { update_start_ = tape_->entries().size(); }
+  void begin_update() {
+    update_start_ = tape_->entries().size();
+    is_updating_ = true;
+  }
+  bool is_updating() const { return is_updating_; }
   std::shared_ptr<const Update> end_update();
   // For a step whose error must be raised before the next step begins.
   void await_checks() { awaits_checks_ = true; }
@@ -123,6 +127,7 @@ class Stream {
   uint64_t step_ = 0;
   bool awaits_checks_ = false;
   size_t update_start_ = 0;
+  bool is_updating_ = false;
   std::atomic<int64_t> retained_bytes_ = 0;
 
   // Guarded by `mutex_`, under which nothing else is ever waited for.

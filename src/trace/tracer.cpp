@@ -283,9 +283,9 @@ void Tracer::replay(const std::shared_ptr<Job>& job, std::span<LazyStorage* cons
   if (Recording* recording = Recording::current())
     recording->refuse("it calls a compiled graph that has tensors on the CPU");
   Stream& stream = own_streams()[job->device];
-  // A call that changes the host must not start if an earlier failure costs it an argument, which
-  // may still be pending.
-  if (waits) {
+  // A call that changes the host, or is an optimizer's update, must not start if an earlier failure
+  // costs it an argument, which may still be pending.
+  if (waits || stream.is_updating()) {
     stream.finish(last_job(stream));
     if (stream.has_failed()) stream.finish(end_tape(stream, {Cause::CompiledInputs}));
   }

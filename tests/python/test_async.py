@@ -167,14 +167,16 @@ def refuse_negatives(x: torch.Tensor) -> torch.Tensor:
 refuse_negatives.register_fake(torch.empty_like)
 
 
-@pytest.mark.parametrize("compiles_the_update", [False, True])
-def test_an_optimizer_skips_the_step_whose_custom_op_fails_late(compiles_the_update):
+@pytest.mark.parametrize("compiles_the_update,capturable", [(0, False), (1, False), (1, True)])
+def test_an_optimizer_skips_the_step_whose_custom_op_fails_late(compiles_the_update, capturable):
     checked = torch.compile(lambda x: refuse_negatives(x) * 2, backend="tarry")
     outcomes = []
     gate.set()
     for device in ("cpu", "xla"):
         w, errors = torch.ones(3, device=device, requires_grad=True), 0
-        optimizer = torch.optim.AdamW([w], 0.1, weight_decay=0.5, foreach=False)
+        optimizer = torch.optim.AdamW(
+            [w], 0.1, weight_decay=0.5, foreach=False, capturable=capturable and device == "xla"
+        )
         step = optimizer.step
         if compiles_the_update and device == "xla":
             step = torch.compile(step, backend="tarry")
