@@ -8,14 +8,9 @@
 #include "cpu/launcher.h"
 #include "cpu/ops/attention/attention.h"
 #include "cpu/ops/conv/convolution.h"
-#include "cpu/ops/conv/winograd_transforms.h"
 #include "cpu/ops/cumsum.h"
-#include "cpu/ops/gemm/gemv.h"
-#include "cpu/ops/gemm/products.h"
-#include "cpu/ops/matmul/matmul.h"
-#include "cpu/ops/matmul/tiles.h"
+#include "cpu/ops/gemm/matmul.h"
 #include "cpu/ops/scatter.h"
-#include "cpu/ops/transposer.h"
 #include "cpu/static_caches.h"
 #include "cpu/support/draws.h"
 #include "cpu/support/routines.h"
@@ -162,7 +157,7 @@ class Binder {
             library_scratch_bytes(node, operand_types(graph_, step), graph_.result_types(node));
       bound.actions.push_back(framed(call_host(node), std::move(addresses), std::move(dynamic)));
     } else if (node.prim != Prim::Undefined) {
-      SharedRoutine routine = shared_routine(step, false, [&] { return prepare_routine(step); });
+      SharedRoutine routine = shared_routine(step, [&] { return prepare_routine(step); });
       bound.scratch_bytes = routine->scratch_bytes;
       if (const auto cache = caches_.find(node.result); cache != caches_.end())
         bound.actions.emplace_back([cache = cache->second](Run& run) { cache.check_update(run); });
@@ -227,28 +222,12 @@ class Binder {
     };
   }
 
-  // A routine picks its method by size. This loads the other methods' code too, so that a later
-  // call with other sizes compiles nothing.
-  void load_for_other_sizes(const Node& node, const std::vector<ArrayType>& operands) const {
-    if (is_half(operands[0].dtype)) {
-      kernels_.routines<GemvKernels>(operands[0].dtype);
-    } else if ((node.prim == Prim::Matmul && has_own_matmul(operands)) ||
-               has_own_attention(node, operands)) {
-      kernels_.routines<TileKernels>(operands[0].dtype);
-      kernels_.routines<Transposer>(operands[0].dtype);
-      kernels_.routines<GemvKernels>(operands[0].dtype);
-    } else if (has_own_convolution(node, operands) && operands[0].dtype == ir::DType::F32) {
-      kernels_.routines<TileKernels>(ir::DType::F32);
-      kernels_.routines<WinogradTransforms>(ir::DType::F32);
-    }
-  }
-
   // A model's layers have the same routines. Sharing them saves preparing each, and keeps them in
   // the cache while the weights stream through it.
   template <class Prepare>
-  SharedRoutine shared_routine(const Step& step, bool keeps_weights, const Prepare& prepare) {
+  SharedRoutine shared_routine(const Step& step, const Prepare& prepare) {
     const Node& node = graph_.nodes[step.node];
-    std::vector<int64_t> key{static_cast<int64_t>(node.prim), keeps_weights, shares_matrix(step)};
+    std::vector<int64_t> key{static_cast<int64_t>(node.prim)};
     const auto add = [&](ir::DType dtype, const ir::Dims& numbers) {
       key.insert(key.end(), {static_cast<int64_t>(dtype), std::ssize(numbers)});
       key.insert(key.end(), numbers.begin(), numbers.end());
@@ -268,23 +247,24 @@ class Binder {
     const Node& node = graph_.nodes[step.node];
     const std::vector<ArrayType> operands = operand_types(graph_, step);
     const std::vector<ir::Type> results = graph_.result_types(node);
-    if (graph_.sizes != ir::Sizes::Fixed) load_for_other_sizes(node, operands);
     if (node.prim == Prim::Scatter || node.prim == Prim::ScatterInto)
       return prepare_scatter(node, operands, *threads_);
     if (has_own_cumsum(node, operands)) return prepare_cumsum(node, operands[0], *threads_);
     if (node.prim == Prim::Normal) return prepare_normal(results[0]);
     if (node.prim == Prim::QuantizedMatmul ||
-        (node.prim == Prim::Matmul && has_gemm(operands, kernels_.target())))
-      return prepare_gemm(node, operands, results[0], kernels_, *threads_);
-    if (node.prim == Prim::Matmul && has_own_matmul(operands))
-      return prepare_matmul(operands, shares_matrix(step), kernels_, *threads_);
+        (node.prim == Prim::Matmul && has_own_matmul(operands, kernels_.target())))
+      return prepare_matmul(node, operands, results[0], kernels_, *threads_);
     if (has_own_convolution(node, operands))
-      return prepare_convolution(node, operands, results, false, kernels_, *threads_);
+      return prepare_convolution(node, operands, results, graph_.sizes != ir::Sizes::Fixed,
+                                 kernels_, *threads_);
     if (has_own_attention(node, operands))
       return prepare_attention(node, operands, results, kernels_, *threads_);
     Routine routine = host_.library.prepare(node, operands, results);
-    routine.scratch_bytes = library_scratch_bytes(node, operands, results);
-    return routine;
+    return {[call = std::move(routine.run)](const Routine::Frame& frame) {
+              if (frame.weights != nullptr) frame.weights->load();
+              call(frame);
+            },
+            library_scratch_bytes(node, operands, results)};
   }
 
   Routine prepare_normal(const ir::Type& type) const {
@@ -321,20 +301,6 @@ class Binder {
     };
   }
 
-  // Float32 has routines of its own for weights that must be packed anew in each run. Only a run
-  // can tell whether they must, since the caller may lend its own memory.
-  Routine prepare_for_kept_weights(const Step& step) const {
-    const Node& node = graph_.nodes[step.node];
-    const std::vector<ArrayType> operands = operand_types(graph_, step);
-    if (node.prim == Prim::Matmul && has_own_matmul(operands) && is_worth_keeping_packed(operands))
-      return prepare_gemm(node, operands, graph_.type(node.result), kernels_, *threads_);
-    if (has_own_convolution(node, operands) && gains_by_keeping_weights(node, operands)) {
-      return prepare_convolution(node, operands, graph_.result_types(node), true, kernels_,
-                                 *threads_);
-    }
-    return {};
-  }
-
   Action call_product(const Step& step, SharedRoutine routine, std::span<const Address> addresses,
                       Companions companions) {
     WeightSources sources(graph_, plan_, step, addresses);
@@ -343,21 +309,15 @@ class Binder {
     if (shares_matrix(step) && sources.operands.size() == 1) sources.shared = matrix_of(step);
     const bool is_last =
         sources.shared != ir::kNoValue && products_.at(sources.shared).back() == step.node;
-    SharedRoutine if_kept;
-    if (!sources.inputs.empty() && sources.operands[0].input >= 0)
-      if_kept = shared_routine(step, true, [&] { return prepare_for_kept_weights(step); });
-    if (!if_kept || !if_kept->run) if_kept = routine;
-    return [routine = std::move(routine), if_kept, operands = step.operands.size(),
+    return [routine = std::move(routine), operands = step.operands.size(),
             sources = std::move(sources), nest = std::move(companions.epilogue),
             has_siblings = companions.has_siblings, is_last](Run& run) {
       RunWeights weights(sources, run);
-      const Routine& chosen = weights.are_cached() ? *if_kept : *routine;
-      if (!chosen.loads_weights) weights.load();
       std::optional<LaunchedEpilogue> epilogue;
       if (nest) epilogue.emplace(*nest, run);
       const std::span pointers(run.pointers);
-      chosen.run({pointers.first(operands), pointers.subspan(operands), run.results, &weights,
-                  epilogue ? &*epilogue : nullptr, has_siblings ? &run.siblings : nullptr});
+      routine->run({pointers.first(operands), pointers.subspan(operands), run.results, &weights,
+                    epilogue ? &*epilogue : nullptr, has_siblings ? &run.siblings : nullptr});
       if (nest && !epilogue->has_run()) (*nest)(run);
       if (is_last) run.packed.erase(sources.shared);
     };

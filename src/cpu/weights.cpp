@@ -57,11 +57,6 @@ bool RunWeights::is_free_to_keep() const {
   return are_cached_ && (sources_.operands[0].is_replaceable || cache().is_frozen);
 }
 
-PackedWeights* RunWeights::second_copies() {
-  if (are_cached_ && sources_.operands[0].input >= 0) return &cache();
-  return sources_.shared != ir::kNoValue ? &run_.packed[sources_.shared] : nullptr;
-}
-
 void RunWeights::load() {
   if (std::exchange(are_loaded_, true)) return;
   for (size_t i = 0; i < sources_.operands.size(); ++i) {
@@ -76,7 +71,7 @@ void RunWeights::load() {
   for (const Action& action : sources_.preparation) action(run_);
 }
 
-RunWeights::Request RunWeights::request_for(Packing& packing) const {
+RunWeights::Request RunWeights::request_for(Packing& packing, bool is_second_copy) const {
   Request request{std::move(packing.key), static_cast<size_t>(packing.bytes)};
   for (const WeightSources::Operand& operand : sources_.operands) {
     request.key.push_back(operand.address.bytes);
@@ -90,7 +85,7 @@ RunWeights::Request RunWeights::request_for(Packing& packing) const {
   // Nobody trains integers.
   request.is_urgent = cache().is_frozen || packing.are_integers;
   const bool is_wanted = request.is_urgent || packing.are_narrowed;
-  if (is_wanted || sources_.operands[0].is_replaceable) {
+  if (is_wanted || (sources_.operands[0].is_replaceable && !is_second_copy)) {
     request.free_from = is_wanted ? 0 : cache().requests_before_replacing();
     request.free_bytes = kMostGrowth * input(sources_.inputs[0]).size();
   }
@@ -98,14 +93,15 @@ RunWeights::Request RunWeights::request_for(Packing& packing) const {
 }
 
 BufferRef RunWeights::find(Packing packing) {
-  const Request request = request_for(packing);
+  const bool is_second_copy = are_loaded_;
+  const Request request = request_for(packing, is_second_copy);
   if (are_cached_ && !input(sources_.inputs[0]).is_on_host() && !cache().is_replaced_by(request))
     load();
   const auto [copy, requests] = cache().find(request, [&] {
     load();
     return packing.pack();
   });
-  if (copy && is_free_to_keep() && !cache().is_frozen &&
+  if (copy && !is_second_copy && is_free_to_keep() && !cache().is_frozen &&
       requests >= cache().requests_before_replacing()) {
     replace_inputs(packing, request, copy);
   }

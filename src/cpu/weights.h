@@ -33,19 +33,17 @@ class RunWeights final : public Weights {
   // `run.pointers` must hold the product's operands.
   RunWeights(const WeightSources& sources, Run& run);
 
-  bool are_cached() const { return are_cached_; }
   bool may_be_kept() const override { return are_cached_ || sources_.shared != ir::kNoValue; }
   bool is_free_to_keep() const override;
   runtime::BufferRef find(Packing packing) override;
   void load() override;
-  runtime::PackedWeights* second_copies() override;
 
  private:
   using Request = runtime::PackedWeights::Request;
 
   runtime::Buffer& input(int number) const { return *run_.given.inputs[number]; }
   runtime::PackedWeights& cache() const;
-  Request request_for(Packing& packing) const;
+  Request request_for(Packing& packing, bool is_second_copy) const;
   void replace_inputs(const Packing& packing, const Request& request,
                       const runtime::BufferRef& copy);
 

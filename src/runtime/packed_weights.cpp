@@ -138,16 +138,6 @@ PackedWeights::Found PackedWeights::find(const Request& request,
   return found;
 }
 
-BufferRef PackedWeights::find(const Key& key, size_t bytes,
-                              const std::function<void(std::byte*)>& pack) {
-  const auto make = [&] {
-    BufferRef copy = allocate(bytes);
-    pack(copy->data());
-    return copy;
-  };
-  return find({key, bytes}, make).copy;
-}
-
 // Meanwhile another thread may have cleared the entry, or used up the budget.
 void PackedWeights::keep(const Request& request, const BufferRef& copy) {
   const std::scoped_lock lock(registry().mutex);

@@ -53,12 +53,8 @@ class PackedWeights {
   PackedWeights& operator=(const PackedWeights&) = delete;
   ~PackedWeights() { clear(); }
 
-  static PackedWeights* of(Buffer& buffer) { return buffer.packed_weights(); }
-
   // Calls `pack` if it is time to make the copy. The caller must own the source buffer.
   Found find(const Request& request, const std::function<BufferRef()>& pack);
-  // The same for a copy of this buffer alone, which `pack` writes.
-  BufferRef find(const Key& key, size_t bytes, const std::function<void(std::byte*)>& pack);
 
   // Names the buffer's present contents, and no others in the process.
   int64_t version();

@@ -10,10 +10,20 @@
 namespace tarry::runtime {
 namespace {
 
+// `pack` writes the copy.
+BufferRef find(const BufferRef& source, int64_t key, size_t bytes,
+               const std::function<void(std::byte*)>& pack) {
+  const auto make = [&] {
+    BufferRef copy = allocate(bytes);
+    pack(copy->data());
+    return copy;
+  };
+  return source->packed_weights()->find({{key}, bytes}, make).copy;
+}
+
 BufferRef ask(const BufferRef& source, int times, size_t bytes = 8, int64_t key = 0) {
   BufferRef copy;
-  for (int i = 0; i < times; ++i)
-    copy = PackedWeights::of(*source)->find({key}, bytes, [](auto) {});
+  for (int i = 0; i < times; ++i) copy = find(source, key, bytes, [](auto) {});
   return copy;
 }
 
@@ -61,8 +71,7 @@ TEST(PackedWeights, GoWhenMemoryIsWanted) {
 TEST(PackedWeights, AreTriedAgainAfterPackingFails) {
   const BufferRef source = allocate(8);
   ask(source, PackedWeights::kRequestsBeforePacking - 1);
-  EXPECT_THROW(PackedWeights::of(*source)->find({0}, 8, [](auto) { throw std::bad_alloc(); }),
-               std::bad_alloc);
+  EXPECT_THROW(find(source, 0, 8, [](auto) { throw std::bad_alloc(); }), std::bad_alloc);
   EXPECT_TRUE(ask(source, 1));
 }
 
@@ -71,8 +80,7 @@ TEST(PackedWeights, AreTriedAgainAfterPackingFails) {
 TEST(ExecutorPackedWeights, MatchTheirSourceOnEveryThread) {
   const auto check = [](const BufferRef& source) {
     for (int i = 0; i < 2 * PackedWeights::kRequestsBeforePacking; ++i) {
-      const BufferRef copy =
-          PackedWeights::of(*source)->find({0}, 1, [&](std::byte* to) { *to = *source->data(); });
+      const BufferRef copy = find(source, 0, 1, [&](std::byte* to) { *to = *source->data(); });
       EXPECT_TRUE(!copy || *copy->data() == *source->data());
     }
   };

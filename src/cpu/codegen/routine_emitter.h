@@ -50,7 +50,9 @@ class RoutineEmitter : public Writer {
   // table[i], for a table of int64_t.
   Reg entry(const Reg& table, const Reg& i) { return load(advance(table, "i64", i), "i64", 1); }
 
-  // Addresses, with offsets counted in elements.
+  // Addresses, with offsets counted in bytes, and then in elements.
+  Reg past(const Reg& base, const Reg& bytes) { return advance(base, "i8", bytes); }
+  Reg past(const Reg& base, int64_t bytes) { return past(base, integer(bytes)); }
   Reg at(const Reg& base, const Reg& elements) { return advance(base, element, elements); }
   Reg at(const Reg& base, const Reg& i, const Reg& stride) {
     return at(base, op("mul", i, stride));

@@ -82,6 +82,7 @@ void emit_squares(RoutineEmitter& e, bool whole) {
 }  // namespace
 
 void Transposer::emit(RoutineEmitter& e) {
+  element_bytes_ = size_of(e.stored);
   e.define("transpose", whole_, [&] { emit_squares(e, true); });
   e.define("transpose_edge", partial_, [&] { emit_squares(e, false); });
 }
@@ -106,6 +107,16 @@ void Transposer::transpose(Matrix<const T> from, int64_t rows, int64_t columns,
     squares(top, height, 0, columns < lanes ? columns : columns & -lanes);
     if (columns > lanes && columns % lanes != 0) squares(top, height, columns - lanes, lanes);
   }
+}
+
+void Transposer::transpose(ByteMatrix<const std::byte> from, int64_t rows, int64_t columns,
+                           ByteMatrix<std::byte> to) const {
+  const auto as = [&]<class T>(T) {
+    constexpr auto kSize = int64_t{sizeof(T)};
+    transpose<T>({reinterpret_cast<const T*>(from.data), from.row / kSize, 1}, rows, columns,
+                 {reinterpret_cast<T*>(to.data), to.row / kSize, 1});
+  };
+  element_bytes_ == sizeof(float) ? as(float{}) : as(double{});
 }
 
 // Goes in the target's order, and merges the dimensions that are adjacent in both layouts.

@@ -23,8 +23,12 @@ class Transposer : public RoutineKernels {
   // `rows` and `columns` are those of `from`. The rows of `to` must be contiguous.
   template <class T>
   void transpose(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to) const;
+  // For elements of 4 or 8 bytes, like those of the dtype that it was made for.
+  void transpose(ByteMatrix<const std::byte> from, int64_t rows, int64_t columns,
+                 ByteMatrix<std::byte> to) const;
 
  private:
+  int element_bytes_ = 0;
   void (*whole_)(const Call*) = nullptr;    // for extents that are whole vectors
   void (*partial_)(const Call*) = nullptr;  // for any
 };

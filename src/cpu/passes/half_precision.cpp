@@ -1,7 +1,7 @@
 #include "cpu/passes/half_precision.h"
 
 #include "cpu/ops/conv/convolution.h"
-#include "cpu/ops/gemm/products.h"
+#include "cpu/ops/gemm/matmul.h"
 #include "cpu/passes/rewrite.h"
 
 namespace tarry::cpu {
@@ -78,10 +78,13 @@ Graph adapt_half_products(Graph graph, const Target& target) {
     if (node.family() != ir::Family::Library || !is_half(graph.type(node.operands[0]).dtype))
       return false;
     switch (node.prim) {
-      case Prim::Matmul:
+      case Prim::Matmul: {
+        std::vector<ArrayType> factors = layouts_of(graph, node);
+        factors.resize(2);
         return (has_odd_bias(graph, node) ||
                 unrounded_input(graph, node.operands[1]) != ir::kNoValue) &&
-               has_gemm(layouts_of(graph, node), target);
+               has_own_matmul(factors, target);
+      }
       case Prim::Convolution:
       case Prim::ConvolutionBackward: return !has_own_convolution(node, layouts_of(graph, node));
       case Prim::Attention:

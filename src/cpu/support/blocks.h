@@ -60,6 +60,31 @@ struct Matrix {
   Matrix<const T> read() const { return {data, row, column}; }
 };
 
+// A view of contiguous rows, whose element type the holder knows.
+template <class Byte>
+struct ByteMatrix {
+  Byte* data = nullptr;
+  int64_t row = 0;  // the stride, in bytes
+
+  ByteMatrix from(int64_t i, int64_t bytes = 0) const { return {data + i * row + bytes, row}; }
+  ByteMatrix<const std::byte> read() const { return {data, row}; }
+};
+
+template <class T>
+auto as_bytes(Matrix<T> x) {
+  using Byte = std::conditional_t<std::is_const_v<T>, const std::byte, std::byte>;
+  return ByteMatrix<Byte>{reinterpret_cast<Byte*>(x.data), x.row * int64_t{sizeof(T)}};
+}
+
+// to += from
+template <class T>
+void add_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to) {
+  for (int64_t i = 0; i < rows; ++i) {
+#pragma omp simd
+    for (int64_t j = 0; j < columns; ++j) to.at(i, 0)[j] += from.at(i, 0)[j];
+  }
+}
+
 // Scratch memory that lasts for a scope. It comes from a stack that each thread has, so that a
 // thread gets the same memory again and finds it in its cache. What does not fit comes from the
 // pool.

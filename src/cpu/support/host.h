@@ -22,7 +22,7 @@ struct Target {
   bool has_byte_dots = false;
   bool has_bfloat16_dots = false;
   bool has_amx = false;
-  bool library_has_bfloat16 = false;  // whether it uses instructions for that which we do not
+  bool library_has_bfloat16 = false;  // ATen has native bf16 kernels here, and we do not
 };
 
 // Machine code that is loaded and can be called.
@@ -59,8 +59,12 @@ struct ArrayType {
   ir::Dims strides;  // in elements; that of an extent of 1 is arbitrary, and often 0
 };
 
+// Tells apart the packed copies that different methods make of the same weights.
+enum class PackedKind : uint8_t { Panels, WinogradWhole, WinogradBlocks };
+
 // The weights of a product or convolution in one run: operand 1, and any scales and zero points
-// that follow it. If they do not change from run to run, they can be kept packed.
+// that follow it. If they do not change from run to run, they can be kept packed. A routine
+// either finds a packed copy, or loads the weights before it reads them.
 class Weights {
  public:
   // Writes `bytes` of one of the weights back from their packed copy.
@@ -71,8 +75,8 @@ class Weights {
   struct Packing {
     runtime::PackedWeights::Key key;  // all that `pack` depends on, besides the weights' values
     int64_t bytes;                    // the most that it allocates
-    bool are_integers;
-    bool are_narrowed;  // to a smaller dtype
+    bool are_integers = false;
+    bool are_narrowed = false;  // to a smaller dtype
     std::function<runtime::BufferRef()> pack;
     std::function<Unpacker(size_t weight)> unpacker;  // gives an empty one if there is no way back
   };
@@ -81,12 +85,11 @@ class Weights {
   virtual bool may_be_kept() const = 0;
   // Whether a packed copy would take the weights' place in memory, or the user has asked for one.
   virtual bool is_free_to_keep() const = 0;
-  // The packed copy, if there is one or it is time to make one. Requires `may_be_kept`.
+  // The packed copy, if there is one or it is time to make one. Requires `may_be_kept`. If the
+  // routine has called `load` already, the copy never takes the place of the weights.
   virtual runtime::BufferRef find(Packing packing) = 0;
   // Gives the weights valid addresses in the frame. `find` does that before it calls `pack`.
   virtual void load() = 0;
-  // For routines that keep their own kind of second copy of operand 1. Null if it may change.
-  virtual runtime::PackedWeights* second_copies() = 0;
 };
 
 // The loop nest that follows a product, to be run on each block of its result while that is in the
@@ -109,15 +112,13 @@ struct Routine {
     std::span<runtime::BufferRef> allocated;  // where to put the results if so
     Weights* weights = nullptr;               // set for products and forward convolutions
     const Epilogue* epilogue = nullptr;
-    JointWork* siblings = nullptr;  // if set, a product may leave its tasks there
-    bool keys_are_finite = false;   // and the values too, of an attention
-    UndoLog* undo = nullptr;        // if set, a scatter saves there what it overwrites
+    JointWork* joint_work = nullptr;  // if set, a product may leave its tasks there
+    bool keys_are_finite = false;     // and the values too, of an attention
+    UndoLog* undo = nullptr;          // if set, a scatter saves there what it overwrites
   };
   std::function<void(const Frame&)> run;
   // An upper estimate of what a run allocates besides its results and each thread's Workspace.
   int64_t scratch_bytes = 0;
-  // Whether it calls `Weights::load` itself if it needs to.
-  bool loads_weights = false;
   // Whether its results are allocated for it, in spite of `allocates_results`.
   bool is_given_results = false;
 };

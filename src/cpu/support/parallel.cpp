@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "cpu/support/blocks.h"
 #include "cpu/support/team.h"
 
 namespace tarry::cpu {
@@ -42,6 +43,13 @@ int64_t task_count(const Threads& threads, int64_t work) {
 
 int64_t team_for(const Threads& threads, int64_t work) {
   return std::min<int64_t>(task_count(threads, work), threads.count());
+}
+
+// The fewest splits with which the members are busy for nine tenths of the time.
+int64_t splits_per_job(int64_t jobs, int64_t team) {
+  int64_t splits = std::max<int64_t>(team / jobs, 1);
+  while (10 * jobs * splits < 9 * round_up(jobs * splits, team)) ++splits;
+  return splits;
 }
 
 int64_t Tasks::next() {

@@ -17,13 +17,8 @@ int64_t task_count(const Threads& threads, int64_t work);
 // How many threads it pays to use for this much work.
 int64_t team_for(const Threads& threads, int64_t work);
 
-// With this many jobs for each thread, one job more or less hardly unbalances a team.
-inline constexpr int64_t kJobsToBalance = 4;
-
 // Into how many tasks to split each of `jobs` equal jobs, so that a team has even loads.
-inline int64_t splits_per_job(int64_t jobs, int64_t team) {
-  return jobs % team == 0 || jobs >= kJobsToBalance * team ? 1 : team;
-}
+int64_t splits_per_job(int64_t jobs, int64_t team);
 
 // One team member's source of task numbers, with work stealing. Each member owns a range of the
 // numbers and starts there, so that consecutive kernels find their data in its cache. Then it takes

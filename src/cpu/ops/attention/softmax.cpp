@@ -56,8 +56,9 @@ class RowEmitter {
       e_.set(sums, e_.op("fadd", e_.get(sums), weight));
     });
     for_hidden([&](const Reg& j) { store(j, e_.constant(0)); });
-    const Reg sum = replacing(0, 1, emit_horizontal(e_, Prim::ReduceSum, e_.dtype, e_.get(sums)));
-    e_.store(reciprocal(), e_.op("fdiv", real(1, e_.element), sum));
+    const Reg total = emit_horizontal(e_, Prim::ReduceSum, e_.dtype, e_.get(sums));
+    const Reg sum = replacing(0, 1, total);
+    e_.store(reciprocal(), replacing(kInfinity, 0, e_.op("fdiv", real(1, e_.element), total)));
     e_.store(logsumexp_, e_.op("fadd", maximum, emit_math(e_, Prim::Log, {sum}, e_.target)));
   }
 

@@ -25,7 +25,7 @@ class SoftmaxKernels : public RoutineKernels {
     // For the forward pass only.
     void* weights;  // may be the scores
     int64_t weights_row;
-    void* reciprocals;  // of each row's sum of weights
+    void* reciprocals;  // of each row's sum of weights, or 0 if that is 0
     // For the backward pass only.
     void* gradients;   // of the weights, laid out like the scores
     const void* dots;  // for each row, its output . that output's gradient

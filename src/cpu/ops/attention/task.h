@@ -1,263 +1,220 @@
-// What attention's tasks share at every precision: their blocks of queries, masks, and the softmax.
+// One task of attention. Its matmuls go through the macro-kernel of ops/gemm.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
-#include <limits>
-
-#include "cpu/ops/attention/softmax.h"
-#include "cpu/ops/gemm/plan.h"
-#include "cpu/ops/matmul/panels.h"
-#include "ir/library.h"
+#include "cpu/ops/attention/query_blocks.h"
+#include "cpu/ops/gemm/staged_rows.h"
 
 namespace tarry::cpu::attention {
 
-// In a block. Its scores are read three times, and should still be in the cache.
-inline constexpr int64_t kMaxQueries = 16 * kTileRows;
-
-// An array of (batch, head, position, feature). It has no data if it is an absent mask.
+// The stride of accumulators that have a column for each feature, with room for whole tiles.
 template <class T>
-struct Heads {
-  T* data = nullptr;
-  std::array<int64_t, 4> strides{};
+int64_t accumulator_row(const Problem& p) {
+  return conflict_free_stride<T>(round_up(p.features, p.kernels().nr()));
+}
 
-  Matrix<T> of(int64_t batch, int64_t head, int64_t position = 0) const {
-    if (data == nullptr) return {};
-    return Matrix<T>{data + batch * strides[0] + head * strides[1], strides[2], strides[3]}.from(
-        position, 0);
-  }
-};
-
-// All that is known before a run. See ir/prim.h for the order of the operands.
-struct Problem {
-  size_t mask_operand() const { return is_forward ? 3 : 6; }
-
-  bool is_forward;
-  ir::AttentionAttrs attrs;
-  ir::DType dtype;
-  int64_t batch, key_heads;
-  int64_t group;  // query heads for each key head
-  int64_t queries, keys, features;
-  std::vector<std::array<int64_t, 4>> strides;  // of the operands and then the results
-  BlockKernels<> blocks;
-  std::shared_ptr<const SoftmaxKernels> softmax;
-  std::shared_ptr<const GemvKernels> gemv;  // null unless the keys are read unpacked
-  // For 16-bit floats: the products whose left-hand matrix is an operand, and those of scores.
-  std::shared_ptr<const gemm::Plan> of_operands, of_scores;
-  gemm::Packer widener;
-};
-
-// `rows` queries of one head from `start` on, none of which sees more than the first `keys` keys.
-struct QueryBlock {
-  int64_t head, start, rows, keys;
-};
-
-// Scores, masks and sums are of T. Queries, keys, values and their gradients are of Stored.
 template <class T, class Stored>
-class Task {
+class Task : QueryBlocks<T, Stored> {
+  using Base = QueryBlocks<T, Stored>;
+  using Base::batch_, Base::key_head_, Base::p_, Base::scores_, Base::workspace_;
+  using Base::for_blocks, Base::operand, Base::result, Base::rows_in;
+
  public:
-  using Sum = T;
+  Task(const Problem& p, const Routine::Frame& frame, const Share& share) : Base(p, frame, share) {}
 
-  Matrix<Stored> key_result(size_t i) const { return result(i).of(batch_, key_head_); }
-
- protected:
-  // `parts` tasks share each key head, and take its blocks of queries in turn. A block of scores
-  // has room for whole tiles of this height and width.
-  Task(const Problem& p, const Routine::Frame& frame, int64_t number, int64_t parts, int64_t height,
-       int64_t width)
-      : p_(p),
-        frame_(frame),
-        batch_(number / parts / p.key_heads),
-        key_head_(number / parts % p.key_heads),
-        part_(number % parts),
-        parts_(parts),
-        stride_(conflict_free_stride<T>(round_up(p.keys, width))) {
-    // Two blocks of scores must fit, since the backward pass also has their gradients.
-    const int64_t fitting = cache_block_bytes() / static_cast<int64_t>(2 * stride_ * sizeof(T));
-    // Smaller blocks skip more of what a causal mask hides.
-    const int64_t most = p.attrs.causal ? kMaxQueries / 2 : kMaxQueries;
-    // If the parts cannot divide the query heads, each head needs a block for every part.
-    const int64_t shared = p.group % parts == 0 ? p.queries : ceil_div(p.queries, parts);
-    block_rows_ = even_part_size(shared, std::clamp(fitting, most / 2, most), p.gemv ? 1 : height);
-    scores_ = new_block();
+  void forward() {
+    const gemm::TileScope scope(p_.kernels());
+    const int64_t count = this->keys_to_pack();
+    const Panels keys = pack(own(1), count, p_.features, workspace_);
+    const Panels values = pack(own(2).transposed(), p_.features, count, workspace_);
+    const Matrix<T> spare = new_rows();
+    for_blocks([&](const QueryBlock& b) {
+      const Matrix<Stored> stored = rows_in(result(0), b);
+      const Matrix<T> out = accumulators_for(stored, spare);
+      score(rows_in(operand(0), b), keys, scores_, b);
+      mix(b, values, out);
+      this->normalise(b, out);
+      p_.store(out, b.rows, stored);
+    });
   }
 
-  template <class U = Stored>
-  Heads<const U> operand(size_t i) const {
-    if (i >= frame_.operands.size()) return {};
-    return {reinterpret_cast<const U*>(frame_.operands[i]), p_.strides[i]};
-  }
-  template <class U = Stored>
-  Heads<U> result(size_t i) const {
-    return {reinterpret_cast<U*>(frame_.results[i]), p_.strides[frame_.operands.size() + i]};
-  }
-  template <class U>
-  Matrix<U> rows_in(const Heads<U>& x, const QueryBlock& b) const {
-    return x.of(batch_, b.head, b.start);
-  }
-  Matrix<T> new_block() { return {workspace_.take<T>(block_rows_ * stride_), stride_, 1}; }
-
-  template <class Body>
-  void for_blocks(const Body& body) {
-    const int64_t each = ceil_div(p_.queries, block_rows_);
-    for (int64_t i = part_; i < each * p_.group; i += parts_) {
-      const int64_t start = i / p_.group * block_rows_;
-      const int64_t rows = std::min(block_rows_, p_.queries - start);
-      QueryBlock b{key_head_ * p_.group + i % p_.group, start, rows,
-                   p_.attrs.causal ? std::min(start + rows, p_.keys) : p_.keys};
-      b.keys = keys_needed(b);
-      body(b);
-    }
+  // The forward pass for a few queries, which reads the keys and values where they lie.
+  void decode() {
+    const std::array spare{new_rows(), new_rows()};
+    for_blocks([&](const QueryBlock& b) {
+      const Matrix<Stored> stored = rows_in(result(0), b);
+      const Matrix<T> out = accumulators_for(stored, spare[0]);
+      attend_by_gemv(b, spare[1], out, logsumexp_of(b));
+      p_.store(out, b.rows, stored);
+    });
   }
 
-  // The most that any of its blocks needs, which is all that is worth packing.
-  int64_t keys_to_pack() {
-    int64_t most = 1;
-    for_blocks([&](const QueryBlock& b) { most = std::max(most, b.keys); });
-    return most;
-  }
-
-  // Gives each row `columns` weights. The strides are in elements.
-  void softmax(const QueryBlock& b, void* weights, int64_t stride, int64_t columns) {
-    SoftmaxKernels::Rows call = softmax_call(b, rows_in(result<T>(1), b).read());
-    call.cleared = columns;
-    call.weights = weights;
-    call.weights_row = stride;
-    call.reciprocals = reciprocals_.data();
-    p_.softmax->forward(&call);
-  }
-  void softmax(const QueryBlock& b) { softmax(b, scores_.data, stride_, b.keys); }
-
-  // Divides the outputs of the last `softmax` by their sums of weights.
-  void normalise(const QueryBlock& b, Matrix<T> out) {
-    const SoftmaxKernels::Rows call{.scores = out.data,
-                                    .row = out.row,
-                                    .rows = b.rows,
-                                    .columns = p_.features,
-                                    .reciprocals = reciprocals_.data()};
-    p_.softmax->normalise(&call);
-  }
-
-  // `grad` and `out` are the block's rows of the output's gradient, and of the output.
-  void softmax_backward(const QueryBlock& b, Matrix<T> gradients, Matrix<const T> grad,
-                        Matrix<const T> out) {
-    std::array<T, kMaxQueries> dots{};
-    for (int64_t i = 0; i < b.rows; ++i) {
-      T sum = 0;
-      if (grad.column == 1 && out.column == 1) {
-#pragma omp simd reduction(+ : sum)
-        for (int64_t j = 0; j < p_.features; ++j) sum += grad.at(i, 0)[j] * out.at(i, 0)[j];
-      } else {
-        for (int64_t j = 0; j < p_.features; ++j) sum += *grad.at(i, j) * *out.at(i, j);
+  // Like `decode`, over one of `parts` parts of the keys. `rows` has a row for each query of the
+  // key head, which gets its output and then its logsumexp.
+  void decode_part(int64_t part, int64_t parts, Matrix<T> rows) {
+    const Matrix<T> spare = new_rows();
+    const auto attend = [&](QueryBlock b) {
+      b.first_key = b.keys * part / parts;
+      b.keys = b.keys * (part + 1) / parts - b.first_key;
+      const Matrix<T> out = rows.from(b.head % p_.group * p_.queries + b.start, 0);
+      attend_by_gemv(b, spare, out, out.from(0, p_.features));
+      for (int64_t i = 0; i < b.rows; ++i) {
+        if (this->saw_nothing(i)) *out.at(i, p_.features) = -std::numeric_limits<T>::infinity();
       }
-      dots[i] = sum;
-    }
-    SoftmaxKernels::Rows call = softmax_call(b, rows_in(operand<T>(5), b));
-    call.gradients = gradients.data;
-    call.dots = dots.data();
-    p_.softmax->backward(&call);
+    };
+    // Searching the hidden keys for one that is not finite would cost every part as much as
+    // attending to them costs all the parts together.
+    for_blocks(attend, this->frame_.keys_are_finite);
   }
 
-  // Reads the keys and values as they lie.
-  void attend_by_gemv(const QueryBlock& b, Matrix<const T> q, Matrix<T> out) {
-    const Matrix<const Stored> k = operand(1).of(batch_, key_head_);
-    const Matrix<const Stored> v = operand(2).of(batch_, key_head_);
-    const GemvKernels::Call score{k.data, k.row,        b.keys,  p_.features, q.data,
-                                  q.row,  scores_.data, stride_, b.rows};
-    p_.gemv->dot_rows(&score);
-    softmax(b);
-    for (int64_t i = 0; i < b.rows; ++i) std::fill_n(out.at(i, 0), p_.features, T(0));
-    const GemvKernels::Call mix{v.data,  v.row,    b.keys,  p_.features, scores_.data,
-                                stride_, out.data, out.row, b.rows};
-    p_.gemv->sum_rows(&mix);
-    normalise(b, out);
+  // Writes the gradient of the task's queries, and its share of those of the keys and values.
+  void backward(Matrix<T> dk, Matrix<T> dv) {
+    const gemm::TileScope scope(p_.kernels());
+    const Panels keys = pack(own(2), p_.keys, p_.features, workspace_);
+    const Panels key_rows = pack(own(2).transposed(), p_.features, p_.keys, workspace_);
+    const Panels values = pack(own(3), p_.keys, p_.features, workspace_);
+    const Matrix<T> gradients = this->new_block();
+    const std::array spare{new_rows(), new_rows()};
+    int64_t summed_keys = 0;  // the rows of `dk` and `dv` from here on are still unwritten
+    const auto clear_up_to = [&](int64_t end) {
+      for (; summed_keys < end; ++summed_keys) {
+        for (const Matrix<T>& sums : {dk, dv})
+          std::fill_n(sums.at(summed_keys, 0), p_.features, T(0));
+      }
+    };
+    for_blocks([&](const QueryBlock& b) {
+      const Matrix<const Stored> grad = rows_in(operand(0), b);
+      const Matrix<const Stored> q = rows_in(operand(1), b);
+      score(q, keys, scores_, b);
+      score(grad, values, gradients, b);
+      this->softmax_backward(b, gradients, widened(grad, b.rows, spare[0]),
+                             widened(rows_in(operand(4), b), b.rows, spare[1]));
+      const Matrix<Stored> stored = rows_in(result(0), b);
+      const Matrix<T> dq = accumulators_for(stored, spare[0]);
+      multiply(gradients.read(), key_rows, dq, {b.rows, p_.features, b.keys});
+      p_.store(dq, b.rows, stored);
+      const bool accumulates = summed_keys > 0;
+      if (accumulates) clear_up_to(b.keys);
+      summed_keys = std::max(summed_keys, b.keys);
+      // sums += weights' @ x
+      const auto accumulate = [&](Matrix<T> weights, Matrix<const Stored> x, Matrix<T> sums) {
+        Workspace workspace;
+        multiply(weights.read().transposed(), pack(x.transposed(), p_.features, b.rows, workspace),
+                 sums, {b.keys, p_.features, b.rows}, accumulates);
+      };
+      accumulate(scores_, grad, dv);
+      accumulate(gradients, q, dk);
+    });
+    clear_up_to(p_.keys);
   }
-
-  const Problem& p_;
-  const Routine::Frame& frame_;
-  int64_t batch_, key_head_, part_, parts_;
-  int64_t stride_;  // between rows of scores
-  int64_t block_rows_;
-  Workspace workspace_;
-  Matrix<T> scores_;
 
  private:
-  static constexpr int64_t kMaskChunk = 64;
+  static constexpr bool kIsWide = std::is_same_v<T, Stored>;
 
-  // Drops the last keys if the mask hides them from every query of the block, as it does padding.
-  int64_t keys_needed(const QueryBlock& b) {
-    const Matrix<const T> mask = rows_in(operand<T>(p_.mask_operand()), b);
-    if (mask.data == nullptr || mask.column != 1) return b.keys;
-    int64_t end = 1;
-    for (int64_t i = b.rows; i-- > 0 && end < b.keys;) {
-      // Rows of a padding mask are equal, and comparing them is quicker than searching each.
-      const size_t bytes = (b.keys - end) * sizeof(T);
-      if (i + 1 < b.rows && std::memcmp(mask.at(i, end), mask.at(i + 1, end), bytes) == 0) continue;
-      int64_t j = b.keys;
-      while (j - kMaskChunk >= end && are_hidden(mask.at(i, j - kMaskChunk), kMaskChunk))
-        j -= kMaskChunk;
-      while (j > end && are_hidden(mask.at(i, j - 1), 1)) --j;
-      end = j;
-    }
-    // In eager, a hidden key or value that is not finite still makes the result NaN, so it stays.
-    for (; finite_from_ > end; --finite_from_) {
-      for (const size_t i : {1, 2}) {
-        if (!is_finite(operand(p_.is_forward ? i : i + 1).of(batch_, key_head_, finite_from_ - 1)))
-          return std::min(finite_from_, b.keys);
-      }
-    }
-    return end;
+  struct Panels {
+    gemm::PanelFormat format;
+    std::byte* data;
+  };
+  struct Sizes {
+    int64_t m, n, k;
+  };
+
+  template <class U>
+  gemm::Operand operand_of(Matrix<const U> x, int64_t rows, int64_t columns) const {
+    return {std::is_same_v<U, Stored> ? p_.dtype : math_type(p_.dtype),
+            {rows, x.row},
+            {columns, x.column}};
+  }
+  // The task's key head in operand `i`.
+  Matrix<const Stored> own(size_t i) const { return operand(i).of(batch_, key_head_); }
+  Matrix<T> logsumexp_of(const QueryBlock& b) const {
+    return rows_in(this->template result<T>(1), b);
   }
 
-  static bool are_hidden(const T* mask, int64_t count) {
-    int shows = 0;
-#pragma omp simd reduction(| : shows)
-    for (int64_t j = 0; j < count; ++j)
-      shows |= int{mask[j] != -std::numeric_limits<T>::infinity()};
-    return shows == 0;
+  // Room for a block's accumulators or widened operands, which only 16-bit floats need.
+  Matrix<T> new_rows() {
+    if (kIsWide) return {};
+    const int64_t row = accumulator_row<T>(p_);
+    return {workspace_.template take<T>(this->block_rows_ * row), row, 1};
+  }
+  static Matrix<T> accumulators_for(Matrix<Stored> result, Matrix<T> spare) {
+    if constexpr (kIsWide) return result;
+    return spare;
+  }
+  Matrix<const T> widened(Matrix<const Stored> x, int64_t rows, Matrix<T> spare) const {
+    if constexpr (kIsWide) return x;
+    p_.widener.to_rows(operand_of(x, rows, p_.features), as_bytes(x).data, {0, rows},
+                       {0, p_.features}, as_bytes(spare).data, as_bytes(spare).row);
+    return spare.read();
   }
 
-  bool is_finite(Matrix<const Stored> row) const {
-    if constexpr (std::is_floating_point_v<Stored>) {
-      // Multiplying by zero gives NaN for exactly the values that are not finite.
-      T sum = 0;
-#pragma omp simd reduction(+ : sum)
-      for (int64_t j = 0; j < p_.features; ++j) sum += row.data[j * row.column] * 0;
-      return sum == 0;
-    } else {
-      const int exponent = p_.dtype == ir::DType::BF16 ? 0x7f80 : 0x7c00;
-      int is_full = 0;
-#pragma omp simd reduction(| : is_full)
-      for (int64_t j = 0; j < p_.features; ++j)
-        is_full |= int{(row.data[j * row.column] & exponent) == exponent};
-      return is_full == 0;
+  // `b` is N x K.
+  Panels pack(Matrix<const Stored> b, int64_t n, int64_t k, Workspace& workspace) const {
+    const gemm::PanelFormat format = p_.of_operands->format(n, k);
+    const int64_t panel = format.panel_bytes();
+    const int64_t bytes = ceil_div(n, format.width) * panel;
+    auto* const data = workspace.take<std::byte>(bytes);
+    const int64_t cleared = format.k() > k ? bytes : n % format.width != 0 ? panel : 0;
+    std::memset(data + bytes - cleared, 0, cleared);
+    p_.of_operands->packer.to_panels(operand_of(b, n, k), as_bytes(b).data, {0, n}, {0, k},
+                                     {data, format.width, panel});
+    return {format, data};
+  }
+
+  // c = a @ b, or c += a @ b. It may use less of `b` than was packed.
+  template <class A>
+  void multiply(Matrix<const A> a, const Panels& b, Matrix<T> c, Sizes sizes,
+                bool accumulates = false) const {
+    const gemm::Plan& plan = std::is_same_v<A, T> ? *p_.of_scores : *p_.of_operands;
+    if (plan.reads_in_place) return multiply(gemm::ABlock::of(a), b, c, sizes, accumulates);
+    const gemm::Operand source = operand_of(a, sizes.m, sizes.k);
+    sizes.k = round_up(sizes.k, p_.kernels().kernel.k_step);
+    Workspace workspace;
+    gemm::StagedRows staged(p_.method(plan), b.format, sizes.m, sizes.k, workspace);
+    multiply(staged.stage(source, as_bytes(a).data, {0, sizes.m}, {0, sizes.k}), b, c, sizes,
+             accumulates);
+  }
+  void multiply(const gemm::ABlock& a, const Panels& b, Matrix<T> c, Sizes sizes,
+                bool accumulates = false) const {
+    gemm::multiply_block(p_.kernels(), a, {b.data, &b.format, sizes.n},
+                         {{0, sizes.m}, {0, sizes.k}, as_bytes(c), accumulates});
+  }
+
+  // Whole vectors of scores are written, since a masked store is slow.
+  void score(Matrix<const Stored> a, const Panels& b, Matrix<T> scores,
+             const QueryBlock& block) const {
+    multiply(a, b, scores, {block.rows, whole_vectors(block.keys, p_.softmax->lanes), p_.features});
+  }
+
+  // out = softmax(scores) @ values, but for the division. The softmax writes its weights in the
+  // form that the kernels read.
+  void mix(const QueryBlock& b, const Panels& values, Matrix<T> out) {
+    if (p_.of_scores->reads_in_place) {
+      this->softmax(b, logsumexp_of(b), scores_.data, scores_.row, b.keys);
+      return multiply(scores_.read(), values, out, {b.rows, p_.features, b.keys});
     }
+    const gemm::KernelDescriptor& kernel = p_.kernels().kernel;
+    const int64_t k = round_up(b.keys, kernel.k_step);
+    Workspace workspace;
+    gemm::StagedRows weights(p_.method(*p_.of_scores), values.format, b.rows, k, workspace);
+    this->softmax(b, logsumexp_of(b), weights.memory().data,
+                  weights.memory().row / size_of(kernel.a), k);
+    multiply(weights.complete(b.rows), values, out, {b.rows, p_.features, k});
   }
 
-  SoftmaxKernels::Rows softmax_call(const QueryBlock& b, Matrix<const T> logsumexp) {
-    Matrix<const T> mask = rows_in(operand<T>(p_.mask_operand()), b);
-    if (mask.data != nullptr && mask.column != 1) {
-      if (mask_.data == nullptr) mask_ = new_block();
-      p_.blocks.transposer->transpose(mask.transposed(), b.keys, b.rows, mask_);
-      mask = mask_.read();
-    }
-    return {scores_.data,
-            stride_,
-            b.rows,
-            b.keys,
-            p_.attrs.causal ? b.start + 1 : b.keys,
-            p_.attrs.scale,
-            mask.data,
-            mask.row,
-            const_cast<T*>(logsumexp.data),
-            logsumexp.row,
-            b.keys};
+  void attend_by_gemv(const QueryBlock& b, Matrix<T> spare, Matrix<T> out, Matrix<T> logsumexp) {
+    const Matrix<const T> q = widened(rows_in(operand(0), b), b.rows, spare);
+    const Matrix<const Stored> k = own(1).from(b.first_key, 0);
+    const Matrix<const Stored> v = own(2).from(b.first_key, 0);
+    const GemvKernels::Call scoring{k.data, k.row,        b.keys,      p_.features, q.data,
+                                    q.row,  scores_.data, scores_.row, b.rows};
+    p_.gemv->dot_rows(&scoring);
+    this->softmax(b, logsumexp, scores_.data, scores_.row, b.keys);
+    for (int64_t i = 0; i < b.rows; ++i) std::fill_n(out.at(i, 0), p_.features, T(0));
+    const GemvKernels::Call mixing{v.data,      v.row,    b.keys,  p_.features, scores_.data,
+                                   scores_.row, out.data, out.row, b.rows};
+    p_.gemv->sum_rows(&mixing);
+    this->normalise(b, out);
   }
-
-  // Keys and values are known to be finite from here on.
-  int64_t finite_from_ = frame_.keys_are_finite ? 0 : p_.keys;
-  Matrix<T> mask_;
-  std::array<T, kMaxQueries> reciprocals_{};
 };
 
 }  // namespace tarry::cpu::attention

@@ -1,8 +1,7 @@
 // A convolution relates an input, weights and an output. The forward pass and the two gradients
 // each compute one of those from the other two, and a transposed convolution is the same three
 // computations with input and output exchanged. This file describes each as an implicit GEMM, and
-// picks the method that runs it: Winograd's, the depthwise kernels, the general tiles, or gemm.h,
-// which takes 16-bit floats and weights that stay packed.
+// picks the method that runs it: Winograd's, the depthwise kernels, or gemm.h.
 //
 // Arrays are (batch, channel, space...), with any strides. A position is an index of the batch and
 // of space, and a tap is a spatial index of the weights.
@@ -26,14 +25,12 @@ namespace {
 using ir::Dims;
 using ir::Strided;
 
-// With fewer channels in a group, most of a general tile's work is not arithmetic.
+// With fewer channels in a group, most of a tile's work is not arithmetic.
 constexpr int64_t kMinChannels = 4;
 // Depthwise kernels rearrange every array. That pays if there are this many times more groups than
 // channels in a group, and those channels are too few to fill a tile.
 constexpr int64_t kDepthwiseGroupsPerChannel = 4;
 constexpr int64_t kMaxDepthwiseChannels = 8;
-// With fewer output channels, the widest panels of gemm.h are partly padding.
-constexpr int64_t kMinGemmChannels = 64;
 // In vector instructions.
 constexpr double kFillWorkPerElement = 0.2;
 
@@ -67,7 +64,7 @@ Axes all_positions(const Strided& array) {
 
 // The methods that a convolution does not use are null.
 struct Methods {
-  BlockKernels<IndexedTileKernels> general;
+  std::shared_ptr<const Transposer> transposer;
   std::shared_ptr<const DepthwiseKernels> depthwise;
   std::optional<Winograd> winograd;
   std::shared_ptr<const gemm::Plan> gemm;
@@ -87,9 +84,9 @@ class Convolver {
         methods_(methods),
         frame_(frame),
         threads_(threads),
-        padder_{*methods.general.transposer, threads} {}
+        padder_{*methods.transposer, threads} {}
 
-  // Rows are output positions, columns are output channels, and the depth is a window.
+  // Rows are output positions, columns are output channels, and K is a window.
   void forward(const In& given_input, const In& given_weights, const T* bias,
                const Out& result) const {
     if (try_winograd(&Winograd::forward, given_input, given_weights, bias, result)) return;
@@ -101,11 +98,11 @@ class Convolver {
     const auto [in_input, in_weights] = window(input.layout, weights.layout);
     const ImplicitGemm gemm{
         .x = {.free = positions(input.layout, space_of(out), w_.stride),
-              .depth = in_input,
+              .k = in_input,
               .result = all_positions(out),
               .group_stride = weights.layout.shape[1] * input.layout.strides[1]},
         .y = {.free = {{channels}, {weights.layout.strides[0]}},
-              .depth = in_weights,
+              .k = in_weights,
               .result = {{channels}, {out.strides[1]}},
               .group_stride = channels * weights.layout.strides[0]},
         .groups = w_.groups,
@@ -114,7 +111,7 @@ class Convolver {
     copy_out(output, result);
   }
 
-  // Rows are a window, columns are output channels, and the depth is the output positions.
+  // Rows are a window, columns are output channels, and K is the output positions.
   void weight_gradient(const In& given_input, const In& given_gradient, const Out& result) const {
     if (try_winograd(&Winograd::weight_gradient, given_input, given_gradient, result)) return;
     const In input = padded(given_input, w_.padding, w_.padding);
@@ -126,11 +123,11 @@ class Convolver {
     const auto [in_input, in_weights] = window(input.layout, out);
     const ImplicitGemm gemm{
         .x = {.free = in_input,
-              .depth = positions(input.layout, space_of(gradient.layout), w_.stride),
+              .k = positions(input.layout, space_of(gradient.layout), w_.stride),
               .result = in_weights,
               .group_stride = out.shape[1] * input.layout.strides[1]},
         .y = {.free = {{channels}, {gradient.layout.strides[1]}},
-              .depth = all_positions(gradient.layout),
+              .k = all_positions(gradient.layout),
               .result = {{channels}, {out.strides[0]}},
               .group_stride = channels * gradient.layout.strides[1]},
         .groups = w_.groups,
@@ -161,9 +158,7 @@ class Convolver {
     std::vector<ImplicitGemm> phases;
     for (int64_t p = 0; p < ir::product(w_.stride); ++p)
       phases.push_back(phase(p, gradient.layout, low, weights.layout, out.layout));
-    const auto has_taps = [](const ImplicitGemm& gemm) {
-      return ir::product(gemm.x.depth.shape) > 0;
-    };
+    const auto has_taps = [](const ImplicitGemm& gemm) { return ir::product(gemm.x.k.shape) > 0; };
     if (!std::ranges::all_of(phases, has_taps)) fill_with_bias(out, bias);
     for (const ImplicitGemm& gemm : phases) {
       if (has_taps(gemm) && ir::product(gemm.x.free.shape) > 0)
@@ -184,36 +179,38 @@ class Convolver {
   void run(const ImplicitGemm& gemm, const T* x, const In& y, const T* bias, T* out) const {
     if constexpr (std::is_floating_point_v<T>) {
       if (methods_.depthwise) return methods_.depthwise->run(gemm, x, y.data, bias, out, threads_);
-      if (!methods_.gemm) {
-        return run_implicit_gemm(gemm, x, y.data, bias, out, methods_.general, threads_,
-                                 y.second_copies(), frame_.epilogue);
-      }
     }
     const ir::DType dtype = methods_.gemm->types.result;
-    const auto source_of = [&](const ImplicitGemm::Operand& axes, ir::DType stored) {
-      return gemm::Source{stored, Offsets(axes.free), Offsets(axes.depth), axes.group_stride};
+    const auto operand = [&](const ImplicitGemm::Operand& axes) {
+      return gemm::Operand{dtype, Offsets(axes.free), Offsets(axes.k), axes.group_stride};
     };
     const gemm::Problem problem{
         .batch = gemm.groups,
-        .a = source_of(gemm.x, dtype),
-        .b = source_of(gemm.y, dtype),
+        .a = operand(gemm.x),
+        .b = operand(gemm.y),
         .result = {dtype, Offsets(gemm.x.result), Offsets(gemm.y.result), gemm.result_group_stride},
-        .bias = {.batch = ir::product(gemm.y.free.shape)}};
+        .bias = {.batch = ir::product(gemm.y.free.shape), .column = 1}};
     auto* const b = reinterpret_cast<std::byte*>(const_cast<T*>(y.data));
     gemm::multiply(*methods_.gemm, problem,
-                   {reinterpret_cast<const std::byte*>(x),
+                   {reinterpret_cast<std::byte*>(const_cast<T*>(x)),
                     y.weights ? frame_.operands.subspan(1, 1) : std::span(&b, 1),
                     reinterpret_cast<std::byte*>(out), reinterpret_cast<const std::byte*>(bias)},
                    {.weights = y.weights, .epilogue = frame_.epilogue}, threads_);
   }
 
-  // The next four also give the depthwise kernels arrays whose groups are adjacent.
+  // Too few channels to fill a cache line are not worth keeping together.
+  static bool has_channels_last(const Strided& x) {
+    return x.strides[1] == 1 && x.shape[1] * int64_t{sizeof(T)} >= kCacheLineBytes;
+  }
+  bool stages_input() const { return methods_.gemm && !methods_.gemm->reads_in_place; }
+
+  // `padded`, `arranged` and `output_for` give the depthwise kernels arrays whose groups are
+  // adjacent.
   In padded(const In& x, const Dims& low, const Dims& high) const {
     if (methods_.depthwise)
       return merge_groups(padder_.padded(split_groups(x, w_.groups), low, high, true), rank_ + 2);
-    if (methods_.gemm && low == no_padding_ && high == no_padding_) return x;
-    const bool channels_fill_a_line = x.layout.shape[1] * int64_t{sizeof(T)} >= kCacheLineBytes;
-    return padder_.padded(x, low, high, x.layout.strides[1] == 1 && channels_fill_a_line);
+    if (stages_input() && low == no_padding_ && high == no_padding_) return x;
+    return padder_.padded(x, low, high, has_channels_last(x.layout));
   }
   In arranged(const In& weights) const {
     if (!methods_.depthwise) return weights;
@@ -237,23 +234,27 @@ class Convolver {
       append_axis(in_input, weights.shape[d + 2], input.strides[d + 2] * w_.dilation[d]);
       append_axis(in_weights, weights.shape[d + 2], weights.strides[d + 2]);
     }
-    // The general tiles read the input in any order. gemm.h copies it, in every run.
-    methods_.gemm ? sort_like(in_weights, in_input) : sort_like(in_input, in_weights);
+    // Weights are packed quickest in their own order, which matters unless they stay packed. The
+    // input is staged quickest in its own.
+    const bool has_packed_weights =
+        frame_.weights != nullptr && frame_.weights->may_be_kept() && has_channels_last(input);
+    stages_input() || has_packed_weights ? sort_like(in_weights, in_input)
+                                         : sort_like(in_input, in_weights);
     return {in_input, in_weights};
   }
 
-  // Rows are the phase's positions, columns are input channels, and the depth is the output
+  // Rows are the phase's positions, columns are input channels, and K is the output
   // channels and the taps that reach the phase. `low` is the padding before `gradient`.
   ImplicitGemm phase(int64_t number, const Strided& gradient, const Dims& low,
                      const Strided& weights, const Strided& out) const {
     const int64_t outputs = weights.shape[0] / w_.groups;
     const int64_t inputs = weights.shape[1];
     ImplicitGemm gemm{.x = {.free = {{out.shape[0]}, {gradient.strides[0]}},
-                            .depth = {{outputs}, {gradient.strides[1]}},
+                            .k = {{outputs}, {gradient.strides[1]}},
                             .result = {{out.shape[0]}, {out.strides[0]}},
                             .group_stride = outputs * gradient.strides[1]},
                       .y = {.free = {{inputs}, {weights.strides[1]}},
-                            .depth = {{outputs}, {weights.strides[0]}},
+                            .k = {{outputs}, {weights.strides[0]}},
                             .result = {{inputs}, {out.strides[1]}},
                             .group_stride = outputs * weights.strides[0]},
                       .groups = w_.groups,
@@ -273,14 +274,13 @@ class Convolver {
       append_axis(gemm.x.free, count, gradient.strides[d + 2]);
       append_axis(gemm.x.result, count, out.strides[d + 2] * stride);
       // Later taps reach it from earlier windows.
-      append_axis(gemm.x.depth, taps,
-                  -gradient.strides[d + 2] * (tap_step * w_.dilation[d] / stride));
-      append_axis(gemm.y.depth, taps, weights.strides[d + 2] * tap_step);
+      append_axis(gemm.x.k, taps, -gradient.strides[d + 2] * (tap_step * w_.dilation[d] / stride));
+      append_axis(gemm.y.k, taps, weights.strides[d + 2] * tap_step);
       gemm.x.free.offset += (window_start(first_tap) / stride + low[d]) * gradient.strides[d + 2];
       gemm.x.result.offset += start * out.strides[d + 2];
-      gemm.y.depth.offset += first_tap * weights.strides[d + 2];
+      gemm.y.k.offset += first_tap * weights.strides[d + 2];
     }
-    if (methods_.gemm) sort_like(gemm.y.depth, gemm.x.depth);
+    if (stages_input()) sort_like(gemm.y.k, gemm.x.k);
     return gemm;
   }
 
@@ -322,20 +322,20 @@ bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& weights) {
 }
 
 Methods methods_for(const ir::WindowAttrs& w, const ArrayType& weights, const Dims& input,
-                    bool uses_gemm, KernelCache& cache, const Threads& threads) {
-  const auto transposer = cache.routines<Transposer>(weights.dtype);
-  if (uses_gemm) {
-    const gemm::Types types{weights.dtype, weights.dtype, weights.dtype, weights.dtype};
-    return {.general = {nullptr, transposer},
-            .gemm = std::make_shared<const gemm::Plan>(types, cache)};
+                    bool sizes_vary, KernelCache& cache, const Threads& threads) {
+  Methods methods{cache.routines<Transposer>(weights.dtype)};
+  if (is_depthwise(w, weights)) {
+    methods.depthwise = cache.routines<DepthwiseKernels>(weights.dtype);
+    return methods;
   }
-  if (is_depthwise(w, weights))
-    return {{nullptr, transposer}, cache.routines<DepthwiseKernels>(weights.dtype)};
-  Methods methods{{cache.routines<IndexedTileKernels>(weights.dtype), transposer}};
+  gemm::Types types = gemm::Types::all(weights.dtype);
+  types.is_implicit = true;
+  methods.gemm = std::make_shared<const gemm::Plan>(types, cache);
+  // Winograd's method may suit a later size, which must compile nothing.
+  if (sizes_vary && weights.dtype == ir::DType::F32)
+    cache.routines<WinogradTransforms>(weights.dtype);
   if (Winograd::suits(w, weights, input)) {
-    methods.winograd = {w.padding,
-                        {cache.routines<TileKernels>(weights.dtype), transposer},
-                        cache.routines<WinogradTransforms>(weights.dtype),
+    methods.winograd = {w.padding, methods.gemm, cache.routines<WinogradTransforms>(weights.dtype),
                         &threads};
   }
   return methods;
@@ -360,6 +360,7 @@ int64_t scratch_elements(const ir::WindowAttrs& w, const Dims& weights,
 template <class T>
 struct Prepared {
   void operator()(const Routine::Frame& frame) const {
+    if (frame.weights != nullptr && (methods.depthwise || methods.winograd)) frame.weights->load();
     const auto operand = [&](size_t i) {
       return Array<const T>{reinterpret_cast<const T*>(frame.operands[i]),
                             {operands[i].shape, operands[i].strides},
@@ -409,15 +410,8 @@ bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& ope
          (is_depthwise(w, weights) ? !is_half(weights.dtype) : !has_thin_groups);
 }
 
-bool gains_by_keeping_weights(const ir::Node& node, const std::vector<ArrayType>& operands) {
-  const auto w = ir::WindowAttrs::unpack(node.attrs);
-  return operands[1].dtype == ir::DType::F32 && w.channels_last && !w.transposed && w.groups == 1 &&
-         operands[1].shape[0] >= kMinGemmChannels &&
-         !Winograd::suits(w, operands[1], operands[0].shape);
-}
-
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
-                            const std::vector<ir::Type>& results, bool keeps_weights,
+                            const std::vector<ir::Type>& results, bool sizes_vary,
                             KernelCache& kernels, const Threads& threads) {
   const auto w = ir::WindowAttrs::unpack(node.attrs);
   const bool is_forward = node.prim == ir::Prim::Convolution;
@@ -425,15 +419,14 @@ Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& 
   std::vector<Strided> layouts;
   for (const ir::Type& type : results)
     layouts.push_back(ir::transposed(type.shape, ir::inverse(w.order(type.rank()))));
-  const Methods methods = methods_for(w, weights, operands[0].shape,
-                                      keeps_weights || is_half(weights.dtype), kernels, threads);
+  const Methods methods = methods_for(w, weights, operands[0].shape, sizes_vary, kernels, threads);
   const Dims& other_side = is_forward ? layouts[0].shape : operands[1].shape;
   const int64_t scratch_bytes =
       scratch_elements(w, weights.shape, {operands[0].shape, other_side}, threads.count()) *
       size_of(weights.dtype);
   const auto routine_for = [&]<class T>(T) {
     return Routine{Prepared<T>{w, is_forward, operands, layouts, methods, &threads}, scratch_bytes,
-                   methods.gemm != nullptr, true};
+                   true};
   };
   if (is_half(weights.dtype)) return routine_for(uint16_t{});
   return weights.dtype == ir::DType::F32 ? routine_for(float{}) : routine_for(double{});

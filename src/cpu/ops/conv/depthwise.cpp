@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "cpu/support/blocks.h"
 #include "cpu/support/parallel.h"
 
 namespace tarry::cpu {
@@ -11,7 +12,7 @@ using Call = DepthwiseKernels::Call;
 
 constexpr int64_t kRows = DepthwiseKernels::kRows;
 // Steps of depth whose offsets are listed at a time, in tables that are small enough for the stack.
-constexpr int64_t kDepthBlock = 128;
+constexpr int64_t kKBlock = 128;
 // Loading a sum's addend and storing the sum cost as much as this many steps of depth.
 constexpr int64_t kStepsToFinish = 2;
 
@@ -26,7 +27,7 @@ void emit_tile(RoutineEmitter& e) {
     for (const Reg& i : numbers)
       rows.push_back(e.at(start(offsetof(Call, x)), entry(offsetof(Call, x_rows), i)));
     const std::vector<Writer::Variable> sums = e.zeros(kRows);
-    e.loop(integer(0), e.number(offsetof(Call, depth)), 1, [&](const Reg& k) {
+    e.loop(integer(0), e.number(offsetof(Call, k)), 1, [&](const Reg& k) {
       const Reg right = e.vector(e.at(start(offsetof(Call, y)), entry(offsetof(Call, y_steps), k)));
       const Reg step = entry(offsetof(Call, x_steps), k);
       for (size_t i = 0; i < rows.size(); ++i)
@@ -53,8 +54,8 @@ class Product {
         c_(c),
         x_rows_(gemm.x.free),
         c_rows_(gemm.x.result),
-        x_steps_(gemm.x.depth),
-        y_steps_(gemm.y.depth),
+        x_steps_(gemm.x.k),
+        y_steps_(gemm.y.k),
         y_columns_(all_offsets(gemm.y.free)),
         c_columns_(all_offsets(gemm.y.result)),
         padded_groups_(round_up(gemm.groups, lanes)),
@@ -68,13 +69,13 @@ class Product {
 
   int64_t rows() const { return x_rows_.size; }
   int64_t columns() const { return std::ssize(y_columns_); }
-  int64_t depth() const { return x_steps_.size; }
+  int64_t k_size() const { return x_steps_.size; }
 
   // Computes every column of these rows, in `groups` groups from `group` on.
   void compute(void (*tile)(const Call*), int64_t first_row, int64_t end_row, int64_t group,
                int64_t groups) const {
-    std::array<int64_t, kDepthBlock> x_steps;
-    std::array<int64_t, kDepthBlock> y_steps;
+    std::array<int64_t, kKBlock> x_steps;
+    std::array<int64_t, kKBlock> y_steps;
     std::array<int64_t, kRows> x_rows;
     std::array<int64_t, kRows> c_rows;
     Call call{.x = x_ + group,
@@ -83,10 +84,10 @@ class Product {
               .x_steps = x_steps.data(),
               .y_steps = y_steps.data(),
               .groups = groups};
-    for (int64_t k = 0; k < depth(); k += kDepthBlock) {
-      call.depth = std::min(kDepthBlock, depth() - k);
-      x_steps_.list(k, call.depth, x_steps.data());
-      y_steps_.list(k, call.depth, y_steps.data());
+    for (int64_t k = 0; k < k_size(); k += kKBlock) {
+      call.k = std::min(kKBlock, k_size() - k);
+      x_steps_.list(k, call.k, x_steps.data());
+      y_steps_.list(k, call.k, y_steps.data());
       for (int64_t i = first_row; i < end_row; i += kRows) {
         call.rows = std::min(kRows, end_row - i);
         x_rows_.list(i, call.rows, x_rows.data());
@@ -131,7 +132,7 @@ void DepthwiseKernels::run(const ImplicitGemm& gemm, const T* x, const T* y, con
   const Product<T> p(gemm, x, y, bias, c, lanes);
   const int64_t tiles = ceil_div(p.rows(), kRows);
   const int64_t vectors = ceil_div(gemm.groups, lanes);
-  const auto work = static_cast<double>(kRows * p.columns() * (p.depth() + kStepsToFinish));
+  const auto work = static_cast<double>(kRows * p.columns() * (p.k_size() + kStepsToFinish));
   if (tiles > vectors) {
     run_ranges(threads, tiles, work * static_cast<double>(vectors),
                [&](int64_t start, int64_t end) {

@@ -2,6 +2,7 @@
 // fill little of a vector, so here each lane is a group of its own.
 #pragma once
 
+#include "cpu/codegen/routine_emitter.h"
 #include "cpu/ops/conv/implicit_gemm.h"
 
 namespace tarry::cpu {
@@ -23,14 +24,14 @@ class DepthwiseKernels : public RoutineKernels {
     const int64_t* x_steps;
     const int64_t* y_steps;
     int64_t rows;
-    int64_t depth;
+    int64_t k;
     int64_t groups;
   };
 
   void emit(RoutineEmitter& e);
 
-  // As `run_implicit_gemm`, but it ignores the strides of groups. In all three arrays the groups
-  // must be adjacent, and padded to whole vectors.
+  // `bias` has an element for each j of each group, or is null. The strides of groups are ignored.
+  // In all three arrays the groups must be adjacent, and padded to whole vectors.
   template <class T>
   void run(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c,
            const Threads& threads) const;

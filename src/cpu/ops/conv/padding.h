@@ -15,9 +15,6 @@ struct Array {
   runtime::BufferRef owner;    // null if the memory is the caller's
   Weights* weights = nullptr;  // set for the weights of a forward pass
 
-  runtime::PackedWeights* second_copies() const {
-    return weights ? weights->second_copies() : nullptr;
-  }
   Array<const T> read() const { return {data, layout, owner}; }
 };
 

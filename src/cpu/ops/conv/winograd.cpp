@@ -8,7 +8,6 @@
 #include <cmath>
 
 #include "cpu/ops/conv/winograd_grid.h"
-#include "cpu/ops/gemm/packed_copy.h"
 
 namespace tarry::cpu {
 namespace winograd {
@@ -78,19 +77,18 @@ class Convolution {
       run_tasks(grid_.threads, team_, panels_ * blocks, [&](int64_t task) {
         const int64_t panel = task / blocks;
         const int64_t input = task % blocks * kInputsPerTask;
-        const Planes to = Planes(memory, kPanel, plane).from(panel * inputs_ + input, 0);
-        holes_ += weights_to_basis(panel, input, std::min(kInputsPerTask, inputs_ - input), to);
+        const Planes to(memory + panel * inputs_ * kPanel, grid_.kernels.nr(), plane);
+        holes_ += weights_to_basis(panel, input, std::min(kInputsPerTask, inputs_ - input),
+                                   to.from(input, 0), inputs_);
       });
     };
-    const PackedCopy<float> packed =
-        find_packed(PackedFormat::WinogradWhole, kPlanes * plane, transform_all);
+    float* const packed = find_packed(PackedKind::WinogradWhole, kPlanes * plane, transform_all);
     Workspace shared;
-    const Planes weights(packed.data() ? packed.data() : shared.take<float>(kPlanes * plane),
-                         kPanel, plane);
-    if (packed.data() == nullptr) transform_all(weights.data);
+    const Planes weights(packed ? packed : shared.take<float>(kPlanes * plane), kPanel, plane);
+    if (packed == nullptr) transform_all(weights.data);
 
-    const int64_t slab =
-        even_part_size(grid_.count, std::min(kSlabRows, ceil_div(grid_.count, team_)), kTileRows);
+    const int64_t slab = even_part_size(
+        grid_.count, std::min(kSlabRows, ceil_div(grid_.count, team_)), grid_.kernels.kernel.mr);
     run_tasks(grid_.threads, team_, ceil_div(grid_.count, slab), [&](int64_t task) {
       if (has_failed()) return;
       const int64_t start = task * slab;
@@ -101,7 +99,7 @@ class Convolution {
       grid_.to_basis(grid_.transforms.from_input, input_, start, count, 0, inputs_, patches);
       for (int64_t panel = 0; panel < panels_; ++panel) {
         grid_.multiply(patches, weights.from(panel * inputs_, 0), sums,
-                       {count, outputs_in(panel), inputs_});
+                       {count, outputs_in(panel), inputs_, inputs_});
         store_output(sums, start, count, panel);
       }
     });
@@ -115,10 +113,11 @@ class Convolution {
     const int64_t plane = conflict_free_stride<float>(kPanel * kPanel);
     const int64_t block_size = kPlanes * plane;
     const auto transform = [&](int64_t panel, int64_t input, float* to) {
-      return weights_to_basis(panel, input, std::min(kPanel, inputs_ - input), {to, kPanel, plane});
+      return weights_to_basis(panel, input, std::min(kPanel, inputs_ - input),
+                              {to, grid_.kernels.nr(), plane}, kPanel);
     };
-    const PackedCopy<float> packed = find_packed(
-        PackedFormat::WinogradBlocks, panels_ * blocks * block_size, [&](float* memory) {
+    float* const packed =
+        find_packed(PackedKind::WinogradBlocks, panels_ * blocks * block_size, [&](float* memory) {
           run_tasks(grid_.threads, team_, panels_ * blocks, [&](int64_t i) {
             holes_ += transform(i / blocks, i % blocks * kPanel, memory + i * block_size);
           });
@@ -134,25 +133,25 @@ class Convolution {
       const int64_t count = part_start(grid_.count, 2, part + 1, parts) - start;
       Workspace own;
       const Planes sums(own, count, kPanel);
-      float* block =
-          packed.data() ? packed.data() + panel * blocks * block_size : own.take<float>(block_size);
+      float* block = packed ? packed + panel * blocks * block_size : own.take<float>(block_size);
       for (int64_t input = 0; input < inputs_; input += kPanel) {
         const Planes weights(block, kPanel, plane);
-        Prefetcher next_block;
-        if (packed.data()) {
+        const Grid::Product product{.m = count,
+                                    .n = outputs_in(panel),
+                                    .k = std::min(kPanel, inputs_ - input),
+                                    .packed_k = kPanel,
+                                    .accumulates = input > 0};
+        const int64_t steps = grid_.steps_of(product);
+        gemm::PrefetchStream next_block;
+        if (packed != nullptr) {
           block += block_size;
-          next_block = Prefetcher::of_range(block, block_size).keep_up_with(grid_.tiles, count);
+          next_block = rows_to_prefetch({block, block_size, 1}, 1, block_size, steps);
         } else {
           const int64_t holes = transform(panel, input, block);
           if (part == 0) holes_ += holes;
-          next_block = prefetch_filters(panel, input + kPanel);
+          next_block = filters_to_prefetch(panel, input + kPanel, steps);
         }
-        grid_.multiply(patches.from(start, input), weights, sums,
-                       {.rows = count,
-                        .columns = outputs_in(panel),
-                        .depth = std::min(kPanel, inputs_ - input),
-                        .accumulates = input > 0},
-                       next_block);
+        grid_.multiply(patches.from(start, input), weights, sums, product, next_block);
       }
       store_output(sums, start, count, panel);
     });
@@ -167,45 +166,62 @@ class Convolution {
 
   // The cached weights in the basis, if there are any. Their count of holes is stored after them.
   template <class Transform>
-  PackedCopy<float> find_packed(PackedFormat format, int64_t size, const Transform& transform) {
-    PackedCopy<float> packed(weights_.second_copies(), format, weights_.data,
-                             {weights_.layout.shape, weights_.layout.strides, {flips_}}, size + 1,
-                             [&](float* memory) {
-                               transform(memory);
-                               memory[size] = static_cast<float>(holes_);
-                             });
-    holes_ = packed.data() ? static_cast<int64_t>(packed.data()[size]) : 0;
-    return packed;
+  float* find_packed(PackedKind kind, int64_t size, const Transform& transform) {
+    if (weights_.weights == nullptr || !weights_.weights->may_be_kept()) return nullptr;
+    Weights::Packing packing{.key = {static_cast<int64_t>(kind), flips_},
+                             .bytes = (size + 1) * int64_t{sizeof(float)}};
+    for (const Dims& dims : {weights_.layout.shape, weights_.layout.strides})
+      packing.key.insert(packing.key.end(), dims.begin(), dims.end());
+    packing.pack = [&, bytes = packing.bytes] {
+      runtime::BufferRef copy = runtime::allocate(bytes);
+      auto* const memory = reinterpret_cast<float*>(copy->data());
+      transform(memory);
+      memory[size] = static_cast<float>(holes_);
+      return copy;
+    };
+    kept_ = weights_.weights->find(std::move(packing));
+    auto* const memory = kept_ ? reinterpret_cast<float*>(kept_->data()) : nullptr;
+    holes_ = kept_ ? static_cast<int64_t>(memory[size]) : 0;
+    return memory;
+  }
+
+  static gemm::PrefetchStream rows_to_prefetch(Matrix<const float> x, int64_t rows, int64_t columns,
+                                               int64_t steps) {
+    return {as_bytes(x).data, columns * int64_t{sizeof(float)}, rows, as_bytes(x).row, steps};
   }
 
   // Assumes contiguous weights, which come with their first two dimensions swapped if `flips_`.
-  Prefetcher prefetch_filters(int64_t panel, int64_t input) const {
+  gemm::PrefetchStream filters_to_prefetch(int64_t panel, int64_t input, int64_t steps) const {
     const int64_t inputs = std::min(kPanel, inputs_ - input);
     if (inputs <= 0) return {};
     const Matrix<const float> filters{first_filter(panel, input),
                                       weights_.layout.strides[flips_ ? 1 : 0], 1};
-    return flips_ ? Prefetcher(filters, inputs, kTaps * outputs_in(panel))
-                  : Prefetcher(filters, outputs_in(panel), kTaps * inputs);
+    return flips_ ? rows_to_prefetch(filters, inputs, kTaps * outputs_in(panel), steps)
+                  : rows_to_prefetch(filters, outputs_in(panel), kTaps * inputs, steps);
   }
 
-  // Gives `to` a row for each input and a column for each output. Returns the number of holes.
-  int64_t weights_to_basis(int64_t panel, int64_t input, int64_t inputs, const Planes& to) const {
+  // Gives each plane of `to` a row for each input, in panels of the GEMM that have `packed_k` rows.
+  // Returns the number of holes.
+  int64_t weights_to_basis(int64_t panel, int64_t input, int64_t inputs, const Planes& to,
+                           int64_t packed_k) const {
     const int64_t outputs = outputs_in(panel);
     Workspace workspace;
     float* const filters = workspace.take<float>(inputs * kTaps * kPanel);  // outputs innermost
-    if (outputs % grid_.tiles.lanes != 0) std::fill_n(filters, inputs * kTaps * kPanel, 0.F);
+    if (outputs % grid_.kernels.lanes != 0) std::fill_n(filters, inputs * kTaps * kPanel, 0.F);
     StridedCopy({outputs, inputs, 3, 3}, weights_.layout.strides,
                 {1, kTaps * kPanel, 3 * kPanel, kPanel})
         .run(grid_.padder.transposer, first_filter(panel, input), filters);
     const float* const first_tap = flips_ ? filters + (kTaps - 1) * kPanel : filters;
     const int64_t next_tap = flips_ ? -kPanel : kPanel;
     Findings holes;
-    const Transforms::Call call{.from = {first_tap, 3 * next_tap, next_tap, kTaps * kPanel},
-                                .to = to.patches(),
-                                .count = inputs,
-                                .channels = outputs,
-                                .findings = holes.lanes.data()};
-    grid_.transforms.from_weights(&call);
+    for (int64_t j = 0; j < outputs; j += to.row) {
+      const Transforms::Call call{.from = {first_tap + j, 3 * next_tap, next_tap, kTaps * kPanel},
+                                  .to = to.from(0, j * packed_k).patches(),
+                                  .count = inputs,
+                                  .channels = std::min(to.row, outputs - j),
+                                  .findings = holes.lanes.data()};
+      grid_.transforms.from_weights(&call);
+    }
     return static_cast<int64_t>(holes.total());
   }
 
@@ -235,6 +251,7 @@ class Convolution {
   const Out& result_;
   const Out output_;  // whole patches with their channels last, which may be `result_` itself
   std::vector<float> biases_;
+  runtime::BufferRef kept_;  // the weights in the basis
   std::atomic<int64_t> holes_ = 0;
   std::atomic<bool> is_finite_ = true;
 };

@@ -15,7 +15,7 @@
 
 #include "cpu/ops/conv/padding.h"
 #include "cpu/ops/conv/winograd_transforms.h"
-#include "cpu/ops/matmul/panels.h"
+#include "cpu/ops/gemm/plan.h"
 #include "ir/library.h"
 
 namespace tarry::cpu {
@@ -35,7 +35,7 @@ class Winograd {
   bool weight_gradient(const In& input, const In& gradient, const Out& result) const;
 
   ir::Dims padding;
-  BlockKernels<> kernels;
+  std::shared_ptr<const gemm::Plan> plan;
   std::shared_ptr<const WinogradTransforms> transforms;
   const Threads* threads;
 };

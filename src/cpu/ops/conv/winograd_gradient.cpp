@@ -16,6 +16,9 @@ using ir::Dims;
 // the operands are sparse, and it is quicker to start again with the direct method.
 constexpr int64_t kMaxRecomputedTaps = 8;
 
+// The members' sums are added for this many output channels at a time.
+constexpr int64_t kOutputsPerSum = 4;
+
 class WeightGradient {
  public:
   WeightGradient(const Winograd& w, const In& input, const In& gradient, const Out& result)
@@ -42,8 +45,8 @@ class WeightGradient {
   void run_split_by_outputs() {
     Workspace shared;
     const Planes patches = grid_.whole_input_to_basis(shared, input_);
-    const int64_t slab =
-        even_part_size(outputs_, std::min(kSlabRows, ceil_div(outputs_, team_)), grid_.tiles.lanes);
+    const int64_t slab = even_part_size(outputs_, std::min(kSlabRows, ceil_div(outputs_, team_)),
+                                        grid_.kernels.lanes);
     run_tasks(grid_.threads, team_, ceil_div(outputs_, slab), [&](int64_t task) {
       if (has_failed_) return;
       const int64_t output = task * slab;
@@ -54,11 +57,9 @@ class WeightGradient {
       grid_.to_basis(grid_.transforms.from_gradient, gradient_, 0, grid_.count, output, rows,
                      gradients);
       for (int64_t input = 0; input < inputs_; input += kPanel) {
-        grid_.multiply(gradients, patches.from(0, input), sums,
-                       {.rows = rows,
-                        .columns = inputs_from(input),
-                        .depth = grid_.count,
-                        .transposes_a = true});
+        grid_.multiply(
+            gradients, patches.from(0, input), sums,
+            {.m = rows, .n = inputs_from(input), .k = grid_.count, .transposes_a = true});
         store_filters(sums, output, rows, input);
       }
     });
@@ -67,15 +68,15 @@ class WeightGradient {
   // Each member of the team sums over its share of the patches. Then the members' sums are added.
   void run_split_by_patches() {
     Workspace shared;
-    const int64_t width = round_up(inputs_, grid_.tiles.lanes);
+    const int64_t width = round_up(inputs_, grid_.kernels.lanes);
     const Planes sums(shared, team_ * outputs_, width);
     run_tasks(grid_.threads, team_, team_, [&](int64_t member) {
       sum_patches(grid_.count * member / team_, grid_.count * (member + 1) / team_,
                   sums.from(member * outputs_, 0));
     });
-    run_tasks(grid_.threads, team_, ceil_div(outputs_, kTileRows), [&](int64_t task) {
-      const int64_t output = task * kTileRows;
-      const int64_t rows = std::min(kTileRows, outputs_ - output);
+    run_tasks(grid_.threads, team_, ceil_div(outputs_, kOutputsPerSum), [&](int64_t task) {
+      const int64_t output = task * kOutputsPerSum;
+      const int64_t rows = std::min(kOutputsPerSum, outputs_ - output);
       const Planes total = sums.from(output, 0);
       for (int64_t member = 1; member < team_; ++member) {
         const Planes part = total.from(member * outputs_, 0);
@@ -98,9 +99,9 @@ class WeightGradient {
       grid_.to_basis(grid_.transforms.from_gradient, gradient_, start, count, 0, outputs_,
                      gradients);
       grid_.multiply(gradients, patches, sums,
-                     {.rows = outputs_,
-                      .columns = inputs_,
-                      .depth = count,
+                     {.m = outputs_,
+                      .n = inputs_,
+                      .k = count,
                       .transposes_a = true,
                       .accumulates = start > first});
     }
@@ -139,9 +140,9 @@ class WeightGradient {
                         int64_t input) const {
     const int64_t inputs = inputs_from(input);
     int64_t recomputed = 0;
-    for (int64_t lane = 0; lane < grid_.tiles.lanes; ++lane) {
+    for (int64_t lane = 0; lane < grid_.kernels.lanes; ++lane) {
       if (!std::isnan(findings.lanes[lane])) continue;
-      for (int64_t j = lane; j < inputs; j += grid_.tiles.lanes) {
+      for (int64_t j = lane; j < inputs; j += grid_.kernels.lanes) {
         for (int64_t tap = 0; tap < kTaps; ++tap) {
           float& value = panel[tap * kPanel + j];
           if (std::isfinite(value)) continue;

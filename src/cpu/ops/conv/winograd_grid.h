@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cpu/ops/conv/winograd.h"
+#include "cpu/ops/gemm/macro_kernel.h"
 #include "cpu/support/parallel.h"
 
 namespace tarry::cpu::winograd {
@@ -17,6 +18,8 @@ inline constexpr int64_t kPlanes = 16;
 inline constexpr int64_t kTaps = 9;
 // Channels are taken in panels of this many, which is whole tiles at every vector width.
 inline constexpr int64_t kPanel = 64;
+// The patches or channels that a task takes together. They are whole tiles and whole vectors.
+inline constexpr int64_t kSlabRows = 48;
 // A patch of the input is this much higher and wider than its patch of the output.
 inline constexpr int64_t kHalo = 2;
 
@@ -49,10 +52,10 @@ struct Findings {
 class Grid {
  public:
   Grid(const Winograd& w, const ir::Dims& output)
-      : tiles(*w.kernels.tiles),
+      : kernels(*w.plan->method(gemm::Packing::F32, kSlabRows).kernels),
         transforms(*w.transforms),
         threads(*w.threads),
-        padder{*w.kernels.transposer, threads},
+        padder{*w.plan->transposer, threads},
         down(ceil_div(output[2], 2)),
         across(ceil_div(output[3], 2)),
         count(output[0] * down * across) {}
@@ -60,8 +63,9 @@ class Grid {
   int64_t team_size(int64_t inputs, int64_t outputs) const {
     // Transforming the weights costs about as much as this many more patches.
     constexpr int64_t kWeightsAsPatches = 8;
+    constexpr int64_t kMultiplyAddsPerWork = 4;
     const int64_t multiply_adds = (count + kWeightsAsPatches) * inputs * outputs * kPlanes;
-    return team_for(threads, multiply_adds / tiles.lanes / kMultiplyAddsPerWork);
+    return team_for(threads, multiply_adds / kernels.lanes / kMultiplyAddsPerWork);
   }
 
   // `x` with its channels last, `low` zeros before it, and enough after it to fill every patch.
@@ -111,31 +115,33 @@ class Grid {
   }
 
   struct Product {
-    int64_t rows;
-    int64_t columns;
-    int64_t depth;
+    int64_t m;
+    int64_t n;
+    int64_t k;
+    int64_t packed_k = 0;  // if not 0, each plane of B is the GEMM's panels, of this many rows
     bool transposes_a = false;
     bool accumulates = false;
   };
 
+  int64_t steps_of(const Product& how) const {
+    return kPlanes * gemm::step_count(kernels.kernel, how.m, ceil_div(how.n, kernels.nr()), how.k);
+  }
+
   // c = a @ b, in every plane. Whole vectors are written, so that no lane is left undefined.
   void multiply(const Planes& a, const Planes& b, const Planes& c, const Product& how,
-                Prefetcher prefetcher = {}) const {
-    const int64_t columns = round_up(how.columns, tiles.lanes);
+                gemm::PrefetchStream prefetch = {}) const {
+    const gemm::PanelFormat format{.width = kernels.nr(),
+                                   .group_k = how.packed_k,
+                                   .unpacked_row = how.packed_k > 0 ? 0 : as_bytes(b[0]).row};
     for (int64_t p = 0; p < kPlanes; ++p) {
       const Matrix<const float> left = how.transposes_a ? a[p].read().transposed() : a[p].read();
-      const Matrix<const float> addend = how.accumulates ? c[p].read() : Matrix<const float>();
-      for (int64_t j = 0; j < columns; j += tiles.width) {
-        for (int64_t i = 0; i < how.rows; i += kTileRows) {
-          run_tile(tiles, left.from(i, 0), b[p].read().from(0, j), addend.from(i, j),
-                   c[p].from(i, j), std::min(kTileRows, how.rows - i),
-                   std::min(tiles.width, columns - j), how.depth, prefetcher.next(how.depth));
-        }
-      }
+      gemm::multiply_block(kernels, gemm::ABlock::of(left),
+                           {as_bytes(b[p]).data, &format, whole_vectors(how.n, kernels.lanes)},
+                           {{0, how.m}, {0, how.k}, as_bytes(c[p]), how.accumulates}, &prefetch);
     }
   }
 
-  const TileKernels& tiles;
+  const gemm::MicroKernels& kernels;
   const Transforms& transforms;
   const Threads& threads;
   const Padder<float> padder;

@@ -1,5 +1,5 @@
-// Micro-kernels for Intel's matrix unit. A tile of 32 x 32 sums takes four of its eight registers,
-// and `a` and `b` take two each.
+// Micro-kernels for Intel's matrix unit. A tile of 32 x 32 accumulators takes four of its eight
+// registers, and A and B take two each.
 #include "cpu/ops/gemm/panel_reader.h"
 #include "cpu/support/blocks.h"
 
@@ -15,37 +15,37 @@ Reg tile(int number) { return integer(number, "i8"); }
 
 }  // namespace
 
-void emit_amx_tiles(RoutineEmitter& e, const TileKind& kind, int rows) {
-  const int down = rows / kAmxRows;
-  const int across = kind.vectors;
+void emit_amx_tile(RoutineEmitter& e, const KernelDescriptor& kernel, const TileShape& shape) {
+  const int down = shape.rows / kAmxRows;
+  const int across = shape.vectors;
   const std::string multiply =
-      kind.multiplier == Multiplier::AmxBytes ? "llvm.x86.tdpbusd" : "llvm.x86.tdpbf16ps";
+      kernel.instruction == Instruction::Tdpbusd ? "llvm.x86.tdpbusd" : "llvm.x86.tdpbf16ps";
   const Reg a_row = e.number(offsetof(TileCall, a_row));
-  const Reg sums_row = e.number(offsetof(TileCall, sums_row));
+  const Reg c_row = e.number(offsetof(TileCall, c_row));
   const Reg accumulates = e.number(offsetof(TileCall, accumulates));
-  PanelReader b(e, kind.packing, kind.vectors);
+  PanelReader b(e, kernel, shape);
   const auto below = [&](const Reg& start, int i, const Reg& stride) {
-    return b.past(start, e.op("mul", stride, integer(int64_t{i} * kAmxRows)));
+    return e.past(start, e.op("mul", stride, integer(int64_t{i} * kAmxRows)));
   };
-  b.for_panels([&](const Reg& sums) {
-    const auto for_sums = [&](const std::function<void(const Reg&, const Reg&)>& body) {
+  b.for_panels([&](const Reg& c) {
+    const auto for_accumulators = [&](const std::function<void(const Reg&, const Reg&)>& body) {
       for (int t = 0; t < down * across; ++t)
-        body(tile(t), b.past(below(sums, t / across, sums_row), t % across * kRowBytes));
+        body(tile(t), e.past(below(c, t / across, c_row), t % across * kRowBytes));
     };
     e.when(e.compare("icmp eq", accumulates, integer(0)), [&] {
-      for_sums([&](const Reg& t, const Reg&) { e.call("llvm.x86.tilezero", {}, {t}); });
+      for_accumulators([&](const Reg& t, const Reg&) { e.call("llvm.x86.tilezero", {}, {t}); });
     });
     e.when(e.compare("icmp ne", accumulates, integer(0)), [&] {
-      for_sums([&](const Reg& t, const Reg& place) {
-        e.call("llvm.x86.tileloadd64", {}, {t, place, sums_row});
+      for_accumulators([&](const Reg& t, const Reg& place) {
+        e.call("llvm.x86.tileloadd64", {}, {t, place, c_row});
       });
     });
     const Writer::Variable a = e.variable(e.pointer(offsetof(TileCall, a)));
-    b.for_steps(kind.step(), [&] {
+    b.for_steps([&](int) {
       for (int i = 0; i < down; ++i) {
         e.call("llvm.x86.tileloadd64", {}, {tile(kFirstOfA + i), below(e.get(a), i, a_row), a_row});
         for (int j = 0; j < across; ++j) {
-          // With this hint, `b` streams through L1 without evicting `a`.
+          // With this hint, B streams through L1 without evicting A.
           if (i == 0) {
             e.call("llvm.x86.tileloaddt164", {},
                    {tile(kFirstOfB + j), b.address(0, j), integer(across * kRowBytes)});
@@ -53,10 +53,10 @@ void emit_amx_tiles(RoutineEmitter& e, const TileKind& kind, int rows) {
           e.call(multiply, {}, {tile(i * across + j), tile(kFirstOfA + i), tile(kFirstOfB + j)});
         }
       }
-      e.set(a, b.past(e.get(a), kRowBytes));
+      e.set(a, e.past(e.get(a), kRowBytes));
     });
-    for_sums([&](const Reg& t, const Reg& place) {
-      e.call("llvm.x86.tilestored64", {}, {t, place, sums_row});
+    for_accumulators([&](const Reg& t, const Reg& place) {
+      e.call("llvm.x86.tilestored64", {}, {t, place, c_row});
     });
   });
 }

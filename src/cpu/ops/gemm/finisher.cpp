@@ -11,14 +11,14 @@ using Call = Finisher::Call;
 
 class RowFinisher {
  public:
-  RowFinisher(RoutineEmitter& e, Sums kind, const Reg& i)
+  RowFinisher(RoutineEmitter& e, Accumulators kind, const Reg& i)
       : e_(e),
         kind_(kind),
         stored_(element_of(e.stored)),
-        sums_(row_of(offsetof(Call, sums), offsetof(Call, sums_row), "i32", i)),
-        result_(row_of(offsetof(Call, result), offsetof(Call, result_row), stored_, i)),
-        bias_(row_of(offsetof(Call, bias), offsetof(Call, bias_row), stored_, i)) {
-    if (kind == Sums::Floats) return;
+        c_(row_of(offsetof(Call, c), i)),
+        result_(row_of(offsetof(Call, result), i)),
+        bias_(row_of(offsetof(Call, bias), i)) {
+    if (kind == Accumulators::Floats) return;
     const auto term = [&](size_t member, std::string_view element) {
       const Reg bytes = e.op("add", e.op("mul", i, integer(sizeof(RowTerms))),
                              integer(static_cast<int64_t>(member)));
@@ -32,16 +32,19 @@ class RowFinisher {
 
   void emit() {
     e_.for_vectors(e_.number(offsetof(Call, columns)), [&](const Reg& j, const Reg& mask) {
-      const Reg value = ir::is_integer(e_.stored) ? exact_sum(j) : with_bias(scaled(j), j, mask);
+      const Reg value =
+          ir::is_integer(e_.stored) ? exact_sum(j) : with_bias(scaled(j, mask), j, mask);
       e_.store(e_.advance(result_, stored_, j), value, mask);
     });
   }
 
  private:
-  Reg row_of(size_t base, size_t stride, std::string_view element, const Reg& i) {
-    return e_.advance(e_.pointer(base), element, e_.op("mul", i, e_.number(stride)));
+  // Row `i` of the ByteMatrix at this offset in the call.
+  Reg row_of(size_t matrix, const Reg& i) {
+    const Reg stride = e_.number(matrix + offsetof(ByteMatrix<std::byte>, row));
+    return e_.past(e_.pointer(matrix), e_.op("mul", i, stride));
   }
-  // Sums and panels are padded to whole vectors, and need no mask.
+  // Panels, and the accumulators of integers, are padded to whole vectors and need no mask.
   Reg load(const Reg& row, const Reg& j, std::string_view element) {
     return e_.load(e_.advance(row, element, j), element, e_.lanes);
   }
@@ -54,7 +57,7 @@ class RowFinisher {
   // (a - za). The terms may wrap around, which does no harm to a total that fits.
   Reg exact_sum(const Reg& j) {
     const Reg correction = e_.op("mul", zero_, of_column(offsetof(Call, column_sums), j, "i32"));
-    const Writer::Variable sum = e_.variable(e_.op("sub", load(sums_, j, "i32"), correction));
+    const Writer::Variable sum = e_.variable(e_.op("sub", load(c_, j, "i32"), correction));
     const auto subtract = [&](const Reg& zero) {
       e_.set(sum, e_.op("sub", e_.get(sum), e_.op("mul", total_, zero)));
     };
@@ -67,9 +70,9 @@ class RowFinisher {
     return e_.get(sum);
   }
 
-  Reg scaled(const Reg& j) {
-    if (kind_ == Sums::Floats) return load(sums_, j, "float");
-    if (kind_ == Sums::ScaledGroups) return e_.op("fmul", load(sums_, j, "float"), scale_);
+  Reg scaled(const Reg& j, const Reg& mask) {
+    if (kind_ == Accumulators::Floats) return e_.vector(e_.at(c_, j), mask);
+    if (kind_ == Accumulators::ScaledGroups) return e_.op("fmul", load(c_, j, "float"), scale_);
     const Writer::Variable x =
         e_.variable(e_.op("fmul", e_.cast("sitofp", exact_sum(j), "float"), scale_));
     e_.when(has(offsetof(Call, scales)), [&] {
@@ -80,19 +83,25 @@ class RowFinisher {
 
   Reg with_bias(const Reg& sum, const Reg& j, const Reg& mask) {
     const Writer::Variable x = e_.variable(sum);
+    const auto add = [&](const Reg& bias) {
+      e_.set(x,
+             e_.op("fadd", sum,
+                   emit_pointwise(e_, ir::Prim::Convert, e_.stored, e_.dtype, {bias}, e_.target)));
+    };
     e_.when(has(offsetof(Call, bias)), [&] {
-      const Reg bias = e_.load(e_.advance(bias_, stored_, j), stored_, e_.lanes, mask);
-      const Reg wide =
-          emit_pointwise(e_, ir::Prim::Convert, e_.stored, ir::DType::F32, {bias}, e_.target);
-      e_.set(x, e_.op("fadd", sum, wide));
+      const Reg is_scalar = e_.number(offsetof(Call, bias_is_scalar));
+      e_.when(e_.compare("icmp eq", is_scalar, integer(0)),
+              [&] { add(e_.load(e_.advance(bias_, stored_, j), stored_, e_.lanes, mask)); });
+      e_.when(e_.compare("icmp ne", is_scalar, integer(0)),
+              [&] { add(e_.splat(e_.load(bias_, stored_, 1), e_.lanes)); });
     });
-    return emit_sum_as(e_, e_.stored, e_.get(x), e_.target);
+    return is_half(e_.stored) ? emit_sum_as(e_, e_.stored, e_.get(x), e_.target) : e_.get(x);
   }
 
   RoutineEmitter& e_;
-  Sums kind_;
+  Accumulators kind_;
   std::string_view stored_;
-  Reg sums_, result_, bias_;
+  Reg c_, result_, bias_;
   Reg scale_, zero_, total_;
 };
 
@@ -101,7 +110,7 @@ class RowFinisher {
 void Finisher::emit(RoutineEmitter& e) {
   e.define("gemm_finish", run, [&] {
     e.loop(integer(0), e.number(offsetof(Call, rows)), 1,
-           [&](const Reg& i) { RowFinisher(e, sums_, i).emit(); });
+           [&](const Reg& i) { RowFinisher(e, kind_, i).emit(); });
   });
 }
 

@@ -1,4 +1,4 @@
-// Packs `b` with its scales and zero points into panels (panel_format.h), and gets them back.
+// Packs B with its scales and zero points into panels (panel_format.h), and gets them back.
 #pragma once
 
 #include "cpu/ops/gemm/plan.h"
@@ -6,18 +6,19 @@
 
 namespace tarry::cpu::gemm {
 
-// Packs some columns of one product's `b`, from `weights` as Addresses has them.
+// Packs some columns of one GEMM's B, from `weights` as Addresses has them. Unless B is floats, `k`
+// is the whole of K.
 void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& format,
-                 std::span<std::byte* const> weights, int64_t product, Range columns,
+                 std::span<std::byte* const> weights, int64_t index, Range columns, Range k,
                  std::byte* to);
 
-// The whole of `b`, for every product of a batch, in a buffer that also holds its format.
+// The whole of B, for every GEMM of a batch, in a buffer that also holds its format.
 class PackedMatrix {
  public:
   explicit PackedMatrix(runtime::BufferRef buffer) : buffer_(std::move(buffer)) {}
 
-  // If `is_kept`, it looks at the values first, to find the smallest format that holds them. That
-  // changes no result.
+  // If `is_kept`, the values are looked at first, to find the smallest format that holds them.
+  // That changes no result.
   static PackedMatrix of(const Plan& plan, const Problem& problem,
                          std::span<std::byte* const> weights, bool is_kept, const Threads& threads);
   // The most that `of` allocates.
@@ -30,7 +31,7 @@ class PackedMatrix {
   explicit operator bool() const { return buffer_ != nullptr; }
   const runtime::BufferRef& buffer() const { return buffer_; }
   const PanelFormat& format() const;
-  std::byte* panels(const Problem& problem, int64_t product) const;
+  std::byte* panels(const Problem& problem, int64_t index) const;
 
  private:
   runtime::BufferRef buffer_;

@@ -1,5 +1,5 @@
-// Every copy is made of three generated loops: one that copies along the depth, one that
-// interleaves a few depths into words, and a transposition of words.
+// Every copy is made of three generated loops: one that copies along K, one that interleaves a few
+// values of K into lanes, and a transposition of lanes.
 #include "cpu/ops/gemm/packer.h"
 
 #include <cstring>
@@ -12,13 +12,14 @@ namespace {
 using ir::DType;
 using Call = ConversionKernels::Call;
 
-// Work is done in bands of this many lines or rows of words. It is a whole square to transpose, and
-// few enough streams for the hardware to prefetch.
+// Work is done in bands of this many rows. That is a whole square to transpose, and few enough
+// streams for the hardware to prefetch.
 constexpr int64_t kBand = 16;
-// The most elements in a word.
-constexpr int64_t kMostPerWord = 4;
-// A depth with shorter stretches than this leaves most of a vector unused.
+constexpr int64_t kMaxKr = 8;
+// Stretches of K that are shorter than this leave most of a vector unused.
 constexpr int64_t kShortStretch = 8;
+// The hardware prefetches pieces of memory this long, and does so better if left alone.
+constexpr int64_t kLongPieceBytes = 1024;
 
 class ConversionEmitter {
  public:
@@ -39,21 +40,22 @@ class ConversionEmitter {
     });
   }
 
-  void interleave() {
-    const int lanes = e_.target.vector_bytes / static_cast<int>(kWordBytes);
-    const int64_t parts = kWordBytes / size_of(to_);
+  void interleave(int64_t kr) {
+    const int64_t bits = int64_t{8} * size_of(to_);
+    const std::string_view lane = kr * bits == 64 ? "i64" : "i32";
+    const auto lanes = static_cast<int>(e_.target.vector_bytes / (kr * size_of(to_)));
     for_rows([&](const Reg& i, const Reg& to) {
       std::vector<Reg> rows;
-      for (int64_t p = 0; p < parts; ++p)
-        rows.push_back(source_row(e_.op("add", e_.op("mul", i, integer(parts)), integer(p))));
+      for (int64_t p = 0; p < kr; ++p)
+        rows.push_back(source_row(e_.op("add", e_.op("mul", i, integer(kr)), integer(p))));
       e_.for_vectors(length_, lanes, [&](const Reg& j, const Reg& mask) {
-        Reg word = read(past(rows[0], j), lanes, mask);
-        for (int64_t p = 1; p < parts; ++p) {
-          const Reg part = e_.cast("zext", read(past(rows[p], j), lanes, mask), "i32");
-          word = e_.op("or", e_.cast("zext", word, "i32"),
-                       e_.op("shl", part, integer(32 / parts * p, "i32")));
+        Reg joined = read(past(rows[0], j), lanes, mask);
+        for (int64_t p = 1; p < kr; ++p) {
+          const Reg part = e_.cast("zext", read(past(rows[p], j), lanes, mask), lane);
+          joined = e_.op("or", e_.cast("zext", joined, lane),
+                         e_.op("shl", part, integer(bits * p, lane)));
         }
-        e_.store(e_.advance(to, "i32", j), word, mask);
+        e_.store(e_.advance(to, lane, j), joined, mask);
       });
     });
   }
@@ -86,14 +88,26 @@ class ConversionEmitter {
   Reg length_;
 };
 
-bool is_read_across_lines(const Source& source) {
-  const int64_t enough = std::min(kShortStretch, source.lines.stretch_length());
-  return source.lines.stride == 1 &&
-         (source.depth.stride != 1 || source.depth.stretch_length() < enough);
+// Whether memory is read more nearly in order across the rows than along K.
+bool is_column_major(const Operand& source) {
+  const int64_t enough = std::min(kShortStretch, source.rows.stretch_length());
+  return source.rows.stride == 1 &&
+         (source.columns.stride != 1 || source.columns.stretch_length() < enough);
+}
+
+// For a column-major source, of which each value of K is on cache lines of its own.
+void prefetch_columns(const Operand& source, const std::byte* data, Range rows, Range k) {
+  const int64_t bytes = rows.count * size_of(source.dtype);
+  if (bytes >= kLongPieceBytes || !source.is_regular()) return;
+  for (int64_t column = k.first; column < std::min(k.end(), source.columns.size); ++column) {
+    const std::byte* const piece = source.at(data, rows.first, column);
+    for (int64_t i = 0; i < bytes + kCacheLineBytes - 1; i += kCacheLineBytes)
+      __builtin_prefetch(piece + i, 0, 2);
+  }
 }
 
 template <int64_t kBytes>
-void gather_line(const std::byte* from, const int64_t* offsets, int64_t count, std::byte* to) {
+void gather_row(const std::byte* from, const int64_t* offsets, int64_t count, std::byte* to) {
 #pragma GCC unroll 4
   for (int64_t k = 0; k < count; ++k)
     std::memcpy(to + k * kBytes, from + offsets[k] * kBytes, kBytes);
@@ -102,131 +116,157 @@ void gather_line(const std::byte* from, const int64_t* offsets, int64_t count, s
 }  // namespace
 
 void ConversionKernels::emit(RoutineEmitter& e) {
-  e.define(concat("gemm_copy_to_", name_of(to)), copy, [&] { ConversionEmitter(e, to).copy(); });
-  e.define(concat("gemm_interleave_to_", name_of(to)), interleave,
-           [&] { ConversionEmitter(e, to).interleave(); });
+  const std::string_view to = name_of(options.to);
+  e.define(concat("gemm_copy_to_", to), copy, [&] { ConversionEmitter(e, options.to).copy(); });
+  e.define(concat("gemm_interleave_to_", to), interleave,
+           [&] { ConversionEmitter(e, options.to).interleave(options.kr); });
 }
 
-void Packer::transpose_words(const std::byte* from, int64_t from_row, int64_t rows, int64_t columns,
-                             std::byte* to, int64_t to_row) const {
-  transposer_->transpose<float>({reinterpret_cast<const float*>(from), from_row / kWordBytes, 1},
-                                rows, columns,
-                                {reinterpret_cast<float*>(to), to_row / kWordBytes, 1});
-}
+Packer::Packer(DType from, DType to, KernelCache& cache, int64_t kr)
+    : element_bytes_(size_of(to)),
+      lane_bytes_(kr > 0 ? kr * element_bytes_ : std::max<int64_t>(element_bytes_, 4)),
+      kernels_(cache.routines<ConversionKernels>(
+          from,
+          ConversionKernels::Options{to, static_cast<uint8_t>(lane_bytes_ / element_bytes_)})),
+      transposer_(cache.routines<Transposer>(lane_bytes_ == 8 ? DType::F64 : DType::F32)) {}
 
-void Packer::copy(const Source& source, const std::byte* data, Range lines, Range depth,
-                  std::byte* to, int64_t to_row) const {
+void Packer::copy(const Operand& source, const std::byte* data, Range rows, Range k, std::byte* to,
+                  int64_t to_row) const {
   constexpr int64_t kListed = 4 * kBand;
-  std::array<int64_t, kListed> rows;
+  std::array<int64_t, kListed> starts;
   std::array<int64_t, kListed> stretches;
-  for (int64_t k = depth.first; k < depth.end();) {
-    std::byte* const start = to + (k - depth.first) * element_bytes();
-    const int64_t length = source.depth.stretch(k, depth.end());
+  for (int64_t at = k.first; at < k.end();) {
+    std::byte* const start = to + (at - k.first) * element_bytes_;
+    const int64_t length = source.columns.stretch(at, k.end());
     int64_t count = 0;
-    for (; count < kListed && source.depth.stretch(k, depth.end()) == length; k += length)
-      stretches[count++] = source.depth.at(k);
-    for (int64_t i = 0; i < lines.count; i += kListed) {
-      const int64_t height = std::min(kListed, lines.count - i);
-      source.lines.list(lines.first + i, height, rows.data());
-      const Call call{data,   rows.data(),      height, length, start + i * to_row,
+    for (; count < kListed && source.columns.stretch(at, k.end()) == length; at += length)
+      stretches[count++] = source.columns.at(at);
+    for (int64_t i = 0; i < rows.count; i += kListed) {
+      const int64_t height = std::min(kListed, rows.count - i);
+      source.rows.list(rows.first + i, height, starts.data());
+      const Call call{data,   starts.data(),    height, length, start + i * to_row,
                       to_row, stretches.data(), count};
       kernels_->copy(&call);
     }
   }
 }
 
-void Packer::gather(const Source& source, const std::byte* data, Range lines, Range depth,
+void Packer::gather(const Operand& source, const std::byte* data, Range rows, Range k,
                     std::byte* to, int64_t to_row) const {
   const int64_t size = size_of(source.dtype);
-  const auto gather_one = size == 1   ? gather_line<1>
-                          : size == 2 ? gather_line<2>
-                          : size == 4 ? gather_line<4>
-                                      : gather_line<8>;
+  const auto gather_one = size == 1   ? gather_row<1>
+                          : size == 2 ? gather_row<2>
+                          : size == 4 ? gather_row<4>
+                                      : gather_row<8>;
   Workspace workspace;
-  auto* const offsets = workspace.take<int64_t>(depth.count);
-  auto* const line = workspace.take<std::byte>(depth.count * size);
-  source.depth.list(depth.first, depth.count, offsets);
+  auto* const offsets = workspace.take<int64_t>(k.count);
+  auto* const row = workspace.take<std::byte>(k.count * size);
+  source.columns.list(k.first, k.count, offsets);
+  const bool converts = source.dtype != kernels_->options.to;
   const int64_t start = 0;
-  for (int64_t i = 0; i < lines.count; ++i) {
-    gather_one(data + source.lines.at(lines.first + i) * size, offsets, depth.count, line);
-    const Call call{line, &start, 1, depth.count, to + i * to_row, 0, &start, 1};
-    kernels_->copy(&call);
+  for (int64_t i = 0; i < rows.count; ++i) {
+    gather_one(data + source.rows.at(rows.first + i) * size, offsets, k.count,
+               converts ? row : to + i * to_row);
+    const Call call{row, &start, 1, k.count, to + i * to_row, 0, &start, 1};
+    if (converts) kernels_->copy(&call);
   }
 }
 
-// A band of depths goes across all the panels, so that memory is read nearly in order.
-void Packer::interleave(const Source& source, const std::byte* data, Range lines, Range depth,
+// A band of K goes across all the panels, so that memory is read nearly in order.
+void Packer::interleave(const Operand& source, const std::byte* data, Range rows, Range k,
                         Panels to) const {
-  const int64_t per_word = kWordBytes / element_bytes();
-  const int64_t row_bytes = to.width * kWordBytes;
-  std::array<int64_t, kBand * kMostPerWord> rows;
-  for (int64_t k = 0; k < depth.count; k += kBand * per_word) {
-    const int64_t count = std::min(kBand * per_word, depth.count - k);
-    const int64_t words = words_of(count);
-    source.depth.list(depth.first + k, count, rows.data());
-    std::fill(rows.begin() + count, rows.begin() + words * per_word, rows[0]);
-    const int64_t spare_bytes = words * kWordBytes - count * element_bytes();
-    for (int64_t j = 0, length = 0; j < lines.count; j += length) {
-      length =
-          std::min(source.lines.stretch(lines.first + j, lines.end()), to.width - j % to.width);
-      std::byte* const start =
-          to.data + j / to.width * to.stride + k / per_word * row_bytes + j % to.width * kWordBytes;
-      const Call call{data + source.lines.at(lines.first + j) * size_of(source.dtype),
-                      rows.data(),
-                      words,
+  const int64_t kr = kernels_->options.kr;
+  const int64_t row_bytes = to.width * lane_bytes_;
+  // On some processors a masked store takes ten times as long as a call of memcpy.
+  const bool is_plain_copy = kr == 1 && source.dtype == kernels_->options.to;
+  std::array<int64_t, kBand * kMaxKr> starts;
+  for (int64_t at = 0; at < k.count; at += kBand * kr) {
+    const int64_t count = std::min(kBand * kr, k.count - at);
+    const int64_t lanes = lanes_of(count);
+    prefetch_columns(source, data, rows, {k.first + at + count, count});
+    source.columns.list(k.first + at, count, starts.data());
+    std::fill(starts.begin() + count, starts.begin() + lanes * kr, starts[0]);
+    const int64_t spare_bytes = lanes * lane_bytes_ - count * element_bytes_;
+    std::byte* panel = to.data + at / kr * row_bytes;
+    for (int64_t j = 0, column = 0; j < rows.count;) {
+      const int64_t length =
+          std::min(source.rows.stretch(rows.first + j, rows.end()), to.width - column);
+      const Call call{data + source.rows.at(rows.first + j) * size_of(source.dtype),
+                      starts.data(),
+                      lanes,
                       length,
-                      start,
+                      panel + column * lane_bytes_,
                       row_bytes};
-      kernels_->interleave(&call);
+      if (is_plain_copy && (length & (transposer_->lanes - 1)) != 0) {
+        for (int64_t i = 0; i < lanes; ++i)
+          std::memcpy(call.to + i * row_bytes, call.from + starts[i] * lane_bytes_,
+                      length * lane_bytes_);
+      } else {
+        kernels_->interleave(&call);
+      }
       for (int64_t x = 1; x <= length && spare_bytes > 0; ++x)
-        std::memset(start + (words - 1) * row_bytes + x * kWordBytes - spare_bytes, 0, spare_bytes);
+        std::memset(call.to + (lanes - 1) * row_bytes + x * lane_bytes_ - spare_bytes, 0,
+                    spare_bytes);
+      j += length;
+      column += length;
+      if (column == to.width) {
+        column = 0;
+        panel += to.stride;
+      }
     }
   }
 }
 
-void Packer::to_lines(const Source& source, const std::byte* data, Range lines, Range depth,
-                      std::byte* to, int64_t to_row) const {
-  if (!is_read_across_lines(source)) {
-    if (source.depth.stride == 1) return copy(source, data, lines, depth, to, to_row);
-    return gather(source, data, lines, depth, to, to_row);
+void Packer::to_rows(const Operand& source, const std::byte* data, Range rows, Range k,
+                     std::byte* to, int64_t to_row) const {
+  if (!is_column_major(source)) {
+    if (source.columns.stride == 1) return copy(source, data, rows, k, to, to_row);
+    return gather(source, data, rows, k, to, to_row);
   }
-  const int64_t band = kBand * kWordBytes / element_bytes();
-  const int64_t width = conflict_free_stride<float>(lines.count);
+  const int64_t band = kBand * kernels_->options.kr;
+  const bool needs_no_copy = band == kBand && is_lanes(source);
+  const int64_t stride = conflict_free_stride<std::byte>(rows.count * lane_bytes_);
   Workspace workspace;
-  auto* const words = workspace.take<std::byte>(kBand * width * kWordBytes);
-  for (int64_t k = 0; k < depth.count; k += band) {
-    const int64_t count = std::min(band, depth.count - k);
-    interleave(source, data, lines, {depth.first + k, count}, {words, width, 0});
-    transpose_words(words, width * kWordBytes, words_of(count), lines.count,
-                    to + k * element_bytes(), to_row);
-  }
-}
-
-void Packer::to_panels(const Source& source, const std::byte* data, Range lines, Range depth,
-                       Panels to) const {
-  if (is_read_across_lines(source)) return interleave(source, data, lines, depth, to);
-  const int64_t size = element_bytes();
-  const int64_t words = words_of(depth.count);
-  const bool is_whole_words = depth.count * size % kWordBytes == 0;
-  const bool needs_no_copy = source.dtype == kernels_->to && source.lines.is_regular() &&
-                             source.depth.is_regular() && source.depth.stride == 1 &&
-                             is_whole_words && source.lines.stride * size % kWordBytes == 0;
-  const int64_t band = std::min(kBand, to.width);
-  const int64_t stride = conflict_free_stride<float>(words) * kWordBytes;
-  Workspace workspace;
-  auto* const copied = workspace.take<std::byte>(needs_no_copy ? 0 : band * stride);
-  for (int64_t j = 0; j < lines.count; j += band) {
-    const Range part{lines.first + j, std::min(band, lines.count - j)};
-    std::byte* const start = to.data + j / to.width * to.stride + j % to.width * kWordBytes;
+  auto* const copied = workspace.take<std::byte>(needs_no_copy ? 0 : kBand * stride);
+  for (int64_t at = 0; at < k.count; at += band) {
+    const Range part{k.first + at, std::min(band, k.count - at)};
+    ByteMatrix<const std::byte> lanes{copied, stride};
     if (needs_no_copy) {
-      transpose_words(data + (source.lines.at(part.first) + source.depth.at(depth.first)) * size,
-                      source.lines.stride * size, part.count, words, start, to.width * kWordBytes);
-      continue;
+      prefetch_columns(source, data, rows, {part.end(), band});
+      lanes = {source.at(data, rows.first, part.first), source.columns.stride * lane_bytes_};
+    } else {
+      interleave(source, data, rows, part, {copied, stride / lane_bytes_, 0});
     }
-    for (int64_t i = 0; i < part.count && !is_whole_words; ++i)
-      std::memset(copied + i * stride + (words - 1) * kWordBytes, 0, kWordBytes);
-    to_lines(source, data, part, depth, copied, stride);
-    transpose_words(copied, stride, part.count, words, start, to.width * kWordBytes);
+    transposer_->transpose(lanes, lanes_of(part.count), rows.count,
+                           {to + at * element_bytes_, to_row});
+  }
+}
+
+void Packer::to_panels(const Operand& source, const std::byte* data, Range rows, Range k,
+                       Panels to) const {
+  if (is_column_major(source)) return interleave(source, data, rows, k, to);
+  const int64_t lanes = lanes_of(k.count);
+  const bool is_whole_lanes = lanes * lane_bytes_ == k.count * element_bytes_;
+  const int64_t source_row = source.rows.stride * element_bytes_;
+  const bool needs_no_copy = is_lanes(source) && source.columns.stride == 1 && is_whole_lanes &&
+                             source_row % lane_bytes_ == 0;
+  const int64_t stride = conflict_free_stride<std::byte>(lanes * lane_bytes_);
+  Workspace workspace;
+  auto* const copied = workspace.take<std::byte>(needs_no_copy ? 0 : kBand * stride);
+  for (int64_t j = 0; j < rows.count;) {
+    const Range part{rows.first + j, std::min({kBand, rows.count - j, to.width - j % to.width})};
+    ByteMatrix<const std::byte> from{copied, stride};
+    if (needs_no_copy) {
+      from = {source.at(data, part.first, k.first), source_row};
+    } else {
+      for (int64_t i = 0; i < part.count && !is_whole_lanes; ++i)
+        std::memset(copied + i * stride + (lanes - 1) * lane_bytes_, 0, lane_bytes_);
+      to_rows(source, data, part, k, copied, stride);
+    }
+    transposer_->transpose(
+        from, part.count, lanes,
+        {to.data + j / to.width * to.stride + j % to.width * lane_bytes_, to.width * lane_bytes_});
+    j += part.count;
   }
 }
 

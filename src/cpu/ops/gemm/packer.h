@@ -2,8 +2,8 @@
 // converts its elements on the way. Between int8 and uint8, that adds or subtracts 128.
 #pragma once
 
-#include "cpu/ops/gemm/panel_format.h"
-#include "cpu/ops/gemm/source.h"
+#include "cpu/codegen/kernel_cache.h"
+#include "cpu/ops/gemm/operand.h"
 #include "cpu/ops/transposer.h"
 
 namespace tarry::cpu::gemm {
@@ -11,6 +11,10 @@ namespace tarry::cpu::gemm {
 // The generated loops, from the emitter's stored dtype to `to`. Offsets are in elements.
 class ConversionKernels : public RoutineKernels {
  public:
+  struct Options {
+    ir::DType to;
+    uint8_t kr;
+  };
   struct Call {
     const std::byte* from;
     const int64_t* rows;  // where each row starts in `from`
@@ -23,18 +27,19 @@ class ConversionKernels : public RoutineKernels {
     int64_t stretch_count;
   };
 
-  explicit ConversionKernels(ir::DType to) : to(to) {}
+  explicit ConversionKernels(Options options) : options(options) {}
   void emit(RoutineEmitter& e);
 
-  const ir::DType to;
+  const Options options;
   void (*copy)(const Call*) = nullptr;
-  // Each row of `to` is words, whose elements come from as many consecutive rows of `from`.
+  // Each row of `to` is lanes, whose elements come from `kr` consecutive rows of `from`.
   void (*interleave)(const Call*) = nullptr;
 };
 
+// Its sources are A or B, so their columns are K.
 class Packer {
  public:
-  // Rows of words, as consecutive panels.
+  // Rows of lanes, as consecutive panels. Each row of the source becomes a column of a panel.
   struct Panels {
     std::byte* data;
     int64_t width;
@@ -42,33 +47,35 @@ class Packer {
   };
 
   Packer() = default;
-  Packer(std::shared_ptr<const ConversionKernels> kernels,
-         std::shared_ptr<const Transposer> word_transposer)
-      : kernels_(std::move(kernels)), transposer_(std::move(word_transposer)) {}
+  // A lane is `kr` elements of `to`. By default it is 32 bits, or one element if that is more.
+  Packer(ir::DType from, ir::DType to, KernelCache& cache, int64_t kr = 0);
 
-  // Makes each line contiguous. `to_row` is in bytes, and a multiple of a word. The last word of a
-  // line may be overwritten with zeros where the depth does not fill it.
-  void to_lines(const Source& source, const std::byte* data, Range lines, Range depth,
-                std::byte* to, int64_t to_row) const;
-  // The last word is filled up with zeros. Columns past the last line are left as they are.
-  void to_panels(const Source& source, const std::byte* data, Range lines, Range depth,
+  // Makes each row contiguous. `to_row` is in bytes, and a multiple of a lane. The last lane of a
+  // row may be overwritten with zeros where `k` does not fill it.
+  void to_rows(const Operand& source, const std::byte* data, Range rows, Range k, std::byte* to,
+               int64_t to_row) const;
+  // The last lane is filled up with zeros. A panel's spare columns are left as they are.
+  void to_panels(const Operand& source, const std::byte* data, Range rows, Range k,
                  Panels to) const;
 
-  // `rows` and `columns` are those of `from`, in words. The strides are in bytes.
-  void transpose_words(const std::byte* from, int64_t from_row, int64_t rows, int64_t columns,
-                       std::byte* to, int64_t to_row) const;
+  const Transposer& lane_transposer() const { return *transposer_; }
 
  private:
-  int64_t element_bytes() const { return size_of(kernels_->to); }
-  int64_t words_of(int64_t depth) const { return ceil_div(depth * element_bytes(), kWordBytes); }
+  int64_t lanes_of(int64_t k) const { return ceil_div(k, kernels_->options.kr); }
+  // Whether the source is a plain matrix of lanes, which can be transposed where it lies.
+  bool is_lanes(const Operand& source) const {
+    return source.dtype == kernels_->options.to && source.is_regular();
+  }
 
-  void copy(const Source& source, const std::byte* data, Range lines, Range depth, std::byte* to,
+  void copy(const Operand& source, const std::byte* data, Range rows, Range k, std::byte* to,
             int64_t to_row) const;
-  void gather(const Source& source, const std::byte* data, Range lines, Range depth, std::byte* to,
+  void gather(const Operand& source, const std::byte* data, Range rows, Range k, std::byte* to,
               int64_t to_row) const;
-  void interleave(const Source& source, const std::byte* data, Range lines, Range depth,
+  void interleave(const Operand& source, const std::byte* data, Range rows, Range k,
                   Panels to) const;
 
+  int64_t element_bytes_ = 0;
+  int64_t lane_bytes_ = 0;
   std::shared_ptr<const ConversionKernels> kernels_;
   std::shared_ptr<const Transposer> transposer_;
 };

@@ -10,78 +10,88 @@ Reg i32(int64_t value) { return integer(value, "i32"); }
 
 }  // namespace
 
-PanelReader::PanelReader(RoutineEmitter& e, Packing packing, int vectors)
+PanelReader::PanelReader(RoutineEmitter& e, const KernelDescriptor& kernel, const TileShape& shape)
     : e_(e),
-      packing_(packing),
-      vectors_(vectors),
-      row_bytes_(int64_t{vectors} * e.target.vector_bytes),
+      kernel_(kernel),
+      shape_(shape),
+      width_bytes_(int64_t{shape.vectors} * e.target.vector_bytes),
+      row_bytes_(shape.b_is_strided ? e.number(offsetof(TileCall, b_row)) : integer(width_bytes_)),
       cursor_(e.variable({"null", "ptr"})),
       prefetched_(e.variable(e.reread(offsetof(TileCall, prefetch), "ptr"))) {}
 
 void PanelReader::for_panels(const std::function<void(const Reg&)>& body) {
   e_.loop(integer(0), e_.reread(offsetof(TileCall, panels), "i64"), 1, [&](const Reg& panel) {
     panel_start_ = e_.op("mul", panel, e_.reread(offsetof(TileCall, panel_bytes), "i64"));
-    e_.set(cursor_, past(e_.reread(offsetof(TileCall, elements), "ptr"), panel_start_));
-    body(
-        past(e_.reread(offsetof(TileCall, sums), "ptr"), e_.op("mul", panel, integer(row_bytes_))));
+    e_.set(cursor_, e_.past(e_.reread(offsetof(TileCall, elements), "ptr"), panel_start_));
+    body(e_.past(e_.reread(offsetof(TileCall, c), "ptr"),
+                 e_.op("mul", panel, integer(width_bytes_))));
   });
 }
 
 void PanelReader::for_groups(const std::function<void(const Reg&)>& body) {
+  if (kernel_.takes_any_shape()) return body(integer(0));
   e_.loop(integer(0), e_.reread(offsetof(TileCall, groups), "i64"), 1, [&](const Reg& group) {
     group_ = group;
     body(group);
   });
 }
 
-void PanelReader::for_steps(int64_t depth, const std::function<void()>& body) {
-  walk_group(depth, [&] {
+void PanelReader::for_steps(const std::function<void(int)>& body) {
+  const int step = std::max(kernel_.k_step, kUnrolledK);
+  const auto k = [&] { return e_.reread(offsetof(TileCall, k), "i64"); };
+  const auto unrolled = [&] {
     prefetch();
-    body();
-  });
+    body(step);
+  };
+  if (!kernel_.takes_any_shape()) return walk(step, k(), unrolled);
+  const Reg whole = e_.op("and", k(), integer(-step));
+  e_.when(e_.compare("icmp ne", whole, integer(0)), [&] { walk(step, whole, unrolled); });
+  const Reg rest = e_.op("and", k(), integer(step - 1));
+  e_.when(e_.compare("icmp ne", rest, integer(0)), [&] { walk(1, rest, [&] { body(1); }); });
 }
 
-void PanelReader::preview_steps(int64_t depth, const std::function<void()>& body) {
+void PanelReader::preview_steps(const std::function<void()>& body) {
   const Reg start = e_.get(cursor_);
-  walk_group(depth, body);
+  walk(kernel_.k_step, e_.reread(offsetof(TileCall, k), "i64"), body);
   e_.set(cursor_, start);
 }
 
-void PanelReader::walk_group(int64_t depth, const std::function<void()>& body) {
-  const int64_t step_bytes = depth * bits_of(packing_) / 32 * row_bytes_;
-  const Reg steps = e_.reread(offsetof(TileCall, steps), "i64");
-  const Reg end = past(e_.get(cursor_), e_.op("mul", steps, integer(step_bytes)));
+void PanelReader::walk(int step, const Reg& k, const std::function<void()>& body) {
+  const Reg rows = e_.op("udiv", k, integer(kernel_.kr));
+  const Reg end = e_.past(e_.get(cursor_), e_.op("mul", rows, row_bytes_));
   e_.repeat([&] {
+    rows_ = {e_.get(cursor_)};
     body();
-    e_.set(cursor_, e_.opaque(past(e_.get(cursor_), step_bytes)));
+    e_.set(cursor_, e_.opaque(address(step / kernel_.kr, 0)));
     return e_.compare("icmp ne", e_.get(cursor_), end);
   });
 }
 
 void PanelReader::prefetch() {
-  const Reg end = past(e_.get(prefetched_), e_.reread(offsetof(TileCall, prefetch_bytes), "i64"));
+  const Reg end =
+      e_.past(e_.get(prefetched_), e_.reread(offsetof(TileCall, prefetch_bytes), "i64"));
   e_.repeat([&] {
     e_.prefetch(e_.get(prefetched_), 2);
-    e_.set(prefetched_, e_.opaque(past(e_.get(prefetched_), kCacheLineBytes)));
+    e_.set(prefetched_, e_.opaque(e_.past(e_.get(prefetched_), kCacheLineBytes)));
     return e_.compare("icmp ult", e_.get(prefetched_), end);
   });
   e_.set(prefetched_, end);
 }
 
 Reg PanelReader::parameters(size_t member, int v) {
-  const Reg row =
-      past(past(e_.reread(member, "ptr"), panel_start_), e_.op("mul", group_, integer(row_bytes_)));
-  return e_.vector(past(row, int64_t{v} * e_.target.vector_bytes));
+  const Reg row = e_.past(e_.past(e_.reread(member, "ptr"), panel_start_),
+                          e_.op("mul", group_, integer(width_bytes_)));
+  return e_.vector(e_.past(row, int64_t{v} * e_.target.vector_bytes));
 }
 
 void PanelReader::load_decoding() {
-  if (!is_integer(packing_)) return;
+  if (!is_integer(kernel_.b)) return;
   const Reg offset =
       e_.splat(e_.cast("sitofp", e_.reread(offsetof(TileCall, offset), "i64"), "float"), e_.lanes);
   const Reg are_added =
       e_.compare("icmp ne", e_.reread(offsetof(TileCall, zeros_are_added), "i64"), integer(0));
   decodings_.clear();
-  for (int v = 0; v < vectors_; ++v) {
+  for (int v = 0; v < shape_.vectors; ++v) {
     const Writer::Variable zero = e_.variable(offset);
     const Writer::Variable scale = e_.variable(e_.constant(1));
     const Writer::Variable addend = e_.variable(e_.constant(-0.0));
@@ -96,34 +106,39 @@ void PanelReader::load_decoding() {
 }
 
 Reg PanelReader::address(int row, int v) {
-  return past(e_.get(cursor_), row * row_bytes_ + int64_t{v} * e_.target.vector_bytes);
+  while (std::ssize(rows_) <= row) {
+    const Reg next = e_.past(rows_.back(), row_bytes_);
+    rows_.push_back(shape_.b_is_strided ? e_.opaque(next) : next);
+  }
+  return e_.past(rows_[row], int64_t{v} * e_.target.vector_bytes);
 }
 
 Reg PanelReader::bytes(int half, int v) {
-  if (packing_ == Packing::I8) return words(half, v);
-  return e_.op("and", e_.op("lshr", words(0, v), i32(int64_t{4} * half)), i32(0x0f0f0f0f));
+  if (kernel_.b == Packing::I8) return lanes(half, v);
+  return e_.op("and", e_.op("lshr", lanes(0, v), i32(int64_t{4} * half)), i32(0x0f0f0f0f));
 }
 
 Reg PanelReader::floats(int k, int v) {
   Reg number;
   const int64_t byte = k % 4;
-  switch (packing_) {
+  switch (kernel_.b) {
+    case Packing::F64:
     case Packing::F32: return e_.vector(address(k, v));
     case Packing::BF16: {
-      const Reg pair = words(k / 2, v);
+      const Reg pair = lanes(k / 2, v);
       const Reg top = k % 2 == 0 ? e_.op("shl", pair, i32(16)) : e_.op("and", pair, i32(-65536));
       return e_.cast("bitcast", top, "float");
     }
     case Packing::F16: {
-      const Reg half = e_.op("lshr", words(k / 2, v), i32(int64_t{16} * (k % 2)));
+      const Reg half = e_.op("lshr", lanes(k / 2, v), i32(int64_t{16} * (k % 2)));
       return emit_pointwise(e_, ir::Prim::Convert, ir::DType::F16, ir::DType::F32,
                             {e_.cast("trunc", half, "i16")}, e_.target);
     }
     case Packing::I8:
-      number = e_.op("ashr", e_.op("shl", words(k / 4, v), i32(24 - 8 * byte)), i32(24));
+      number = e_.op("ashr", e_.op("shl", lanes(k / 4, v), i32(24 - 8 * byte)), i32(24));
       break;
     case Packing::U4:
-      number = e_.op("and", e_.op("lshr", words(0, v), i32(8 * byte + k - byte)), i32(15));
+      number = e_.op("and", e_.op("lshr", lanes(0, v), i32(8 * byte + k - byte)), i32(15));
       break;
   }
   const Decoding& d = decodings_[v];

@@ -1,48 +1,56 @@
-// A batch of products: result = a @ b + bias. If `b` is integers, it stands for
-// (b - zeros) * scales, and if `a` is, for (a - row_zeros) * row_scales.
+// A batch of GEMMs: result = A @ B' + bias, where A is M x K and B is N x K, as nn.Linear holds its
+// weights. If B is integers, it stands for (B - zeros) * scales, and if A is, for
+// (A - row_zeros) * row_scales.
 #pragma once
 
 #include <optional>
 #include <span>
+#include <utility>
 
-#include "cpu/ops/gemm/source.h"
+#include "cpu/ops/gemm/operand.h"
 
 namespace tarry::cpu::gemm {
 
-// Of an array that has an element, or a contiguous row, for each row of the result.
-struct RowStrides {
+// Of an array that is indexed like the result, and may be broadcast.
+struct Strides {
   int64_t batch = 0;
   int64_t row = 0;
+  int64_t column = 0;
 
-  int64_t at(int64_t product, int64_t i) const { return product * batch + i * row; }
+  int64_t at(int64_t index, int64_t i, int64_t j = 0) const {
+    return index * batch + i * row + j * column;
+  }
+  Strides transposed() const { return {batch, column, row}; }
 };
 
 // All that is known before a run.
 struct Problem {
-  int64_t rows() const { return a.lines.size; }
-  int64_t columns() const { return b.lines.size; }
-  int64_t depth() const { return a.depth.size; }
-  int64_t groups() const { return scales ? scales->depth.size : zeros ? zeros->depth.size : 1; }
+  int64_t m() const { return a.rows.size; }
+  int64_t n() const { return b.rows.size; }
+  int64_t k() const { return a.columns.size; }
+  int64_t groups() const { return scales ? scales->columns.size : zeros ? zeros->columns.size : 1; }
+  // result' = B @ A' + bias'. A and B must be floats.
+  Problem transposed() const { return {batch, b, a, result.transposed(), bias.transposed()}; }
 
   int64_t batch;
-  Source a;
-  Source b;
-  Source result;  // its lines are rows, and its depth is the columns
-  RowStrides bias;
-  // Their lines are those of `b`, and their depth is the groups.
-  std::optional<Source> scales;
-  std::optional<Source> zeros;
-  bool zeros_are_added = false;  // then `b` stands for b * scales + zeros, and `a` is floats
+  Operand a;
+  Operand b;
+  Operand result;
+  Strides bias;  // whose column stride is 0 or 1
+  // Each is N x groups. A group is a range of K with one scale.
+  std::optional<Operand> scales;
+  std::optional<Operand> zeros;
+  bool zeros_are_added = false;  // then B stands for B * scales + zeros, and A is floats
   bool a_is_zero = false;
-  RowStrides row_scales;
-  RowStrides row_zeros;
+  Strides row_scales;
+  Strides row_zeros;
   bool row_zeros_are_signed = false;
 };
 
-// Those that a problem lacks are null.
+// An array that the problem lacks has a null address.
 struct Addresses {
-  const std::byte* a = nullptr;
-  std::span<std::byte* const> weights;  // `b`, and then whichever of the scales and zeros exist
+  std::byte* a = nullptr;
+  std::span<std::byte* const> weights;  // B, and then whichever of the scales and zeros exist
   std::byte* result = nullptr;
   const std::byte* bias = nullptr;
   const float* row_scales = nullptr;

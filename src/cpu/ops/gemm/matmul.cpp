@@ -1,4 +1,4 @@
-#include "cpu/ops/gemm/products.h"
+#include "cpu/ops/gemm/matmul.h"
 
 #include "cpu/ops/gemm/gemm.h"
 #include "ir/library.h"
@@ -6,70 +6,58 @@
 namespace tarry::cpu {
 namespace {
 
-using gemm::Source;
-
-// An array of (batch?, lines, depth), or of (batch?, depth, lines) if `is_transposed`.
-Source matrices_of(const ArrayType& x, bool is_transposed = false) {
-  const size_t lines = x.shape.size() - (is_transposed ? 1 : 2);
-  const size_t depth = x.shape.size() - (is_transposed ? 2 : 1);
+// `x` is a matrix, or a batch of them.
+gemm::Operand matrices_of(const ArrayType& x) {
+  const size_t row = x.shape.size() - 2;
   return {x.dtype,
-          {x.shape[lines], x.strides[lines]},
-          {x.shape[depth], x.strides[depth]},
-          x.shape.size() == 3 ? x.strides[0] : 0};
+          {x.shape[row], x.strides[row]},
+          {x.shape.back(), x.strides.back()},
+          row > 0 ? x.strides[0] : 0};
 }
 
-gemm::RowStrides row_strides_of(const ArrayType& x) {
-  return {x.shape.size() == 3 ? x.strides[0] : 0, x.strides[x.shape.size() - 2]};
+gemm::Strides strides_of(const ArrayType& x) {
+  const gemm::Operand matrices = matrices_of(x);
+  return {matrices.batch_stride, matrices.rows.stride, matrices.columns.stride};
 }
 
 }  // namespace
 
-bool has_gemm(const std::vector<ArrayType>& operands, const Target& target) {
+bool has_own_matmul(const std::vector<ArrayType>& operands, const Target& target) {
   const ArrayType& a = operands[0];
   const bool is_few_rows = a.shape[a.shape.size() - 2] <= target.vector_bytes / 8;
   if (a.dtype == ir::DType::BF16 && target.library_has_bfloat16 && !is_few_rows) return false;
-  return is_half(a.dtype);
+  return is_float(a.dtype) && (operands.size() == 2 || strides_of(operands[2]).column <= 1);
 }
 
-bool is_worth_keeping_packed(const std::vector<ArrayType>& operands) {
-  // A smaller matrix is packed within the caches at little cost, and a narrower one is mostly
-  // padding.
-  constexpr int64_t kLeastElements = 1 << 14;
-  constexpr int64_t kLeastColumns = 64;
-  const ArrayType& b = operands[1];
-  return b.dtype == ir::DType::F32 && b.shape.size() == 2 && b.shape[1] > kLeastColumns &&
-         ir::product(b.shape) >= kLeastElements;
-}
-
-Routine prepare_gemm(const ir::Node& node, const std::vector<ArrayType>& operands,
-                     const ir::Type& result, KernelCache& kernels, const Threads& threads) {
+Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& operands,
+                       const ir::Type& result, KernelCache& kernels, const Threads& threads) {
   const ir::QuantizedAttrs has = node.prim == ir::Prim::QuantizedMatmul
                                      ? ir::QuantizedAttrs::unpack(node.attrs)
                                      : ir::QuantizedAttrs{.bias = operands.size() == 3};
   gemm::Problem problem{
       .batch = result.rank() == 3 ? result.shape[0] : 1,
       .a = matrices_of(operands[0]),
-      .b = matrices_of(operands[1], true),
+      .b = matrices_of(operands[1]).transposed(),
       .result = matrices_of({result.dtype, result.shape, ir::row_major_strides(result.shape)}),
       .zeros_are_added = has.zeros_are_added,
       .a_is_zero = has.a_is_zero};
   gemm::Types types{operands[0].dtype, operands[1].dtype, operands[0].dtype, result.dtype};
   size_t next = 2;
-  if (has.scales) types.scales = problem.scales.emplace(matrices_of(operands[next++], true)).dtype;
-  if (has.zeros) types.zeros = problem.zeros.emplace(matrices_of(operands[next++], true)).dtype;
+  if (has.scales)
+    types.scales = problem.scales.emplace(matrices_of(operands[next++]).transposed()).dtype;
+  if (has.zeros)
+    types.zeros = problem.zeros.emplace(matrices_of(operands[next++]).transposed()).dtype;
   types.is_grouped = problem.groups() > 1;
   const size_t weights = next - 1;
-  if (has.bias) problem.bias = row_strides_of(operands[next++]);
-  if (has.row_scales) problem.row_scales = row_strides_of(operands[next++]);
+  if (has.bias) problem.bias = strides_of(operands[next++]);
+  if (has.row_scales) problem.row_scales = strides_of(operands[next++]);
   if (has.row_zeros) {
-    problem.row_zeros = row_strides_of(operands[next]);
+    problem.row_zeros = strides_of(operands[next]);
     problem.row_zeros_are_signed = operands[next].dtype == ir::DType::I8;
   }
 
   const auto plan = std::make_shared<const gemm::Plan>(types, kernels);
-  const int64_t scratch =
-      gemm::scratch_bytes(*plan, problem.batch, problem.rows(), problem.columns(), problem.depth(),
-                          problem.groups(), threads.count());
+  const int64_t scratch = gemm::scratch_bytes(*plan, problem, threads.count());
   auto run = [plan, problem = std::make_shared<const gemm::Problem>(std::move(problem)), has,
               weights, threads = &threads](const Routine::Frame& frame) {
     size_t i = 1 + weights;
@@ -82,7 +70,7 @@ Routine prepare_gemm(const ir::Node& node, const std::vector<ArrayType>& operand
                                     reinterpret_cast<const uint8_t*>(next_if(has.row_zeros))};
     gemm::multiply(*plan, *problem, addresses, frame, *threads);
   };
-  return {.run = std::move(run), .scratch_bytes = scratch, .loads_weights = true};
+  return {.run = std::move(run), .scratch_bytes = scratch};
 }
 
 }  // namespace tarry::cpu

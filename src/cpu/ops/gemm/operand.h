@@ -1,6 +1,6 @@
-// The matrices of a product, as they lie in memory. A line is a row of `a` or a column of `b`, and
-// the depth is the index that is summed. Each may stand for several strided dimensions of an array:
-// in a convolution, a row is a position in the batch of images, and the depth is a window.
+// The matrices of a GEMM, as they lie in memory. A row index or a column index may stand for
+// several strided dimensions of an array: in a convolution, M is the positions in a batch of
+// images, and K is a window.
 #pragma once
 
 #include <algorithm>
@@ -12,8 +12,8 @@ namespace tarry::cpu {
 // Some dimensions of an array, which together act as one index. Here a stride may be negative.
 using Axes = ir::Strided;
 
-// The offsets in memory of that index's values. They come in evenly spaced stretches, one for each
-// pass through the innermost dimension.
+// The offsets in memory of the values of such an index. They come in evenly spaced stretches, one
+// for each pass through the innermost dimension.
 class Offsets {
  public:
   explicit Offsets(const Axes& axes) : axes_(ir::coalesce(axes)), size(ir::product(axes.shape)) {
@@ -24,7 +24,7 @@ class Offsets {
       : axes_{{extent}, {extent == 1 ? 1 : step}}, size(extent), stride(axes_.strides[0]) {}
 
   const Axes& axes() const { return axes_; }
-  // Whether all are one stretch.
+  // Whether the offsets are all one stretch.
   bool is_regular() const { return axes_.shape.size() == 1; }
   int64_t first() const { return axes_.offset; }
   // How much is left of the stretch that holds `start`, before `end`.
@@ -69,13 +69,19 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// One matrix for each product of a batch. Offsets and strides are in elements.
-struct Source {
+// One matrix for each GEMM of a batch. Offsets and strides are in elements.
+struct Operand {
   ir::DType dtype;
-  Offsets lines;
-  Offsets depth;
+  Offsets rows;
+  Offsets columns;
   int64_t batch_stride = 0;
 
+  bool is_regular() const { return rows.is_regular() && columns.is_regular(); }
+  Operand transposed() const { return {dtype, columns, rows, batch_stride}; }
+  template <class Byte>
+  Byte* at(Byte* data, int64_t row, int64_t column) const {
+    return data + (rows.at(row) + columns.at(column)) * size_of(dtype);
+  }
   template <class Byte>
   Byte* of_batch(Byte* data, int64_t index) const {
     return data ? data + index * batch_stride * size_of(dtype) : data;
