@@ -16,7 +16,8 @@ BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -na
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb')) \
 	    ['build-system']['requires'], sep='\n')" > .venv/build-requirements.txt
-	$(BIN)/pip install --quiet -r .venv/build-requirements.txt cmake ninja torch==2.13.0
+	$(BIN)/pip install --quiet -r .venv/build-requirements.txt cmake ninja torch==2.13.0 \
+	    "llvmlite>=0.50,<0.51"
 	touch $@
 
 .venv/built: .venv/ready $(BUILD_INPUTS)
@@ -34,7 +35,7 @@ test: test-cpp test-python test-backends test-compat
 
 build/tests/build.ninja: .venv/ready
 	cmake -S . -B build/tests -G Ninja -DTARRY_EXTENSION=OFF -DTARRY_TESTS=ON \
-	    -DCMAKE_CXX_FLAGS="-O0 -D_GLIBCXX_ASSERTIONS"
+	    -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_FLAGS="-O0 -D_GLIBCXX_ASSERTIONS"
 
 test-cpp: build/tests/build.ninja
 	cmake --build build/tests

@@ -4,6 +4,10 @@
 
 #include "cpu/bind.h"
 #include "cpu/codegen/emit.h"
+#include "cpu/link.h"
+#include "cpu/program.h"
+#include "cpu/step_passes.h"
+#include "cpu/steps/inspect.h"
 
 namespace tarry::cpu {
 
@@ -12,15 +16,25 @@ std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
                                                            std::span<const runtime::Word> sample) {
   ir::Graph source = graph.sizes == ir::Sizes::Varying ? graph : ir::Graph();
   Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
-  std::vector<Program::Step> steps = cpu::bind(schedule, sample, host_, kernels_);
+  StepList list = cpu::bind(schedule, sample, host_.threads);
+  fuse_steps(list, schedule, host_.threads);
+  Linked code = link(list, schedule.graph.sizes != ir::Sizes::Fixed, host_, kernels_);
+  kernels_.load(schedule.for_other_sizes);
   // If a varying size is tiny in a later call, that graph unrolls none of its extents, which takes
   // other kernels. They are compiled now as well.
   if (schedule.graph.sizes == ir::Sizes::Varying && !schedule.for_other_sizes.empty()) {
     source.sizes = ir::Sizes::VaryingAndTiny;
     kernels_.load(Schedule(std::move(source), donatable, host_.jit, kernels_).for_other_sizes);
   }
-  return std::make_shared<Program>(schedule.plan, schedule.graph.outputs, std::move(steps),
-                                   host_.threads);
+  return std::make_shared<Program>(schedule.plan, schedule.graph.outputs, std::move(list.steps),
+                                   std::move(code), host_.threads);
+}
+
+std::string Engine::steps(ir::Graph graph, const std::vector<bool>& donatable) {
+  Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
+  StepList list = cpu::bind(schedule, {}, host_.threads);
+  fuse_steps(list, schedule, host_.threads);
+  return to_string(list, schedule.plan);
 }
 
 // The text is one LLVM module, after a comment that lists the steps.

@@ -1,8 +1,8 @@
 // The native backend. Compiling a graph goes through these, in order:
 //   passes/     rewrite the graph into forms that suit this engine;
 //   fusion/     groups nodes into loop nests, plans memory, and describes a kernel for each nest;
-//   codegen/    writes each kernel as LLVM IR, and caches its machine code;
-//   bind.h      gives each step its code, or a routine from ops/, and its addresses;
+//   bind.h      turns that schedule into the typed steps of steps/, and step_passes.h fuses those;
+//   link.h      gives the steps their code: kernels from codegen/, and routines from ops/;
 //   program.h   holds the steps, and runs them.
 #pragma once
 
@@ -21,7 +21,8 @@ class Engine final : public runtime::Backend {
   std::shared_ptr<const runtime::Executable> compile(
       ir::Graph graph, const std::vector<bool>& donatable,
       std::span<const runtime::Word> sample) override;
-  // The code that `compile` would generate, as text. Compiles nothing.
+  // The steps and the code that `compile` would generate, as text. Neither compiles anything.
+  std::string steps(ir::Graph graph, const std::vector<bool>& donatable);
   std::string source(ir::Graph graph, const std::vector<bool>& donatable);
   void clear_caches() override { kernels_.clear(); }
   bool is_on_host() const override { return true; }

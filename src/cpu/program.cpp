@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/donation.h"
 #include "cpu/support/team.h"
 #include "runtime/pool.h"
 
@@ -18,18 +17,54 @@ constexpr int64_t kFragmentation = 2;
 }  // namespace
 
 Program::Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs,
-                 std::vector<Step> steps, const Threads& threads)
+                 std::vector<ProgramStep> steps, Linked code, const Threads& threads)
     : allocations_(plan.allocations),
       arena_bytes_(plan.arena_bytes),
       steps_(std::move(steps)),
+      needs_(steps_.size()),
+      code_(std::move(code)),
       threads_(threads) {
+  for (size_t s = 0; s < steps_.size(); ++s) {
+    std::erase_if(steps_[s].actions,
+                  [](const Action& x) { return std::holds_alternative<Undefined>(x); });
+    for (const Action& action : steps_[s].actions) add_needs(action, needs_[s]);
+  }
   for (AllocationId id = 0; id < std::ssize(allocations_); ++id) {
     const Allocation& allocation = allocations_[id];
     if (allocation.kind == Allocation::Dynamic && allocation.last_step < std::ssize(steps_))
-      steps_[allocation.last_step].released.push_back(id);
+      needs_[allocation.last_step].released.push_back(id);
   }
   for (ir::ValueId output : outputs) outputs_.push_back(plan.allocation_of[output]);
   estimate_bytes_to_finish();
+  plan_teams();
+}
+
+void Program::add_needs(const Action& action, Needs& needs) const {
+  for (const Action& part : action.parts()) add_needs(part, needs);
+  if (const auto* const nest = std::get_if<Launcher>(&action)) needs.work += nest->grid.work;
+  if (const auto* const call = std::get_if<HostCall>(&action)) {
+    needs.scratch_bytes += call->scratch_bytes;
+    needs.uses_library = true;
+  }
+  if (const auto* const call = std::get_if<RoutineCall>(&action)) {
+    const Routine& routine = code_.routines[call->routine];
+    needs.scratch_bytes += routine.scratch_bytes;
+    needs.work += routine.work;
+    needs.uses_library |= routine.uses_library;
+  }
+}
+
+// The team stays started from one parallel step to the last before the library needs the threads.
+void Program::plan_teams() {
+  Needs* first = nullptr;
+  for (size_t s = 0; s < steps_.size(); ++s) {
+    if (needs_[s].uses_library) {
+      first = nullptr;
+    } else if (needs_[s].work >= 2 * kWorkPerTask) {
+      if (first == nullptr) first = &needs_[s];
+      first->team_until = s + 1;
+    }
+  }
 }
 
 // Goes from the last step to the first. Even where the total in use never rises again, the largest
@@ -43,7 +78,7 @@ void Program::estimate_bytes_to_finish() {
   int64_t rise = 0;  // from the total in use before this step to the highest total after that
   int64_t largest = 0;
   for (size_t s = steps_.size(); s-- > 0;) {
-    Step& step = steps_[s];
+    Needs& step = needs_[s];
     const int64_t allocated = result_bytes[s] + step.scratch_bytes;
     int64_t retained = result_bytes[s];
     for (AllocationId id : step.released) retained -= static_cast<int64_t>(allocations_[id].bytes);
@@ -96,32 +131,42 @@ BufferRef Program::allocate(Run& run) const {
   return arena;
 }
 
+void Program::run_step(size_t s, Run& run, DonationGuard& donations) const {
+  const ProgramStep& step = steps_[s];
+  for (AllocationId id : step.donated) {
+    run.buffers[id] =
+        donations.take(run.given.inputs[allocations_[id].input],
+                       needs_[s].bytes_to_finish + threads_.count() * kBytesPerThread);
+  }
+  const auto act = [&] {
+    for (const Action& action : step.actions) action.run(run);
+  };
+  run.given.monitor && !step.actions.empty() ? run.given.monitor(step.info, act) : act();
+  for (AllocationId id : needs_[s].released) run.buffers[id].reset();
+}
+
 std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   const BusyThread busy;
-  Run run{arguments, arguments.words, std::vector<std::byte*>(allocations_.size()),
+  Run run{code_,
+          threads_,
+          allocations_,
+          arguments,
+          arguments.words,
+          std::vector<std::byte*>(allocations_.size()),
           std::vector<BufferRef>(allocations_.size())};
   const BufferRef arena = allocate(run);
   std::vector<BufferRef> outputs;
   outputs.reserve(outputs_.size());
-  const auto input_of = [&](AllocationId id) -> BufferRef& {
-    return arguments.inputs[allocations_[id].input];
-  };
 
   DonationGuard donations;
-  for (const Step& step : steps_) {
-    for (AllocationId id : step.donated) {
-      run.buffers[id] =
-          donations.take(input_of(id), step.bytes_to_finish + threads_.count() * kBytesPerThread);
-    }
-    const auto act = [&] {
-      for (const Action& action : step.actions) action(run);
+  for (size_t s = 0; s < steps_.size();) {
+    const size_t end = needs_[s].team_until;
+    const auto run_steps = [&] {
+      while (s < end) run_step(s++, run, donations);
     };
-    if (arguments.monitor && !step.actions.empty()) {
-      arguments.monitor(step.info, act);
-    } else {
-      act();
-    }
-    for (AllocationId id : step.released) run.buffers[id].reset();
+    // A monitor may call Python, and a profile runs every member on this thread.
+    const bool holds_team = end > 0 && !arguments.monitor && TeamProfile::active == nullptr;
+    holds_team ? with_team(threads_, std::cref(run_steps)) : run_step(s++, run, donations);
   }
   donations.succeed();
   run.undo.clear();
@@ -129,7 +174,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   if (run.has_freed_weights) runtime::pool::return_free_pages();
 
   for (AllocationId id : outputs_)
-    outputs.push_back(run.buffers[id] ? run.buffers[id] : input_of(id));
+    outputs.push_back(run.buffers[id] ? run.buffers[id] : arguments.inputs[allocations_[id].input]);
   return outputs;
 }
 

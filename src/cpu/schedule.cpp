@@ -12,6 +12,7 @@
 #include "cpu/passes/repeated_heads.h"
 #include "cpu/passes/scatters.h"
 #include "cpu/passes/tiny_products.h"
+#include "ir/passes.h"
 #include "ir/text.h"
 
 namespace tarry::cpu {
@@ -62,11 +63,31 @@ KernelAndLaunch choose_for_varying_sizes(const ir::Graph& graph, const Nest& nes
   return known.has(with_scratch.first) ? std::move(with_scratch) : std::move(general);
 }
 
+using GraphPass = ir::Graph (*)(ir::Graph, const Target&);
+
+template <ir::Graph (*kPass)(ir::Graph)>
+ir::Graph on_any_target(ir::Graph graph, const Target&) {
+  return kPass(std::move(graph));
+}
+
+constexpr std::array<std::pair<std::string_view, GraphPass>, 9> kPasses{{
+    {"find_quantized_products", on_any_target<find_quantized_products>},
+    {"join_products", on_any_target<join_products>},
+    {"loop_tiny_products", on_any_target<loop_tiny_products>},
+    {"adapt_half_products", adapt_half_products},
+    {"carry_channels_last", on_any_target<carry_channels_last>},
+    {"accumulate_in_place", on_any_target<accumulate_in_place>},
+    {"fuse_scatters", on_any_target<fuse_scatters>},
+    {"share_repeated_heads", on_any_target<share_repeated_heads>},
+    {"reshape_reductions", on_any_target<reshape_reductions>},
+}};
+
 ir::Graph run_passes(ir::Graph graph, const Target& target) {
-  graph = loop_tiny_products(join_products(find_quantized_products(std::move(graph))));
-  graph = carry_channels_last(adapt_half_products(std::move(graph), target));
-  graph = fuse_scatters(accumulate_in_place(std::move(graph)));
-  return reshape_reductions(share_repeated_heads(std::move(graph)));
+  for (const auto& [name, pass] : kPasses) {
+    graph = pass(std::move(graph), target);
+    verify_after(name, [&] { ir::verify(graph); });
+  }
+  return graph;
 }
 
 int prominence(ir::Prim prim) {
@@ -74,6 +95,14 @@ int prominence(ir::Prim prim) {
 }
 
 }  // namespace
+
+void verify_after(std::string_view pass, const std::function<void()>& verify) {
+  try {
+    if (verifies_passes) verify();
+  } catch (const InternalError& error) {
+    throw std::logic_error(concat(error.what(), ", after the pass ", pass));
+  }
+}
 
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)

@@ -1,6 +1,7 @@
 // All that is decided about a graph before any code is generated.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "cpu/codegen/kernel_cache.h"
@@ -9,6 +10,10 @@
 #include "runtime/backend.h"
 
 namespace tarry::cpu {
+
+// Tests turn this on, to verify the graph or the steps after every pass.
+inline std::atomic<bool> verifies_passes = false;
+void verify_after(std::string_view pass, const std::function<void()>& verify);
 
 struct Schedule {
   // `known` is asked which kernels are compiled already, and gets no new ones.

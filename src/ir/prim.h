@@ -73,7 +73,9 @@ enum class Prim : uint8_t {
   ReduceMin,
 
   // Never fused: each runs as a routine. Their attributes are described in library.h.
-  Matmul,               // (a, b, bias?): two matrices, or two batches of them
+  // (a, b, bias?): two matrices, or two batches of them. If `a` is 16-bit floats, the CPU engine
+  // may leave `b` or the result in float32.
+  Matmul,
   QuantizedMatmul,      // (a, b, ...): the same with `b` in 8 bits; only the CPU engine makes it
   Convolution,          // (x, weight, bias?)
   ConvolutionBackward,  // (grad, x, weight) -> the wanted ones of (x, weight) gradients

@@ -129,7 +129,10 @@ class NodeVerifier {
     b.shape.back() = result().shape.back();
     Type wanted = a;
     wanted.shape.back() = b.shape.back();
-    expect(operand(1) == b && result() == wanted, "types do not match");
+    const auto is_like = [&](const Type& x, const Type& like) {
+      return x == like || (is_half(a.dtype) && x == Type{DType::F32, like.shape});
+    };
+    expect(is_like(operand(1), b) && is_like(result(), wanted), "types do not match");
     expect(node_.operands.size() == 2 || operand(2) == wanted, "the bias has the wrong type");
   }
 

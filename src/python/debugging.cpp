@@ -28,8 +28,13 @@ std::string print(const trace::Drawing& drawing, const std::string& format) {
   return format == "dot" ? to_dot(drawing) : to_text(drawing);
 }
 
-std::string kernels(const trace::Tape& tape, const std::vector<bool>& wanted, bool with_effects) {
-  return aten::engine().source(lower(tape, wanted, aten::engine(), with_effects), wanted);
+bool is_for_engine(const std::string& format) { return format == "llvm" || format == "steps"; }
+
+std::string for_engine(const trace::Tape& tape, const std::vector<bool>& wanted, bool with_effects,
+                       const std::string& format) {
+  ir::Graph graph = lower(tape, wanted, aten::engine(), with_effects);
+  return format == "llvm" ? aten::engine().source(std::move(graph), wanted)
+                          : aten::engine().steps(std::move(graph), wanted);
 }
 
 bool is_for_xla(const std::string& format) { return format == "hlo" || format == "stablehlo"; }
@@ -48,8 +53,8 @@ trace::Sample as_it_stands(const trace::Tape& tape) {
 std::string dump(const trace::RunReport& run, const std::string& format) {
   if (is_for_xla(format))
     return for_xla(run.tape, roots_of(run.tape, run.wanted), true, format, {run.sample.placement});
-  return format == "llvm" ? kernels(run.tape, run.wanted, true)
-                          : print(draw(run.tape, run.wanted, tracer().frontend()), format);
+  return is_for_engine(format) ? for_engine(run.tape, run.wanted, true, format)
+                               : print(draw(run.tape, run.wanted, tracer().frontend()), format);
 }
 
 std::string dump_pending(const py::list& tensors, const std::string& format) {
@@ -71,9 +76,9 @@ std::string dump_pending(const py::list& tensors, const std::string& format) {
                                  tracer().runner().device_backend(), false, as_it_stands(tape)));
       return;
     }
-    text = is_for_xla(format) ? for_xla(tape, roots, false, format, as_it_stands(tape))
-           : format == "llvm" ? kernels(tape, tape.pending_among(storages), false)
-                              : print(draw(tape, roots, tracer().frontend()), format);
+    text = is_for_xla(format)      ? for_xla(tape, roots, false, format, as_it_stands(tape))
+           : is_for_engine(format) ? for_engine(tape, tape.pending_among(storages), false, format)
+                                   : print(draw(tape, roots, tracer().frontend()), format);
   };
   const int device = storages.empty() ? 0 : storages[0]->device;
   tracer().runner().with_compiler([&] { tracer().inspect(print_tape, device, storages); });

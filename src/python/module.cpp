@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
@@ -5,6 +6,8 @@
 #include "aten/device/device.h"
 #include "aten/device/generator.h"
 #include "aten/device/storage.h"
+#include "cpu/schedule.h"
+#include "cpu/support/parallel.h"
 #include "python/bindings.h"
 #include "runtime/metrics.h"
 #include "runtime/pool.h"
@@ -21,6 +24,18 @@ void bind_metrics(py::module_& module) {
       all[name.c_str()] = py::make_tuple(data.count, data.total, py::tuple(py::cast(data.samples)));
     }
     return all;
+  });
+  // Calls `body` with this thread's parallel loops profiled, and gives their counters.
+  module.def("profile_teams", [](const py::function& body) {
+    cpu::TeamProfile profile;
+    const auto stop = c10::make_scope_exit([] { cpu::TeamProfile::active = nullptr; });
+    cpu::TeamProfile::active = &profile;
+    body();
+    using py::literals::operator""_a;
+    return py::dict("loops"_a = profile.loops, "tasks"_a = profile.tasks,
+                    "wake_ups"_a = profile.wake_ups, "total_time"_a = profile.total_time,
+                    "critical_time"_a = profile.critical_time, "mean_time"_a = profile.mean_time,
+                    "scratch_bytes"_a = profile.scratch_bytes);
   });
   module.def("clear_counters", &runtime::clear_counters);
   module.def("clear_metrics", &runtime::clear_metrics);
@@ -53,6 +68,7 @@ PYBIND11_MODULE(_C, module) {
              [](const at::Tensor& x) { return tracer().is_pending(aten::lazy_storage(x)); });
   module.def("set_eager", [](bool eager) { tracer().eager = eager; });
   module.def("set_jit_mode", [](trace::JitMode mode) { tracer().runner().jit_mode = mode; });
+  module.def("set_verifying", [](bool verifies) { cpu::verifies_passes = verifies; });
   module.def("cached_graphs", [] { return tracer().runner().cached_graphs(); });
   module.def("clear_caches", [] { tracer().runner().clear_caches(); });
   module.def("trim_memory", &runtime::pool::trim);

@@ -21,10 +21,12 @@ TEST(FreeList, TakesTheBestFitAndMergesNeighbours) {
 }
 
 TEST(Pool, ReusesAndTrims) {
+  pool::trim();
+  const size_t held = pool::reserved_bytes();  // by the workspaces of earlier tests
   const std::byte* first = allocate(1 << 20)->data();
   EXPECT_EQ(allocate(1 << 20)->data(), first);
   pool::trim();
-  EXPECT_EQ(pool::reserved_bytes(), 0);
+  EXPECT_EQ(pool::reserved_bytes(), held);
 }
 
 TEST(Pool, StaysBoundedWhileRequestsGrow) {

@@ -1,11 +1,12 @@
-#include "cpu/wavefront.h"
+#include "cpu/steps/wavefront.h"
 
 #include <gtest/gtest.h>
 
 #include <atomic>
 #include <numeric>
 #include <random>
-#include <thread>
+
+#include "threads.h"
 
 namespace tarry::cpu {
 namespace {
@@ -13,20 +14,6 @@ namespace {
 // Addresses count each number as a page, so that these arrays outgrow any cache.
 constexpr int64_t kBytes = 4096;
 constexpr int64_t kLength = 6000;
-
-class Team final : public Threads {
- public:
-  explicit Team(int count) : count_(count) {}
-  int count() const override { return count_; }
-  void run(const std::function<void(int)>& work) const override {
-    std::vector<std::jthread> members;
-    members.reserve(count_);
-    for (int i = 0; i < count_; ++i) members.emplace_back(work, i);
-  }
-
- private:
-  int count_;
-};
 
 // Row `r` writes `width` numbers from `to + r * width`, each made of two from `from` on.
 struct Smear {
@@ -80,7 +67,7 @@ TEST(ExecutorWavefronts, RandomLoopsGiveWhatTheyDoOneByOne) {
                        },
                        [&, s] { s.run(got, 0, s.rows); }});
     }
-    run_wavefronts(Team(1 + trial % 4), loops);
+    run_wavefronts(TestThreads(1 + trial % 4), loops);
     ASSERT_EQ(got, want) << "in trial " << trial;
   }
   EXPECT_GT(bands, 1000);

@@ -15,6 +15,8 @@ import tarry  # noqa: E402
 from _tarry import cache  # noqa: E402
 from _tarry.native import C  # noqa: E402
 
+C.set_verifying(True)
+
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", action="store_true", help="run the long forms of the tests")

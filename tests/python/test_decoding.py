@@ -37,7 +37,7 @@ def test_products_of_one_input_run_as_one_step(rows, dtype):
         x, got = torch.randint(-1, 2, (rows, 200)).to(dtype), []
         steps = kernels_of(lambda x=x, got=got: got.extend(project(x.to("xla"), ours)))
         assert_same(got, project(x, weights), rtol=0, atol=0)
-    assert len(steps) == 1 and "siblings" in steps[0]
+    assert len(steps) == 1 and "2 more of the same input" in steps[0]
 
 
 def attend(query, key, value, caches, position):

@@ -62,7 +62,15 @@ def test_llvm_is_a_valid_module():
     llvm.parse_assembly(text).verify()
 
 
-@pytest.mark.parametrize("format", ["text", "dot", "llvm"])
+def test_steps_show_their_allocations_and_what_is_fused():
+    x, q, k, w = (torch.ones(256, 256).to("xla") for _ in range(4))
+    text = tarry.dump([x @ q, x @ k, (w @ w).relu()], "steps")
+    assert "$0: 262144 bytes, input" in text
+    assert re.search(r"  horizontal fusion\n(    \$\d = matmul \(\$\d, \$\d\)\n){2}", text)
+    assert re.search(r"  (\$\d) = matmul .*\n    epilogue: \1 = kernel 0 \[256, 256\] \(\1\)", text)
+
+
+@pytest.mark.parametrize("format", ["text", "dot", "steps", "llvm"])
 def test_a_dump_runs_and_changes_nothing(format):
     x = torch.ones(3).to("xla")
     y = x.add_(1).sort().values
@@ -75,7 +83,7 @@ def test_a_dump_runs_and_changes_nothing(format):
 
 def test_bad_arguments_are_named():
     with pytest.raises(
-        ValueError, match="'json', but must be one of: text, dot, hlo, stablehlo, llvm"
+        ValueError, match="'json', but must be one of: text, dot, hlo, stablehlo, steps, llvm"
     ):
         tarry.dump([], "json")
     with pytest.raises(ValueError, match="on cpu"):
@@ -112,7 +120,7 @@ def test_an_unwritable_path_warns_once_and_stops_nothing(tmp_path):
 @pytest.mark.parametrize(
     "name,allowed",
     [
-        ("XLA_SAVE_TENSORS_FMT", "text, dot, hlo, stablehlo, llvm"),
+        ("XLA_SAVE_TENSORS_FMT", "text, dot, hlo, stablehlo, steps, llvm"),
         ("PT_XLA_DEBUG", "1, true, 0, false"),
         ("PT_XLA_DEBUG_LEVEL", "0, 1, 2"),
     ],

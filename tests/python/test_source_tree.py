@@ -18,7 +18,7 @@ PYTHONS_OWN = {"_asdict", "_fields", "_getframe", "_make", "_replace"}
 CPP_LAYERS = """
     ir hlo runtime pjrt
     cpu/support cpu/fusion cpu/codegen cpu/ops
-    cpu/ops/gemm cpu/ops/conv cpu/ops/attention cpu/passes cpu
+    cpu/ops/gemm cpu/ops/conv cpu/ops/attention cpu/passes cpu/steps cpu
     trace/tape trace/debug trace
     aten/device aten/record aten/replay aten/fused aten/lowerings aten/distributed aten
     python

@@ -12,14 +12,15 @@ from tarry._debug.log import Log, python_frames
 from tarry._device.observers import Observer, hash_text
 from tarry._distributed import replicas
 
-FORMATS = ("text", "dot", "hlo", "stablehlo", "llvm")
+FORMATS = ("text", "dot", "hlo", "stablehlo", "steps", "llvm")
 
 
 @hidden_from_dynamo
 def dump(tensors: torch.Tensor | Iterable[torch.Tensor], format: str = "text") -> str:
     """Return the pending graph of `tensors` as ``text``, ``dot``, ``hlo`` or ``stablehlo``.
 
-    ``llvm`` gives the CPU engine's kernels for it. Nothing is run, waited for or changed.
+    ``steps`` gives the CPU engine's program for it, and ``llvm`` its kernels. Nothing is run,
+    waited for or changed.
     """
     if format not in FORMATS:
         raise ValueError(f"The format is {format!r}, but must be one of: {', '.join(FORMATS)}")

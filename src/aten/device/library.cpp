@@ -32,13 +32,20 @@ using Tensors = c10::SmallVector<at::Tensor, 8>;
 
 class IntraOpThreads final : public cpu::Threads {
  public:
-  int count() const override { return at::get_num_threads(); }
+  // Within a parallel region, OpenMP gives the count for a nested one.
+  int count() const override {
+    return at::in_parallel_region() && outer_ > 0 ? outer_ : at::get_num_threads();
+  }
 
   void run(const std::function<void(int)>& work) const override {
-    at::parallel_for(0, count(), 1, [&](int64_t start, int64_t end) {
+    outer_ = count();
+    at::parallel_for(0, outer_, 1, [&](int64_t start, int64_t end) {
       for (int64_t i = start; i < end; ++i) work(static_cast<int>(i));
     });
   }
+
+ private:
+  static inline thread_local int outer_ = 0;
 };
 
 std::optional<at::Tensor> optional(const Tensors& tensors, size_t i) {

@@ -161,7 +161,7 @@ class Arranger {
   void find_preparing_steps(int product) {
     Step& step = steps_[product];
     const Node& node = graph_.nodes[step.node];
-    // Wider types have their own routines, which always read their weights.
+    // Float32 and float64 weights that are computed are seldom the same in the next run.
     if (node.prim != Prim::QuantizedMatmul && !is_half(graph_.type(node.operands[0]).dtype)) return;
     const std::optional<Lineage> lineage = lineage_of(graph_, step);
     if (!lineage) return;
@@ -215,9 +215,9 @@ std::optional<Lineage> lineage_of(const Graph& graph, const Step& product) {
   return std::move(finder).result();
 }
 
-// A sibling's work may wait until the last has been called. So whatever else one reads must outlast
-// them all, and none may read another's result.
-bool has_next_sibling(const Graph& graph, std::span<const Step> steps, size_t s) {
+// A fused matmul's work may wait until the last has been called. So whatever else one reads must
+// outlast them all, and none may read another's result.
+bool fuses_with_next_matmul(const Graph& graph, std::span<const Step> steps, size_t s) {
   size_t next = s + 1;
   while (next < steps.size() && steps[next].nest) ++next;
   if (next == steps.size() || std::cmp_not_equal(next - s - 1, steps[next].preparing_steps) ||
@@ -228,13 +228,11 @@ bool has_next_sibling(const Graph& graph, std::span<const Step> steps, size_t s)
     return std::span(step.operands).subspan(1 + weight_count(graph.nodes[step.node]));
   };
   const auto goes_with = [&](const Step& one, const Step& other) {
-    const Prim prim = graph.nodes[one.node].prim;
     const auto lasts = [&](const StridedOperand& x) {
       return graph.producer(graph.strip_aliases(x.value)).prim == Prim::Input ||
              std::ranges::count(others_of(other), x.value, &StridedOperand::value) > 0;
     };
-    return (prim == Prim::Matmul || prim == Prim::QuantizedMatmul) &&
-           one.operands[0].value == other.operands[0].value &&
+    return is_matmul(graph.nodes[one.node]) && one.operands[0].value == other.operands[0].value &&
            std::ranges::all_of(others_of(one), lasts) && lineage_of(graph, one).has_value();
   };
   return weight_count(graph.nodes[steps[next].node]) > 0 && goes_with(steps[s], steps[next]) &&

@@ -14,6 +14,10 @@
 
 namespace tarry::cpu {
 
+inline bool is_matmul(const ir::Node& node) {
+  return node.prim == ir::Prim::Matmul || node.prim == ir::Prim::QuantizedMatmul;
+}
+
 // How many of the node's operands, from operand 1 on, are weights that it packs.
 size_t weight_count(const ir::Node& node);
 
@@ -32,8 +36,8 @@ std::optional<Lineage> lineage_of(const ir::Graph& graph, const Step& product);
 std::vector<Step> arrange_around_products(const ir::Graph& graph, std::vector<Step> steps);
 
 // Whether the step is a product, and the next one with its preparing steps has the same left-hand
-// matrix, as a layer's queries, keys and values do. Such siblings run as one step.
-bool has_next_sibling(const ir::Graph& graph, std::span<const Step> steps, size_t s);
+// matrix, as a layer's queries, keys and values do. Horizontal fusion makes them one step.
+bool fuses_with_next_matmul(const ir::Graph& graph, std::span<const Step> steps, size_t s);
 
 inline bool is_epilogue(const Step& step) { return step.nest && step.nest->block; }
 

@@ -90,15 +90,23 @@ void add_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to)
 // pool.
 class Workspace {
  public:
-  Workspace() : start_(own().used) {}
+  // The bytes that this thread's workspaces hold, and the most that they have held.
+  static inline thread_local int64_t held = 0;
+  static inline thread_local int64_t peak = 0;
+
+  Workspace() : start_(own().used), held_before_(held) {}
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
-  ~Workspace() { own().used = start_; }
+  ~Workspace() {
+    own().used = start_;
+    held = held_before_;
+  }
 
   template <class T>
   T* take(int64_t count) {
     Stack& stack = own();
     const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLineBytes);
+    peak = std::max(peak, held += bytes);
     if (stack.used + bytes > kStackBlocks * cache_block_bytes())
       return reinterpret_cast<T*>(large_.emplace_back(runtime::allocate(bytes))->data());
     if (!stack.memory) stack.memory = runtime::allocate(kStackBlocks * cache_block_bytes());
@@ -121,6 +129,7 @@ class Workspace {
   }
 
   int64_t start_;
+  int64_t held_before_;
   std::vector<runtime::BufferRef> large_;
 };
 

@@ -49,7 +49,8 @@ class Threads {
  public:
   virtual ~Threads() = default;
   virtual int count() const = 0;
-  // Calls `work(i)` for each i below `count()`, in parallel if it can. Rethrows what a call throws.
+  // Calls `work(i)` for each i below `count()`, in parallel if it can. The first call on the
+  // calling thread is `work(0)`. Only team.h should use this.
   virtual void run(const std::function<void(int)>& work) const = 0;
 };
 
@@ -108,7 +109,7 @@ class UndoLog;
 struct Routine {
   struct Frame {
     std::span<std::byte* const> operands;
-    std::span<std::byte* const> results;      // where to write, unless `allocates_results`
+    std::span<std::byte* const> results;      // where to write, unless the library allocates them
     std::span<runtime::BufferRef> allocated;  // where to put the results if so
     Weights* weights = nullptr;               // set for products and forward convolutions
     const Epilogue* epilogue = nullptr;
@@ -119,13 +120,17 @@ struct Routine {
   std::function<void(const Frame&)> run;
   // An upper estimate of what a run allocates besides its results and each thread's Workspace.
   int64_t scratch_bytes = 0;
-  // Whether its results are allocated for it, in spite of `allocates_results`.
-  bool is_given_results = false;
+  int64_t work = 0;           // an estimate, in vector instructions
+  bool uses_library = false;  // and so the library's threads
 };
 
-// These primitives allocate their own results, because the library's versions of them do.
+// The results of these primitives are allocated in mid-run, because the library's versions of them
+// allocate their own.
 inline bool allocates_results(ir::Prim prim) {
-  return prim >= ir::Prim::Convolution && prim <= ir::Prim::Fft;
+  using enum ir::Prim;
+  return prim == Convolution || prim == ConvolutionBackward || prim == Attention ||
+         prim == AttentionBackward || prim == MaxPool || prim == MaxPoolBackward || prim == Sort ||
+         prim == Fft;
 }
 
 // Supplies the routines that the engine does not have itself.

@@ -8,12 +8,11 @@
 
 #include "cpu/support/blocks.h"
 #include "cpu/support/team.h"
+#include "runtime/metrics.h"
 
 namespace tarry::cpu {
 namespace {
 
-// In vector instructions: a few microseconds, which is what waking and joining threads costs.
-constexpr int64_t kWorkPerTask = 12'000;
 // Enough for stealing to even out threads that run at different speeds.
 constexpr int64_t kTasksPerThread = 8;
 // Every axis has an extent of at least 2, and their product fits 63 bits.
@@ -30,6 +29,30 @@ void* scratch() {
   };
   thread_local const auto memory = std::make_unique_for_overwrite<Scratch>();
   return memory.get();
+}
+
+void profile_members(std::span<Tasks::Range> ranges, int64_t count,
+                     const std::function<void(Tasks&)>& member) {
+  TeamProfile& profile = *TeamProfile::active;
+  const int64_t team = std::ssize(ranges);
+  double slowest = 0;
+  int64_t scratch = 0;
+  for (int64_t number = 0; number < team; ++number) {
+    Tasks tasks(ranges, count, number, false);
+    const int64_t held = Workspace::peak = Workspace::held;
+    const runtime::Stopwatch stopwatch;
+    member(tasks);
+    const double time = stopwatch.nanoseconds();
+    slowest = std::max(slowest, time);
+    profile.total_time += time;
+    profile.mean_time += time / static_cast<double>(team);
+    scratch += Workspace::peak - held;
+  }
+  ++profile.loops;
+  profile.tasks += count;
+  profile.wake_ups += team - 1;
+  profile.critical_time += slowest;
+  profile.scratch_bytes = std::max(profile.scratch_bytes, scratch + Workspace::held);
 }
 
 }  // namespace
@@ -54,27 +77,33 @@ int64_t splits_per_job(int64_t jobs, int64_t team) {
 
 int64_t Tasks::next() {
   const int64_t team = std::ssize(ranges_);
-  for (; ranges_finished_ < team; ++ranges_finished_) {
-    const int64_t owner = (member_ + ranges_finished_) % team;
-    const int64_t task = count_ * owner / team + ranges_[owner].taken++;
-    if (task < count_ * (owner + 1) / team) return task;
+  for (; ranges_left_ > 0; --ranges_left_, owner_ = (owner_ + 1) % team) {
+    const int64_t start = count_ * owner_ / team;
+    const int64_t size = count_ * (owner_ + 1) / team - start;
+    std::atomic<int64_t>& taken = ranges_[owner_].taken;
+    // Looking first leaves the line of an empty range shared among the caches.
+    if (taken.load(std::memory_order_relaxed) >= size) continue;
+    if (const int64_t i = taken++; i < size) return start + i;
   }
   return -1;
 }
 
 void run_team(const Threads& threads, int64_t team, int64_t count,
               const std::function<void(Tasks&)>& member) {
-  if (team > 1 && count > 1) {
-    std::vector<Tasks::Range> ranges(threads.count());
-    const auto join = [&](int number) {
-      Tasks tasks(ranges, count, number);
-      member(tasks);
-    };
-    if (try_run_on_team(threads, std::cref(join))) return;
+  team = std::min(team, count);
+  if (team > 1) team = std::min<int64_t>(team, available_members(threads));
+  if (team <= 1) {
+    Tasks::Range all;
+    Tasks tasks({&all, 1}, count, 0);
+    return member(tasks);
   }
-  Tasks::Range all;
-  Tasks tasks({&all, 1}, count, 0);
-  member(tasks);
+  std::vector<Tasks::Range> ranges(team);
+  if (TeamProfile::active != nullptr) return profile_members(ranges, count, member);
+  const auto join = [&](int number) {
+    Tasks tasks(ranges, count, number);
+    member(tasks);
+  };
+  call_members(threads, static_cast<int>(team), std::cref(join));
 }
 
 void run_ranges(const Threads& threads, int64_t count, double work_per_item,

@@ -11,6 +11,9 @@
 
 namespace tarry::cpu {
 
+// A few microseconds, which is what calling and joining threads costs.
+inline constexpr int64_t kWorkPerTask = 12'000;
+
 // Into how many tasks it pays to divide this much work.
 int64_t task_count(const Threads& threads, int64_t work);
 
@@ -30,8 +33,11 @@ class Tasks {
     std::atomic<int64_t> taken{0};
   };
 
-  Tasks(std::span<Range> ranges, int64_t count, int64_t member)
-      : ranges_(ranges), count_(count), member_(member) {}
+  Tasks(std::span<Range> ranges, int64_t count, int64_t member, bool steals = true)
+      : ranges_(ranges),
+        count_(count),
+        owner_(member),
+        ranges_left_(steals ? std::ssize(ranges) : 1) {}
 
   // Returns -1 when none is left.
   int64_t next();
@@ -39,12 +45,25 @@ class Tasks {
  private:
   std::span<Range> ranges_;
   int64_t count_;
-  int64_t member_;
-  int64_t ranges_finished_ = 0;
+  int64_t owner_;  // of the range that it takes from
+  int64_t ranges_left_;
 };
 
-// Calls `member` on each thread, to take tasks until all `count` are done. It runs on the calling
-// thread alone if `team` is 1, or if the others cannot help: see team.h.
+// While a thread has one, it runs the members of its parallel loops in turn, and times each. That
+// shows how a team larger than the machine would be loaded. Times are in nanoseconds.
+struct TeamProfile {
+  static inline thread_local TeamProfile* active = nullptr;
+
+  int64_t loops = 0;
+  int64_t tasks = 0;
+  int64_t wake_ups = 0;
+  double total_time = 0;      // of all the members
+  double critical_time = 0;   // of each loop's slowest member
+  double mean_time = 0;       // of each loop's members
+  int64_t scratch_bytes = 0;  // the most that the Workspaces of one loop's members held
+};
+
+// Calls `member` on up to `team` threads, to take tasks until all `count` are done.
 void run_team(const Threads& threads, int64_t team, int64_t count,
               const std::function<void(Tasks&)>& member);
 

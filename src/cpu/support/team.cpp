@@ -3,82 +3,200 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include <algorithm>
 #include <atomic>
+#include <thread>
+#include <utility>
 
-#include "runtime/cgroup.h"
 #include "runtime/headroom.h"
+#include "runtime/metrics.h"
+#include "runtime/topology.h"
 
 namespace tarry::cpu {
 namespace {
 
-// Members take over each other's tasks, so a team still gains if one in this many has no core.
-constexpr int kMembersPerMissingCore = 4;
+using runtime::Topology;
 
-// Of the whole process: threads that are running programs, and the workers that they have woken.
-std::atomic<int> busy_threads = 0;
+// In nanoseconds. A waiting thread spins, then yields its core to any other, and then sleeps.
+constexpr double kSpinTime = 50e3;
+constexpr double kYieldTime = 1e6;
+
+std::atomic<int> running_programs = 0;
 thread_local int busy_scopes = 0;
 
 // A child process has only the thread that forked.
 [[maybe_unused]] const int fork_handler =
-    pthread_atfork(nullptr, nullptr, [] { busy_threads = busy_scopes > 0 ? 1 : 0; });
+    pthread_atfork(nullptr, nullptr, [] { running_programs = busy_scopes > 0 ? 1 : 0; });
 
-int usable_cores() {
-  static const int count = [] {
-    cpu_set_t cores;
-    const int allowed =
-        sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-    return std::min(allowed, runtime::Cgroup::of_this_process().cores().value_or(allowed));
-  }();
-  return count;
+// A team that runs alone has the size that the user chose. Teams together use hyper-threads only
+// as far as one of them would.
+int share_for(int size) {
+  const Topology& machine = Topology::of_this_process();
+  return share_of(size, running_programs, std::clamp(size, machine.cores(), machine.cpus()));
 }
 
-// Counts a team's workers as busy, for a scope.
-class BusyWorkers {
- public:
-  explicit BusyWorkers(int team) : team_(team), others_(busy_threads.fetch_add(team - 1) - 1) {}
-  BusyWorkers(const BusyWorkers&) = delete;
-  BusyWorkers& operator=(const BusyWorkers&) = delete;
-  ~BusyWorkers() { busy_threads -= team_ - 1; }
+// Returns false if `is_ready` is still false after `limit` nanoseconds.
+template <class Ready>
+bool spin_until(const Ready& is_ready, double limit) {
+  constexpr int kSpinsPerLook = 32;  // at the clock
+  for (const runtime::Stopwatch waited;;) {
+    for (int i = 0; i < kSpinsPerLook; ++i) {
+      if (is_ready()) return true;
+#ifdef __x86_64__
+      __builtin_ia32_pause();
+#endif
+    }
+    if (waited.nanoseconds() >= limit) return false;
+    if (waited.nanoseconds() > kSpinTime) std::this_thread::yield();
+  }
+}
 
-  // A team that runs alone has the size that the user chose, whatever the number of cores.
-  bool have_cores() const {
-    return others_ == 0 || others_ + team_ - usable_cores() <= team_ / kMembersPerMissingCore;
+class Team {
+ public:
+  static inline thread_local Team* started = nullptr;
+
+  // OpenMP ends the process if it cannot start a thread.
+  bool try_resize(int size) {
+    const int more = size - std::max(static_cast<int>(slots_.size()), 1);
+    if (more > 0 && !runtime::has_headroom(more * kBytesPerThread)) return false;
+    if (more != 0) slots_ = std::vector<Slot>(size);
+    return true;
+  }
+
+  void run(const Threads& threads, const std::function<void()>& body) {
+    sort_workers();
+    std::exception_ptr error;
+    threads.run([&](int thread) {
+      if (thread > 0) return serve(slots_[thread]);
+      started = this;
+      error = attempt(body);
+      started = nullptr;
+      post(static_cast<int>(slots_.size()), kDismissed);
+    });
+    if (error) std::rethrow_exception(error);
+  }
+
+  void call(int members, const std::function<void(int)>& work) {
+    if (work_ != nullptr) return work(0);  // a loop within a loop
+    members = std::min(members, static_cast<int>(slots_.size()));
+    work_ = &work;
+    is_covered_ = runtime::HeadroomClaim::covers_this_thread();
+    post(members, kCalled);
+    std::exception_ptr error = attempt([&] { work(0); });
+    for (int member = 1; member < members; ++member) {
+      Slot& slot = slots_[order_[member]];
+      State called = kCalled;
+      if (slot.state == kCalled) slot.state.compare_exchange_strong(called, kIdle);
+      spin_until([&] { return slot.state == kIdle; }, std::numeric_limits<double>::infinity());
+      if (slot.error) error = std::exchange(slot.error, {});
+    }
+    work_ = nullptr;
+    if (error) std::rethrow_exception(error);
   }
 
  private:
-  int team_;
-  int others_;
-};
+  enum State : int {
+    kIdle,
+    kCalled,
+    kWorking,
+    kDismissed
+  };  // NOLINT(performance-enum-size): a futex
 
-// OpenMP ends the process if it cannot start a thread.
-bool can_start(int team) {
-  thread_local int started = 1;
-  if (team > started && !runtime::has_headroom((team - started) * kBytesPerThread)) return false;
-  started = team;
-  return true;
-}
+  // On a cache line of its own.
+  struct alignas(64) Slot {
+    std::atomic<State> state = kIdle;
+    std::atomic<bool> is_asleep = false;
+    int member = 0;
+    int cpu = -1;  // where the thread last was
+    std::exception_ptr error;
+  };
+
+  template <class Body>
+  static std::exception_ptr attempt(const Body& body) {
+    try {
+      body();
+      return {};
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+
+  // Neighbouring members take neighbouring tasks, and steal from each other first.
+  void sort_workers() {
+    slots_[0].cpu = sched_getcpu();
+    if (!std::ranges::equal(slots_, cpus_, {}, &Slot::cpu)) {
+      std::vector<int> cpus;
+      for (const Slot& slot : slots_) cpus.push_back(slot.cpu);
+      order_ = Topology::of_this_process().order(cpus);
+      cpus_ = std::move(cpus);
+    }
+    for (int member = 0; member < std::ssize(slots_); ++member) {
+      slots_[order_[member]].member = member;
+      slots_[order_[member]].state.store(kIdle, std::memory_order_relaxed);
+    }
+  }
+
+  // One fence for all the slots lets their cache lines be fetched together.
+  void post(int members, State state) {
+    for (int i = 1; i < members; ++i)
+      slots_[order_[i]].state.store(state, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    for (int i = 1; i < members; ++i) {
+      if (slots_[order_[i]].is_asleep) slots_[order_[i]].state.notify_one();
+    }
+  }
+
+  void serve(Slot& slot) {
+    const int size = static_cast<int>(slots_.size());
+    for (State state = kIdle; state != kDismissed;) {
+      slot.cpu = sched_getcpu();
+      const bool has_core =
+          slot.member < std::min(share_for(size), Topology::of_this_process().cpus());
+      if (!spin_until([&] { return slot.state != kIdle; }, has_core ? kYieldTime : 0)) {
+        slot.is_asleep = true;
+        slot.state.wait(kIdle);
+        slot.is_asleep = false;
+      }
+      state = kCalled;
+      if (!slot.state.compare_exchange_strong(state, kWorking)) continue;
+      slot.error = attempt([&] {
+        const runtime::HeadroomClaim::Helper helper(is_covered_);
+        (*work_)(slot.member);
+      });
+      slot.state.store(kIdle, std::memory_order_release);
+    }
+  }
+
+  std::vector<Slot> slots_;  // by thread
+  std::vector<int> cpus_;    // where the threads were when they were last sorted
+  std::vector<int> order_;   // by member: its thread
+  const std::function<void(int)>* work_ = nullptr;
+  bool is_covered_ = false;
+};
 
 }  // namespace
 
 BusyThread::BusyThread() {
-  if (busy_scopes++ == 0) ++busy_threads;
+  if (busy_scopes++ == 0) ++running_programs;
 }
 
 BusyThread::~BusyThread() {
-  if (--busy_scopes == 0) --busy_threads;
+  if (--busy_scopes == 0) --running_programs;
 }
 
-bool try_run_on_team(const Threads& threads, const std::function<void(int)>& work) {
-  const int team = threads.count();
-  const BusyThread caller;
-  const BusyWorkers workers(team);
-  if (!workers.have_cores() || !can_start(team)) return false;
-  threads.run([&work, is_covered = runtime::HeadroomClaim::covers_this_thread()](int member) {
-    const runtime::HeadroomClaim::Helper helper(is_covered);
-    work(member);
-  });
-  return true;
+int available_members(const Threads& threads) { return share_for(threads.count()); }
+
+void with_team(const Threads& threads, const std::function<void()>& body) {
+  thread_local Team team;
+  const bool starts = Team::started == nullptr && available_members(threads) > 1 &&
+                      team.try_resize(threads.count());
+  starts ? team.run(threads, body) : body();
+}
+
+void call_members(const Threads& threads, int members, const std::function<void(int)>& work) {
+  const auto call = [&] {
+    Team::started != nullptr ? Team::started->call(members, work) : work(0);
+  };
+  with_team(threads, std::cref(call));
 }
 
 }  // namespace tarry::cpu

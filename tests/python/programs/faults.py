@@ -11,6 +11,8 @@ from _tarry.native import C
 from programs.kinds import KINDS, generate
 from programs.scope import Scope
 
+C.set_verifying(True)
+
 MAX_SHRINKING_SECONDS = 20
 
 

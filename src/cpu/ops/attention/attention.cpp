@@ -34,8 +34,9 @@ constexpr int64_t kSoftmaxAsFeatures = 16;
 struct Split {
   Split(const Problem& p, const Threads& threads)
       : heads(p.batch * p.key_heads),
-        team(team_for(threads, heads * (p.group * p.queries + kPackingAsQueries) * p.keys *
-                                   (p.features + kSoftmaxAsFeatures) / p.softmax->lanes)) {
+        work(heads * (p.group * p.queries + kPackingAsQueries) * p.keys *
+             (p.features + kSoftmaxAsFeatures) / p.softmax->lanes),
+        team(team_for(threads, work)) {
     const int64_t splits = splits_per_job(heads, team);
     if (p.gemv && !p.attrs.causal) keys = std::clamp<int64_t>(p.keys / kMinKeysPerPart, 1, splits);
     queries =
@@ -48,6 +49,7 @@ struct Split {
   }
 
   int64_t heads;
+  int64_t work;
   int64_t team;
   int64_t keys = 1;
   int64_t queries;
@@ -234,6 +236,7 @@ Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& op
   p.softmax = p.gemv ? of_gemv : of_tiles;
   p.widener = gemm::Packer(dtype, wide, kernels);
   const int64_t scratch_bytes = scratch_elements(p, threads) * size_of(wide);
+  const int64_t work = Split(p, threads).work;
   const auto pass = [&]<class T, class Stored>(T, Stored) {
     return is_forward ? forward<T, Stored> : backward<T, Stored>;
   };
@@ -243,7 +246,7 @@ Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& op
   return {.run = [p = std::move(p), threads = &threads,
                   body](const Routine::Frame& frame) { body(p, frame, *threads); },
           .scratch_bytes = scratch_bytes,
-          .is_given_results = true};
+          .work = work};
 }
 
 }  // namespace tarry::cpu

@@ -424,9 +424,11 @@ Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& 
   const int64_t scratch_bytes =
       scratch_elements(w, weights.shape, {operands[0].shape, other_side}, threads.count()) *
       size_of(weights.dtype);
+  const int64_t work = ir::product(other_side) * ir::product(weights.shape) / weights.shape[0] /
+                       methods.transposer->lanes;
   const auto routine_for = [&]<class T>(T) {
     return Routine{Prepared<T>{w, is_forward, operands, layouts, methods, &threads}, scratch_bytes,
-                   true};
+                   work};
   };
   if (is_half(weights.dtype)) return routine_for(uint16_t{});
   return weights.dtype == ir::DType::F32 ? routine_for(float{}) : routine_for(double{});

@@ -15,12 +15,6 @@ constexpr int64_t kMinKeptElements = 1 << 14;
 // The transposed GEMM has costs that the estimate leaves out, so it must save at least this share.
 constexpr double kMinSaving = 0.03;
 
-int64_t work_of(const Plan& plan, const Problem& p) {
-  const int64_t multiply_adds = p.m() * p.n() / plan.finisher->lanes / kMultiplyAddsPerWork;
-  return p.batch * p.k() *
-         (multiply_adds + ceil_div(std::max(p.m(), p.n()) * size_of(p.b.dtype), kBytesPerWork));
-}
-
 // Whether to compute B @ A' instead, which packs A and reads B where it lies.
 bool is_quicker_transposed(const Plan& plan, const Problem& p, bool b_is_packed) {
   if (!plan.reads_in_place || p.a.dtype != p.b.dtype || p.m() == 1) return false;
@@ -54,6 +48,12 @@ void run(Job&& job, int64_t team, const Threads& threads) {
 }
 
 }  // namespace
+
+int64_t work_of(const Plan& plan, const Problem& p) {
+  const int64_t multiply_adds = p.m() * p.n() / plan.finisher->lanes / kMultiplyAddsPerWork;
+  return p.batch * p.k() *
+         (multiply_adds + ceil_div(std::max(p.m(), p.n()) * size_of(p.b.dtype), kBytesPerWork));
+}
 
 void multiply(const Plan& plan, const Problem& problem, const Addresses& addresses,
               const Routine::Frame& frame, const Threads& threads) {

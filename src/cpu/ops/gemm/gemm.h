@@ -19,6 +19,9 @@ namespace tarry::cpu::gemm {
 void multiply(const Plan& plan, const Problem& problem, const Addresses& addresses,
               const Routine::Frame& frame, const Threads& threads);
 
+// In vector instructions.
+int64_t work_of(const Plan& plan, const Problem& p);
+
 // An upper estimate of what `multiply` allocates.
 int64_t scratch_bytes(const Plan& plan, const Problem& problem, int64_t team);
 

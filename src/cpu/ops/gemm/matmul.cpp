@@ -58,6 +58,7 @@ Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& opera
 
   const auto plan = std::make_shared<const gemm::Plan>(types, kernels);
   const int64_t scratch = gemm::scratch_bytes(*plan, problem, threads.count());
+  const int64_t work = gemm::work_of(*plan, problem);
   auto run = [plan, problem = std::make_shared<const gemm::Problem>(std::move(problem)), has,
               weights, threads = &threads](const Routine::Frame& frame) {
     size_t i = 1 + weights;
@@ -70,7 +71,7 @@ Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& opera
                                     reinterpret_cast<const uint8_t*>(next_if(has.row_zeros))};
     gemm::multiply(*plan, *problem, addresses, frame, *threads);
   };
-  return {.run = std::move(run), .scratch_bytes = scratch};
+  return {.run = std::move(run), .scratch_bytes = scratch, .work = work};
 }
 
 }  // namespace tarry::cpu

@@ -1,4 +1,4 @@
-#include "cpu/launcher.h"
+#include "cpu/steps/launcher.h"
 
 #include <algorithm>
 
@@ -82,66 +82,62 @@ int64_t as_integer(const std::byte* address) { return reinterpret_cast<int64_t>(
 
 }  // namespace
 
-Launcher::Launcher(const Threads& threads, const Kernel& kernel, Launch launch, Code code,
+Launcher::Launcher(const Threads& threads, int number, const Kernel& kernel, Launch given,
                    std::vector<Address> addresses)
-    : threads_(&threads),
-      code_(std::move(code)),
-      launch_(std::move(launch)),
-      addresses_(std::move(addresses)),
-      grid_{launch_.extents, kernel.row_axes, kernel.vector_axis,
-            kernel.lanes,    launch_.work,    transposes(kernel, launch_)} {
+    : kernel(number),
+      launch(std::move(given)),
+      addresses(std::move(addresses)),
+      grid{launch.extents, kernel.row_axes, kernel.vector_axis,
+           kernel.lanes,   launch.work,     transposes(kernel, launch)} {
+  for (const Launch::Pointer& pointer : launch.pointers)
+    is_stored.push_back(
+        std::ranges::count(kernel.stores, pointer.argument, &Kernel::Store::argument) > 0);
   constexpr int64_t kWidestElement = 8;
-  if (grid_.transposes || !outgrows_caches(threads, ir::product(launch_.extents) * kWidestElement))
+  if (grid.transposes || !outgrows_caches(threads, ir::product(launch.extents) * kWidestElement))
     return;
   // What a gather reads is not known until it runs.
   if (std::ranges::count(kernel.body, Term::Gather, &Instruction::kind) > 0) return;
-  std::vector<RowLoop::Footprint> footprints = footprints_of(kernel, launch_);
+  footprints = footprints_of(kernel, launch);
   const auto is_large = [&](const RowLoop::Footprint& footprint) {
-    return outgrows_caches(threads, footprint.stride * launch_.extents[0]);
+    return outgrows_caches(threads, footprint.stride * launch.extents[0]);
   };
-  if (std::ranges::none_of(footprints, is_large)) return;
-  footprints_ = std::move(footprints);
-  aligned_size_ = size_to_align(kernel, launch_);
-}
-
-void Launcher::specialise(Code code, Specialisation::Guards guards) {
-  specialised_ = std::move(code);
-  guards_ = std::move(guards);
+  if (std::ranges::none_of(footprints, is_large)) footprints.clear();
+  aligned_size = size_to_align(kernel, launch);
 }
 
 KernelFunction Launcher::fill(std::vector<int64_t>& arguments, const Run& run) const {
-  arguments = launch_.arguments;
-  for (size_t i = 0; i < addresses_.size(); ++i)
-    arguments[launch_.pointers[i].argument] = as_integer(addresses_[i].in(run));
-  for (const auto& [index, word] : launch_.scalars) arguments[index] = run.words[word];
-  return (specialised_.function != nullptr && guards_.hold(arguments) ? specialised_ : code_)
+  arguments = launch.arguments;
+  for (size_t i = 0; i < addresses.size(); ++i)
+    arguments[launch.pointers[i].argument] = as_integer(addresses[i].in(run));
+  for (const auto& [index, word] : launch.scalars) arguments[index] = run.words[word];
+  return run.code.kernels[specialised >= 0 && guards.hold(arguments) ? specialised : kernel]
       .function;
 }
 
 void Launcher::operator()(Run& run) const {
   const KernelFunction function = fill(run.arguments, run);
-  run_kernel(*threads_, function, grid_, run.arguments.data());
+  run_kernel(run.threads, function, grid, run.arguments.data());
 }
 
 RowLoop Launcher::row_loop(Run& run) const {
   std::vector<int64_t> arguments;
   const KernelFunction function = fill(arguments, run);
-  RowLoop row_loop{grid_.extents[0], grid_.vector_axis == 0 ? grid_.lanes : 1, footprints_};
+  RowLoop row_loop{grid.extents[0], grid.vector_axis == 0 ? grid.lanes : 1, footprints};
   for (RowLoop::Footprint& footprint : row_loop.footprints)
     footprint.start = arguments[footprint.start];
-  const int64_t vector_bytes = int64_t{grid_.lanes} * aligned_size_;
+  const int64_t vector_bytes = int64_t{grid.lanes} * aligned_size;
   const int64_t peeled =
-      aligned_size_ == 0 ? 0
-                         : (-row_loop.footprints.back().start & (vector_bytes - 1)) / aligned_size_;
+      aligned_size == 0 ? 0
+                        : (-row_loop.footprints.back().start & (vector_bytes - 1)) / aligned_size;
   row_loop.run_rows = [this, function, peeled, arguments = std::move(arguments)](int64_t start,
                                                                                  int64_t end) {
-    run_rows(function, grid_, arguments.data(), start, end, peeled);
+    run_rows(function, grid, arguments.data(), start, end, peeled);
   };
   row_loop.run_whole = [this, &run] { (*this)(run); };
   return row_loop;
 }
 
-// It has no reduction, and so needs no scratch.
+// An epilogue has no reduction, and so needs no scratch.
 void LaunchedEpilogue::run(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
   const std::array bounds{row, row + rows, column, column + columns};
   function_(arguments_.data(), bounds.data(), nullptr);
@@ -149,7 +145,7 @@ void LaunchedEpilogue::run(int64_t row, int64_t rows, int64_t column, int64_t co
 }
 
 ByteRanges CopyUnwritten::skipped(const Run& run) const {
-  const ByteRanges ranges(replaced.in(run), element_bytes);
+  const ByteRanges ranges = replaced.in(run);
   const bool is_mostly_replaced = 2 * ranges.count() * ranges.length() >= bytes;
   return is_mostly_replaced && ranges.length() >= kShortRangeBytes ? ranges : ByteRanges();
 }
@@ -157,7 +153,7 @@ ByteRanges CopyUnwritten::skipped(const Run& run) const {
 void CopyUnwritten::operator()(Run& run) const {
   const ByteRanges ranges = skipped(run);
   if (ranges.count() == 0)
-    return copy_bytes(*threads, run.addresses[from], run.addresses[to], bytes);
+    return copy_bytes(run.threads, run.addresses[from], run.addresses[to], bytes);
   ranges.copy_around(run.addresses[from], run.addresses[to], 0, bytes);
 }
 

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "cpu/fusion/product_steps.h"
-#include "cpu/program.h"
+#include "cpu/steps/run.h"
 
 namespace tarry::cpu {
 
-// What is known of them when the program is compiled.
+// What is known of the weights when the program is compiled.
 struct WeightSources {
   // `addresses` are those of all the product's operands.
   WeightSources(const ir::Graph& graph, const MemoryPlan& plan, const Step& product,
@@ -19,19 +19,20 @@ struct WeightSources {
   };
 
   std::vector<Operand> operands;
-  std::vector<Action> preparation;
-  // These three are empty if the weights may differ from run to run even with the same inputs.
+  // The inputs, words and signature are empty if the weights may differ from run to run even with
+  // the same inputs.
   std::vector<int> inputs;  // packed copies are cached with the first
   std::vector<int> words;
   std::vector<int64_t> signature;
   // If many products of the program have this matrix, it stays packed within a run at least.
   ir::ValueId shared = ir::kNoValue;
+  bool is_last_use = false;  // of that matrix
 };
 
 class RunWeights final : public Weights {
  public:
-  // `run.pointers` must hold the product's operands.
-  RunWeights(const WeightSources& sources, Run& run);
+  // `run.pointers` must hold the product's operands. `prepare` computes the weights, if need be.
+  RunWeights(const WeightSources& sources, Run& run, std::function<void()> prepare);
 
   bool may_be_kept() const override { return are_cached_ || sources_.shared != ir::kNoValue; }
   bool is_free_to_keep() const override;
@@ -49,6 +50,7 @@ class RunWeights final : public Weights {
 
   const WeightSources& sources_;
   Run& run_;
+  std::function<void()> prepare_;
   bool are_cached_;  // with the inputs
   bool are_loaded_ = false;
 };

@@ -1,4 +1,4 @@
-#include "cpu/static_caches.h"
+#include "cpu/steps/static_caches.h"
 
 #include <algorithm>
 

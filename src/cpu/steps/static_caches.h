@@ -7,7 +7,7 @@
 
 #include <optional>
 
-#include "cpu/program.h"
+#include "cpu/steps/run.h"
 
 namespace tarry::cpu {
 
@@ -17,6 +17,7 @@ class StaticCache {
   static std::optional<StaticCache> updated_by(const ir::Graph& graph, const MemoryPlan& plan,
                                                const Step& step);
 
+  AllocationId update() const { return update_; }
   // Must run while the Scatter's update is still in memory.
   void check_update(Run& run) const;
   // Must run after the Scatter.

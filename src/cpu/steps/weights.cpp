@@ -1,4 +1,4 @@
-#include "cpu/weights.h"
+#include "cpu/steps/weights.h"
 
 #include <algorithm>
 
@@ -42,9 +42,10 @@ WeightSources::WeightSources(const ir::Graph& graph, const MemoryPlan& plan, con
   signature = std::move(lineage->signature);
 }
 
-RunWeights::RunWeights(const WeightSources& sources, Run& run)
+RunWeights::RunWeights(const WeightSources& sources, Run& run, std::function<void()> prepare)
     : sources_(sources),
       run_(run),
+      prepare_(std::move(prepare)),
       are_cached_(!sources.inputs.empty() && std::ranges::all_of(sources.inputs, [&](int i) {
         return run.given.inputs[i] && input(i).packed_weights() != nullptr;
       })) {}
@@ -68,7 +69,7 @@ void RunWeights::load() {
     }
     run_.pointers[1 + i] = operand.address.in(run_);
   }
-  for (const Action& action : sources_.preparation) action(run_);
+  prepare_();
 }
 
 RunWeights::Request RunWeights::request_for(Packing& packing, bool is_second_copy) const {

@@ -5,7 +5,7 @@
 // Each thread takes one segment of the places. Each loop stays its lag away from the borders
 // between segments, so that no thread needs another's rows. The seams that this leaves around the
 // borders are done afterwards.
-#include "cpu/wavefront.h"
+#include "cpu/steps/wavefront.h"
 
 #include <algorithm>
 
