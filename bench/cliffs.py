@@ -98,7 +98,14 @@ def pass_messages(device: str) -> Step:
     return lambda i: torch.zeros_like(nodes).index_add_(0, targets, nodes[sources] * weights)
 
 
+def few_labels_of_many(device: str) -> Step:
+    scores, labels = values(device, 512, 1000), (3 - torch.arange(1000)).clamp(-1).repeat(512, 1)
+    labels = labels.to(device)
+    return lambda i: F.multilabel_margin_loss(scores, labels)
+
+
 CASES: dict[str, Case] = {
+    "few_labels_of_many": few_labels_of_many,
     "cache_write": cache_write,
     "cache_read": cache_read,
     "rows_of_a_transpose": rows_of_a_transpose,

@@ -5,6 +5,7 @@
 #include <c10/util/env.h>
 
 #include "aten/fused/foreach.h"
+#include "aten/fused/grid_sampling.h"
 #include "aten/fused/packed_sequences.h"
 #include "aten/fused/recurrent.h"
 #include "aten/fused/recurrent_steps.h"
@@ -72,9 +73,10 @@ void install_device(runtime::Backend* backend, int device_count, bool asynchrono
   create_device({engine.frontend, engine.jit, engine.disk, backend, device_count, asynchronous});
   register_hooks();
   register_autocast();
-  // XLA compiles PyTorch's composites twice as quickly.
+  // Both are for the CPU engine. XLA compiles PyTorch's recurrent composites twice as quickly.
   if (backend == nullptr) {
     register_recurrent();
+    register_grid_sampling();
   } else {
     register_readers_of_batch_sizes();
   }

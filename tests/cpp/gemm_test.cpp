@@ -40,7 +40,7 @@ TEST(Gemm, IsExactForEveryLayoutAndTeam) {
   for (const auto& jit : TestJit::all()) {
     Types types = Types::all(ir::DType::F32);
     types.is_implicit = true;
-    const Plan plan(types, jit->cache);
+    const auto plan = std::make_shared<const Plan>(types, jit->cache);
     for (const auto& [m, n, k] : kSizes) {
       for (int way = 0; way < 8; ++way) {
         const TestThreads threads(std::array{1, 3, 16}[random() % 3]);
@@ -61,8 +61,8 @@ TEST(Gemm, IsExactForEveryLayoutAndTeam) {
           }
         }
         std::byte* const weights = bytes_of(data[1]);
-        multiply(plan, {1, a, b, c, {.column = 1}},
-                 {bytes_of(data[0]), {&weights, 1}, bytes_of(data[2]), bytes_of(data[3])}, {},
+        Gemm(plan, {1, a, b, c, {.column = 1}})
+            .run({bytes_of(data[0]), {&weights, 1}, bytes_of(data[2]), bytes_of(data[3])}, {},
                  threads);
         ASSERT_TRUE(data[2] == want)
             << concat(jit->level, ' ', jit->target().vector_bytes, ": ", m, " x ", n, " x ", k,

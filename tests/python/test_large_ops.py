@@ -21,6 +21,14 @@ ON_THE_HOST = {
         lambda x: F.conv_transpose1d(x, x[:1, :, :9].transpose(0, 1), stride=4),
         (2, 30, 300),
     ),
+    "grid_sampler_2d": (
+        lambda x: F.grid_sample(x, x[:, :9, :7, :2], align_corners=False),
+        (2, 24, 80, 81),
+    ),
+    "multilabel_margin_loss_forward": (
+        lambda x: F.multilabel_margin_loss(x, (3 - torch.arange(900, device=x.device)).clamp(-1)),
+        (900,),
+    ),
     "exp2": (lambda x: x.clone()[1:].exp2_(), (130, 131)),
 }
 

@@ -29,7 +29,7 @@ struct Layer {
 template <class X>
 struct Forward {
   X outputs;
-  X products;
+  X products;  // of the hidden state and the weights, or an LSTM's gates, which are made of those
   X memories;  // from before each step
   State<X> last;
 };
@@ -66,9 +66,10 @@ class Stepper {
       const X input = at(inputs_, t);
       const X product =
           Arrays::product(state.hidden, weight, layer_.cell == Cell::Gru ? layer_.bias : input);
-      products.put(t, {product});
+      const X saved =
+          products.put(t, layer_.cell == Cell::Lstm ? lstm_gates(product) : std::vector{product});
       memories.put(t, {state.memory});
-      state = advance(input, product, state.memory);
+      state = advance(input, saved, state.memory);
       outputs.put(t, {state.hidden});
     }
     return {outputs.whole(), products.whole(), memories.whole(), state};
@@ -109,9 +110,13 @@ class Stepper {
   static X slope(const X& sigmoid) { return (1.0 - sigmoid) * sigmoid; }
   static X tanh_slope(const X& tanh) { return 1.0 - tanh * tanh; }
 
-  LstmGates lstm(const X& product, const X& memory) const {
-    LstmGates g{Arrays::sigmoid(part(product, 0)), Arrays::sigmoid(part(product, 1)),
-                tanh(part(product, 2)), Arrays::sigmoid(part(product, 3))};
+  std::vector<X> lstm_gates(const X& product) const {
+    return {Arrays::sigmoid(part(product, 0)), Arrays::sigmoid(part(product, 1)),
+            tanh(part(product, 2)), Arrays::sigmoid(part(product, 3))};
+  }
+
+  LstmGates lstm(const X& gates, const X& memory) const {
+    LstmGates g{part(gates, 0), part(gates, 1), part(gates, 2), part(gates, 3)};
     g.memory = g.forget * memory + g.in * g.candidate;
     return g;
   }

@@ -11,6 +11,9 @@ using Given = std::span<const c10::IValue>;
 
 // On fewer elements than this, fusing with its neighbours saves more than any kernel does.
 constexpr int64_t kLeastElements = 1 << 14;
+constexpr int64_t kLeastPairs = 1 << 19;
+constexpr int64_t kLeastCandidates = 1 << 12;
+constexpr int64_t kLeastClasses = 32;
 // A convolution's vectors run across its output channels, of which this many fill the narrowest.
 constexpr int64_t kLeastChannels = 4;
 
@@ -51,11 +54,22 @@ bool unpools_unevenly(Given given) {
          given[1].toTensor().size(-1) % given[0].toTensor().size(-1) != 0;
 }
 
-bool has_many_candidates(Given given) { return given[1].toTensor().numel() >= kLeastElements; }
+// The lowerings of isin and multilabel_margin_loss compare every pair, where ATen sorts the
+// candidates, or stops at the last label.
+bool has_many_candidates(Given given) {
+  const int64_t candidates = given[1].toTensor().numel();
+  return candidates >= kLeastCandidates && given[0].toTensor().numel() * candidates >= kLeastPairs;
+}
+
+bool has_many_classes(Given given) {
+  const at::Tensor& x = given[0].toTensor();
+  return x.dim() > 0 && x.size(-1) >= kLeastClasses && x.numel() * x.size(-1) >= kLeastPairs;
+}
 
 struct Choice {
   std::string_view op;
   bool (*applies)(Given) = nullptr;  // null if it always does
+  bool is_quadratic = false;         // then even small arrays can take long
 };
 
 constexpr std::array kChoices = std::to_array<Choice>({
@@ -75,9 +89,10 @@ constexpr std::array kChoices = std::to_array<Choice>({
     {"aten::exp2"},
     {"aten::flip", flips_rows},
     {"aten::grid_sampler_2d"},
-    {"aten::isin", has_many_candidates},
+    {"aten::isin", has_many_candidates, true},
     {"aten::logaddexp2"},
     {"aten::masked_scatter_"},
+    {"aten::multilabel_margin_loss_forward", has_many_classes, true},
     {"aten::reflection_pad1d"},
     {"aten::reflection_pad2d", has_rows_of_pixels},
     {"aten::reflection_pad3d", has_rows_of_pixels},
@@ -100,7 +115,7 @@ bool is_quicker_on_host(const Arguments& arguments, const Signature& signature) 
   const auto* const choice = std::ranges::find(kChoices, name, &Choice::op);
   if (choice == kChoices.end()) return false;
   const auto is_large = [](const Meta& meta) { return ir::product(meta.sizes) >= kLeastElements; };
-  return (std::ranges::any_of(signature.operand_metas, is_large) ||
+  return (choice->is_quadratic || std::ranges::any_of(signature.operand_metas, is_large) ||
           std::ranges::any_of(signature.result_metas, is_large)) &&
          (choice->applies == nullptr || choice->applies(arguments.values));
 }

@@ -72,8 +72,11 @@ void RunWeights::load() {
   prepare_();
 }
 
-RunWeights::Request RunWeights::request_for(Packing& packing, bool is_second_copy) const {
-  Request request{std::move(packing.key), static_cast<size_t>(packing.bytes)};
+RunWeights::Request RunWeights::request_for(const Packing& packing, bool is_second_copy) const {
+  Request request{{}, static_cast<size_t>(packing.bytes)};
+  request.key.reserve(packing.key.size() + 2 * sources_.operands.size() +
+                      sources_.signature.size());
+  request.key.assign(packing.key.begin(), packing.key.end());
   for (const WeightSources::Operand& operand : sources_.operands) {
     request.key.push_back(operand.address.bytes);
     request.key.push_back(shift_in(run_.words, operand.address.shift_word));
@@ -93,7 +96,7 @@ RunWeights::Request RunWeights::request_for(Packing& packing, bool is_second_cop
   return request;
 }
 
-BufferRef RunWeights::find(Packing packing) {
+BufferRef RunWeights::find(const Packing& packing) {
   const bool is_second_copy = are_loaded_;
   const Request request = request_for(packing, is_second_copy);
   if (are_cached_ && !input(sources_.inputs[0]).is_on_host() && !cache().is_replaced_by(request))

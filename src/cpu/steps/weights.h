@@ -36,7 +36,7 @@ class RunWeights final : public Weights {
 
   bool may_be_kept() const override { return are_cached_ || sources_.shared != ir::kNoValue; }
   bool is_free_to_keep() const override;
-  runtime::BufferRef find(Packing packing) override;
+  runtime::BufferRef find(const Packing& packing) override;
   void load() override;
 
  private:
@@ -44,7 +44,7 @@ class RunWeights final : public Weights {
 
   runtime::Buffer& input(int number) const { return *run_.given.inputs[number]; }
   runtime::PackedWeights& cache() const;
-  Request request_for(Packing& packing, bool is_second_copy) const;
+  Request request_for(const Packing& packing, bool is_second_copy) const;
   void replace_inputs(const Packing& packing, const Request& request,
                       const runtime::BufferRef& copy);
 

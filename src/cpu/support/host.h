@@ -74,8 +74,8 @@ class Weights {
     int64_t bytes = 0;
   };
   struct Packing {
-    runtime::PackedWeights::Key key;  // all that `pack` depends on, besides the weights' values
-    int64_t bytes;                    // the most that it allocates
+    std::span<const int64_t> key;  // all that `pack` depends on, besides the weights' values
+    int64_t bytes;                 // the most that it allocates
     bool are_integers = false;
     bool are_narrowed = false;  // to a smaller dtype
     std::function<runtime::BufferRef()> pack;
@@ -88,7 +88,7 @@ class Weights {
   virtual bool is_free_to_keep() const = 0;
   // The packed copy, if there is one or it is time to make one. Requires `may_be_kept`. If the
   // routine has called `load` already, the copy never takes the place of the weights.
-  virtual runtime::BufferRef find(Packing packing) = 0;
+  virtual runtime::BufferRef find(const Packing& packing) = 0;
   // Gives the weights valid addresses in the frame. `find` does that before it calls `pack`.
   virtual void load() = 0;
 };

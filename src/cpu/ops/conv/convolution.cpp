@@ -184,18 +184,18 @@ class Convolver {
     const auto operand = [&](const ImplicitGemm::Operand& axes) {
       return gemm::Operand{dtype, Offsets(axes.free), Offsets(axes.k), axes.group_stride};
     };
-    const gemm::Problem problem{
+    gemm::Problem problem{
         .batch = gemm.groups,
         .a = operand(gemm.x),
         .b = operand(gemm.y),
         .result = {dtype, Offsets(gemm.x.result), Offsets(gemm.y.result), gemm.result_group_stride},
         .bias = {.batch = ir::product(gemm.y.free.shape), .column = 1}};
     auto* const b = reinterpret_cast<std::byte*>(const_cast<T*>(y.data));
-    gemm::multiply(*methods_.gemm, problem,
-                   {reinterpret_cast<std::byte*>(const_cast<T*>(x)),
-                    y.weights ? frame_.operands.subspan(1, 1) : std::span(&b, 1),
-                    reinterpret_cast<std::byte*>(out), reinterpret_cast<const std::byte*>(bias)},
-                   {.weights = y.weights, .epilogue = frame_.epilogue}, threads_);
+    gemm::Gemm(methods_.gemm, std::move(problem))
+        .run({reinterpret_cast<std::byte*>(const_cast<T*>(x)),
+              y.weights ? frame_.operands.subspan(1, 1) : std::span(&b, 1),
+              reinterpret_cast<std::byte*>(out), reinterpret_cast<const std::byte*>(bias)},
+             {.weights = y.weights, .epilogue = frame_.epilogue}, threads_);
   }
 
   // Too few channels to fill a cache line are not worth keeping together.

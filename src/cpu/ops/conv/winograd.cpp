@@ -168,10 +168,10 @@ class Convolution {
   template <class Transform>
   float* find_packed(PackedKind kind, int64_t size, const Transform& transform) {
     if (weights_.weights == nullptr || !weights_.weights->may_be_kept()) return nullptr;
-    Weights::Packing packing{.key = {static_cast<int64_t>(kind), flips_},
-                             .bytes = (size + 1) * int64_t{sizeof(float)}};
+    std::vector<int64_t> key{static_cast<int64_t>(kind), flips_};
     for (const Dims& dims : {weights_.layout.shape, weights_.layout.strides})
-      packing.key.insert(packing.key.end(), dims.begin(), dims.end());
+      key.insert(key.end(), dims.begin(), dims.end());
+    Weights::Packing packing{key, (size + 1) * int64_t{sizeof(float)}};
     packing.pack = [&, bytes = packing.bytes] {
       runtime::BufferRef copy = runtime::allocate(bytes);
       auto* const memory = reinterpret_cast<float*>(copy->data());
@@ -179,7 +179,7 @@ class Convolution {
       memory[size] = static_cast<float>(holes_);
       return copy;
     };
-    kept_ = weights_.weights->find(std::move(packing));
+    kept_ = weights_.weights->find(packing);
     auto* const memory = kept_ ? reinterpret_cast<float*>(kept_->data()) : nullptr;
     holes_ = kept_ ? static_cast<int64_t>(memory[size]) : 0;
     return memory;

@@ -13,16 +13,31 @@
 
 namespace tarry::cpu::gemm {
 
-// Of the frame it takes the weights, the epilogue and the joint work, which may each be null. With
-// an epilogue, the result must be dense and row-major. `plan` and `problem` must outlast the joint
-// work.
-void multiply(const Plan& plan, const Problem& problem, const Addresses& addresses,
-              const Routine::Frame& frame, const Threads& threads);
+// A problem, with all that can be decided about it before a run.
+class Gemm {
+ public:
+  Gemm(std::shared_ptr<const Plan> plan, Problem problem);
 
-// In vector instructions.
-int64_t work_of(const Plan& plan, const Problem& p);
+  // Of the frame it takes the weights, the epilogue and the joint work, which may each be null.
+  // With an epilogue, the result must be dense and row-major. This object must outlast the joint
+  // work.
+  void run(const Addresses& addresses, const Routine::Frame& frame, const Threads& threads) const;
 
-// An upper estimate of what `multiply` allocates.
-int64_t scratch_bytes(const Plan& plan, const Problem& problem, int64_t team);
+  int64_t work() const { return work_; }  // in vector instructions
+  // An upper estimate of what `run` allocates.
+  int64_t scratch_bytes(int64_t team) const;
+
+ private:
+  runtime::BufferRef find_kept(const Addresses& addresses, Weights& weights,
+                               const Threads& threads) const;
+
+  std::shared_ptr<const Plan> plan_;
+  Problem problem_;
+  // B @ A', which packs A and reads B where it lies. It is there only if it is quicker than packing
+  // B.
+  std::optional<Problem> transposed_;
+  int64_t work_;
+  runtime::PackedWeights::Key key_;  // of a packed B. It is empty if none is worth keeping.
+};
 
 }  // namespace tarry::cpu::gemm

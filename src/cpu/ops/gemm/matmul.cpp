@@ -56,11 +56,9 @@ Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& opera
     problem.row_zeros_are_signed = operands[next].dtype == ir::DType::I8;
   }
 
-  const auto plan = std::make_shared<const gemm::Plan>(types, kernels);
-  const int64_t scratch = gemm::scratch_bytes(*plan, problem, threads.count());
-  const int64_t work = gemm::work_of(*plan, problem);
-  auto run = [plan, problem = std::make_shared<const gemm::Problem>(std::move(problem)), has,
-              weights, threads = &threads](const Routine::Frame& frame) {
+  const auto gemm = std::make_shared<const gemm::Gemm>(
+      std::make_shared<const gemm::Plan>(types, kernels), std::move(problem));
+  auto run = [gemm, has, weights, threads = &threads](const Routine::Frame& frame) {
     size_t i = 1 + weights;
     const auto next_if = [&](bool is_there) { return is_there ? frame.operands[i++] : nullptr; };
     const gemm::Addresses addresses{frame.operands[0],
@@ -69,9 +67,11 @@ Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& opera
                                     next_if(has.bias),
                                     reinterpret_cast<const float*>(next_if(has.row_scales)),
                                     reinterpret_cast<const uint8_t*>(next_if(has.row_zeros))};
-    gemm::multiply(*plan, *problem, addresses, frame, *threads);
+    gemm->run(addresses, frame, *threads);
   };
-  return {.run = std::move(run), .scratch_bytes = scratch, .work = work};
+  return {.run = std::move(run),
+          .scratch_bytes = gemm->scratch_bytes(threads.count()),
+          .work = gemm->work()};
 }
 
 }  // namespace tarry::cpu

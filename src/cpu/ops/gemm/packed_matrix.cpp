@@ -287,18 +287,15 @@ int64_t PackedMatrix::bytes_for(const Problem& problem, const PanelFormat& forma
 }
 
 runtime::PackedWeights::Key PackedMatrix::key_for(const Plan& plan, const Problem& problem) {
-  constexpr size_t kUsualLength = 48;
   const PanelFormat format = plan.format(problem.n(), problem.k(), problem.groups());
-  runtime::PackedWeights::Key key;
-  key.reserve(kUsualLength);
-  key = {static_cast<int64_t>(PackedKind::Panels),
-         static_cast<int64_t>(format.packing),
-         format.has_scales,
-         format.a_is_integers,
-         format.width,
-         format.group_k,
-         problem.zeros_are_added,
-         distinct_matrices(problem)};
+  runtime::PackedWeights::Key key{static_cast<int64_t>(PackedKind::Panels),
+                                  static_cast<int64_t>(format.packing),
+                                  format.has_scales,
+                                  format.a_is_integers,
+                                  format.width,
+                                  format.group_k,
+                                  problem.zeros_are_added,
+                                  distinct_matrices(problem)};
   const auto add = [&](const Operand& source) {
     key.insert(key.end(), {static_cast<int64_t>(source.dtype),
                            distinct_matrices(problem) > 1 ? source.batch_stride : 0});
