@@ -61,6 +61,7 @@ void start_engine(trace::Frontend& frontend, cpu::Jit& jit, runtime::DiskCache& 
   register_sparse();
   register_transformer_layers();
   register_packed_sequences();
+  register_grid_sampling();
   recurrent::define_ops();
   register_foreach();
   register_lowerings();
@@ -73,10 +74,9 @@ void install_device(runtime::Backend* backend, int device_count, bool asynchrono
   create_device({engine.frontend, engine.jit, engine.disk, backend, device_count, asynchronous});
   register_hooks();
   register_autocast();
-  // Both are for the CPU engine. XLA compiles PyTorch's recurrent composites twice as quickly.
+  // XLA compiles PyTorch's composites twice as quickly.
   if (backend == nullptr) {
     register_recurrent();
-    register_grid_sampling();
   } else {
     register_readers_of_batch_sizes();
   }

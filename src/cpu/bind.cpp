@@ -20,14 +20,14 @@ constexpr size_t kManyMatmuls = 6;
 
 class Binder {
  public:
-  Binder(Schedule& schedule, std::span<const runtime::Word> sample, const Threads& threads)
+  Binder(Schedule& schedule, std::span<const runtime::RuntimeScalar> sample, const Threads& threads)
       : schedule_(schedule),
         graph_(schedule.graph),
         plan_(schedule.plan),
         sample_(sample),
         threads_(threads) {
-    std::map<ValueId, const Step*> scatters;  // by result
-    for (const Step& step : schedule.steps) {
+    std::map<ValueId, const ScheduledStep*> scatters;  // by result
+    for (const ScheduledStep& step : schedule.steps) {
       const Node& node = graph_.nodes[step.node];
       if (is_matmul(node)) matmuls_[operand_of(step, 1)].push_back(step.node);
       if (node.prim == Prim::Scatter) scatters[node.result] = &step;
@@ -46,7 +46,7 @@ class Binder {
   StepList run() && {
     list_.kernels = std::move(schedule_.kernels);
     int nests = 0;
-    for (const Step& step : schedule_.steps) {
+    for (const ScheduledStep& step : schedule_.steps) {
       const size_t position = list_.steps.size();
       std::vector<Action>& actions = list_.steps.emplace_back(describe(graph_, step)).actions;
       step.nest ? bind_nest(graph_.nodes[step.node], position, nests++, actions)
@@ -61,7 +61,7 @@ class Binder {
 
  private:
   AllocationId allocation(ValueId value) const { return plan_.allocation_of[value]; }
-  ValueId operand_of(const Step& step, size_t i) const {
+  ValueId operand_of(const ScheduledStep& step, size_t i) const {
     return graph_.strip_aliases(step.operands[i].value);
   }
 
@@ -74,7 +74,7 @@ class Binder {
     const ir::Type& type = graph_.type(root.result);
     const AllocationId old = allocation(root.operands[0]);
     const AllocationId result = allocation(root.result);
-    const ShiftedRegion region{graph_.region(root), graph_.word_of(Graph::shift(root)),
+    const ShiftedRegion region{graph_.region(root), graph_.scalar_of(Graph::shift(root)),
                                size_of(type.dtype)};
     if (result != old) actions.emplace_back(CopyUnwritten{old, result, type.bytes(), region});
     if (plan_.is_undoable[position]) actions.emplace_back(SaveRegion{result, region});
@@ -87,7 +87,7 @@ class Binder {
     std::vector<Address> addresses;
     for (const Launch::Pointer& p : launch.pointers) {
       addresses.push_back({p.value == ir::kNoValue ? staging : allocation(p.value),
-                           launch.arguments[p.argument], p.shift_word, p.element_bytes});
+                           launch.arguments[p.argument], p.shift_scalar, p.element_bytes});
     }
     // Whether a nest is specialised depends on its size, and sizes that vary must not compile.
     std::optional<Specialisation> special;
@@ -104,14 +104,14 @@ class Binder {
   }
 
   // For a step that has no nest: a routine, a host call or a check.
-  void bind_call(const Step& step, bool is_undoable, std::vector<Action>& actions) {
+  void bind_call(const ScheduledStep& step, bool is_undoable, std::vector<Action>& actions) {
     const Node& node = graph_.nodes[step.node];
     CallBuffers buffers{.results_are_dynamic =
                             node.prim == Prim::HostCall || allocates_results(node.prim)};
     for (const StridedOperand& operand : step.operands) {
       const int size = size_of(graph_.type(operand.value).dtype);
       buffers.operands.push_back({allocation(operand.value), operand.region.offset * size,
-                                  graph_.word_of(operand.shift), size});
+                                  graph_.scalar_of(operand.shift), size});
     }
     for (int i = 0; i < node.result_count; ++i) {
       const AllocationId result = allocation(node.result + i);
@@ -143,7 +143,7 @@ class Binder {
     }
   }
 
-  RoutineCall routine_call(const Step& step, CallBuffers buffers, bool is_undoable) {
+  RoutineCall routine_call(const ScheduledStep& step, CallBuffers buffers, bool is_undoable) {
     const Node& node = graph_.nodes[step.node];
     RoutineCall call{std::move(buffers), routine_for(step), is_undoable};
     for (size_t i = 1; i < 3 && node.prim == Prim::Attention; ++i) {
@@ -164,14 +164,14 @@ class Binder {
     return call;
   }
 
-  RoutineSpec spec_of(const Step& step) const {
+  RoutineSpec spec_of(const ScheduledStep& step) const {
     const Node& node = graph_.nodes[step.node];
     return {node, operand_types(graph_, step), graph_.result_types(node)};
   }
 
   // Sharing a routine among layers saves preparing it, and keeps it in the cache while the weights
   // stream through.
-  int routine_for(const Step& step) {
+  int routine_for(const ScheduledStep& step) {
     RoutineSpec spec = spec_of(step);
     std::vector<int64_t> key{static_cast<int64_t>(spec.node.prim)};
     const auto add = [&](ir::DType dtype, const ir::Dims& numbers) {
@@ -192,7 +192,7 @@ class Binder {
   Schedule& schedule_;
   const Graph& graph_;
   const MemoryPlan& plan_;
-  std::span<const runtime::Word> sample_;
+  std::span<const runtime::RuntimeScalar> sample_;
   const Threads& threads_;
   std::map<ValueId, std::vector<int>> matmuls_;  // by right-hand matrix: the nodes that use it
   std::map<ValueId, StaticCache> caches_;        // by the result of the scatter that updates each
@@ -202,7 +202,8 @@ class Binder {
 
 }  // namespace
 
-StepList bind(Schedule& schedule, std::span<const runtime::Word> sample, const Threads& threads) {
+StepList bind(Schedule& schedule, std::span<const runtime::RuntimeScalar> sample,
+              const Threads& threads) {
   return Binder(schedule, sample, threads).run();
 }
 

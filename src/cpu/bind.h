@@ -6,8 +6,9 @@
 
 namespace tarry::cpu {
 
-// Moves the kernels and launches out of `schedule`. `sample` holds the words of one run, for which
-// kernels may be specialised. It may be empty.
-StepList bind(Schedule& schedule, std::span<const runtime::Word> sample, const Threads& threads);
+// Moves the kernels and launches out of `schedule`. `sample` holds the runtime scalars of one run,
+// for which kernels may be specialised. It may be empty.
+StepList bind(Schedule& schedule, std::span<const runtime::RuntimeScalar> sample,
+              const Threads& threads);
 
 }  // namespace tarry::cpu

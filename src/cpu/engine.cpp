@@ -11,9 +11,9 @@
 
 namespace tarry::cpu {
 
-std::shared_ptr<const runtime::Executable> Engine::compile(ir::Graph graph,
-                                                           const std::vector<bool>& donatable,
-                                                           std::span<const runtime::Word> sample) {
+std::shared_ptr<const runtime::Executable> Engine::compile(
+    ir::Graph graph, const std::vector<bool>& donatable,
+    std::span<const runtime::RuntimeScalar> sample) {
   ir::Graph source = graph.sizes == ir::Sizes::Varying ? graph : ir::Graph();
   Schedule schedule(std::move(graph), donatable, host_.jit, kernels_);
   StepList list = cpu::bind(schedule, sample, host_.threads);
@@ -46,7 +46,7 @@ std::string Engine::source(ir::Graph graph, const std::vector<bool>& donatable) 
   std::map<std::vector<int64_t>, std::string> names;
 
   auto kernel = schedule.kernels.begin();
-  for (const Step& step : schedule.steps) {
+  for (const ScheduledStep& step : schedule.steps) {
     const ir::Node& node = schedule.graph.nodes[step.node];
     if (node.prim == ir::Prim::Undefined) continue;
     append(steps, "; ", describe(schedule.graph, step).name);

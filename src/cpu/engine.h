@@ -20,7 +20,7 @@ class Engine final : public runtime::Backend {
 
   std::shared_ptr<const runtime::Executable> compile(
       ir::Graph graph, const std::vector<bool>& donatable,
-      std::span<const runtime::Word> sample) override;
+      std::span<const runtime::RuntimeScalar> sample) override;
   // The steps and the code that `compile` would generate, as text. Neither compiles anything.
   std::string steps(ir::Graph graph, const std::vector<bool>& donatable);
   std::string source(ir::Graph graph, const std::vector<bool>& donatable);

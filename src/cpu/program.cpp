@@ -151,7 +151,7 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
           threads_,
           allocations_,
           arguments,
-          arguments.words,
+          arguments.runtime_scalars,
           std::vector<std::byte*>(allocations_.size()),
           std::vector<BufferRef>(allocations_.size())};
   const BufferRef arena = allocate(run);

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cpu/fusion/loop_order.h"
-#include "cpu/fusion/product_steps.h"
+#include "cpu/fusion/matmul_steps.h"
 #include "cpu/passes/half_precision.h"
 #include "cpu/passes/layouts.h"
 #include "cpu/passes/quantization.h"
@@ -11,7 +11,7 @@
 #include "cpu/passes/reductions.h"
 #include "cpu/passes/repeated_heads.h"
 #include "cpu/passes/scatters.h"
-#include "cpu/passes/tiny_products.h"
+#include "cpu/passes/tiny_matmuls.h"
 #include "ir/passes.h"
 #include "ir/text.h"
 
@@ -71,10 +71,10 @@ ir::Graph on_any_target(ir::Graph graph, const Target&) {
 }
 
 constexpr std::array<std::pair<std::string_view, GraphPass>, 9> kPasses{{
-    {"find_quantized_products", on_any_target<find_quantized_products>},
-    {"join_products", on_any_target<join_products>},
-    {"loop_tiny_products", on_any_target<loop_tiny_products>},
-    {"adapt_half_products", adapt_half_products},
+    {"find_quantized_matmuls", on_any_target<find_quantized_matmuls>},
+    {"join_matmuls", on_any_target<join_matmuls>},
+    {"loop_tiny_matmuls", on_any_target<loop_tiny_matmuls>},
+    {"adapt_half_matmuls", adapt_half_matmuls},
     {"carry_channels_last", on_any_target<carry_channels_last>},
     {"accumulate_in_place", on_any_target<accumulate_in_place>},
     {"fuse_scatters", on_any_target<fuse_scatters>},
@@ -107,7 +107,7 @@ void verify_after(std::string_view pass, const std::function<void()>& verify) {
 Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
                    KernelCache& known)
     : graph(run_passes(std::move(source), jit.target())),
-      steps(arrange_around_products(graph, fuse(graph))),
+      steps(arrange_around_matmuls(graph, fuse(graph))),
       plan(plan_memory(graph, steps, donatable)) {
   kernels.reserve(steps.size());
   launches.reserve(steps.size());
@@ -124,7 +124,7 @@ Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& ji
   }
 }
 
-runtime::StepInfo describe(const ir::Graph& graph, const Step& step) {
+runtime::StepInfo describe(const ir::Graph& graph, const ScheduledStep& step) {
   const ir::Node& root = graph.nodes[step.node];
   runtime::StepInfo described{root.callee ? root.callee->name() : std::string(info(root.prim).name),
                               {root.origin}};
@@ -154,7 +154,7 @@ runtime::StepInfo describe(const ir::Graph& graph, const Step& step) {
   return described;
 }
 
-std::vector<ArrayType> operand_types(const ir::Graph& graph, const Step& step) {
+std::vector<ArrayType> operand_types(const ir::Graph& graph, const ScheduledStep& step) {
   std::vector<ArrayType> types;
   for (const StridedOperand& operand : step.operands) {
     types.push_back(

@@ -20,7 +20,7 @@ struct Schedule {
   Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit, KernelCache& known);
 
   ir::Graph graph;  // after the passes
-  std::vector<Step> steps;
+  std::vector<ScheduledStep> steps;
   MemoryPlan plan;
   // One of each for every step that has a nest.
   std::vector<Kernel> kernels;
@@ -31,8 +31,8 @@ struct Schedule {
 
 // For profiles and dumps. A nest is named for its costliest primitives, like `fused(exp,
 // reduce_sum, div)`.
-runtime::StepInfo describe(const ir::Graph& graph, const Step& step);
+runtime::StepInfo describe(const ir::Graph& graph, const ScheduledStep& step);
 
-std::vector<ArrayType> operand_types(const ir::Graph& graph, const Step& step);
+std::vector<ArrayType> operand_types(const ir::Graph& graph, const ScheduledStep& step);
 
 }  // namespace tarry::cpu

@@ -45,7 +45,7 @@ void fuse_weight_preparation(const Context& c) {
 void fuse_epilogues(const Context& c) {
   for (size_t s = 1; s < c.steps.size(); ++s) {
     if (!is_epilogue(c.schedule.steps[s]) || c.steps[s].actions.empty()) continue;
-    const Step& producer = c.schedule.steps[s - 1];
+    const ScheduledStep& producer = c.schedule.steps[s - 1];
     const ir::Node& node = c.schedule.graph.nodes[producer.node];
     if (!std::get<Launcher>(c.steps[s].actions.front()).launch.runs_on_blocks ||
         !(is_matmul(node) ||

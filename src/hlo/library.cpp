@@ -1,4 +1,4 @@
-// Matrix products, sorting, scans and transforms.
+// Matrix matmuls, sorting, scans and transforms.
 #include "ir/library.h"
 #include "hlo/primitives.h"
 
@@ -82,7 +82,7 @@ Arrays library(const ir::Node& node, const Arrays& in, const std::vector<Shape>&
     case Prim::Matmul: {
       const Array c = product(in[0], in[1]);
       const Array sums = in.size() > 2 ? c + widen(in[2]) : c;
-      // A GPU's compiler makes only a plain conversion a part of the product.
+      // A GPU's compiler makes only a plain conversion a part of the matmul.
       const bool is_plain = in[0].element() == results[0].element;
       return {is_plain ? sums.to(results[0].element) : narrowed(sums, results[0])};
     }

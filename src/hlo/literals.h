@@ -21,7 +21,8 @@ inline std::string digits_of(const Instruction& constant) {
   return {text.data(), single ? print(static_cast<float>(value)) : print(value)};
 }
 
-// Of a product. Halves have no bits to leave out, and the default is what takes the tensor cores.
+// Of a matmul. 16-bit floats have no bits to leave out, and the default is what takes the tensor
+// cores.
 inline ir::Precision precision_of(const Module& module, Element operands) {
   if (operands == Element::F16 || operands == Element::BF16) return ir::Precision::Default;
   return operands == Element::F32 ? module.precision : ir::Precision::Highest;

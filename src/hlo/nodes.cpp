@@ -55,7 +55,7 @@ Array constrained(const Array& x, const ir::Sharding* sharding) {
       {x})[0];
 }
 
-NodeTranslator::NodeTranslator(const ir::Graph& graph, Writer& writer, Halves halves)
+NodeTranslator::NodeTranslator(const ir::Graph& graph, Writer& writer, HalfOperands halves)
     : arrays(graph.values.size()),
       graph_(graph),
       writer_(writer),
@@ -84,8 +84,8 @@ Array NodeTranslator::constant(DType dtype, int64_t bits) const {
 }
 
 Array NodeTranslator::shift(const Node& node) const {
-  const ValueId word = ir::Graph::shift(node);
-  return word == ir::kNoValue ? Array() : arrays[word];
+  const ValueId scalar = ir::Graph::shift(node);
+  return scalar == ir::kNoValue ? Array() : arrays[scalar];
 }
 
 // Without the dimensions along which it only repeats, so that XLA need not store the repeats.
@@ -123,7 +123,7 @@ Array NodeTranslator::concatenation(const Node& write) {
   return {};
 }
 
-// A product that comes again is a checkpoint's. XLA would merge it with the first, or run it as
+// A matmul that comes again is a checkpoint's. XLA would merge it with the first, or run it as
 // early, unless its operands wait for something that the backward pass has just computed.
 void NodeTranslator::keep_apart_if_recomputed(const Node& product, Arrays& operands) {
   const auto [begin, end] = products_.equal_range(product.operands[0]);
@@ -211,7 +211,7 @@ Arrays NodeTranslator::translate(const Node& node) {
     in.back() = unexpanded(node.operands.back());
   if (node.prim >= Prim::Matmul && node.prim <= Prim::AttentionBackward) {
     keep_apart_if_recomputed(node, in);
-    if (halves_ == Halves::Widened) std::ranges::transform(in, in.begin(), widen);
+    if (halves_ == HalfOperands::Widened) std::ranges::transform(in, in.begin(), widen);
   }
   switch (node.prim) {
     case Prim::Token:

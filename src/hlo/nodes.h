@@ -10,7 +10,7 @@ namespace tarry::hlo {
 
 class NodeTranslator {
  public:
-  NodeTranslator(const ir::Graph& graph, Writer& writer, Halves halves);
+  NodeTranslator(const ir::Graph& graph, Writer& writer, HalfOperands halves);
 
   // Translates every node that has no array yet, and gives the outputs.
   Arrays run();
@@ -36,7 +36,7 @@ class NodeTranslator {
 
   const ir::Graph& graph_;
   Writer& writer_;
-  Halves halves_;
+  HalfOperands halves_;
   std::vector<ir::ValueId> last_user_;  // by value: the first result of the last node that takes it
   std::unordered_map<ir::ValueId, Pieces> pieces_;
   std::unordered_multimap<ir::ValueId, const ir::Node*> products_;  // by their first operand

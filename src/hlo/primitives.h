@@ -22,16 +22,17 @@ Array gather(const Array& x, int64_t dim, const Array& index, const Dims& result
 Array scatter(const Array& x, int64_t dim, const Array& index, const Array& update,
               ir::Combine combine);
 
-// library.cpp, attention.cpp and windows.cpp. Operands that are halves are multiplied as such.
+// library.cpp, attention.cpp and windows.cpp. Operands that are 16-bit floats are multiplied as
+// such.
 Arrays library(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
 // The mask may have extent 1 where it only repeats.
 Arrays attention(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
 Arrays windowed(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
-// Of two batches of matrices, either of which may be transposed. Halves are summed, and given, in
-// float32.
+// Of two batches of matrices, either of which may be transposed. 16-bit floats are summed, and
+// given, in float32.
 Array product(const Array& a, const Array& b, bool a_transposed = false, bool b_transposed = false);
 
-// Halves are only stored: arithmetic is in float32.
+// 16-bit floats are only stored: arithmetic is in float32.
 inline Array widen(const Array& x) {
   return x && is_float(x.element()) && x.element() < Element::F32
              ? pointwise(ir::Prim::Convert, {Element::F32, x.dims()}, {x})

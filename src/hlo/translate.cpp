@@ -84,7 +84,7 @@ class Translator {
     const ir::HostScalars& scalars = out_.scalars;
     const auto carrier = [&](ValueId value) {
       const DType dtype = graph_.type(value).dtype;
-      return dtype == DType::Bool && scalars.depends_on_words(scalars.place_of(value))
+      return dtype == DType::Bool && scalars.depends_on_scalars(scalars.place_of(value))
                  ? DType::I64
                  : math_type(dtype);
     };
@@ -97,7 +97,7 @@ class Translator {
     for (ValueId value = 0; value < std::ssize(used); ++value) {
       const int place = scalars.place_of(value);
       if (place < 0) continue;
-      (used[value] && scalars.depends_on_words(place) ? passed[carrier(value)] : others)
+      (used[value] && scalars.depends_on_scalars(place) ? passed[carrier(value)] : others)
           .push_back(value);
     }
     Arrays vectors;
@@ -107,7 +107,7 @@ class Translator {
     }
     for (const auto& [dtype, values] : passed) {
       const Array& vector = vectors[out_.vectors.size()];
-      std::vector<int>& places = out_.vectors.emplace_back(WordVector{dtype}).places;
+      std::vector<int>& places = out_.vectors.emplace_back(ScalarVector{dtype}).places;
       for (ValueId value : values) {
         define(value, vector.narrow(0, std::ssize(places), 1).reshape({}));
         places.push_back(scalars.place_of(value));

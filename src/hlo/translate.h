@@ -6,24 +6,25 @@
 
 namespace tarry::hlo {
 
-// A parameter that holds some of what the host computes from the words, each converted to `dtype`.
-struct WordVector {
+// A parameter that holds some of what the host computes from the runtime scalars, each converted to
+// `dtype`.
+struct ScalarVector {
   ir::DType dtype;
   std::vector<int> places;  // among the host's scalars
 };
 
 struct Translation {
   Module module;
-  std::vector<int> inputs;          // the first parameters, by the index of their Input
-  std::vector<WordVector> vectors;  // the rest
+  std::vector<int> inputs;            // the first parameters, by the index of their Input
+  std::vector<ScalarVector> vectors;  // the rest
   ir::HostScalars scalars;
 };
 
-// The type in which a product takes operands that are halves. It always sums them in float32.
-enum class Halves : uint8_t { AsStored, Widened };
+// The type in which a matmul takes operands that are 16-bit floats. It always sums them in float32.
+enum class HalfOperands : uint8_t { AsStored, Widened };
 
 struct Options {
-  Halves halves = Halves::AsStored;
+  HalfOperands halves = HalfOperands::AsStored;
   // Whether sharded parameters and results are padded to whole tiles, as their buffers are.
   bool pads = false;
   bool has_wide_integers = false;  // see Module

@@ -140,7 +140,8 @@ Array convolution(const WindowAttrs& w, const Arrays& in, const Dims& result) {
 Arrays windowed(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results) {
   const WindowAttrs w = WindowAttrs::unpack(node.attrs);
   Arrays in;
-  // A convolution of halves sums in float32 too, but has a kernel only if it gives halves.
+  // A convolution of 16-bit floats sums in float32 too, but has a kernel only if it gives 16-bit
+  // floats.
   const bool pools = node.prim == Prim::MaxPool || node.prim == Prim::MaxPoolBackward;
   for (const Array& operand : operands) in.push_back(pools ? widen(operand) : operand);
   const Dims& stored = results[0].dims;

@@ -41,7 +41,7 @@ ValueId Builder::add(Node node, std::span<const Type> results) {
   if (node.prim == Prim::Undefined) return graph_.append(std::move(node), results);
 
   Entry& entry = entry_for(node, results[0]);
-  // A product that comes again after others is a checkpoint's, which is redone to save memory.
+  // A matmul that comes again after others is a checkpoint's, which is redone to save memory.
   const bool is_product = node.prim >= Prim::Matmul && node.prim <= Prim::AttentionBackward;
   if (entry.node >= 0 && (!is_product || entry.node == last_product_))
     return graph_.nodes[entry.node].result;

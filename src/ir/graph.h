@@ -77,8 +77,8 @@ struct Graph {
   Strided region(const Node& node) const;
   // The run-time part of that region's offset, or kNoValue.
   static ValueId shift(const Node& node);
-  // Which run-time word a Scalar is. Gives -1 for kNoValue.
-  int word_of(ValueId scalar) const {
+  // Which runtime scalar a Scalar is. Gives -1 for kNoValue.
+  int scalar_of(ValueId scalar) const {
     return scalar == kNoValue ? -1 : static_cast<int>(producer(scalar).attrs[0]);
   }
   // Whether `node` leaves its operand's bytes as they are.

@@ -8,7 +8,7 @@ namespace tarry::ir {
 
 enum class Prim : uint8_t {
   Input,      // [index]: one of the program's buffers
-  Scalar,     // [index]: one of its run-time words, as an s64 or f64
+  Scalar,     // [index]: one of its runtime scalars, as an s64 or f64
   Constant,   // [bits]: rank 0; an integer, or the bits of a double
   Undefined,  // memory that nothing has written
   Token,      // the start of the chain of effects
@@ -93,7 +93,8 @@ enum class Prim : uint8_t {
 
   Loop,   // see loop.h; not for the CPU engine
   Check,  // (token, ok) -> token: fails the program unless `ok`
-  // (storages..., token?) [first word, mutated operands...] -> (mutated..., fresh..., token?)
+  // (storages..., token?) [first runtime scalar, mutated operands...] -> (mutated..., fresh...,
+  // token?)
   HostCall,
 };
 

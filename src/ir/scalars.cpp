@@ -51,43 +51,45 @@ HostScalars::HostScalars(const Graph& graph) : places_(graph.values.size(), -1) 
     const bool is_source = node.prim == Prim::Scalar || node.prim == Prim::Constant;
     if (!is_source && node.family() != Family::Pointwise) continue;
     const DType to = graph.type(node.result).dtype;
-    Step step{node.prim, is_source ? to : graph.type(node.operands.back()).dtype, to};
+    Operation operation{node.prim, is_source ? to : graph.type(node.operands.back()).dtype, to};
     if (is_source) {
-      step.attribute = node.attrs[0];
-      step.depends_on_words = node.prim == Prim::Scalar;
-    } else if (graph.type(node.result).rank() > 0 || !is_of_doubles(node.prim, step.from, to) ||
+      operation.attribute = node.attrs[0];
+      operation.depends_on_scalars = node.prim == Prim::Scalar;
+    } else if (graph.type(node.result).rank() > 0 ||
+               !is_of_doubles(node.prim, operation.from, to) ||
                std::ranges::any_of(node.operands, [&](ValueId x) { return places_[x] < 0; })) {
       continue;
     }
     for (size_t i = 0; i < node.operands.size(); ++i) {
-      step.operands.at(i) = places_[node.operands[i]];
-      step.depends_on_words |= steps_[step.operands.at(i)].depends_on_words;
+      operation.operands.at(i) = places_[node.operands[i]];
+      operation.depends_on_scalars |= operations_[operation.operands.at(i)].depends_on_scalars;
     }
-    places_[node.result] = static_cast<int>(steps_.size());
-    steps_.push_back(step);
+    places_[node.result] = static_cast<int>(operations_.size());
+    operations_.push_back(operation);
   }
 }
 
-std::vector<int64_t> HostScalars::evaluate(std::span<const int64_t> words) const {
-  std::vector<int64_t> values(steps_.size());
-  for (size_t n = 0; n < steps_.size(); ++n) {
-    const Step& step = steps_[n];
-    if (step.depends_on_words && words.empty()) continue;
-    if (step.prim == Prim::Scalar || step.prim == Prim::Constant) {
-      values[n] = step.prim == Prim::Scalar ? words[step.attribute] : step.attribute;
+std::vector<int64_t> HostScalars::evaluate(std::span<const int64_t> runtime_scalars) const {
+  std::vector<int64_t> values(operations_.size());
+  for (size_t n = 0; n < operations_.size(); ++n) {
+    const Operation& operation = operations_[n];
+    if (operation.depends_on_scalars && runtime_scalars.empty()) continue;
+    if (operation.prim == Prim::Scalar || operation.prim == Prim::Constant) {
+      values[n] = operation.prim == Prim::Scalar ? runtime_scalars[operation.attribute]
+                                                 : operation.attribute;
       continue;
     }
     const auto operand = [&](size_t i) {
-      const int place = step.operands.at(i);
-      return is_float(steps_[place].to) ? std::bit_cast<double>(values[place])
-                                        : static_cast<double>(values[place]);
+      const int place = operation.operands.at(i);
+      return is_float(operations_[place].to) ? std::bit_cast<double>(values[place])
+                                             : static_cast<double>(values[place]);
     };
-    double value = compute(step.prim, operand(0), operand(1), operand(2)).value_or(operand(0));
-    if (!is_float(step.to)) {
-      values[n] = step.to == DType::Bool ? int64_t{value != 0} : to_integer(value);
+    double value = compute(operation.prim, operand(0), operand(1), operand(2)).value_or(operand(0));
+    if (!is_float(operation.to)) {
+      values[n] = operation.to == DType::Bool ? int64_t{value != 0} : to_integer(value);
       continue;
     }
-    if (step.to != DType::F64) value = static_cast<float>(value);
+    if (operation.to != DType::F64) value = static_cast<float>(value);
     values[n] = std::bit_cast<int64_t>(value);
   }
   return values;

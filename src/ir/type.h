@@ -26,7 +26,7 @@ inline DType math_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype
 int64_t lowest(DType dtype);
 int64_t highest(DType dtype);
 
-// How many bits of a float32 product's operands an accelerator must use. The names are XLA's.
+// How many bits of a float32 matmul's operands an accelerator must use. The names are XLA's.
 enum class Precision : uint8_t { Default, High, Highest };
 
 using Dims = SmallVector<int64_t, 6>;

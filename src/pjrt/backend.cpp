@@ -58,7 +58,7 @@ class ProgramBuilder {
   }
 
   void add_host_call(const ir::Node& node) {
-    Program::Step step{.info = {node.callee->name(), {node.origin}}, .call = node};
+    Program::PluginStep step{.info = {node.callee->name(), {node.origin}}, .call = node};
     const auto add_unless_token = [&](std::vector<int>& places, ValueId value) {
       if (graph_.type(value).dtype != ir::DType::Token) places.push_back(places_.of(value));
     };
@@ -72,15 +72,17 @@ class ProgramBuilder {
     const std::vector<ValueId> replaced = may_overwrite_inputs
                                               ? replaced_inputs(part)
                                               : std::vector(part.outputs.size(), ir::kNoValue);
-    // XLA's CPU compiler accepts a product of halves with float32 sums, but can run only some.
+    // XLA's CPU compiler accepts a matmul of 16-bit floats with float32 sums, but can run only
+    // some.
     const std::string& platform = transfers_.client.devices().platform;
-    hlo::Options options{platform == "cpu" ? hlo::Halves::Widened : hlo::Halves::AsStored, true,
-                         platform == "cpu" || platform == "cuda"};
+    hlo::Options options{
+        platform == "cpu" ? hlo::HalfOperands::Widened : hlo::HalfOperands::AsStored, true,
+        platform == "cpu" || platform == "cuda"};
     for (ValueId input : replaced)
       options.replaces.push_back(input == ir::kNoValue ? -1 : part.graph.producer(input).attrs[0]);
 
-    Program::Step step{.info = {concat(platform, " program")},
-                       .can_fail = part.graph.token != ir::kNoValue};
+    Program::PluginStep step{.info = {concat(platform, " program")},
+                             .can_fail = part.graph.token != ir::kNoValue};
     step.has_flag =
         step.can_fail || std::ranges::count(replaced, ir::kNoValue) < std::ssize(replaced);
     const int flag = static_cast<int>(part.inputs.size());
@@ -182,15 +184,14 @@ class ProgramBuilder {
   std::map<int, int> new_value_of_;               // the place of each donatable input's new value
   std::map<int, const ir::Sharding*> shardings_;  // by place
   runtime::MemoryUse memory_;
-  std::vector<Program::Step> steps_;
+  std::vector<Program::PluginStep> steps_;
   std::map<std::string, std::shared_ptr<const LoadedExecutable>> executables_;
 };
 
 }  // namespace
 
-std::shared_ptr<const runtime::Executable> Backend::compile(ir::Graph graph,
-                                                            const std::vector<bool>& donatable,
-                                                            std::span<const runtime::Word>) {
+std::shared_ptr<const runtime::Executable> Backend::compile(
+    ir::Graph graph, const std::vector<bool>& donatable, std::span<const runtime::RuntimeScalar>) {
   ProgramBuilder builder(transfers_, graph, donatable);
   std::vector<ir::Part> parts = ir::partition(graph);
   for (ir::Part& part : parts) {

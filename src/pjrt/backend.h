@@ -12,7 +12,7 @@ class Backend final : public runtime::Backend {
 
   std::shared_ptr<const runtime::Executable> compile(
       ir::Graph graph, const std::vector<bool>& donatable,
-      std::span<const runtime::Word> sample) override;
+      std::span<const runtime::RuntimeScalar> sample) override;
   void clear_caches() override {}
   std::optional<runtime::DeviceMemory> memory(int device) const override {
     return transfers_.client.memory(device);

@@ -30,7 +30,7 @@ class Program::Run {
     return place < program_.input_count_ ? arguments_.inputs[place] : values_[place];
   }
 
-  void on_host(const Step& step) {
+  void on_host(const PluginStep& step) {
     std::vector<BufferRef> operands;
     for (int place : step.inputs) operands.push_back(runtime::on_host(at(place)));
     const std::span mutated = std::span(step.call.attrs).subspan(1);
@@ -45,7 +45,7 @@ class Program::Run {
     for (BufferRef& result : results) at(*output++) = std::move(result);
   }
 
-  std::shared_ptr<Launch> start(const Step& step, BufferRef flag) {
+  std::shared_ptr<Launch> start(const PluginStep& step, BufferRef flag) {
     static runtime::Counter& executions = runtime::counter("PjrtExecute");
     static runtime::Counter& donations = runtime::counter("PjrtDonate");
     const Transfers& transfers = program_.transfers_;
@@ -71,9 +71,10 @@ class Program::Run {
     };
     const bool all_is_well = true;
     if (step.has_flag) pass(flag ? flag : flag = upload(&all_is_well));
-    const std::vector<runtime::Word> scalars = step.scalars.evaluate(arguments_.words);
+    const std::vector<runtime::RuntimeScalar> scalars =
+        step.scalars.evaluate(arguments_.runtime_scalars);
     std::vector<BufferRef> vectors;
-    for (const hlo::WordVector& vector : step.vectors)
+    for (const hlo::ScalarVector& vector : step.vectors)
       pass(vectors.emplace_back(upload(packed(vector, scalars).data())));
 
     LoadedExecutable::Started started;
@@ -96,7 +97,7 @@ class Program::Run {
                                     step.has_flag ? results.back() : flag, step.can_fail);
   }
 
-  void on_device(const Step& step) {
+  void on_device(const PluginStep& step) {
     if (start(step, nullptr)->wait()) return;
     // The program has given the inputs back as they were.
     for (size_t i : donated_) at(step.inputs[i]) = at(step.outputs[step.aliased_result[i]]);
@@ -104,17 +105,17 @@ class Program::Run {
   }
 
  private:
-  static std::vector<runtime::Word> packed(const hlo::WordVector& vector,
-                                           const std::vector<runtime::Word>& scalars) {
-    std::vector<runtime::Word> words;
+  static std::vector<runtime::RuntimeScalar> packed(
+      const hlo::ScalarVector& vector, const std::vector<runtime::RuntimeScalar>& scalars) {
+    std::vector<runtime::RuntimeScalar> runtime_scalars;
     std::vector<float> floats;
     for (int place : vector.places) {
-      words.push_back(scalars[place]);
-      floats.push_back(static_cast<float>(std::bit_cast<double>(words.back())));
+      runtime_scalars.push_back(scalars[place]);
+      floats.push_back(static_cast<float>(std::bit_cast<double>(runtime_scalars.back())));
     }
     if (vector.dtype == ir::DType::F32)
-      std::memcpy(words.data(), floats.data(), floats.size() * sizeof(float));
-    return words;
+      std::memcpy(runtime_scalars.data(), floats.data(), floats.size() * sizeof(float));
+    return runtime_scalars;
   }
 
   const Program& program_;
@@ -124,7 +125,7 @@ class Program::Run {
   std::vector<size_t> donated_;  // inputs of the last device step
 };
 
-Program::Program(const Transfers& transfers, std::vector<Step> steps, int input_count,
+Program::Program(const Transfers& transfers, std::vector<PluginStep> steps, int input_count,
                  int place_count, std::vector<int> outputs, runtime::MemoryUse memory,
                  std::vector<const ir::Sharding*> shardings)
     : transfers_(transfers),
@@ -148,7 +149,7 @@ Program::Program(const Transfers& transfers, std::vector<Step> steps, int input_
 
 runtime::MemoryUse Program::memory() const {
   runtime::MemoryUse use = memory_;
-  for (const Step& step : steps_) {
+  for (const PluginStep& step : steps_) {
     if (step.executable)
       use.temporaries = std::max(use.temporaries, step.executable->temporary_bytes());
   }
@@ -157,7 +158,7 @@ runtime::MemoryUse Program::memory() const {
 
 std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   Run run(*this, arguments);
-  for (const Step& step : steps_) {
+  for (const PluginStep& step : steps_) {
     const auto act = [&] { step.executable ? run.on_device(step) : run.on_host(step); };
     arguments.monitor ? arguments.monitor(step.info, act) : act();
     for (int place : step.released) run.at(place).reset();
@@ -176,7 +177,7 @@ std::shared_ptr<runtime::Launch> Program::launch(const runtime::Arguments& argum
 
 std::vector<runtime::AddedCollective> Program::collectives() const {
   std::vector<runtime::AddedCollective> all;
-  for (const Step& step : steps_) {
+  for (const PluginStep& step : steps_) {
     if (step.executable) std::ranges::move(step.executable->collectives(), std::back_inserter(all));
   }
   return all;

@@ -9,7 +9,7 @@ namespace tarry::pjrt {
 class Program final : public runtime::Executable {
  public:
   // Runs `executable` if there is one, and otherwise `call`.
-  struct Step {
+  struct PluginStep {
     runtime::StepInfo info;
     std::vector<int> inputs;  // places
     std::vector<int> outputs;
@@ -22,7 +22,7 @@ class Program final : public runtime::Executable {
     std::vector<Layout> results;
     bool has_flag = false;
     bool can_fail = false;
-    std::vector<hlo::WordVector> vectors;
+    std::vector<hlo::ScalarVector> vectors;
     ir::HostScalars scalars;
     std::vector<int> aliased_result;  // by parameter, or -1
 
@@ -30,8 +30,8 @@ class Program final : public runtime::Executable {
   };
 
   // A run keeps each value in a place. The first `input_count` are its inputs.
-  Program(const Transfers& transfers, std::vector<Step> steps, int input_count, int place_count,
-          std::vector<int> outputs, runtime::MemoryUse memory,
+  Program(const Transfers& transfers, std::vector<PluginStep> steps, int input_count,
+          int place_count, std::vector<int> outputs, runtime::MemoryUse memory,
           std::vector<const ir::Sharding*> shardings);
 
   std::vector<runtime::BufferRef> run(const runtime::Arguments& arguments) const override;
@@ -46,7 +46,7 @@ class Program final : public runtime::Executable {
   class Run;
 
   const Transfers& transfers_;
-  std::vector<Step> steps_;
+  std::vector<PluginStep> steps_;
   int input_count_;
   int place_count_;
   std::vector<int> outputs_;

@@ -4,7 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "cpu/support/host.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 #include "trace/tracer.h"
 
 namespace tarry::python {

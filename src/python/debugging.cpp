@@ -180,7 +180,7 @@ py::tuple compile_for(const trace::RunReport& report, Plugin& plugin) {
   const auto program = without_gil([&] {
     return plugin.backend.compile(
         lower(report.tape, report.wanted, plugin.backend, true, report.sample), report.wanted,
-        report.tape.words());
+        report.tape.runtime_scalars());
   });
   return py::make_tuple(memory_of(program->memory()), collectives_of(*program, report.tape));
 }
@@ -255,7 +255,7 @@ void bind_debugging(py::module_& module) {
       .def_property_readonly("has_numbers",
                              [](const Run& r) {
                                return std::ranges::any_of(r->tape.entries(), [](const auto& entry) {
-                                 return entry.signature->scalar_words > 0;
+                                 return entry.signature->scalar_count > 0;
                                });
                              })
       .def_property_readonly(

@@ -7,7 +7,7 @@
 #include "ir/hash.h"
 #include "python/objects.h"
 #include "runtime/metrics.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::python {
 namespace {
@@ -38,30 +38,30 @@ class HostFunction final : public trace::Signature,
   std::vector<at::Tensor> record(const std::vector<at::Tensor>& given) const {
     const aten::OnDevice guard(given.empty() ? aten::index_of() : given[0].get_device());
     std::vector<trace::LazyStorage*> lazy_storages;
-    std::vector<runtime::Word> words;
+    std::vector<runtime::RuntimeScalar> runtime_scalars;
     for (size_t i = 0; i < operands.size(); ++i) {
       TORCH_CHECK(Meta::of(given.at(i)) == operand_metas_[i], op_name,
                   " was prepared for other tensors");
       lazy_storages.push_back(&aten::lazy_storage(given[i]));
-      words.push_back(given[i].numel() == 0 ? 0 : given[i].storage_offset());
+      runtime_scalars.push_back(given[i].numel() == 0 ? 0 : given[i].storage_offset());
     }
     std::vector<at::Tensor> made;
     for (const Meta& meta : result_metas_)
       lazy_storages.push_back(&aten::lazy_storage(made.emplace_back(aten::empty_on_device(meta))));
-    const trace::Capture* capture = trace::Capture::current();
-    const bool is_placed = capture != nullptr && capture->site != trace::kNoSite;
+    const trace::DryRun* dry_run = trace::DryRun::current();
+    const bool is_placed = dry_run != nullptr && dry_run->site != trace::kNoSite;
     ++runtime::counter(op_name);
-    aten::tracer().record({shared_from_this(), lazy_storages, words,
-                           is_placed ? capture->site : aten::tracer().frontend().current_site()});
+    aten::tracer().record({shared_from_this(), lazy_storages, runtime_scalars,
+                           is_placed ? dry_run->site : aten::tracer().frontend().current_site()});
     return made;
   }
 
   // The function gets copies, since it may keep them.
-  void call(std::span<std::byte* const> storages, const runtime::Word* words,
+  void call(std::span<std::byte* const> storages, const runtime::RuntimeScalar* runtime_scalars,
             std::span<runtime::BufferRef> out) const override {
     const aten::HostScope scope;
     const auto memory = [&](size_t i) {
-      return storages[i] + words[i] * operands[i].type.element_bytes;
+      return storages[i] + runtime_scalars[i] * operands[i].type.element_bytes;
     };
     std::vector<at::Tensor> copies;
     for (size_t i = 0; i < operands.size(); ++i)
@@ -98,7 +98,7 @@ class HostFunction final : public trace::Signature,
     }
   }
 
-  std::vector<std::string> settings(const runtime::Word*) const override { return {}; }
+  std::vector<std::string> settings(const runtime::RuntimeScalar*) const override { return {}; }
 
  private:
   std::shared_ptr<PyObject> function_;

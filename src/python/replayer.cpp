@@ -7,7 +7,7 @@
 #include "aten/record/decomposer.h"
 #include "aten/replay/replay_cache.h"
 #include "python/objects.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::python {
 namespace {
@@ -212,17 +212,17 @@ void bind_replayer(py::module_& module) {
     return aten::tracer().frontend().site_of({std::move(function), std::move(file), line});
   });
   module.def("start_captured_node", [](trace::Site site) {
-    if (trace::Capture* capture = trace::Capture::current()) {
-      capture->site = site;
-      capture->refusal.reset();
+    if (trace::DryRun* dry_run = trace::DryRun::current()) {
+      dry_run->site = site;
+      dry_run->refusal.reset();
     }
   });
   module.def("fix_captured_numbers", [] {
-    if (trace::Capture* capture = trace::Capture::current()) capture->fixes_numbers = true;
+    if (trace::DryRun* dry_run = trace::DryRun::current()) dry_run->fixes_numbers = true;
   });
   module.def("capture_refusal", [] {
-    const trace::Capture* capture = trace::Capture::current();
-    return capture != nullptr ? capture->refusal : std::nullopt;
+    const trace::DryRun* dry_run = trace::DryRun::current();
+    return dry_run != nullptr ? dry_run->refusal : std::nullopt;
   });
 }
 

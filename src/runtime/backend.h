@@ -15,14 +15,14 @@
 namespace tarry::runtime {
 
 // A run-time scalar: an offset, an integer, or the bits of a double.
-using Word = int64_t;
+using RuntimeScalar = int64_t;
 
 // The callee of every HostCall.
 class HostOp : public ir::Callee {
  public:
-  // `storages` are the starts of the operands' storages, and `words` their offsets followed by
-  // the scalars. Mutates operands in place, and fills `results` with unshared buffers.
-  virtual void call(std::span<std::byte* const> storages, const Word* words,
+  // `storages` are the starts of the operands' storages, and `runtime_scalars` their offsets
+  // followed by the scalars. Mutates operands in place, and fills `results` with unshared buffers.
+  virtual void call(std::span<std::byte* const> storages, const RuntimeScalar* runtime_scalars,
                     std::span<BufferRef> results) const = 0;
 };
 
@@ -58,13 +58,13 @@ class Journal {
  public:
   virtual ~Journal() = default;
   virtual void call(const HostOp& op, int origin, std::span<std::byte* const> storages,
-                    const Word* words, std::span<BufferRef> results) = 0;
+                    const RuntimeScalar* runtime_scalars, std::span<BufferRef> results) = 0;
 };
 
 struct Arguments {
   // A donated input is left null, and one that had to move to the device is left there.
   std::span<BufferRef> inputs;
-  std::span<const Word> words;
+  std::span<const RuntimeScalar> runtime_scalars;
   Monitor monitor;  // optional
   Journal* journal = nullptr;
   int device = 0;
@@ -72,9 +72,9 @@ struct Arguments {
   // same contents, so that it can let the old one go.
   std::function<void(int input)> replaced;
 
-  void call(const HostOp& op, int origin, std::span<std::byte* const> storages, int64_t first_word,
-            std::span<BufferRef> results) const {
-    const Word* own = words.data() + first_word;
+  void call(const HostOp& op, int origin, std::span<std::byte* const> storages,
+            int64_t first_runtime_scalar, std::span<BufferRef> results) const {
+    const RuntimeScalar* own = runtime_scalars.data() + first_runtime_scalar;
     journal != nullptr ? journal->call(op, origin, storages, own, results)
                        : op.call(storages, own, results);
   }
@@ -134,11 +134,11 @@ class Backend {
   virtual ~Backend() = default;
 
   // The graph has its failures hoisted. The program may overwrite input i if `donatable[i]`, and
-  // has an output for each such i, in order. It takes any words, but may be quicker with the like
-  // of `sample`.
+  // has an output for each such i, in order. It takes any runtime scalars, but may be quicker with
+  // the like of `sample`.
   virtual std::shared_ptr<const Executable> compile(ir::Graph graph,
                                                     const std::vector<bool>& donatable,
-                                                    std::span<const Word> sample) = 0;
+                                                    std::span<const RuntimeScalar> sample) = 0;
   virtual void clear_caches() = 0;
   // Whether its programs run in the host's memory, where a host call moves no data.
   virtual bool is_on_host() const { return false; }

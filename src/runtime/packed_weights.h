@@ -1,8 +1,8 @@
-// Packed weights are copies of a buffer's contents in the order in which a product or convolution
+// Packed weights are copies of a buffer's contents in the order in which a matmul or convolution
 // reads them. They are cached with the buffer until it is changed or freed, or memory runs short.
 // Any number of threads may look them up at once.
 //
-// Packing often loses nothing. A buffer that only products read can then be replaced by one that
+// Packing often loses nothing. A buffer that only matmuls read can then be replaced by one that
 // holds the packed copy alone, and unpacks it for any other reader.
 #pragma once
 

@@ -31,7 +31,7 @@ void call_kernel(const Interpretation& run, const Entry& entry) {
   std::vector<std::byte*> storages(slots.size());
   for (size_t i = 0; i < slots.size(); ++i) storages[i] = run.values[slots[i]]->data();
   std::vector<BufferRef> results(signature.results.size());
-  signature.call(storages, run.words.data() + entry.first_word, results);
+  signature.call(storages, run.runtime_scalars.data() + entry.first_runtime_scalar, results);
   for (size_t i = 0; i < results.size(); ++i)
     run.values[run.tape.results(entry)[i]] = std::move(results[i]);
 }

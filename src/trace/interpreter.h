@@ -12,7 +12,7 @@ namespace tarry::trace {
 
 struct Interpretation {
   const Tape& tape;
-  std::span<const runtime::Word> words;
+  std::span<const runtime::RuntimeScalar> runtime_scalars;
   const std::vector<bool>& wanted;
   // By slot. Starts with the inputs, and ends with the values of the `wanted` slots.
   std::vector<runtime::BufferRef>& values;

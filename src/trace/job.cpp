@@ -194,7 +194,8 @@ class Attempt {
         frontend_(frontend),
         values_(job),
         journal_(*job.tape),
-        op_by_op_{*job.tape, job.words, job.wanted, values_.buffers, monitor, &journal_} {}
+        op_by_op_{*job.tape, job.runtime_scalars, job.wanted, values_.buffers, monitor, &journal_} {
+  }
 
   void run() {
     if (job_.device_error) return fail_whole_step(*job_.device_error);
@@ -222,9 +223,9 @@ class Attempt {
 
  private:
   void run_program() {
-    std::vector<BufferRef> outputs =
-        job_.variant->executable->run({values_.buffers, job_.words, op_by_op_.monitor, &journal_,
-                                       job_.device, [this](int input) { values_.publish(input); }});
+    std::vector<BufferRef> outputs = job_.variant->executable->run(
+        {values_.buffers, job_.runtime_scalars, op_by_op_.monitor, &journal_, job_.device,
+         [this](int input) { values_.publish(input); }});
     auto output = outputs.begin();
     for (size_t s = 0; s < values_.buffers.size(); ++s) {
       if (job_.variant->computes[s]) values_.buffers[s] = std::move(*output++);
@@ -290,7 +291,8 @@ void abandon(Job& job, FailureRef failure) {
   ++Job::failures;
   job.failure = std::move(failure);
   Values values(job);
-  values.lose_later_storages(interpret({*job.tape, job.words, job.wanted, values.buffers}, 0));
+  values.lose_later_storages(
+      interpret({*job.tape, job.runtime_scalars, job.wanted, values.buffers}, 0));
   skip_updates_from(job, 0);
 }
 

@@ -7,7 +7,7 @@ namespace tarry::trace {
 
 struct Job {
   std::shared_ptr<const Tape> tape;
-  std::vector<runtime::Word> words;
+  std::vector<runtime::RuntimeScalar> runtime_scalars;
   std::vector<bool> wanted;  // by slot: whether its last value is a result of the job
   // By slot, with null for the others: where the inputs come from, and where the wanted values go.
   // The job may overwrite an input that nobody else holds.

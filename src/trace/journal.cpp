@@ -8,18 +8,19 @@ namespace tarry::trace {
 
 // The program may overwrite what a call gave it, so the journal keeps copies.
 void Journal::call(const runtime::HostOp& op, int origin, std::span<std::byte* const> storages,
-                   const runtime::Word* words, std::span<runtime::BufferRef> results) {
+                   const runtime::RuntimeScalar* runtime_scalars,
+                   std::span<runtime::BufferRef> results) {
   const Entry& entry = tape_.entries()[origin];
-  if (!entry.signature->external) return op.call(storages, words, results);
+  if (!entry.signature->external) return op.call(storages, runtime_scalars, results);
   // Copying every reduced gradient in every step would be slow, and is needless when no later op
   // can fail.
   if (is_collective(*entry.signature) && !may_fail_after(origin)) {
     is_complete_ = false;
-    return op.call(storages, words, results);
+    return op.call(storages, runtime_scalars, results);
   }
   Record& record = records_[origin];
   try {
-    op.call(storages, words, results);
+    op.call(storages, runtime_scalars, results);
     for (size_t i = 0; i < storages.size(); ++i) {
       if (entry.signature->operands[i].written)
         record.values.push_back(

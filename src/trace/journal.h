@@ -20,7 +20,8 @@ class Journal final : public runtime::Journal {
   explicit Journal(const Tape& tape) : tape_(tape) {}
 
   void call(const runtime::HostOp& op, int origin, std::span<std::byte* const> storages,
-            const runtime::Word* words, std::span<runtime::BufferRef> results) override;
+            const runtime::RuntimeScalar* runtime_scalars,
+            std::span<runtime::BufferRef> results) override;
   // Null if the entry has not run.
   const Record* find(int entry) const;
   // False if a call was made and not kept, so that the tape cannot be rerun.

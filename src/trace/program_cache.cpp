@@ -7,41 +7,46 @@
 namespace tarry::trace {
 
 GraphKey::GraphKey(const Tape& tape, const ir::Placement* placement) {
-  words.reserve(5 * tape.entries().size() + tape.slots().size());
-  words.insert(words.end(), {placement != nullptr ? 1 : 0, static_cast<int64_t>(tape.sizes),
-                             std::ssize(tape.entries())});
+  runtime_scalars.reserve(5 * tape.entries().size() + tape.slots().size());
+  runtime_scalars.insert(
+      runtime_scalars.end(),
+      {placement != nullptr ? 1 : 0, static_cast<int64_t>(tape.sizes), std::ssize(tape.entries())});
   for (const Entry& entry : tape.entries()) {
-    words.push_back(static_cast<int64_t>(entry.signature->id));
+    runtime_scalars.push_back(static_cast<int64_t>(entry.signature->id));
     hash = mix(hash, entry.signature->fingerprint);
     structure = mix(structure, entry.signature->op_id);
     // A result always takes the next free slot, so only the operands' slots say anything.
     for (int slot : tape.operands(entry)) {
-      words.push_back(slot);
+      runtime_scalars.push_back(slot);
       hash = mix(hash, slot);
       structure = mix(structure, slot);
     }
   }
   for (const Slot& slot : tape.slots()) {
-    words.push_back(2 * slot.bytes + (slot.is_input ? 1 : 0));
-    hash = mix(hash, words.back());
+    runtime_scalars.push_back(2 * slot.bytes + (slot.is_input ? 1 : 0));
+    hash = mix(hash, runtime_scalars.back());
   }
   if (placement == nullptr) return;
-  const size_t plain = words.size();
-  words.insert(words.end(), {placement->partitions, static_cast<int64_t>(placement->precision),
-                             std::ssize(tape.iteration_marks)});
-  words.insert(words.end(), tape.iteration_marks.begin(), tape.iteration_marks.end());
+  const size_t plain = runtime_scalars.size();
+  runtime_scalars.insert(runtime_scalars.end(),
+                         {placement->partitions, static_cast<int64_t>(placement->precision),
+                          std::ssize(tape.iteration_marks)});
+  runtime_scalars.insert(runtime_scalars.end(), tape.iteration_marks.begin(),
+                         tape.iteration_marks.end());
   // A graph with none of this has one hash on every backend.
   if (*placement == ir::Placement() && tape.iteration_marks.empty()) return;
-  for (size_t w = plain; w < words.size(); ++w) hash = mix(hash, words[w]);
+  for (size_t w = plain; w < runtime_scalars.size(); ++w) hash = mix(hash, runtime_scalars[w]);
   for (const ir::Sharding* sharding : placement->shardings) {
-    words.push_back(sharding != nullptr ? sharding->id : -1);
+    runtime_scalars.push_back(sharding != nullptr ? sharding->id : -1);
     hash = mix(hash, sharding != nullptr ? sharding->fingerprint : 0);
   }
 }
 
 VariantRef CachedGraph::covering(const std::vector<bool>& wanted,
-                                 std::span<const runtime::Word> words) const {
-  const auto holds = [&](const Assumption& assumption) { return assumption.holds(words); };
+                                 std::span<const runtime::RuntimeScalar> runtime_scalars) const {
+  const auto holds = [&](const Assumption& assumption) {
+    return assumption.holds(runtime_scalars);
+  };
   VariantRef best;
   size_t least = wanted.size() + 1;
   for (const VariantRef& variant : variants) {
@@ -56,13 +61,13 @@ VariantRef CachedGraph::covering(const std::vector<bool>& wanted,
   return best;
 }
 
-int CachedGraph::note_variations(std::span<const runtime::Word> words) {
+int CachedGraph::note_variations(std::span<const runtime::RuntimeScalar> runtime_scalars) {
   int first = -1;
   for (const Assumption& assumption : variants.back()->assumptions) {
-    if (assumption.holds(words)) continue;
-    has_varied.resize(words.size());
-    has_varied[assumption.word] = true;
-    if (first < 0) first = assumption.word;
+    if (assumption.holds(runtime_scalars)) continue;
+    has_varied.resize(runtime_scalars.size());
+    has_varied[assumption.scalar] = true;
+    if (first < 0) first = assumption.scalar;
   }
   return first;
 }

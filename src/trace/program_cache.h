@@ -17,12 +17,12 @@ struct GraphKey {
   // Only a program for an accelerator has a `placement`.
   explicit GraphKey(const Tape& tape, const ir::Placement* placement = nullptr);
 
-  std::vector<int64_t> words;
+  std::vector<int64_t> runtime_scalars;
   uint64_t hash = 0;       // the same in every process
   uint64_t structure = 0;  // a hash of the ops and their wiring alone, without shapes
 
   bool operator==(const GraphKey& other) const {
-    return hash == other.hash && words == other.words;
+    return hash == other.hash && runtime_scalars == other.runtime_scalars;
   }
   struct Hash {
     size_t operator()(const GraphKey& key) const { return key.hash; }
@@ -45,16 +45,17 @@ struct CachedGraph {
 
   // The variant that computes all the `wanted` slots and the fewest others, or null.
   VariantRef covering(const std::vector<bool>& wanted,
-                      std::span<const runtime::Word> words = {}) const;
-  // Notes the words that break an assumption of the latest variant, and gives the first, or -1.
-  int note_variations(std::span<const runtime::Word> words);
+                      std::span<const runtime::RuntimeScalar> runtime_scalars = {}) const;
+  // Notes the runtime scalars that break an assumption of the latest variant, and gives the first,
+  // or -1.
+  int note_variations(std::span<const runtime::RuntimeScalar> runtime_scalars);
   void add(VariantRef variant);
 
   // It also keeps the signatures alive, and with them the ids that the key is made of.
   std::shared_ptr<const Outline> outline;
   std::vector<VariantRef> variants;
   int segmented_runs = 0;
-  std::vector<bool> has_varied;  // by word
+  std::vector<bool> has_varied;  // by runtime scalar
 };
 
 class ProgramCache {

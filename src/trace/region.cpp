@@ -39,7 +39,7 @@ const Region* full_graph_region() {
   return strict == regions.end() ? nullptr : strict->get();
 }
 
-void Region::admit(const Call& call, Frontend& frontend) {
+void Region::admit(const OpCall& call, Frontend& frontend) {
   wiring_ = 0;
   const size_t operands = call.signature->operands.size();
   for (size_t i = 0; i < operands; ++i) {
@@ -52,7 +52,7 @@ void Region::admit(const Call& call, Frontend& frontend) {
   refuse(&got, frontend);
 }
 
-void Region::advance(const Call& call, Frontend& frontend) {
+void Region::advance(const OpCall& call, Frontend& frontend) {
   for (const LazyStorage* result : call.storages.subspan(call.signature->operands.size())) {
     numbers_.try_emplace(result->serial, numbers_.size());
   }

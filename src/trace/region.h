@@ -20,8 +20,8 @@ class Region {
 
   // Recording an op has two phases, because regions nest and any of them may refuse it. `admit`
   // raises if the op would start one graph too many. Once all have admitted it, each `advance`s.
-  void admit(const Call& call, Frontend& frontend);
-  void advance(const Call& call, Frontend& frontend);
+  void admit(const OpCall& call, Frontend& frontend);
+  void advance(const OpCall& call, Frontend& frontend);
 
   // Likewise for the end of the call, after which its ops join the trie.
   void admit_end(Frontend& frontend);

@@ -111,7 +111,7 @@ Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   const std::scoped_lock lock(cache_mutex_);
   CachedGraph* graph = cache_.find(key);
   if (graph != nullptr && mode != JitMode::Never)
-    report.variant = graph->covering(report.wanted, report.sample.words);
+    report.variant = graph->covering(report.wanted, report.sample.runtime_scalars);
   report.hash = key.hash;
   if (report.variant) {
     recompiles_.remember(graph->outline);
@@ -135,10 +135,10 @@ Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
                                                           report.sample.placement));
     report.departure = recompiles_.explain(graph->outline);
   } else if (report.missed) {
-    const int word = graph->note_variations(report.sample.words);
-    report.departure = word >= 0 ? explain_new_word(graph->outline, report.tape, word)
-                                 : explain_new_results(graph->outline, report.tape, report.wanted,
-                                                       graph->variants.back()->computes);
+    const int scalar = graph->note_variations(report.sample.runtime_scalars);
+    report.departure = scalar >= 0 ? explain_new_scalar(graph->outline, report.tape, scalar)
+                                   : explain_new_results(graph->outline, report.tape, report.wanted,
+                                                         graph->variants.back()->computes);
   }
   report.sample.has_varied = graph->has_varied;
   recompiles_.remember(graph->outline);
@@ -157,7 +157,7 @@ void Runner::compile(RunReport& report, const GraphKey& key, Planning planning) 
     // Another thread may have compiled it while this one waited.
     const std::scoped_lock lock(cache_mutex_);
     if (const CachedGraph* graph = cache_.find(key))
-      report.variant = graph->covering(report.wanted, report.sample.words);
+      report.variant = graph->covering(report.wanted, report.sample.runtime_scalars);
     if (report.variant) return;
   }
   const double codegen_before = runtime::CodegenTimer::total;
@@ -172,7 +172,7 @@ void Runner::compile(RunReport& report, const GraphKey& key, Planning planning) 
       if (planning == Planning::OnlyBySegments) return;
       program = backend.compile(
           lower(report.tape, report.wanted, backend, true, report.sample, &assumptions),
-          report.wanted, report.tape.words());
+          report.wanted, report.tape.runtime_scalars());
     }
     report.variant = std::make_shared<Variant>(
         Variant{report.wanted, program, is_segmented, std::move(assumptions)});

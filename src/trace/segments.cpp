@@ -19,7 +19,7 @@ constexpr int64_t kMostUpdatedBytes = 64 << 10;
 struct Segment {
   std::vector<int> entries;
   std::vector<int> slots;
-  std::vector<int> words;
+  std::vector<int> runtime_scalars;
   std::vector<int> outputs;    // their slots, or -1 for an input that is only passed through
   std::vector<bool> is_given;  // by slot: whether it still holds an input of the whole
   std::vector<int> dying;      // temporaries that no later segment uses
@@ -63,11 +63,13 @@ class SegmentedProgram final : public runtime::Executable {
     const auto home = [&](size_t i) -> BufferRef& {
       return segment.is_given[i] ? whole.inputs[segment.slots[i]] : made[segment.slots[i]];
     };
-    std::vector<runtime::Word> words;
-    words.reserve(segment.words.size());
-    for (int word : segment.words) words.push_back(whole.words[word]);
+    std::vector<runtime::RuntimeScalar> runtime_scalars;
+    runtime_scalars.reserve(segment.runtime_scalars.size());
+    for (int scalar : segment.runtime_scalars)
+      runtime_scalars.push_back(whole.runtime_scalars[scalar]);
     std::vector<BufferRef> inputs(segment.slots.size());
-    runtime::Arguments own{.inputs = inputs, .words = words, .device = whole.device};
+    runtime::Arguments own{
+        .inputs = inputs, .runtime_scalars = runtime_scalars, .device = whole.device};
     own.replaced = [&](int i) {
       if (!segment.is_given[i] || !whole.replaced) return;
       home(i) = inputs[i];
@@ -160,17 +162,18 @@ class SegmentMaker {
       storages.clear();
       for (int slot : tape_.uses(entry)) storages.push_back(stand_ins[slot].get());
       own.append({entry.signature, storages,
-                  std::span(tape_.words()).subspan(entry.first_word, word_count(entry))});
+                  std::span(tape_.runtime_scalars())
+                      .subspan(entry.first_runtime_scalar, runtime_scalar_count(entry))});
     }
     ++runtime::counter("SegmentCompile");
-    return backend.compile(lower(own, is_output_, backend), is_donatable_, own.words());
+    return backend.compile(lower(own, is_output_, backend), is_donatable_, own.runtime_scalars());
   }
 
   std::vector<int64_t> key;  // equal for segments that can share a program
 
  private:
-  static size_t word_count(const Entry& entry) {
-    return entry.signature->operands.size() + entry.signature->scalar_words;
+  static size_t runtime_scalar_count(const Entry& entry) {
+    return entry.signature->operands.size() + entry.signature->scalar_count;
   }
 
   void add(const Entry& entry, int first, Segment& segment) {
@@ -188,8 +191,8 @@ class SegmentMaker {
       if (i >= operands.size() || operands[i].written) is_written_[number] = true;
       key.push_back(number);
     }
-    for (size_t i = 0; i < word_count(entry); ++i)
-      segment.words.push_back(static_cast<int>(entry.first_word + i));
+    for (size_t i = 0; i < runtime_scalar_count(entry); ++i)
+      segment.runtime_scalars.push_back(static_cast<int>(entry.first_runtime_scalar + i));
   }
 
   const Tape& tape_;

@@ -26,7 +26,7 @@ void note_shardings(const Job& job, const Variant& variant) {
 
 bool Stream::is_running_here() { return running_here; }
 
-void Stream::append(const Call& call) {
+void Stream::append(const OpCall& call) {
   tape_->append(call);
   const std::vector<Operand>& operands = call.signature->operands;
   for (size_t i = 0; i < call.storages.size(); ++i) {
@@ -46,12 +46,12 @@ void Stream::detach(LazyStorage& storage) {
   tape_->detach(storage);
 }
 
-void Stream::depend_on(Milestone milestone) {
-  const auto known = std::ranges::find(prerequisites_, milestone.stream, &Milestone::stream);
+void Stream::depend_on(Event event) {
+  const auto known = std::ranges::find(prerequisites_, event.stream, &Event::stream);
   if (known == prerequisites_.end()) {
-    prerequisites_.push_back(milestone);
+    prerequisites_.push_back(event);
   } else {
-    known->ticket = std::max(known->ticket, milestone.ticket);
+    known->ticket = std::max(known->ticket, event.ticket);
   }
 }
 
@@ -60,8 +60,13 @@ void Stream::end_tape(Trigger trigger) {
   const std::shared_ptr<Tape> tape = std::exchange(tape_, std::make_shared<Tape>());
   tape_->reserve_like(*tape);
   update_start_ = 0;
-  auto job = std::make_shared<Job>(
-      Job{tape, tape->words(), tape->live_results(), tape->take_inputs(), {}, nullptr, device_});
+  auto job = std::make_shared<Job>(Job{tape,
+                                       tape->runtime_scalars(),
+                                       tape->live_results(),
+                                       tape->take_inputs(),
+                                       {},
+                                       nullptr,
+                                       device_});
   std::vector<LazyStorage*> storages;
   storages.reserve(tape->slots().size());
   for (const Slot& slot : tape->slots()) {
@@ -130,7 +135,7 @@ void Stream::start(Ticket ticket, RunReport* prepared) {
     const Waiting waiting = waiting_.front();
     lock.unlock();
 
-    for (const Milestone& other : waiting.prerequisites) other.stream->finish(other.ticket);
+    for (const Event& other : waiting.prerequisites) other.stream->finish(other.ticket);
     std::optional<RunReport> own;
     if (next != ticket || prepared == nullptr)
       own.emplace(RunReport{*waiting.job->tape, waiting.job->wanted, waiting.trigger});
@@ -145,7 +150,7 @@ void Stream::start(Ticket ticket, RunReport* prepared) {
 bool Stream::take_sample(Ticket ticket, const Job& job, Sample& sample) {
   const std::scoped_lock lock(mutex_);
   if (started_ >= ticket) return false;
-  sample = {placement_of(*job.tape, job.data, job.shardings), job.words};
+  sample = {placement_of(*job.tape, job.data, job.shardings), job.runtime_scalars};
   if (runner_.has_accelerator() || runner_.is_observed())
     sample.placement.precision = frontend_.precision();
   return true;
@@ -197,9 +202,9 @@ bool Stream::claim(Ticket ticket, const VariantRef& variant, const std::function
 
 void Stream::run_queued(Ticket ticket, const std::shared_ptr<Job>& job) noexcept {
   try {
-    if (!has_failed_in(job->step) && Flight::suits(*job)) {
-      flights_.emplace_back(ticket, job, flights_).when_done([this, ticket] {
-        queue_->push([this, ticket] { land(ticket); });
+    if (!has_failed_in(job->step) && InFlightJob::suits(*job)) {
+      in_flight_.emplace_back(ticket, job, in_flight_).when_done([this, ticket] {
+        queue_->push([this, ticket] { retire(ticket); });
       });
       return;
     }
@@ -209,24 +214,24 @@ void Stream::run_queued(Ticket ticket, const std::shared_ptr<Job>& job) noexcept
     // Running it shows whether the host is really out of memory.
     job->device_error.reset();
   }
-  land(ticket);
+  retire(ticket);
   if (!is_done(ticket)) run(ticket, job, nullptr);
 }
 
-void Stream::land(Ticket last) noexcept {
-  while (!flights_.empty() && flights_.front().ticket <= last) {
-    if (!flights_.front().wait()) {
-      std::deque<Flight> all;
-      all.swap(flights_);
-      for (auto flight = all.rbegin(); flight != all.rend(); ++flight)
-        flight->undo(!all.front().job->device_error);
+void Stream::retire(Ticket last) noexcept {
+  while (!in_flight_.empty() && in_flight_.front().ticket <= last) {
+    if (!in_flight_.front().wait()) {
+      std::deque<InFlightJob> all;
+      all.swap(in_flight_);
+      for (auto launched = all.rbegin(); launched != all.rend(); ++launched)
+        launched->undo(!all.front().job->device_error);
       for (; !all.empty(); all.pop_front()) run(all.front().ticket, all.front().job, nullptr);
       return;
     }
-    const Ticket ticket = flights_.front().ticket;
-    flights_.front().job->data.clear();
-    flights_.front().job->results.clear();
-    flights_.pop_front();
+    const Ticket ticket = in_flight_.front().ticket;
+    in_flight_.front().job->data.clear();
+    in_flight_.front().job->results.clear();
+    in_flight_.pop_front();
     const std::scoped_lock lock(mutex_);
     finished_ = ticket;
     progressed_.notify_all();

@@ -16,13 +16,13 @@
 #include <deque>
 
 #include "runtime/queue.h"
-#include "trace/flight.h"
+#include "trace/in_flight_job.h"
 #include "trace/runner.h"
 
 namespace tarry::trace {
 
 // A point in a stream's work: its jobs up to this ticket.
-struct Milestone {
+struct Event {
   Stream* stream = nullptr;
   Ticket ticket = 0;
 };
@@ -51,13 +51,13 @@ class Stream {
 
   // These need the tracer's lock.
   const Tape& tape() const { return *tape_; }
-  void append(const Call& call);
+  void append(const OpCall& call);
   void mark_iteration() { tape_->mark_iteration(); }
   void detach(LazyStorage& storage);
   // The memory of dead tensors that only the tape keeps.
   int64_t retained_bytes() const { return retained_bytes_; }
-  // The next job that is added will not start before another stream has reached `milestone`.
-  void depend_on(Milestone milestone);
+  // The next job that is added will not start before another stream has reached `event`.
+  void depend_on(Event event);
   // Adds the job that computes the tape's live results, if it has any, and starts a new tape.
   void end_tape(Trigger trigger);
   // Adds a job that has its `data`. `storages` has, by slot, those that take the wanted values.
@@ -97,7 +97,7 @@ class Stream {
   struct Waiting {
     std::shared_ptr<Job> job;
     Trigger trigger;
-    std::vector<Milestone> prerequisites;
+    std::vector<Event> prerequisites;
   };
 
   void launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& report);
@@ -107,7 +107,7 @@ class Stream {
   bool take_sample(Ticket ticket, const Job& job, Sample& sample);
   // These two are the queue's. The first launches the job, if it can, and otherwise runs it.
   void run_queued(Ticket ticket, const std::shared_ptr<Job>& job) noexcept;
-  void land(Ticket last) noexcept;
+  void retire(Ticket last) noexcept;
   void run(Ticket ticket, const std::shared_ptr<Job>& job, RunReport* report) noexcept;
   void wait(Ticket ticket);
 
@@ -116,11 +116,11 @@ class Stream {
   runtime::Queue* queue_;
   int device_;
 
-  std::deque<Flight> flights_;  // only the queue's thread uses it
+  std::deque<InFlightJob> in_flight_;  // only the queue's thread uses it
 
   // Guarded by the tracer's lock.
   std::shared_ptr<Tape> tape_ = std::make_shared<Tape>();
-  std::vector<Milestone> prerequisites_;
+  std::vector<Event> prerequisites_;
   Ticket last_ = 0;
   Ticket last_with_effects_ = 0;
   Ticket last_with_checks_ = 0;

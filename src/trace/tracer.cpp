@@ -6,8 +6,8 @@
 
 #include "ir/text.h"
 #include "runtime/metrics.h"
-#include "trace/tape/capture.h"
 #include "trace/tape/collective.h"
+#include "trace/tape/dry_run.h"
 #include "trace/tape/recording.h"
 
 namespace tarry::trace {
@@ -24,7 +24,7 @@ FailureRef failure_of(const LazyStorage& storage) {
   return storage.future && is_computed(storage) ? storage.future->failure : nullptr;
 }
 
-FailureRef first_lost_operand(const Call& call) {
+FailureRef first_lost_operand(const OpCall& call) {
   const std::vector<Operand>& operands = call.signature->operands;
   for (size_t i = 0; i < operands.size(); ++i) {
     FailureRef failure = failure_of(*call.storages[i]);
@@ -56,8 +56,7 @@ bool is_full(const Stream& stream) {
 
 // Gives the job that computes the storage's value, and ends a tape for it if need be. `trigger` is
 // the reason to give if that tape is the `user`'s own.
-Milestone flush_writer(const LazyStorage& storage, const Stream& user,
-                       const Trigger& trigger = {}) {
+Event flush_writer(const LazyStorage& storage, const Stream& user, const Trigger& trigger = {}) {
   if (storage.is_pending())
     storage.writer->end_tape(storage.writer == &user ? trigger : Trigger{Cause::OtherThread});
   return {storage.writer, storage.ticket};
@@ -132,15 +131,15 @@ void Tracer::retire_ended_threads() {
 // Orders the `user` stream's next use of a storage after other threads' earlier uses. The jobs that
 // it then depends on are added to `to_start`.
 void Tracer::prepare_use(LazyStorage& storage, Stream& user, bool writes,
-                         std::vector<Milestone>& to_start) {
+                         std::vector<Event>& to_start) {
   if (storage.writer == &user && storage.is_pending()) return;
   if (storage.writer != &user && !is_computed(storage))
     user.depend_on(to_start.emplace_back(flush_writer(storage, user)));
   if (writes) streams_.detach(storage, &user);
 }
 
-void Tracer::record(const Call& call) {
-  if (const Capture* capture = Capture::current()) return capture->tape->append(call);
+void Tracer::record(const OpCall& call) {
+  if (const DryRun* dry_run = DryRun::current()) return dry_run->tape->append(call);
   Stream& stream = own_streams()[call.storages.empty() ? 0 : call.storages[0]->device];
   const std::vector<std::shared_ptr<Region>>& regions = open_regions();
   std::unique_lock lock(mutex_);
@@ -157,7 +156,7 @@ void Tracer::record(const Call& call) {
   for (const auto& region : regions) region->admit(call, frontend_);
   for (const auto& region : regions) region->advance(call, frontend_);
 
-  std::vector<Milestone> to_start;
+  std::vector<Event> to_start;
   const std::vector<Operand>& operands = call.signature->operands;
   for (size_t i = 0; i < operands.size(); ++i) {
     LazyStorage& storage = *call.storages[i];
@@ -170,14 +169,14 @@ void Tracer::record(const Call& call) {
   used_.store(true, std::memory_order_relaxed);
   lock.unlock();
 
-  for (const Milestone& other : to_start) other.stream->start(other.ticket);
+  for (const Event& other : to_start) other.stream->start(other.ticket);
   if (runner_.is_observed() && !call.signature->fragment && !is_collective(*call.signature))
     runner_.note_unlowered(call.signature->name(), call.site);
   if (eager && regions.empty()) flush_stream(stream, {Cause::Eager});
 }
 
 void Tracer::mark_iteration(int device) {
-  if (const Capture* capture = Capture::current()) return capture->tape->mark_iteration();
+  if (const DryRun* dry_run = DryRun::current()) return dry_run->tape->mark_iteration();
   Stream& stream = own_streams().at(device);
   const std::scoped_lock lock(mutex_);
   if (Recording* recording = Recording::current()) recording->mark_iteration();
@@ -322,7 +321,7 @@ void Tracer::bind_and_add(const std::shared_ptr<Job>& job, std::span<LazyStorage
                           Stream& stream, const Trigger& trigger) {
   // If the job fails, eager would not have returned its results, so they count as later storages.
   uint64_t first_result = LazyStorage::next_serial();
-  std::vector<Milestone> started_with_the_job;
+  std::vector<Event> started_with_the_job;
   for (size_t s = 0; s < storages.size(); ++s) {
     if (storages[s] == nullptr) continue;
     LazyStorage& storage = *storages[s];
@@ -351,7 +350,7 @@ void Tracer::replay_on_host(Job& job, RunReport& report) {
 
 BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write,
                         std::optional<uint64_t> step) {
-  if (Capture::current() != nullptr) throw CaptureRefused(concat(op, " needs values"));
+  if (DryRun::current() != nullptr) throw CaptureRefused(concat(op, " needs values"));
   refuse_in_full_graph(op);
   if (Recording* recording = Recording::current()) {
     recording->refuse(
@@ -366,7 +365,7 @@ BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write
     stream.await_checks();
     if (stream.tape().has_effects() || (to_write && stream.tape().find(storage) >= 0))
       stream.end_tape(trigger);
-    const Milestone writer = flush_writer(storage, stream, trigger);
+    const Event writer = flush_writer(storage, stream, trigger);
     const Ticket own = to_write ? stream.last() : stream.last_with_effects();
     FutureRef future = storage.future;
     lock.unlock();
@@ -395,7 +394,7 @@ BufferRef Tracer::own_value(LazyStorage& storage) {
 }
 
 BufferRef Tracer::peek(const LazyStorage& storage) {
-  if (Capture::current() != nullptr) return nullptr;
+  if (DryRun::current() != nullptr) return nullptr;
   check_usable();
   const std::scoped_lock lock(mutex_);
   const BufferRef buffer =
@@ -405,8 +404,8 @@ BufferRef Tracer::peek(const LazyStorage& storage) {
 
 void Tracer::assign(LazyStorage& storage, BufferRef buffer) {
   auto future = std::make_shared<FutureBuffer>(std::move(buffer));
-  if (const Capture* capture = Capture::current()) {
-    if (capture->tape->find(storage) >= 0)
+  if (const DryRun* dry_run = DryRun::current()) {
+    if (dry_run->tape->find(storage) >= 0)
       throw CaptureRefused("a copy from the host replaces a captured tensor");
     storage.future = std::move(future);
     return;
@@ -423,8 +422,8 @@ void Tracer::assign(LazyStorage& storage, BufferRef buffer) {
 }
 
 bool Tracer::has_value(const LazyStorage& storage) {
-  if (const Capture* capture = Capture::current())
-    return storage.future || capture->tape->writes(storage);
+  if (const DryRun* dry_run = DryRun::current())
+    return storage.future || dry_run->tape->writes(storage);
   check_usable();
   const std::scoped_lock lock(mutex_);
   return storage.future || storage.is_pending();
@@ -437,7 +436,7 @@ bool Tracer::is_pending(const LazyStorage& storage) {
 }
 
 const ir::Sharding* Tracer::sharding(const LazyStorage& storage) {
-  if (Capture::current() != nullptr) return storage.sharding;
+  if (DryRun::current() != nullptr) return storage.sharding;
   check_usable();
   const std::scoped_lock lock(mutex_);
   return storage.is_pending() ? storage.sharding.load() : sharding_of(storage);
@@ -446,13 +445,13 @@ const ir::Sharding* Tracer::sharding(const LazyStorage& storage) {
 void Tracer::shard(LazyStorage& storage, const ir::Sharding* sharding) {
   LazyStorage::any_is_sharded = true;
   storage.sharding = sharding;
-  if (sharding != nullptr || Capture::current() != nullptr) return;
+  if (sharding != nullptr || DryRun::current() != nullptr) return;
   const std::scoped_lock lock(mutex_);
   if (storage.future) storage.future->sharding = nullptr;
 }
 
 bool Tracer::is_lost(const LazyStorage& storage) {
-  if (Capture::current() != nullptr) return false;
+  if (DryRun::current() != nullptr) return false;
   check_usable();
   std::unique_lock lock(mutex_);
   if (Stream* const writer = storage.writer;

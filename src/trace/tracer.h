@@ -33,7 +33,7 @@ class Tracer {
   // For a forked replica, which is to see only its own.
   void keep_one_device() { device_count_ = 1; }
 
-  void record(const Call& call);
+  void record(const OpCall& call);
   void mark_iteration(int device);
   // Tells the observer of an op that runs at once.
   void note_unlowered(const std::string& op);
@@ -113,8 +113,7 @@ class Tracer {
   void refuse_in_full_graph(std::string_view op);
 
   // These are called with it.
-  void prepare_use(LazyStorage& storage, Stream& user, bool writes,
-                   std::vector<Milestone>& to_start);
+  void prepare_use(LazyStorage& storage, Stream& user, bool writes, std::vector<Event>& to_start);
   runtime::BufferRef own_value(LazyStorage& storage);
   void bind_and_add(const std::shared_ptr<Job>& job, std::span<LazyStorage* const> storages,
                     Stream& stream, const Trigger& trigger);

@@ -19,7 +19,8 @@ class EngineTest : public GraphTest {
   }
 
   int64_t nests() const {
-    return std::ranges::count_if(steps_, [](const Step& step) { return step.nest.has_value(); });
+    return std::ranges::count_if(steps_,
+                                 [](const ScheduledStep& step) { return step.nest.has_value(); });
   }
 
   bool is_in_place(size_t output) const {
@@ -33,12 +34,12 @@ class EngineTest : public GraphTest {
   // x[at 0] = -x[at 1], for regions of `length` elements.
   Expr shifted_update(const Expr& x, int64_t length) {
     const ir::Strided region{{length}, {1}};
-    const Expr source(builder_, builder_.view(x.id(), region, word(1)));
-    return {builder_, builder_.write(x.id(), (-source).id(), region, word(0))};
+    const Expr source(builder_, builder_.view(x.id(), region, scalar(1)));
+    return {builder_, builder_.write(x.id(), (-source).id(), region, scalar(0))};
   }
 
   ir::Graph graph_;
-  std::vector<Step> steps_;
+  std::vector<ScheduledStep> steps_;
   MemoryPlan plan_;
 };
 

@@ -42,8 +42,8 @@ class Silent final : public Frontend, public Profiler, public runtime::Backend {
   }
   bool is_active() const override { return false; }
   void scope(const std::string&, const std::function<void()>& body) const override { body(); }
-  std::shared_ptr<const runtime::Executable> compile(ir::Graph, const std::vector<bool>&,
-                                                     std::span<const runtime::Word>) override {
+  std::shared_ptr<const runtime::Executable> compile(
+      ir::Graph, const std::vector<bool>&, std::span<const runtime::RuntimeScalar>) override {
     ++compiles;
     return std::make_shared<Refusing>();
   }
@@ -61,13 +61,13 @@ class ExecutorTest : public testing::TestWithParam<bool> {
     return storage;
   }
 
-  void add(const std::shared_ptr<LazyStorage>& storage, Word n) {
-    tracer_.record({add_, std::array{storage.get()}, std::array<Word, 2>{0, n}});
+  void add(const std::shared_ptr<LazyStorage>& storage, RuntimeScalar n) {
+    tracer_.record({add_, std::array{storage.get()}, std::array<RuntimeScalar, 2>{0, n}});
   }
 
   std::shared_ptr<LazyStorage> copy(const std::shared_ptr<LazyStorage>& from) {
     auto to = std::make_shared<LazyStorage>(1);
-    tracer_.record({copy_, std::array{from.get(), to.get()}, std::array<Word, 1>{0}});
+    tracer_.record({copy_, std::array{from.get(), to.get()}, std::array<RuntimeScalar, 1>{0}});
     return to;
   }
 
@@ -110,7 +110,7 @@ TEST_P(ExecutorTest, AValueThatWasReadIsNotOverwritten) {
 TEST_P(ExecutorTest, AFailureIsRaisedOnceAndStopsOnlyItsOwnStep) {
   const auto storage = zero();
   int errors = 0;
-  for (Word n : {2, -1, 10, -1, 20, 0, 0, 0, 0, 0}) {
+  for (RuntimeScalar n : {2, -1, 10, -1, 20, 0, 0, 0, 0, 0}) {
     try {
       add(storage, n);
       add(storage, 5);

@@ -6,19 +6,20 @@
 
 namespace tarry::trace {
 
-using runtime::Word;
+using runtime::RuntimeScalar;
 
 // x += n on one byte, refusing a negative n.
 class AddByte final : public Signature {
  public:
   AddByte() { operands.push_back({{ir::DType::U8, "u8", 1, {}}, true, true}); }
 
-  void call(std::span<std::byte* const> storages, const Word* words,
+  void call(std::span<std::byte* const> storages, const RuntimeScalar* runtime_scalars,
             std::span<runtime::BufferRef>) const override {
-    if (words[1] < 0) throw std::invalid_argument("negative");
-    *storages[0] = static_cast<std::byte>(static_cast<Word>(*storages[0]) + words[1]);
+    if (runtime_scalars[1] < 0) throw std::invalid_argument("negative");
+    *storages[0] =
+        static_cast<std::byte>(static_cast<RuntimeScalar>(*storages[0]) + runtime_scalars[1]);
   }
-  std::vector<std::string> settings(const Word*) const override { return {}; }
+  std::vector<std::string> settings(const RuntimeScalar*) const override { return {}; }
   [[noreturn]] void rethrow(const std::exception_ptr& error, const std::string&) const override {
     std::rethrow_exception(error);
   }
@@ -32,11 +33,11 @@ class CopyByte final : public Signature {
     operands.push_back({results.emplace_back(TensorType{ir::DType::U8, "u8", 1, {}})});
   }
 
-  void call(std::span<std::byte* const> storages, const Word*,
+  void call(std::span<std::byte* const> storages, const RuntimeScalar*,
             std::span<runtime::BufferRef> out) const override {
     out[0] = runtime::copy_of(storages[0], 1);
   }
-  std::vector<std::string> settings(const Word*) const override { return {}; }
+  std::vector<std::string> settings(const RuntimeScalar*) const override { return {}; }
   [[noreturn]] void rethrow(const std::exception_ptr& error, const std::string&) const override {
     std::rethrow_exception(error);
   }

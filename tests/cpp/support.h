@@ -17,7 +17,7 @@ class GraphTest : public testing::Test {
     return {builder_, builder_.add(ir::Prim::Input, {}, {dtype, std::move(shape)}, {inputs_++})};
   }
 
-  ir::ValueId word(int64_t index) {
+  ir::ValueId scalar(int64_t index) {
     return builder_.add(ir::Prim::Scalar, {}, {ir::DType::I64, {}}, {index});
   }
 

@@ -18,9 +18,9 @@ class TraceTest : public testing::Test {
     return storage;
   }
 
-  void add(const std::shared_ptr<LazyStorage>& storage, Word n) {
-    tape_->append(
-        {add_, std::array{storage.get()}, std::array<Word, 2>{0, n}, static_cast<Site>(n)});
+  void add(const std::shared_ptr<LazyStorage>& storage, RuntimeScalar n) {
+    tape_->append({add_, std::array{storage.get()}, std::array<RuntimeScalar, 2>{0, n},
+                   static_cast<Site>(n)});
   }
 
   GraphKey take_key() {
@@ -59,7 +59,8 @@ TEST_F(TraceTest, AFailureStopsLaterUpdates) {
   add(y_, -1);
   add(x_, 5);
   std::vector values{x_->future->buffer, y_->future->buffer};
-  const Outcome outcome = interpret({*tape_, tape_->words(), tape_->live_results(), values});
+  const Outcome outcome =
+      interpret({*tape_, tape_->runtime_scalars(), tape_->live_results(), values});
   EXPECT_TRUE(outcome.error);
   EXPECT_EQ(outcome.stopped_at, 1U);
   EXPECT_EQ(*values[0]->data(), std::byte{5});

@@ -54,7 +54,7 @@ class _DryRun(NamedTuple):
     scalars: C.StepScalars
 
 
-class Step:
+class ReplayedStep:
     """Refers to the optimizer and its state by their places among a match's objects."""
 
     def __init__(self, traced: TracedStep, expose: Callable[[Any], int | None]) -> None:

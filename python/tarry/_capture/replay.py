@@ -14,7 +14,7 @@ from _tarry.torch_internals import call_state
 from tarry._capture.aliases import Aliases
 from tarry._capture.backward import Backward, Differentiation, FreedGraph
 from tarry._capture.effects import unrecorded_ops
-from tarry._capture.optimizers import Step, TracedStep
+from tarry._capture.optimizers import ReplayedStep, TracedStep
 from tarry._capture.outputs import Finder, Outputs
 
 MISS = object()
@@ -97,7 +97,7 @@ class Replay:
         self._outputs, made = Outputs(result, find), find.made
         self._aliases = Aliases(tracer.arguments, made, find)
         self._inference_mode = _inference_mode_for(made, tracer.arguments)
-        self._steps = [Step(each, tracer.expose) for each in call.events.steps]
+        self._steps = [ReplayedStep(each, tracer.expose) for each in call.events.steps]
         self._history: Backward | FreedGraph | None = None
         differentiable = [each for each in made if each.requires_grad]
         if differentiable and call.events.runs_backward:

@@ -9,7 +9,7 @@
 #include "aten/device/device.h"
 #include "ir/hash.h"
 #include "ir/philox.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -66,9 +66,9 @@ at::Generator new_generator(int device) { return at::make_generator<Generator>(d
 
 Draws reserve(const std::optional<at::Generator>& generator, int64_t count) {
   const bool is_given = generator && generator->defined();
-  if (trace::Capture* capture = trace::Capture::current()) {
+  if (trace::DryRun* dry_run = trace::DryRun::current()) {
     if (is_given) throw trace::CaptureRefused("an op draws from a generator of its own");
-    return {0, std::exchange(capture->draws, capture->draws + count)};
+    return {0, std::exchange(dry_run->draws, dry_run->draws + count)};
   }
   at::Generator source = is_given ? *generator : default_generator(index_of());
   TORCH_CHECK(source.device().type() == kDeviceType,

@@ -13,8 +13,8 @@
 #include "runtime/lru.h"
 #include "runtime/metrics.h"
 #include "trace/debug/describe.h"
-#include "trace/tape/capture.h"
 #include "trace/tape/collective.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -57,7 +57,7 @@ class CollectiveSignature final : public trace::Collective {
       results.push_back(outputs_.emplace_back(contiguous_meta(output)).type());
   }
 
-  void call(std::span<std::byte* const> storages, const runtime::Word* words,
+  void call(std::span<std::byte* const> storages, const runtime::RuntimeScalar* runtime_scalars,
             std::span<runtime::BufferRef> out) const override {
     static runtime::Metric& time = runtime::metric("CollectiveTime");
     const runtime::Stopwatch stopwatch;
@@ -65,7 +65,8 @@ class CollectiveSignature final : public trace::Collective {
     Tensors inputs;
     Tensors outputs;
     for (size_t i = 0; i < inputs_.size(); ++i)
-      inputs.push_back(borrow(storages[i] + words[i] * operands[i].type.element_bytes, inputs_[i]));
+      inputs.push_back(
+          borrow(storages[i] + runtime_scalars[i] * operands[i].type.element_bytes, inputs_[i]));
     for (size_t i = 0; i < outputs_.size(); ++i) {
       out[i] = runtime::allocate(results[i].span_bytes());
       outputs.push_back(borrow(out[i]->data(), outputs_[i]));
@@ -90,7 +91,9 @@ class CollectiveSignature final : public trace::Collective {
     }
   }
 
-  std::vector<std::string> settings(const runtime::Word*) const override { return settings_; }
+  std::vector<std::string> settings(const runtime::RuntimeScalar*) const override {
+    return settings_;
+  }
 
  private:
   std::vector<std::string> settings_;
@@ -116,7 +119,7 @@ trace::SignatureRef signature_of(const Collective& call) {
 
 // Outputs are new tensors, because the caller's may be strided or share a storage.
 Tensors record(const Collective& call, const Tensors& inputs, int device) {
-  if (trace::Capture::current() != nullptr)
+  if (trace::DryRun::current() != nullptr)
     throw trace::CaptureRefused(call.name + " cannot be captured");
   // Each thread has a tape for each device, and only one tape has an order.
   if (last_device != device || last_thread != std::this_thread::get_id()) finish_collectives();
@@ -124,17 +127,18 @@ Tensors record(const Collective& call, const Tensors& inputs, int device) {
   last_thread = std::this_thread::get_id();
   const OnDevice guard(device);
   std::vector<trace::LazyStorage*> storages;
-  std::vector<runtime::Word> words;
+  std::vector<runtime::RuntimeScalar> runtime_scalars;
   for (const at::Tensor& input : inputs) {
     storages.push_back(&lazy_storage(input));
-    words.push_back(input.numel() == 0 ? 0 : input.storage_offset());
+    runtime_scalars.push_back(input.numel() == 0 ? 0 : input.storage_offset());
   }
   Tensors outputs;
   for (const at::Tensor& output : call.outputs)
     storages.push_back(
         &lazy_storage(outputs.emplace_back(empty_on_device(contiguous_meta(output)))));
   ++runtime::counter(call.name);
-  tracer().record({signature_of(call), storages, words, tracer().frontend().current_site()});
+  tracer().record(
+      {signature_of(call), storages, runtime_scalars, tracer().frontend().current_site()});
   ++recorded;
   return outputs;
 }

@@ -18,7 +18,8 @@ bool is_plain(const at::Tensor& x) {
          x.has_storage() && !x.is_inference() && !x._is_zerotensor();
 }
 
-// The CPU's fused kernel walks all of a parameter's arrays as one, and rounds halves less often.
+// The CPU's fused kernel walks all of a parameter's arrays as one, and rounds 16-bit floats less
+// often.
 bool is_like(const at::Tensor& x, const at::Tensor& parameter, const at::Tensor& first) {
   return on_device(x) && is_plain(x) && x.device() == first.device() &&
          x.scalar_type() == first.scalar_type() && x.is_non_overlapping_and_dense() &&
@@ -52,7 +53,7 @@ bool suits(const Adam& adam) {
 
 bool try_fused_step(const Adam& adam) {
   if (!suits(adam)) return false;
-  const auto& [parameters, gradients, firsts, seconds, greatest] = adam.lists;
+  const auto& [parameters, gradients, exp_avg, exp_avg_sq, max_exp_avg_sq] = adam.lists;
   const at::AutoDispatchBelowADInplaceOrView below;
   const SiteScope one_line;
   std::vector<at::Tensor> steps;
@@ -65,11 +66,12 @@ bool try_fused_step(const Adam& adam) {
     last = step;
   }
   const auto record = [&](auto op) {
-    op(parameters, gradients, firsts, seconds, greatest, steps, adam.rate, adam.beta1, adam.beta2,
-       adam.decay, adam.epsilon, adam.amsgrad, adam.maximize, std::nullopt, std::nullopt);
+    op(parameters, gradients, exp_avg, exp_avg_sq, max_exp_avg_sq, steps, adam.rate, adam.beta1,
+       adam.beta2, adam.decay, adam.epsilon, adam.amsgrad, adam.maximize, std::nullopt,
+       std::nullopt);
   };
   record(adam.decoupled ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call);
-  for (const auto* list : {&parameters, &firsts, &seconds, &greatest, &adam.steps}) {
+  for (const auto* list : {&parameters, &exp_avg, &exp_avg_sq, &max_exp_avg_sq, &adam.steps}) {
     for (const at::Tensor& x : *list) x.unsafeGetTensorImpl()->bump_version();
   }
   return true;

@@ -22,7 +22,7 @@ void record_by_channels(const c10::OperatorHandle& op, torch::jit::Stack* stack)
                       x.size(0) == grid.size(0) && grid.size(3) == 2 && x.is_contiguous() &&
                       x.numel() > 0 && x.size(1) > kChannels && x.size(1) % kChannels == 0 &&
                       x.numel() / x.size(0) * x.element_size() >= kMinImageBytes;
-  if (!splits) return record(op, stack);
+  if (!splits || !tracer().runner().device_backend().is_on_host()) return record(op, stack);
   const SiteScope one_line;
   const int64_t parts = x.size(1) / kChannels;
   arguments[0] = x.view({-1, kChannels, x.size(2), x.size(3)});

@@ -1,5 +1,5 @@
 // In inference, `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` each call one op of the
-// CPU's. On the device those are recorded as the products and the attention that they stand for.
+// CPU's. On the device those are recorded as the matmuls and the attention that they stand for.
 #pragma once
 
 namespace tarry::aten {

@@ -13,7 +13,7 @@ using X = const Operands&;
 
 constexpr int kLargestIntegerPower = 64;
 
-// For halves, ATen keeps a one-element factor or divisor at float precision.
+// For 16-bit floats, ATen keeps a one-element factor or divisor at float precision.
 Expr factor(X x) { return x.call().meta(1).numel() == 1 ? x.unrounded(1) : x[1]; }
 
 Expr add(X x) {

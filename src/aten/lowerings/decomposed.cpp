@@ -4,7 +4,7 @@
 #include "aten/device/device.h"
 #include "aten/lowerings/probed.h"
 #include "aten/record/decomposer.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 #include "trace/tape/lower.h"
 
 namespace tarry::aten {
@@ -73,15 +73,15 @@ ir::Graph capture(const Arguments& arguments, const Layouts& layouts) {
   const std::unique_ptr<void, void (*)(void*)> close(&open, [](void*) { open.pop_back(); });
 
   const c10::impl::ForceDispatchKeyGuard keys(c10::default_included_set, c10::default_excluded_set);
-  trace::Capture capture;
-  capture.is_quiet = true;
+  trace::DryRun dry_run;
+  dry_run.is_quiet = true;
   std::vector<at::Tensor> operands;
   std::vector<trace::Root> inputs;
   for (const at::Tensor* operand : arguments.operands) {
     const Dims sizes = operand->sizes().vec();
     operands.push_back(
         empty_on_device({operand->scalar_type(), sizes, ir::row_major_strides(sizes)}));
-    capture.add_input(lazy_storage(operands.back()));
+    dry_run.add_input(lazy_storage(operands.back()));
     inputs.push_back(root_of(operands.back()));
   }
   require(arguments.scalars.empty());
@@ -92,10 +92,10 @@ ir::Graph capture(const Arguments& arguments, const Layouts& layouts) {
   for (size_t i = 0; i < layouts.size(); ++i) {
     if (layouts[i] && ir::product(layouts[i]->sizes) > 0) results.push_back(root_of(tensors.at(i)));
   }
-  return lower_standalone(*capture.tape, inputs, results, true);
+  return lower_standalone(*dry_run.tape, inputs, results, true);
 }
 
-// Halves are left to eager's kernels, which round them in places of their own.
+// 16-bit floats are left to eager's kernels, which round them in places of their own.
 std::vector<Expr> decomposed(Call& call, const Layouts& layouts) {
   for (const at::Tensor* operand : call.arguments().operands)
     require(!is_half(known(operand->scalar_type())));

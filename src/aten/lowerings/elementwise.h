@@ -17,7 +17,7 @@ class Operands {
       : call_(call), dtype_(dtype), shape_(shape), order_(order) {}
 
   Call& call() const { return call_; }
-  // What the op computes in, before halves are widened.
+  // What the op computes in, before 16-bit floats are widened.
   DType dtype() const { return dtype_; }
 
   // A tensor or number, rounded to `dtype()` and then widened.

@@ -1,4 +1,4 @@
-// Matrix products. Those of 8-bit and 4-bit integers become the plain arithmetic that they stand
+// Matrix matmuls. Those of 8-bit and 4-bit integers become the plain arithmetic that they stand
 // for, which the CPU engine recognises and runs with integer kernels.
 #include <ATen/Version.h>
 
@@ -63,10 +63,10 @@ void weight_int8pack_mm(Call& call) {
   call.result(matmul(x, dequantized.to(x.dtype()).permute({1, 0})));
 }
 
-// `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks, and each block a depth at a
+// `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks, and each block a k at a
 // time. With vector instructions, a byte of a whole block holds two columns that are half a block
-// apart. Otherwise it holds two neighbours. Gives them as (depth, column), from -8 to 7.
-Expr unpacked_nibbles(const Expr& packed, int64_t depth, int64_t columns) {
+// apart. Otherwise it holds two neighbours. Gives them as (k, column), from -8 to 7.
+Expr unpacked_nibbles(const Expr& packed, int64_t k, int64_t columns) {
 #ifndef __x86_64__
   throw Declined();
 #endif
@@ -74,11 +74,11 @@ Expr unpacked_nibbles(const Expr& packed, int64_t depth, int64_t columns) {
   const int64_t block = instructions == "AVX512" ? 64 : 32;
   const bool has_vectors = instructions == "AVX512" || instructions == "AVX2";
   ir::Builder& builder = packed.builder();
-  ir::ValueId all = builder.add(Prim::Undefined, {}, {DType::I8, {depth, columns}});
+  ir::ValueId all = builder.add(Prim::Undefined, {}, {DType::I8, {k, columns}});
   const auto unpack = [&](int64_t first, int64_t blocks, int64_t width, bool are_neighbours) {
     if (blocks * width == 0) return;
-    const Dims shape{blocks, depth, width / 2};
-    const ir::Strided bytes{shape, ir::row_major_strides(shape), first * depth / 2};
+    const Dims shape{blocks, k, width / 2};
+    const ir::Strided bytes{shape, ir::row_major_strides(shape), first * k / 2};
     const Expr x = Expr(builder, builder.view(packed.id(), bytes)).to(DType::F32);
     const Expr high = floor(x * (1. / 16));
     ir::Strided region{shape, {width, columns, are_neighbours ? 2 : 1}, first};
@@ -97,20 +97,20 @@ void weight_int4pack_mm(Call& call) {
   const Expr packed = call.tensor(1);
   const int64_t group = call[2].toInt();
   const Expr pairs = call.tensor(3);
-  const int64_t depth = x.size(1);
-  require(packed.dtype() == DType::U8 && packed.rank() == 2 && 2 * packed.size(1) == depth &&
+  const int64_t k = x.size(1);
+  require(packed.dtype() == DType::U8 && packed.rank() == 2 && 2 * packed.size(1) == k &&
           packed.size(0) % 16 == 0 && call.meta(0).is_contiguous() &&
-          (group == 32 || group == 64 || group == 128 || group == 256) && depth % group == 0);
+          (group == 32 || group == 64 || group == 128 || group == 256) && k % group == 0);
   const int64_t columns = packed.size(0);
-  const int64_t groups = depth / group;
+  const int64_t groups = k / group;
   require(pairs.type() == ir::Type{x.dtype(), {groups, columns, 2}} &&
           call.meta(3).is_contiguous());
   const auto part = [&](int64_t i) { return pairs.narrow(2, i, 1).permute({0, 2, 1}); };
   const Dims grouped{groups, group, columns};
-  const Expr integers = unpacked_nibbles(packed, depth, columns).reshape(grouped).to(DType::F32);
+  const Expr integers = unpacked_nibbles(packed, k, columns).reshape(grouped).to(DType::F32);
   const Expr dequantized =
       integers * part(0).expand(grouped).widen() + part(1).expand(grouped).widen();
-  call.result(matmul(x, dequantized.to(x.dtype()).reshape({depth, columns})));
+  call.result(matmul(x, dequantized.to(x.dtype()).reshape({k, columns})));
 }
 
 }  // namespace

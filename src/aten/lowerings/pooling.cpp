@@ -116,7 +116,7 @@ struct Windows {
 // For the backward pass, the input is argument 1 and the settings are one further on.
 Expr average_pool(Call& call, const Meta& result, int space, bool adaptive, bool backward) {
   Expr x = floats(call, 0).widen();
-  // There eager rounds halves at every step.
+  // There eager rounds 16-bit floats at every step.
   require(space == 2 || !is_half(call.tensor(0).dtype()));
   const Dims inputs = backward ? result.sizes : x.shape();
   const Dims outputs = backward ? x.shape() : result.sizes;

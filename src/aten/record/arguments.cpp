@@ -12,7 +12,7 @@
 #include "aten/device/storage.h"
 #include "aten/device/transfer.h"
 #include "aten/record/lowering.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -33,18 +33,19 @@ bool starts_with_floats(std::span<const IValue> values) {
   return false;
 }
 
-at::Scalar to_scalar(runtime::Word word, at::ScalarType dtype) {
-  if (c10::isFloatingType(dtype)) return std::bit_cast<double>(word);
-  return dtype == at::kBool ? at::Scalar(word != 0) : at::Scalar(word);
+at::Scalar to_scalar(runtime::RuntimeScalar scalar, at::ScalarType dtype) {
+  if (c10::isFloatingType(dtype)) return std::bit_cast<double>(scalar);
+  return dtype == at::kBool ? at::Scalar(scalar != 0) : at::Scalar(scalar);
 }
 
-at::Tensor to_tensor(const Item& item, const runtime::Word* words) {
+at::Tensor to_tensor(const Item& item, const runtime::RuntimeScalar* runtime_scalars) {
   at::Tensor tensor;
   if (to_ir(item.dtype)) {
-    tensor = at::detail::scalar_tensor_static(to_scalar(*words, item.dtype), item.dtype, at::kCPU);
+    tensor = at::detail::scalar_tensor_static(to_scalar(*runtime_scalars, item.dtype), item.dtype,
+                                              at::kCPU);
   } else {
     tensor = at::detail::empty_cpu({}, item.dtype);
-    std::memcpy(tensor.mutable_data_ptr(), words, tensor.itemsize());
+    std::memcpy(tensor.mutable_data_ptr(), runtime_scalars, tensor.itemsize());
   }
   tensor.unsafeGetTensorImpl()->set_wrapped_number(item.wrapped);
   return tensor;
@@ -56,7 +57,7 @@ Arguments::Arguments(const Op& op, std::span<IValue> values) : op(op), values(va
   key.reserve(64);
   key.push_back(static_cast<int64_t>(op.id));
   key.push_back(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
-  if (op.takes_draws) draw_word = 0;
+  if (op.takes_draws) draw_scalar = 0;
   // `x * 2` and `x * 2.5` are then one signature.
   integers_are_floats_ = op.rule != nullptr && op.rule->elementwise && starts_with_floats(values);
   for (size_t i = 0; i < values.size(); ++i) {
@@ -65,8 +66,8 @@ Arguments::Arguments(const Op& op, std::span<IValue> values) : op(op), values(va
     add_argument(op.parameters[i], values[i],
                  is_statistic ? values[kTraining].toBool() : op.parameters[i].written);
   }
-  const trace::Capture* capture = trace::Capture::current();
-  has_fixed_scalars = capture != nullptr && capture->fixes_numbers && draw_word < 0;
+  const trace::DryRun* dry_run = trace::DryRun::current();
+  has_fixed_scalars = dry_run != nullptr && dry_run->fixes_numbers && draw_scalar < 0;
   if (has_fixed_scalars) key.insert(key.end(), scalars.begin(), scalars.end());
 }
 
@@ -83,7 +84,7 @@ void Arguments::add_argument(const Parameter& parameter, IValue& value, bool is_
     return add_list(parameter, value, is_written);
   if (parameter.kind == Parameter::Generator) {
     const Draws draws = reserve(value.toOptional<at::Generator>(), 1);
-    draw_word = static_cast<int>(scalars.size());
+    draw_scalar = static_cast<int>(scalars.size());
     add_item({Item::Generator, static_cast<int>(scalars.size())});
     scalars.append({draws.key, draws.counter});
   } else if (parameter.kind == Parameter::Number &&
@@ -159,7 +160,7 @@ void Arguments::add_list(const Parameter& parameter, IValue& value, bool is_writ
 }
 
 void Arguments::add_fixed(const IValue& value) {
-  const auto add = [&](int tag, int64_t word) { key.insert(key.end(), {tag, word}); };
+  const auto add = [&](int tag, int64_t scalar) { key.insert(key.end(), {tag, scalar}); };
   if (value.isInt()) return add(1, value.toInt());
   if (value.isBool()) return add(2, int64_t{value.toBool()});
   if (value.isDouble()) return add(3, std::bit_cast<int64_t>(value.toDouble()));
@@ -189,7 +190,7 @@ ArgumentTemplate::ArgumentTemplate(const Arguments& arguments)
 }
 
 std::vector<std::string> ArgumentTemplate::describe(const Op& op,
-                                                    const runtime::Word* scalars) const {
+                                                    const runtime::RuntimeScalar* scalars) const {
   std::vector<std::string> settings;
   auto fixed = fixed_.begin();
   auto item = items_.begin();
@@ -211,7 +212,7 @@ std::vector<std::string> ArgumentTemplate::describe(const Op& op,
 }
 
 torch::jit::Stack ArgumentTemplate::fill(const std::vector<at::Tensor>& operands,
-                                         const runtime::Word* scalars) const {
+                                         const runtime::RuntimeScalar* scalars) const {
   const auto tensor_of = [&](const Item& item) {
     if (item.kind == Item::Absent) return at::Tensor();
     return item.kind == Item::Tensor ? operands[item.index] : to_tensor(item, scalars + item.index);

@@ -1,4 +1,4 @@
-// Takes a call's arguments apart into what is fixed, the tensors and the run-time words, and puts
+// Takes a call's arguments apart into what is fixed, the tensors and the runtime scalars, and puts
 // them together again for a host call.
 #pragma once
 
@@ -17,8 +17,8 @@ struct Item {
   enum Kind : uint8_t {
     Fixed,
     Tensor,        // operand `index`
-    HostScalar,    // a rank-0 CPU tensor in the scalar words from `index` on
-    Number,        // a Scalar or float in scalar word `index`
+    HostScalar,    // a rank-0 CPU tensor in the call's scalars from `index` on
+    Number,        // a Scalar or float in the call's scalar `index`
     Generator,     // a key and a counter
     Absent,        // an element that is None
     TensorList,    // the next `index` items
@@ -42,9 +42,9 @@ class Arguments {
   c10::SmallVector<int, 16> first_item;  // by argument
   c10::SmallVector<const at::Tensor*, 8> operands;
   c10::SmallVector<bool, 8> written;  // by operand
-  c10::SmallVector<runtime::Word, 8> scalars;
+  c10::SmallVector<runtime::RuntimeScalar, 8> scalars;
   std::vector<int64_t> key;        // equal for calls of the same signature
-  int draw_word = -1;              // see trace::Signature
+  int draw_scalar = -1;            // see trace::Signature
   bool has_fixed_scalars = false;  // likewise
   bool recordable = true;  // false if some argument or the result's shape cannot be captured
 
@@ -66,9 +66,9 @@ class ArgumentTemplate {
 
   // The arguments of the same call on the host.
   torch::jit::Stack fill(const std::vector<at::Tensor>& operands,
-                         const runtime::Word* scalars) const;
+                         const runtime::RuntimeScalar* scalars) const;
   // See trace::Signature::settings.
-  std::vector<std::string> describe(const Op& op, const runtime::Word* scalars) const;
+  std::vector<std::string> describe(const Op& op, const runtime::RuntimeScalar* scalars) const;
 
  private:
   std::vector<Item> items_;

@@ -5,7 +5,7 @@
 #include "aten/device/storage.h"
 #include "aten/device/transfer.h"
 #include "aten/record/recorder.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -14,7 +14,7 @@ namespace {
 // of a captured graph, must give the graph that they do otherwise.
 bool copies_onto_itself(const at::Tensor& to, const at::Tensor& from) {
   return to.is_same(from) ||
-         (was_just_written(from) && trace::Capture::current() == nullptr && to.is_alias_of(from) &&
+         (was_just_written(from) && trace::DryRun::current() == nullptr && to.is_alias_of(from) &&
           to.storage_offset() == from.storage_offset() && Meta::of(to) == Meta::of(from));
 }
 

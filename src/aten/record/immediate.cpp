@@ -13,7 +13,7 @@
 #include "aten/device/transfer.h"
 #include "aten/record/op.h"
 #include "runtime/metrics.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -151,7 +151,7 @@ class Mirror {
 
 void run_immediately(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
-  if (trace::Capture::current() != nullptr)
+  if (trace::DryRun::current() != nullptr)
     throw trace::CaptureRefused(schema.name() + " cannot wait");
   const size_t count = schema.arguments().size();
   torch::jit::Stack call(stack.end() - static_cast<ptrdiff_t>(count), stack.end());

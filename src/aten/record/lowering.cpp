@@ -29,7 +29,7 @@ Guard fits(const Item& item, DType dtype) {
   if (is_float(dtype)) {
     return {item.index, is_double, -largest_finite(dtype), largest_finite(dtype), false, true};
   }
-  // 2^63 - 1 rounds up as a double, to a value that only an integer word can stand for.
+  // 2^63 - 1 rounds up as a double, to a value that only an integer runtime scalar can stand for.
   const double most =
       dtype == DType::I64 && is_double ? 0x1.fffffffffffffp62 : static_cast<double>(highest(dtype));
   return {item.index, is_double, static_cast<double>(lowest(dtype)), most};
@@ -80,14 +80,14 @@ DType accurate_type(DType dtype) {
   return tracer().runner().has_accelerator() && dtype != DType::F64 ? DType::F32 : DType::F64;
 }
 
-Expr Call::word(const Item& item) {
+Expr Call::scalar(const Item& item) {
   const DType dtype = is_float(known(item.dtype)) ? DType::F64 : DType::I64;
   return {builder_, builder_.add(Prim::Scalar, {}, {dtype, {}}, {item.index})};
 }
 
 Expr Call::tensor(int i) {
   if (!has(i)) return {};
-  if (item(i).kind == Item::HostScalar) return word(item(i)).to(known(item(i).dtype));
+  if (item(i).kind == Item::HostScalar) return scalar(item(i)).to(known(item(i).dtype));
   require(meta(i).numel() > 0 && meta(i).dim() <= kMaxDims);
   return operand(item(i).index);
 }
@@ -122,7 +122,7 @@ std::vector<Expr> Call::tensors(int i) {
 Expr Call::number(int i, DType dtype) {
   require(is_scalar(i));
   if (dtype != DType::Bool) signature_.guards.push_back(fits(item(i), dtype));
-  return word(item(i)).to(dtype);
+  return scalar(item(i)).to(dtype);
 }
 
 void Call::require_nonzero(int i, DType dtype) {

@@ -97,7 +97,7 @@ class Call {
 
  private:
   const Item& item(int i) const { return arguments_.items[arguments_.first_item[i]]; }
-  Expr word(const Item& item);
+  Expr scalar(const Item& item);
 
   const Arguments& arguments_;
   Signature& signature_;

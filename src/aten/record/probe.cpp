@@ -51,7 +51,7 @@ at::Tensor stand_in(const Meta& meta, bool ones) {
 
 bool may_break_the_graph() {
   const trace::Runner& runner = tracer().runner();
-  return trace::Capture::current() == nullptr && trace::Recording::current() == nullptr &&
+  return trace::DryRun::current() == nullptr && trace::Recording::current() == nullptr &&
          !trace::Tracer::in_region() && runner.jit_mode != trace::JitMode::Always &&
          runner.device_backend().is_on_host();
 }
@@ -100,7 +100,7 @@ bool is_too_costly_to_probe(const Arguments& arguments) {
   size_t bytes = 0;
   for (const at::Tensor* operand : arguments.operands) bytes += operand->nbytes();
   // A random op would draw other numbers.
-  if (bytes < kLargeBytes || arguments.draw_word >= 0 || !may_break_the_graph()) return false;
+  if (bytes < kLargeBytes || arguments.draw_scalar >= 0 || !may_break_the_graph()) return false;
   struct History {
     int64_t last_step = -1;
     int steps = 0;  // in which the op has had new sizes

@@ -13,7 +13,7 @@
 #include "aten/record/recovery.h"
 #include "aten/record/signature.h"
 #include "ir/text.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -75,17 +75,17 @@ void inherit_sharding(const at::Tensor& copy, const at::Tensor& original) {
 void append(const Arguments& arguments, std::shared_ptr<const Signature> signature,
             bool is_screened, Stack& stack) {
   c10::SmallVector<trace::LazyStorage*, 8> storages;
-  c10::SmallVector<runtime::Word, 16> words;
+  c10::SmallVector<runtime::RuntimeScalar, 16> runtime_scalars;
   c10::SmallVector<at::Tensor, 4> results;
   bool does_something = signature->effectful;
   for (size_t i = 0; i < arguments.operands.size(); ++i) {
     const at::Tensor& operand = *arguments.operands[i];
     storages.push_back(&lazy_storage(operand));
-    words.push_back(operand.numel() == 0 ? 0 : operand.storage_offset());
+    runtime_scalars.push_back(operand.numel() == 0 ? 0 : operand.storage_offset());
     does_something |= arguments.written[i] && operand.numel() > 0;
     if (arguments.written[i]) last_written = operand.unsafeGetTensorImpl();
   }
-  words.append(arguments.scalars);
+  runtime_scalars.append(arguments.scalars);
   for (const Meta& meta : signature->result_metas) {
     storages.push_back(&lazy_storage(results.emplace_back(empty_on_device(meta))));
     does_something |= results.back().numel() > 0;
@@ -105,13 +105,13 @@ void append(const Arguments& arguments, std::shared_ptr<const Signature> signatu
     }
   }
   if (does_something) {
-    const trace::Capture* capture = trace::Capture::current();
-    if (capture == nullptr || !capture->is_quiet)
+    const trace::DryRun* dry_run = trace::DryRun::current();
+    if (dry_run == nullptr || !dry_run->is_quiet)
       ++*(signature->fragment ? op.traced : op.unlowered);
     if (op.copies && trace::LazyStorage::any_is_sharded)
       inherit_sharding(results.empty() ? *arguments.operands[0] : results[0],
                        *arguments.operands.back());
-    tracer().record({std::move(signature), storages, words, current_site(), is_screened});
+    tracer().record({std::move(signature), storages, runtime_scalars, current_site(), is_screened});
     if (op.copies)
       note_copy(results.empty() ? *arguments.operands[0] : results[0], *arguments.operands.back());
   }
@@ -213,9 +213,9 @@ bool needs_own_registration(const c10::OperatorHandle& op) {
 }  // namespace
 
 trace::Site current_site() {
-  const trace::Capture* capture = trace::Capture::current();
-  if (capture != nullptr && (capture->site != trace::kNoSite || capture->is_quiet))
-    return capture->site;
+  const trace::DryRun* dry_run = trace::DryRun::current();
+  if (dry_run != nullptr && (dry_run->site != trace::kNoSite || dry_run->is_quiet))
+    return dry_run->site;
   // On another thread, backward would only record while this one waits, and outside its regions.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 

@@ -55,9 +55,9 @@ std::shared_ptr<Signature> immediate(const Arguments& arguments) {
 
 }  // namespace
 
-bool Guard::holds(const runtime::Word* scalars) const {
+bool Guard::holds(const runtime::RuntimeScalar* scalars) const {
   const double value =
-      is_float ? std::bit_cast<double>(scalars[word]) : static_cast<double>(scalars[word]);
+      is_float ? std::bit_cast<double>(scalars[scalar]) : static_cast<double>(scalars[scalar]);
   if (!std::isfinite(value)) return admits_non_finite;
   return value >= lowest && value <= highest && (!excludes_zero || value != 0);
 }
@@ -66,10 +66,10 @@ Signature::Signature(const Arguments& arguments)
     : op(arguments.op), arguments(arguments), returns(op.returned_argument.size()) {
   op_name = op.name;
   op_id = op.id;
-  draw_word = arguments.draw_word;
+  draw_scalar = arguments.draw_scalar;
   has_fixed_scalars = arguments.has_fixed_scalars && !arguments.scalars.empty();
   fingerprint = WordsHash()(arguments.key);
-  scalar_words = static_cast<int>(arguments.scalars.size());
+  scalar_count = static_cast<int>(arguments.scalars.size());
   for (size_t i = 0; i < arguments.operands.size(); ++i) {
     operand_metas.push_back(Meta::of(*arguments.operands[i]));
     operands.push_back({operand_metas.back().type(), true, arguments.written[i]});
@@ -82,16 +82,17 @@ int Signature::add_result(const Meta& meta) {
   return static_cast<int>(results.size()) - 1;
 }
 
-void Signature::call(std::span<std::byte* const> storages, const runtime::Word* words,
+void Signature::call(std::span<std::byte* const> storages,
+                     const runtime::RuntimeScalar* runtime_scalars,
                      std::span<runtime::BufferRef> results) const {
   const HostScope scope;
   std::vector<at::Tensor> tensors;
   tensors.reserve(operands.size());
   for (size_t i = 0; i < operands.size(); ++i) {
-    tensors.push_back(
-        borrow(storages[i] + words[i] * operands[i].type.element_bytes, operand_metas[i]));
+    tensors.push_back(borrow(storages[i] + runtime_scalars[i] * operands[i].type.element_bytes,
+                             operand_metas[i]));
   }
-  torch::jit::Stack stack = arguments.fill(tensors, words + operands.size());
+  torch::jit::Stack stack = arguments.fill(tensors, runtime_scalars + operands.size());
   op.call_on_host(stack);
   for (size_t r = 0; r < returns.size(); ++r) {
     if (returns[r].results.empty()) continue;

@@ -12,14 +12,14 @@ namespace tarry::aten {
 // A scalar that the lowering is right for only within bounds. Past them the op runs at once, and
 // eager decides what happens.
 struct Guard {
-  int word;
+  int scalar;
   bool is_float;
   double lowest;
   double highest;
   bool excludes_zero = false;
   bool admits_non_finite = false;
 
-  bool holds(const runtime::Word* scalars) const;
+  bool holds(const runtime::RuntimeScalar* scalars) const;
 };
 
 class Signature final : public trace::Signature {
@@ -36,12 +36,12 @@ class Signature final : public trace::Signature {
 
   explicit Signature(const Arguments& arguments);
 
-  void call(std::span<std::byte* const> storages, const runtime::Word* words,
+  void call(std::span<std::byte* const> storages, const runtime::RuntimeScalar* runtime_scalars,
             std::span<runtime::BufferRef> results) const override;
   [[noreturn]] void rethrow(const std::exception_ptr& error,
                             const std::string& note) const override;
 
-  std::vector<std::string> settings(const runtime::Word* scalars) const override {
+  std::vector<std::string> settings(const runtime::RuntimeScalar* scalars) const override {
     return arguments.describe(op, scalars);
   }
 

@@ -17,8 +17,9 @@ uint64_t draws_between(int64_t first, int64_t later) {
   return static_cast<uint64_t>(later) - static_cast<uint64_t>(first);
 }
 
-size_t draw_word_of(const trace::Entry& entry) {
-  return entry.first_word + entry.signature->operands.size() + entry.signature->draw_word;
+size_t draw_scalar_of(const trace::Entry& entry) {
+  return entry.first_runtime_scalar + entry.signature->operands.size() +
+         entry.signature->draw_scalar;
 }
 
 // Copies a tape onto storages of its own, so that it keeps none of the user's memory alive.
@@ -48,7 +49,7 @@ class TapeCopier {
   // Offsets then count from where each argument starts, and draws from the call's first.
   void copy_entries() {
     tape->iteration_marks = source_.iteration_marks;
-    std::vector<runtime::Word> words = source_.words();
+    std::vector<runtime::RuntimeScalar> runtime_scalars = source_.runtime_scalars();
     std::vector<LazyStorage*> storages;
     for (const trace::Entry& entry : source_.entries()) {
       const std::vector<trace::Operand>& operands = entry.signature->operands;
@@ -59,16 +60,18 @@ class TapeCopier {
         const Copy& copy = copies_.at(&original);
         if (const size_t i = storages.size();
             i < operands.size() && operands[i].type.span_bytes() > 0)
-          words[entry.first_word + i] -= copy.start / operands[i].type.element_bytes;
+          runtime_scalars[entry.first_runtime_scalar + i] -=
+              copy.start / operands[i].type.element_bytes;
         storages.push_back(copy.storage.get());
       }
-      if (entry.signature->draw_word >= 0) {
-        runtime::Word* const draw = &words[draw_word_of(entry)];
+      if (entry.signature->draw_scalar >= 0) {
+        runtime::RuntimeScalar* const draw = &runtime_scalars[draw_scalar_of(entry)];
         draw[0] = 0;
         draw[1] = static_cast<int64_t>(draws_between(call_.first_draw.counter, draw[1]));
       }
-      const size_t count = operands.size() + entry.signature->scalar_words;
-      tape->append({entry.signature, storages, std::span(words).subspan(entry.first_word, count),
+      const size_t count = operands.size() + entry.signature->scalar_count;
+      tape->append({entry.signature, storages,
+                    std::span(runtime_scalars).subspan(entry.first_runtime_scalar, count),
                     entry.site});
     }
   }
@@ -140,8 +143,8 @@ std::optional<std::string> RecordedCall::refusal() const {
   const uint64_t draws = draws_between(first_draw.counter, end_of_draws.counter);
   if (first_draw.key != end_of_draws.key || draws > INT64_MAX) return "it seeds the generator";
   for (const trace::Entry& entry : tape.entries()) {
-    if (entry.signature->draw_word < 0) continue;
-    const runtime::Word* const draw = &tape.words()[draw_word_of(entry)];
+    if (entry.signature->draw_scalar < 0) continue;
+    const runtime::RuntimeScalar* const draw = &tape.runtime_scalars()[draw_scalar_of(entry)];
     if (draw[0] != first_draw.key || draws_between(first_draw.counter, draw[1]) >= draws)
       return "it seeds the generator, or draws from one of its own";
   }
@@ -171,27 +174,29 @@ Replay::Replay(const RecordedCall& call)
         {.slot = copier.add(*saved, false), .meta = {at::kByte, {saved->bytes}, {1}}});
   tape_ = copier.tape;
   find_wanted_slots(argument_slots);
-  find_varying_words(argument_slots);
+  find_varying_scalars(argument_slots);
   repeatable_entries_ = count_repeatable_entries(*tape_, argument_slots);
 }
 
 StepScalars::StepScalars(const trace::Tape& tape) {
   for (const trace::Entry& entry : tape.entries()) {
     ops.push_back(entry.signature);
-    const auto first = tape.words().begin() + entry.first_word + std::ssize(tape.operands(entry));
-    scalars.insert(scalars.end(), first, first + entry.signature->scalar_words);
+    const auto first = tape.runtime_scalars().begin() + entry.first_runtime_scalar +
+                       std::ssize(tape.operands(entry));
+    scalars.insert(scalars.end(), first, first + entry.signature->scalar_count);
   }
 }
 
 bool StepScalars::copy_into(const trace::Tape& tape, trace::Recording::Range range,
-                            std::vector<runtime::Word>& words) const {
+                            std::vector<runtime::RuntimeScalar>& runtime_scalars) const {
   if (ops.size() != range.end - range.first) return false;
   auto next = scalars.begin();
   for (size_t e = 0; e < ops.size(); ++e) {
     const trace::Entry& entry = tape.entries()[range.first + e];
     if (entry.signature != ops[e]) return false;
-    std::copy_n(next, ops[e]->scalar_words, &words[entry.first_word + ops[e]->operands.size()]);
-    next += ops[e]->scalar_words;
+    std::copy_n(next, ops[e]->scalar_count,
+                &runtime_scalars[entry.first_runtime_scalar + ops[e]->operands.size()]);
+    next += ops[e]->scalar_count;
   }
   return true;
 }

@@ -36,13 +36,13 @@ struct RecordedCall {
 struct StepScalars {
   explicit StepScalars(const trace::Tape& tape);
 
-  // `words` are those of `tape`. Gives false if its entries in `range` are other ops.
+  // `runtime_scalars` are those of `tape`. Gives false if its entries in `range` are other ops.
   bool copy_into(const trace::Tape& tape, trace::Recording::Range range,
-                 std::vector<runtime::Word>& words) const;
+                 std::vector<runtime::RuntimeScalar>& runtime_scalars) const;
 
   std::vector<trace::SignatureRef> ops;
-  std::vector<runtime::Word> scalars;  // those of each op in turn
-  bool ran_before_failure = false;     // in the last replay, which then failed at a later op
+  std::vector<runtime::RuntimeScalar> scalars;  // those of each op in turn
+  bool ran_before_failure = false;  // in the last replay, which then failed at a later op
 };
 
 }  // namespace tarry::aten

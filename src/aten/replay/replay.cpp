@@ -11,7 +11,7 @@
 #include "aten/record/recorder.h"
 #include "aten/replay/frozen.h"
 #include "aten/replay/recorded_call.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -42,12 +42,12 @@ Draws draws_of_the_cpu() {
 }
 
 // A tensor of bytes for each of the arguments' storages. They become the tape's first slots.
-std::vector<at::Tensor> add_inputs(const Storages& arguments, trace::Capture& capture) {
+std::vector<at::Tensor> add_inputs(const Storages& arguments, trace::DryRun& dry_run) {
   std::vector<at::Tensor> inputs;
   for (const Storages::Storage& storage : arguments.all) {
     const at::Tensor& bytes =
         inputs.emplace_back(empty_on_device({at::kByte, {storage.bytes}, {1}}));
-    capture.add_input(lazy_storage(bytes));
+    dry_run.add_input(lazy_storage(bytes));
     // Some ops copy the whole of an operand's storage, and should copy only what it reaches.
     bytes.storage().set_nbytes(storage.reach);
   }
@@ -89,8 +89,8 @@ Replay::Replay(const Storages& arguments, const Trace& trace, int device,
   const c10::InferenceMode ordinary(false);
   const c10::NoGradGuard no_grad;
   const OnDevice guard(std::max(device, 0));
-  trace::Capture capture;
-  const std::vector<at::Tensor> inputs = add_inputs(arguments, capture);
+  trace::DryRun dry_run;
+  const std::vector<at::Tensor> inputs = add_inputs(arguments, dry_run);
   const std::vector<at::Tensor> stand_ins = stand_ins_for(arguments, inputs);
   for (const at::Tensor& each : stand_ins)
     inputs_.push_back({&lazy_storage(each), Meta::of(each).type(), each.storage_offset()});
@@ -98,12 +98,12 @@ Replay::Replay(const Storages& arguments, const Trace& trace, int device,
   const std::vector<at::Tensor> outputs = trace(stand_ins);
 
   refuse_if_resized(arguments, inputs);
-  describe_results(*capture.tape, outputs, arguments, stand_ins);
+  describe_results(*dry_run.tape, outputs, arguments, stand_ins);
   for (size_t r = 0; r < results_.size(); ++r) results_[r].on_host = device < 0 || on_host.at(r);
-  tape_ = capture.tape;
-  draws_ = capture.draws;
+  tape_ = dry_run.tape;
+  draws_ = dry_run.draws;
   find_wanted_slots(inputs.size());
-  find_varying_words(inputs.size());
+  find_varying_scalars(inputs.size());
 }
 
 void Replay::describe_results(trace::Tape& tape, std::span<const at::Tensor> outputs,
@@ -134,30 +134,31 @@ void Replay::find_wanted_slots(size_t argument_slots) {
   }
 }
 
-// An entry's words are an offset for each operand, and then its scalars.
-void Replay::find_varying_words(size_t argument_slots) {
-  offset_words_.resize(argument_slots);
+// An entry's runtime scalars are an offset for each operand, and then its scalars.
+void Replay::find_varying_scalars(size_t argument_slots) {
+  offset_scalars_.resize(argument_slots);
   for (const trace::Entry& entry : tape_->entries()) {
     const trace::Signature& signature = *entry.signature;
     const auto slots = tape_->operands(entry);
-    const auto first_offset = static_cast<int>(entry.first_word);
+    const auto first_offset = static_cast<int>(entry.first_runtime_scalar);
     const int first_scalar = first_offset + static_cast<int>(slots.size());
     for (int i = 0; i < std::ssize(slots); ++i) {
       if (std::cmp_less(slots[i], argument_slots) && signature.operands[i].type.span_bytes() > 0) {
-        offset_words_[slots[i]].push_back(
+        offset_scalars_[slots[i]].push_back(
             {first_offset + i, signature.operands[i].type.element_bytes});
       }
     }
-    if (signature.draw_word >= 0) draw_words_.push_back(first_scalar + signature.draw_word);
+    if (signature.draw_scalar >= 0) draw_scalars_.push_back(first_scalar + signature.draw_scalar);
   }
 }
 
 // One run: binds the arguments to the slots, and makes tensors of what comes out.
-class Replay::Call {
+class Replay::BoundCall {
  public:
-  Call(const Replay& replay, const Storages& arguments, std::vector<runtime::Word> words)
+  BoundCall(const Replay& replay, const Storages& arguments,
+            std::vector<runtime::RuntimeScalar> runtime_scalars)
       : job(std::make_shared<trace::Job>(
-            trace::Job{replay.tape_, std::move(words), replay.wanted_})),
+            trace::Job{replay.tape_, std::move(runtime_scalars), replay.wanted_})),
         replay_(replay),
         arguments_(arguments),
         slots_(replay.tape_->slots()),
@@ -168,12 +169,12 @@ class Replay::Call {
     size_t s = 0;
     for (; s < arguments.all.size(); ++s) bind_argument(s);
     for (; s < slots_.size(); ++s) bind_other(s);
-    if (replay.draw_words_.empty()) return;
+    if (replay.draw_scalars_.empty()) return;
     const Draws draws = on_host() ? draws_of_the_cpu() : reserve({}, replay.draws_);
-    for (int word : replay.draw_words_) {
-      job->words[word] = draws.key;
-      job->words[word + 1] =
-          static_cast<int64_t>(job->words[word + 1] + static_cast<uint64_t>(draws.counter));
+    for (int scalar : replay.draw_scalars_) {
+      job->runtime_scalars[scalar] = draws.key;
+      job->runtime_scalars[scalar + 1] = static_cast<int64_t>(job->runtime_scalars[scalar + 1] +
+                                                              static_cast<uint64_t>(draws.counter));
     }
   }
 
@@ -232,9 +233,12 @@ class Replay::Call {
     for (const trace::Entry& entry : job->tape->entries()) {
       storages.clear();
       for (int slot : job->tape->uses(entry)) storages.push_back(lazy_storages[slot]);
-      const size_t words = entry.signature->operands.size() + entry.signature->scalar_words;
-      tracer().record({entry.signature, storages,
-                       std::span(job->words).subspan(entry.first_word, words), site});
+      const size_t runtime_scalars =
+          entry.signature->operands.size() + entry.signature->scalar_count;
+      tracer().record(
+          {entry.signature, storages,
+           std::span(job->runtime_scalars).subspan(entry.first_runtime_scalar, runtime_scalars),
+           site});
     }
   }
 
@@ -295,8 +299,8 @@ class Replay::Call {
                   device_at(job->device), " was given a tensor on ", storage.first->device());
       lazy_storages[s] = &lazy_storage(*storage.first);
       if (storage.start == 0) return;
-      for (const auto& [word, size] : replay_.offset_words_[s])
-        job->words[word] += storage.start / size;
+      for (const auto& [scalar, size] : replay_.offset_scalars_[s])
+        job->runtime_scalars[scalar] += storage.start / size;
     }
   }
 
@@ -316,14 +320,14 @@ class Replay::Call {
 
 std::vector<at::Tensor> Replay::splice(const Storages& arguments) const {
   const OnDevice guard(device_);
-  Call call(*this, arguments, tape_->words());
+  BoundCall call(*this, arguments, tape_->runtime_scalars());
   call.record();
   return results_of(call, arguments);
 }
 
 std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string& name) {
   const OnDevice guard(std::max(device_, 0));
-  Call call(*this, arguments, tape_->words());
+  BoundCall call(*this, arguments, tape_->runtime_scalars());
   launch(call, name);
   return results_of(call, arguments);
 }
@@ -331,13 +335,13 @@ std::vector<at::Tensor> Replay::run(const Storages& arguments, const std::string
 std::optional<std::vector<at::Tensor>> Replay::try_run(const Storages& arguments,
                                                        const std::string& name,
                                                        std::span<StepScalars* const> steps) {
-  std::vector<runtime::Word> words = tape_->words();
+  std::vector<runtime::RuntimeScalar> runtime_scalars = tape_->runtime_scalars();
   for (size_t i = 0; i < optimizer_steps_.size(); ++i) {
     steps[i]->ran_before_failure = false;
-    if (!steps[i]->copy_into(*tape_, optimizer_steps_[i], words)) return {};
+    if (!steps[i]->copy_into(*tape_, optimizer_steps_[i], runtime_scalars)) return {};
   }
   const OnDevice guard(device_);
-  Call call(*this, arguments, std::move(words));
+  BoundCall call(*this, arguments, std::move(runtime_scalars));
   try {
     launch(call, name);
   } catch (const c10::Error&) {
@@ -349,7 +353,7 @@ std::optional<std::vector<at::Tensor>> Replay::try_run(const Storages& arguments
   return results_of(call, arguments);
 }
 
-void Replay::launch(Call& call, const std::string& name) {
+void Replay::launch(BoundCall& call, const std::string& name) {
   if (!tape_->has_effects() && std::find(wanted_.begin(), wanted_.end(), true) == wanted_.end())
     return;
   trace::RunReport report{*tape_, wanted_, {trace::Cause::CompiledCall, {}, name}, call.on_host()};
@@ -373,7 +377,7 @@ void Replay::launch(Call& call, const std::string& name) {
   hash_ = report.hash;
 }
 
-std::vector<at::Tensor> Replay::results_of(Call& call, const Storages& arguments) const {
+std::vector<at::Tensor> Replay::results_of(BoundCall& call, const Storages& arguments) const {
   std::vector<at::Tensor> tensors;
   tensors.reserve(results_.size());
   for (const Result& result : results_) {

@@ -53,28 +53,29 @@ class Replay {
     bool on_host = false;
   };
 
-  // A word of the tape that is an offset into an argument's storage.
-  struct OffsetWord {
-    int word;
+  // A runtime scalar of the tape that is an offset into an argument's storage.
+  struct OffsetScalar {
+    int scalar;
     int element_bytes;
   };
 
-  class Call;
+  class BoundCall;
 
   void describe_results(trace::Tape& tape, std::span<const at::Tensor> outputs,
                         const Storages& arguments, std::span<const at::Tensor> stand_ins);
-  void launch(Call& call, const std::string& name);
-  std::vector<at::Tensor> results_of(Call& call, const Storages& arguments) const;
+  void launch(BoundCall& call, const std::string& name);
+  std::vector<at::Tensor> results_of(BoundCall& call, const Storages& arguments) const;
   void find_wanted_slots(size_t argument_slots);
-  void find_varying_words(size_t argument_slots);
+  void find_varying_scalars(size_t argument_slots);
 
   std::shared_ptr<const trace::Tape> tape_;
   std::vector<bool> wanted_;  // by slot: whether it is written, and is an argument or a result
   std::vector<trace::Root> inputs_;
   std::vector<Result> results_;
-  std::vector<int> draw_words_;  // each is a random op's key, and the next word its counter
+  std::vector<int>
+      draw_scalars_;  // each is a random op's key, and the next runtime scalar its counter
   int64_t draws_ = 0;
-  std::vector<std::vector<OffsetWord>> offset_words_;  // by storage
+  std::vector<std::vector<OffsetScalar>> offset_scalars_;  // by storage
   std::vector<trace::Recording::Range> optimizer_steps_;
   size_t repeatable_entries_ = 0;  // if one of the first so many fails, nothing has changed
   int device_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "aten/device/device.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 
@@ -57,7 +57,7 @@ std::shared_ptr<ReplayCache::Captured> ReplayCache::find_or_capture(CallKey& cal
   const auto captured = std::make_shared<Captured>();
   captured->arguments = std::move(call.objects);
   const auto trace_tensors = [&](const std::vector<at::Tensor>& stand_ins) {
-    trace::Capture::current()->tape->sizes = sizes_for(call);
+    trace::DryRun::current()->tape->sizes = sizes_for(call);
     Outputs outputs = trace(stand_ins);
     captured->outputs = std::move(outputs.objects);
     return std::move(outputs.tensors);

@@ -21,7 +21,7 @@ Reg emit_constant(ir::DType dtype, int64_t bits);
 Reg emit_pointwise(Writer& w, ir::Prim prim, ir::DType dtype, ir::DType result,
                    const std::vector<Reg>& operands, const Target& target);
 
-// Rounds a float that goes into a product, or comes out of one, to `dtype`. Unlike a conversion it
+// Rounds a float that goes into a matmul, or comes out of one, to `dtype`. Unlike a conversion it
 // may flush subnormals to zero, as the instructions that multiply bfloat16 do.
 Reg emit_sum_as(Writer& w, ir::DType dtype, const Reg& x, const Target& target);
 

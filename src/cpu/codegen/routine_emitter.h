@@ -1,4 +1,4 @@
-// Writes the inner loops of routines, such as a product's tiles. Each is a function that takes a
+// Writes the inner loops of routines, such as a matmul's tiles. Each is a function that takes a
 // pointer to one struct of arguments. It serves every shape, and so is compiled once.
 #pragma once
 

@@ -55,7 +55,7 @@ class Fuser {
     }
   }
 
-  std::vector<Step> run() && {
+  std::vector<ScheduledStep> run() && {
     steps_.reserve(graph_.nodes.size() / kUsualTerms * 2);
     for (int n = static_cast<int>(graph_.nodes.size()); n-- > 0;) visit(n);
     std::ranges::reverse(steps_);
@@ -118,7 +118,7 @@ class Fuser {
   // A node that is never fused gets a step of its own, and needs its operands in memory.
   void call(int n) {
     const Node& node = graph_.nodes[n];
-    Step step{n};
+    ScheduledStep step{n};
     for (int i = 0; i < std::ssize(node.operands); ++i) {
       if (graph_.type(node.operands[i]).dtype == ir::DType::Token) continue;
       const bool whole = node.prim == Prim::HostCall || Graph::tied_operand(node, 0) == i;
@@ -300,14 +300,14 @@ class Fuser {
   std::vector<RecomputeCost> cost_;
   std::pmr::monotonic_buffer_resource memory_;
   std::pmr::vector<std::pmr::vector<Use>> uses_;
-  std::vector<int> first_read_;   // the first position at which a value must be in memory
-  std::vector<int> overwritten_;  // the first position that updates it in place
-  std::vector<Step> steps_;       // last to first
-  int next_call_ = kNever;        // the position of the nearest call after the node being visited
+  std::vector<int> first_read_;       // the first position at which a value must be in memory
+  std::vector<int> overwritten_;      // the first position that updates it in place
+  std::vector<ScheduledStep> steps_;  // last to first
+  int next_call_ = kNever;  // the position of the nearest call after the node being visited
 };
 
 }  // namespace
 
-std::vector<Step> fuse(const Graph& graph) { return Fuser(graph).run(); }
+std::vector<ScheduledStep> fuse(const Graph& graph) { return Fuser(graph).run(); }
 
 }  // namespace tarry::cpu

@@ -47,7 +47,7 @@ struct Nest {
   Space space;
   std::vector<Term> terms;
   std::vector<Store> stores;  // the root's comes first
-  // If it is a product's epilogue: the accesses that count the product's rows, and its columns.
+  // If it is a matmul's epilogue: the accesses that count the matmul's rows, and its columns.
   std::optional<std::array<AccessId, 2>> block;
 };
 
@@ -61,13 +61,13 @@ struct StridedOperand {
 
 // Runs `nest`, whose root is `node`. If there is no nest, it calls the node on `operands`, which
 // leave out tokens.
-struct Step {
+struct ScheduledStep {
   int node;
   std::optional<Nest> nest;
   std::vector<StridedOperand> operands;
-  int preparing_steps = 0;  // of a product: see product_steps.h
+  int preparing_steps = 0;  // of a matmul: see matmul_steps.h
 };
 
-std::vector<Step> fuse(const ir::Graph& graph);
+std::vector<ScheduledStep> fuse(const ir::Graph& graph);
 
 }  // namespace tarry::cpu

@@ -135,7 +135,7 @@ class KernelMaker {
   int add_pointer(ValueId value, ir::DType dtype, int access, int64_t copy) {
     const int argument = add_argument(offset_of(access, copy) * size_of(dtype));
     launch_.pointers.push_back(
-        {argument, value, graph_.word_of(accesses_[access].shift), size_of(dtype)});
+        {argument, value, graph_.scalar_of(accesses_[access].shift), size_of(dtype)});
     return argument;
   }
 
@@ -201,7 +201,7 @@ class KernelMaker {
       if (node.prim == Prim::Constant) add_constant(instruction, node.attrs[0]);
       if (node.prim == Prim::Scalar) {
         instruction.argument = add_argument(0);
-        launch_.scalars.push_back({instruction.argument, graph_.word_of(term.value)});
+        launch_.scalars.push_back({instruction.argument, graph_.scalar_of(term.value)});
       }
     }
     kernel_.body.push_back(instruction);

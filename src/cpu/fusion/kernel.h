@@ -58,9 +58,9 @@ struct Kernel {
   std::vector<int64_t> key() const;
 };
 
-// The run-time part of an offset, in elements. `word` is -1 if there is none.
-inline int64_t shift_in(std::span<const int64_t> words, int word) {
-  return word < 0 ? 0 : words[word];
+// The run-time part of an offset, in elements. `scalar` is -1 if there is none.
+inline int64_t shift_in(std::span<const int64_t> runtime_scalars, int scalar) {
+  return scalar < 0 ? 0 : runtime_scalars[scalar];
 }
 
 struct Launch {
@@ -68,13 +68,13 @@ struct Launch {
   struct Pointer {
     int argument;
     ir::ValueId value;  // kNoValue stands for the staging buffer: see memory_plan.h
-    int shift_word;     // -1 if none
+    int shift_scalar;   // -1 if none
     int element_bytes;
   };
-  // An argument that each run takes from its words.
+  // An argument that each run takes from its runtime scalars.
   struct Scalar {
     int argument;
-    int word;
+    int scalar;
   };
 
   std::vector<int64_t> arguments;
@@ -82,7 +82,7 @@ struct Launch {
   std::vector<Scalar> scalars;
   ir::Dims extents;
   int64_t work = 0;  // roughly, in vector instructions
-  // Whether its two axes are the rows and the columns of the product whose epilogue it is.
+  // Whether its two axes are the rows and the columns of the matmul whose epilogue it is.
   bool runs_on_blocks = false;
 };
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/fusion/product_steps.h"
+#include "cpu/fusion/matmul_steps.h"
 #include "cpu/support/host.h"
 #include "runtime/free_list.h"
 #include "runtime/pool.h"
@@ -17,7 +17,8 @@ using ir::ValueId;
 
 class Planner {
  public:
-  Planner(const Graph& graph, const std::vector<Step>& steps, const std::vector<bool>& donatable)
+  Planner(const Graph& graph, const std::vector<ScheduledStep>& steps,
+          const std::vector<bool>& donatable)
       : graph_(graph),
         steps_(steps),
         donatable_(donatable),
@@ -39,7 +40,7 @@ class Planner {
       plan_.allocations.back().input = static_cast<int>(node.attrs[0]);
     }
     for (now_ = 0; now_ < end(); ++now_) {
-      const Step& step = steps_[now_];
+      const ScheduledStep& step = steps_[now_];
       if (step.nest) {
         place_stores(graph_.nodes[step.node], *step.nest);
       } else {
@@ -60,13 +61,13 @@ class Planner {
  private:
   int end() const { return static_cast<int>(steps_.size()); }
 
-  // An epilogue runs while its product still reads these.
+  // An epilogue runs while its matmul still reads these.
   std::span<const StridedOperand> running_beside(int s) const {
     return is_epilogue(steps_[s]) ? steps_[s - 1].operands : std::span<const StridedOperand>();
   }
 
   void find_reads(int s) {
-    const Step& step = steps_[s];
+    const ScheduledStep& step = steps_[s];
     const Node& node = graph_.nodes[step.node];
     if (node.can_fail()) last_failure_ = s;
     if (node.prim == Prim::Write) last_read_[root_[node.operands[0]]] = s;
@@ -162,7 +163,7 @@ class Planner {
       }
       // An output prefers to take over an input, which saves allocating it. A temporary prefers
       // another temporary, which leaves the inputs to the outputs. An epilogue prefers its
-      // product's result, which then never has to reach memory.
+      // matmul's result, which then never has to reach memory.
       const bool is_output = last_read_[store.value] == end();
       ValueId best = ir::kNoValue;
       for (const Term& term : nest.terms) {
@@ -187,7 +188,7 @@ class Planner {
     }
   }
 
-  void place_results(const Step& step) {
+  void place_results(const ScheduledStep& step) {
     const Node& node = graph_.nodes[step.node];
     for (int i = 0; i < node.result_count; ++i) {
       const ValueId value = node.result + i;
@@ -214,7 +215,7 @@ class Planner {
     std::vector<const StridedOperand*> as_weights(plan_.allocations.size());
     std::vector<bool> is_read_otherwise(plan_.allocations.size());
     const auto read = [&](ValueId value) { is_read_otherwise[plan_.allocation_of[value]] = true; };
-    for (const Step& step : steps_) {
+    for (const ScheduledStep& step : steps_) {
       const Node& node = graph_.nodes[step.node];
       if (node.prim == Prim::Write) read(node.operands[0]);
       for (size_t i = 0; i < step.operands.size(); ++i) {
@@ -261,7 +262,7 @@ class Planner {
   }
 
   const Graph& graph_;
-  const std::vector<Step>& steps_;
+  const std::vector<ScheduledStep>& steps_;
   const std::vector<bool>& donatable_;
   std::vector<ValueId> root_;   // by value: the value that it aliases, or itself
   std::vector<int> last_read_;  // by value: a step, or -1 once its allocation is taken over
@@ -274,7 +275,7 @@ class Planner {
 
 }  // namespace
 
-MemoryPlan plan_memory(const Graph& graph, const std::vector<Step>& steps,
+MemoryPlan plan_memory(const Graph& graph, const std::vector<ScheduledStep>& steps,
                        const std::vector<bool>& donatable) {
   return Planner(graph, steps, donatable).run();
 }

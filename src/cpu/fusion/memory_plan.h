@@ -45,7 +45,7 @@ struct MemoryPlan {
 // Until every check and host call has run, only small parts of inputs are overwritten, by undoable
 // steps. A result that updates an operand (`Graph::tied_operand`), but could not take over its
 // allocation, starts as a copy of it.
-MemoryPlan plan_memory(const ir::Graph& graph, const std::vector<Step>& steps,
+MemoryPlan plan_memory(const ir::Graph& graph, const std::vector<ScheduledStep>& steps,
                        const std::vector<bool>& donatable);
 
 }  // namespace tarry::cpu

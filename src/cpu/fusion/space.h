@@ -24,7 +24,7 @@ struct Axis {
 struct Access {
   ir::Dims strides;  // one per axis
   int64_t offset = 0;
-  ir::ValueId shift = ir::kNoValue;  // a run-time word to add
+  ir::ValueId shift = ir::kNoValue;  // a runtime scalar to add
 
   bool operator==(const Access&) const = default;
 };

@@ -13,17 +13,17 @@ namespace {
 constexpr int64_t kLongLoop = 500'000;
 constexpr size_t kMinSavings = 3;
 
-using Words = std::span<const runtime::Word>;
+using Scalars = std::span<const runtime::RuntimeScalar>;
 
 // Makes constants of the scalars that are 1. LLVM then turns fused multiply-adds into additions,
 // for which some processors have units of their own.
-void fix_ones(Specialisation& specialisation, const Launch& launch, Words words) {
+void fix_ones(Specialisation& specialisation, const Launch& launch, Scalars runtime_scalars) {
   constexpr auto kOne = std::bit_cast<int64_t>(1.0);
   for (Instruction& instruction : specialisation.kernel.body) {
-    const auto scalar =
+    const auto found =
         std::ranges::find(launch.scalars, instruction.argument, &Launch::Scalar::argument);
-    if (scalar == launch.scalars.end() || instruction.dtype != ir::DType::F64 ||
-        words[scalar->word] != kOne)
+    if (found == launch.scalars.end() || instruction.dtype != ir::DType::F64 ||
+        runtime_scalars[found->scalar] != kOne)
       continue;
     specialisation.guards.values.emplace_back(instruction.argument, kOne);
     instruction = {.prim = ir::Prim::Constant, .dtype = ir::DType::F64, .constant = kOne};
@@ -31,7 +31,7 @@ void fix_ones(Specialisation& specialisation, const Launch& launch, Words words)
 }
 
 // Removes each load that has the same address and strides as an earlier one.
-void merge_loads(Specialisation& specialisation, const Launch& launch, Words words) {
+void merge_loads(Specialisation& specialisation, const Launch& launch, Scalars runtime_scalars) {
   std::vector<Instruction> body;
   std::vector<int> new_id;
   std::map<std::tuple<ir::ValueId, int, int64_t>, int> loads;  // by value, pattern and offset
@@ -39,7 +39,7 @@ void merge_loads(Specialisation& specialisation, const Launch& launch, Words wor
     if (instruction.kind == Term::Load) {
       const Launch::Pointer& p =
           *std::ranges::find(launch.pointers, instruction.argument, &Launch::Pointer::argument);
-      const int64_t shift = shift_in(words, p.shift_word) * p.element_bytes;
+      const int64_t shift = shift_in(runtime_scalars, p.shift_scalar) * p.element_bytes;
       const auto [first, added] = loads.try_emplace(
           {p.value, instruction.pattern, launch.arguments[p.argument] + shift}, body.size());
       if (!added) {
@@ -66,11 +66,11 @@ bool Specialisation::Guards::hold(std::span<const int64_t> arguments) const {
 }
 
 std::optional<Specialisation> Specialisation::find(const Kernel& kernel, const Launch& launch,
-                                                   Words words) {
+                                                   Scalars runtime_scalars) {
   if (launch.work < kLongLoop) return std::nullopt;
   Specialisation specialisation{kernel};
-  fix_ones(specialisation, launch, words);
-  merge_loads(specialisation, launch, words);
+  fix_ones(specialisation, launch, runtime_scalars);
+  merge_loads(specialisation, launch, runtime_scalars);
   const size_t savings = specialisation.guards.equal.size() + specialisation.guards.values.size();
   if (savings < kMinSavings) return std::nullopt;
   return specialisation;

@@ -8,7 +8,7 @@
 namespace tarry::cpu {
 namespace {
 
-using Call = Transposer::Call;
+using TransposeCall = Transposer::TransposeCall;
 
 // x86 shuffles elements cheaply only within blocks of this size, or as whole blocks.
 constexpr int kShuffleBytes = 16;
@@ -47,10 +47,10 @@ std::vector<Reg> transposed(RoutineEmitter& e, std::vector<Reg> square) {
 }
 
 void emit_squares(RoutineEmitter& e, bool whole) {
-  const Reg rows = e.number(offsetof(Call, rows));
-  const Reg columns = e.number(offsetof(Call, columns));
-  const Reg from_row = e.number(offsetof(Call, from_row));
-  const Reg to_row = e.number(offsetof(Call, to_row));
+  const Reg rows = e.number(offsetof(TransposeCall, rows));
+  const Reg columns = e.number(offsetof(TransposeCall, columns));
+  const Reg from_row = e.number(offsetof(TransposeCall, from_row));
+  const Reg to_row = e.number(offsetof(TransposeCall, to_row));
   // Elements of 16 bits are shuffled in lanes of 32.
   const std::string_view stored = element_of(e.stored);
   const std::string_view shuffled = is_half(e.stored) ? "i32" : stored;
@@ -58,8 +58,9 @@ void emit_squares(RoutineEmitter& e, bool whole) {
     return e.advance(start, stored, e.op("mul", i, stride));
   };
   const auto square_at = [&](const Reg& i, const Reg& j) {
-    const Reg from = e.advance(row_of(e.pointer(offsetof(Call, from)), i, from_row), stored, j);
-    const Reg to = e.advance(row_of(e.pointer(offsetof(Call, to)), j, to_row), stored, i);
+    const Reg from =
+        e.advance(row_of(e.pointer(offsetof(TransposeCall, from)), i, from_row), stored, j);
+    const Reg to = e.advance(row_of(e.pointer(offsetof(TransposeCall, to)), j, to_row), stored, i);
     const Reg rows_left = whole ? integer(e.lanes) : e.op("sub", rows, i);
     const Reg columns_left = whole ? integer(e.lanes) : e.op("sub", columns, j);
     const Reg loaded = whole ? Reg() : e.first_lanes(columns_left);
@@ -91,7 +92,7 @@ template <class T>
 void Transposer::transpose(Matrix<const T> from, int64_t rows, int64_t columns,
                            Matrix<T> to) const {
   const auto squares = [&](int64_t i, int64_t height, int64_t j, int64_t length) {
-    const Call call{from.at(i, j), from.row, to.at(j, i), to.row, height, length};
+    const TransposeCall call{from.at(i, j), from.row, to.at(j, i), to.row, height, length};
     (((height | length) & (lanes - 1)) == 0 ? whole_ : partial_)(&call);
   };
   if (from.column != 1 || rows * columns < kMinVectors * lanes) {

@@ -9,7 +9,7 @@ namespace tarry::cpu {
 class Transposer : public RoutineKernels {
  public:
   // to[j, i] = from[i, j], where the rows of both are contiguous.
-  struct Call {
+  struct TransposeCall {
     const void* from;
     int64_t from_row;
     void* to;
@@ -29,8 +29,8 @@ class Transposer : public RoutineKernels {
 
  private:
   int element_bytes_ = 0;
-  void (*whole_)(const Call*) = nullptr;    // for extents that are whole vectors
-  void (*partial_)(const Call*) = nullptr;  // for any
+  void (*whole_)(const TransposeCall*) = nullptr;    // for extents that are whole vectors
+  void (*partial_)(const TransposeCall*) = nullptr;  // for any
 };
 
 // A copy between two strided layouts of one shape. Its innermost step is a memcpy or a transpose if

@@ -42,8 +42,8 @@ ValueId unrounded_input(const Graph& graph, ValueId x) {
   return suits ? cast.operands[0] : ir::kNoValue;
 }
 
-bool has_odd_bias(const Graph& graph, const Node& product) {
-  return product.operands.size() == 3 && !has_contiguous_rows(graph, product.operands[2]);
+bool has_odd_bias(const Graph& graph, const Node& matmul) {
+  return matmul.operands.size() == 3 && !has_contiguous_rows(graph, matmul.operands[2]);
 }
 
 Expr adapt_matmul(const ir::Type& type, std::vector<Expr> x) {
@@ -73,7 +73,7 @@ std::vector<Expr> widen_convolution(const Node& node, std::vector<ir::Type> type
 
 }  // namespace
 
-Graph adapt_half_products(Graph graph, const Target& target) {
+Graph adapt_half_matmuls(Graph graph, const Target& target) {
   const auto applies = [&](const Node& node) {
     if (node.family() != ir::Family::Library || !is_half(graph.type(node.operands[0]).dtype))
       return false;

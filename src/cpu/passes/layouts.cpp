@@ -137,7 +137,7 @@ class LayoutAnalysis {
 
   void visit(const Node& node) {
     if (is_convolution(node) && is_own_convolution(node)) return visit_convolution(node);
-    // A product takes any strides at no cost.
+    // A matmul takes any strides at no cost.
     if (std::ranges::none_of(node.operands, [&](ValueId x) { return permuted_[x].has_value(); }) ||
         node.prim == Prim::Matmul || propagate(node)) {
       return;

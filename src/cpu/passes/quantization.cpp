@@ -60,23 +60,23 @@ class Dequantization {
   int64_t group_size() const {
     int64_t size = 1;
     for (size_t a = space_.axes().size(); a-- > 0;) {
-      if (!runs_along(kDepth, a)) continue;
+      if (!runs_along(kK, a)) continue;
       if (space_[scales.access].strides[a] != 0 || space_[zeros.access].strides[a] != 0) break;
       size *= space_.axes()[a].extent;
     }
     return size;
   }
 
-  // As (batch?, line, depth), taking one depth in every `period`.
+  // As (batch?, row, K), taking one value of K in every `period`.
   Expr array(ir::Builder& builder, Use use, int64_t period = 1) const {
     const Access access = space_[use.access];
     ir::Strided region{{}, {}, access.offset};
     Dims shape;
-    for (const Index index : {kBatch, kLine, kDepth}) {
+    for (const Index index : {kBatch, kRow, kK}) {
       const size_t first = region.shape.size();
       for (size_t a = 0; a < space_.axes().size(); ++a) {
         if (!runs_along(index, a)) continue;
-        if (index == kDepth && space_[indices_[kDepth]].strides[a] < period) continue;
+        if (index == kK && space_[indices_[kK]].strides[a] < period) continue;
         region.shape.push_back(space_.axes()[a].extent);
         region.strides.push_back(access.strides[a]);
       }
@@ -92,7 +92,7 @@ class Dequantization {
   bool zeros_are_added = false;
 
  private:
-  enum Index : uint8_t { kBatch, kLine, kDepth };
+  enum Index : uint8_t { kBatch, kRow, kK };
 
   bool runs_along(Index index, size_t axis) const {
     return space_[indices_[index]].strides[axis] != 0;
@@ -202,21 +202,21 @@ bool may_be_dequantized(const Graph& graph, ValueId value, int depth = 0) {
 Expr transposed(const Expr& x) { return x.permute(x.rank() == 2 ? Dims{1, 0} : Dims{0, 2, 1}); }
 
 // Null if it is no such product.
-Expr quantized_product(const ir::Type& type, const std::vector<Expr>& x) {
+Expr quantized_matmul(const ir::Type& type, const std::vector<Expr>& x) {
   ir::Builder& builder = x[0].builder();
   const Dequantization a(builder.graph(), x[0].id(), false);
   const Dequantization b(builder.graph(), x[1].id(), true);
   if (!b) return {};
-  const int64_t depth = x[0].size(-1);
+  const int64_t k = x[0].size(-1);
   const int64_t group = b.group_size();
-  if (group < std::min(depth, kLeastGroup)) return {};
+  if (group < std::min(k, kLeastGroup)) return {};
   const auto has_integer_zeros = [](const Dequantization& side) {
     return !side.zeros || (is_byte(side.dtype(side.zeros)) && !side.zeros_are_added);
   };
   const bool wraps = type.dtype == DType::I32;
-  const bool multiplies_integers = a && a.group_size() == depth && has_integer_zeros(a) &&
+  const bool multiplies_integers = a && a.group_size() == k && has_integer_zeros(a) &&
                                    has_integer_zeros(b) && (wraps || group <= kMostIntegerTerms) &&
-                                   (b.scales || group == depth);
+                                   (b.scales || group == k);
   if (wraps && (!multiplies_integers || x.size() == 3)) return {};
 
   const bool adds_bias = x.size() == 3 && has_contiguous_rows(builder.graph(), x[2].id());
@@ -231,8 +231,8 @@ Expr quantized_product(const ir::Type& type, const std::vector<Expr>& x) {
   if (has.scales) operands.push_back(transposed(b.array(builder, b.scales, group)));
   if (has.zeros) operands.push_back(transposed(b.array(builder, b.zeros, group)));
   if (has.bias) operands.push_back(x[2]);
-  if (has.row_scales) operands.push_back(a.array(builder, a.scales, depth).to(DType::F32));
-  if (has.row_zeros) operands.push_back(a.array(builder, a.zeros, depth));
+  if (has.row_scales) operands.push_back(a.array(builder, a.scales, k).to(DType::F32));
+  if (has.row_zeros) operands.push_back(a.array(builder, a.zeros, k));
   if (x.size() == 2 || adds_bias)
     return apply(Prim::QuantizedMatmul, operands, {type}, has.pack())[0];
   const Expr sums =
@@ -278,7 +278,7 @@ Graph reuse_column_sums(Graph graph) {
 
 }  // namespace
 
-Graph find_quantized_products(Graph graph) {
+Graph find_quantized_matmuls(Graph graph) {
   const auto applies = [&](const Node& node) {
     return node.prim == Prim::Matmul && graph.type(node.result).dtype != DType::F64 &&
            may_be_dequantized(graph, node.operands[1]);
@@ -286,7 +286,7 @@ Graph find_quantized_products(Graph graph) {
   if (std::ranges::none_of(graph.nodes, applies)) return graph;
   return reuse_column_sums(
       rewrite(graph, applies, [&](const Node& node, const std::vector<Expr>& x) {
-        const Expr product = quantized_product(graph.type(node.result), x);
+        const Expr product = quantized_matmul(graph.type(node.result), x);
         return product ? std::vector{product} : std::vector<Expr>();
       }));
 }

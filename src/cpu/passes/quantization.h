@@ -8,6 +8,6 @@ namespace tarry::cpu {
 
 // Turns each Matmul whose right-hand matrix is computed so into a QuantizedMatmul, which reads the
 // integers. If the left-hand one is too, with one scale for each row, it multiplies integers.
-ir::Graph find_quantized_products(ir::Graph graph);
+ir::Graph find_quantized_matmuls(ir::Graph graph);
 
 }  // namespace tarry::cpu

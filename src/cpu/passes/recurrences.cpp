@@ -1,5 +1,5 @@
-// There are two patterns. A row group is products with the same right-hand matrix and bias, such as
-// the projections of each step's input. A sum is a chain of additions of shallow products, such as
+// There are two patterns. A row group is matmuls with the same right-hand matrix and bias, such as
+// the projections of each step's input. A sum is a chain of additions of shallow matmuls, such as
 // the gradient of a weight that every step uses.
 #include "cpu/passes/recurrences.h"
 
@@ -19,8 +19,8 @@ using ir::Prim;
 using ir::ValueId;
 
 // Fewer would not repay the copying of their operands.
-constexpr size_t kMinProducts = 4;
-// With more rows or depth than this, a product runs well on its own.
+constexpr size_t kMinMatmuls = 4;
+// With a greater M or K than this, a matmul runs well on its own.
 constexpr int64_t kThin = 64;
 // A smaller matrix stays in the cache, and copies would cost more than they save.
 constexpr int64_t kSmallestMatrix = 4096;
@@ -64,7 +64,7 @@ class Joiner {
 
   Graph rewrite() && {
     new_id_.assign(graph_.values.size(), ir::kNoValue);
-    // The products of a row group, and views of them, are translated only when first used. By then
+    // The matmuls of a row group, and views of them, are translated only when first used. By then
     // the operands of the whole group exist.
     for (const Node& node : graph_.nodes) {
       if (!group_of_.contains(graph_.nodes[ready_at(node.result)].result)) translate(node.result);
@@ -77,7 +77,7 @@ class Joiner {
   }
 
  private:
-  // factor * product
+  // factor * matmul
   struct Term {
     ValueId product;
     ValueId factor;  // kNoValue for 1
@@ -88,7 +88,7 @@ class Joiner {
   };
 
   // The value's node, if it is an unbatched Matmul of float32 or float64; otherwise null.
-  const Node* product(ValueId value) const {
+  const Node* matmul_node(ValueId value) const {
     const Node& node = graph_.producer(value);
     const ir::Type& type = graph_.type(value);
     return node.prim == Prim::Matmul && type.rank() == 2 && type.dtype >= ir::DType::F32 ? &node
@@ -106,10 +106,10 @@ class Joiner {
     return {transposes ? node.operands[0] : value, transposes};
   }
 
-  // Whether it is a large product of little depth, perhaps transposed, that has one use.
+  // Whether `value` is a large matmul with a small K, perhaps transposed, that has one use.
   bool is_shallow(ValueId value) const {
     const ValueId inner = untransposed(value).first;
-    const Node* node = product(inner);
+    const Node* node = matmul_node(inner);
     return node != nullptr && node->operands.size() == 2 && uses_[value] == 1 &&
            uses_[inner] == 1 && graph_.type(node->operands[0]).shape[1] <= kThin &&
            graph_.type(value).numel() >= kSmallestMatrix;
@@ -134,8 +134,7 @@ class Joiner {
       sum.terms.push_back(term);
       sums_[node.result] = std::move(sum);
     }
-    std::erase_if(sums_,
-                  [](const auto& entry) { return entry.second.terms.size() < kMinProducts; });
+    std::erase_if(sums_, [](const auto& entry) { return entry.second.terms.size() < kMinMatmuls; });
   }
 
   // The node after which a value is available. A view is available as soon as its base is.
@@ -146,20 +145,20 @@ class Joiner {
 
   void find_row_groups() {
     struct Candidates {
-      std::vector<ValueId> products;
+      std::vector<ValueId> matmuls;
       int64_t needed_at =
-          0;  // the first use of any: later products must have their operands by then
+          0;  // the first use of any: later matmuls must have their operands by then
     };
     std::map<std::pair<ValueId, ValueId>, Candidates> by_operands;
     const auto close = [&](Candidates& candidates) {
-      if (candidates.products.size() >= kMinProducts) {
-        for (ValueId value : candidates.products) group_of_[value] = row_groups_.size();
-        row_groups_.push_back(std::move(candidates.products));
+      if (candidates.matmuls.size() >= kMinMatmuls) {
+        for (ValueId value : candidates.matmuls) group_of_[value] = row_groups_.size();
+        row_groups_.push_back(std::move(candidates.matmuls));
       }
       candidates = {};
     };
     for (const Node& node : graph_.nodes) {
-      if (product(node.result) == nullptr || graph_.type(node.result).shape[0] > kThin ||
+      if (matmul_node(node.result) == nullptr || graph_.type(node.result).shape[0] > kThin ||
           graph_.type(node.operands[1]).numel() < kSmallestMatrix) {
         continue;
       }
@@ -169,17 +168,17 @@ class Joiner {
       if (bias != ir::kNoValue &&
           (source.prim != Prim::View || graph_.region(source).strides[0] != 0))
         continue;
-      // An operand that is itself a product may be delayed by a group of its own.
+      // An operand that is itself a matmul may be delayed by a group of its own.
       if (std::ranges::any_of(node.operands, [&](ValueId x) {
             return graph_.nodes[ready_at(x)].prim == Prim::Matmul;
           }))
         continue;
       Candidates& candidates = by_operands[{node.operands[1], bias}];
       if (ready_at(node.operands[0]) >= candidates.needed_at) close(candidates);
-      candidates.needed_at = candidates.products.empty()
+      candidates.needed_at = candidates.matmuls.empty()
                                  ? first_use_[node.result]
                                  : std::min(candidates.needed_at, first_use_[node.result]);
-      candidates.products.push_back(node.result);
+      candidates.matmuls.push_back(node.result);
     }
     for (auto& entry : by_operands) close(entry.second);
   }
@@ -204,17 +203,17 @@ class Joiner {
     return {builder_, new_id_[value]};
   }
 
-  void join_rows(const std::vector<ValueId>& products) {
-    const Node& first = graph_.producer(products[0]);
+  void join_rows(const std::vector<ValueId>& matmuls) {
+    const Node& first = graph_.producer(matmuls[0]);
     std::vector<Expr> parts;
-    for (ValueId value : products) parts.push_back(translate(graph_.producer(value).operands[0]));
+    for (ValueId value : matmuls) parts.push_back(translate(graph_.producer(value).operands[0]));
     const Expr b = translate(first.operands[1]);
     const Expr bias =
         first.operands.size() == 3 ? translate(first.operands[2]).narrow(0, 0, 1) : Expr();
     builder_.set_origin(first.origin);
     const Expr all = matmul(stacked(parts), b, bias);
     for (int64_t i = 0, row = 0; i < std::ssize(parts); row += parts[i++].size(0))
-      new_id_[products[i]] = all.narrow(0, row, parts[i].size(0)).id();
+      new_id_[matmuls[i]] = all.narrow(0, row, parts[i].size(0)).id();
   }
 
   Expr join_sum(const Sum& sum, int32_t origin) {
@@ -248,7 +247,7 @@ class Joiner {
 
 }  // namespace
 
-Graph join_products(Graph graph) {
+Graph join_matmuls(Graph graph) {
   Joiner joiner(graph);
   return joiner.found_any() ? std::move(joiner).rewrite() : std::move(graph);
 }

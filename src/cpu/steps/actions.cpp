@@ -59,7 +59,7 @@ void Action::run(Run& run) const {
       [&](const Paste& x) { x.region.in(run).paste(at[x.from], at[x.to]); },
       [&](const SaveRegion& x) { x.region.in(run).save(at[x.array], run.undo); },
       [&](const SaveOperand& x) {
-        ByteRanges(x.callee->bytes_of(x.operand, run.words[x.word]).value(), 1)
+        ByteRanges(x.callee->bytes_of(x.operand, run.runtime_scalars[x.scalar]).value(), 1)
             .save(at[x.array], run.undo);
       },
       [&](const Check& x) {
@@ -68,7 +68,7 @@ void Action::run(Run& run) const {
       [&](const CheckCacheUpdate& x) { x.cache.check_update(run); },
       [&](const HostCall& x) {
         call_with(x.buffers, false, run, [&] {
-          run.given.call(*x.op, x.origin, run.pointers, x.first_word, run.results);
+          run.given.call(*x.op, x.origin, run.pointers, x.first_runtime_scalar, run.results);
         });
       },
       [&](const RoutineCall& x) { call_routine(x, run, nullptr); },

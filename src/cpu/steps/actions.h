@@ -35,12 +35,12 @@ struct SaveRegion {
   ShiftedRegion region;
 };
 
-// Likewise for an operand of a host call, whose offset is the word `word`.
+// Likewise for an operand of a host call, whose offset is the runtime scalar `scalar`.
 struct SaveOperand {
   AllocationId array;
   std::shared_ptr<const ir::Callee> callee;
   int operand;
-  int64_t word;
+  int64_t scalar;
 };
 
 // Fails the program unless the byte at `ok` is true.
@@ -64,7 +64,7 @@ struct HostCall {
   CallBuffers buffers;
   std::shared_ptr<const runtime::HostOp> op;
   int origin;
-  int64_t first_word;
+  int64_t first_runtime_scalar;
   int64_t scratch_bytes;
 };
 
@@ -73,7 +73,7 @@ struct RoutineCall {
   int routine;
   bool is_undoable = false;
   std::vector<StaticCache> caches;  // an attention's keys and values, or else none
-  // The rest is for matmuls and forward convolutions: see product_steps.h.
+  // The rest is for matmuls and forward convolutions: see matmul_steps.h.
   std::optional<WeightSources> weights;
   std::vector<Action> preparation;  // computes the weights, in the runs that need them unpacked
   std::optional<Launcher> epilogue;

@@ -109,7 +109,7 @@ KernelFunction Launcher::fill(std::vector<int64_t>& arguments, const Run& run) c
   arguments = launch.arguments;
   for (size_t i = 0; i < addresses.size(); ++i)
     arguments[launch.pointers[i].argument] = as_integer(addresses[i].in(run));
-  for (const auto& [index, word] : launch.scalars) arguments[index] = run.words[word];
+  for (const auto& [index, scalar] : launch.scalars) arguments[index] = run.runtime_scalars[scalar];
   return run.code.kernels[specialised >= 0 && guards.hold(arguments) ? specialised : kernel]
       .function;
 }

@@ -37,7 +37,7 @@ struct Launcher {
   int aligned_size = 0;  // the element size of the store that a wavefront aligns, or 0
 };
 
-// A nest as the epilogue of one run of a product.
+// A nest as the epilogue of one run of a matmul.
 class LaunchedEpilogue final : public Epilogue {
  public:
   LaunchedEpilogue(const Launcher& launcher, const Run& run)

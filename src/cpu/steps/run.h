@@ -25,7 +25,7 @@ struct Run {
   const Threads& threads;
   std::span<const Allocation> allocations;
   const runtime::Arguments& given;
-  std::span<const runtime::Word> words;
+  std::span<const runtime::RuntimeScalar> runtime_scalars;
   std::vector<std::byte*> addresses;        // by allocation
   std::vector<runtime::BufferRef> buffers;  // by allocation; null unless the run owns it
   // Packed copies, for this run alone, of matrices that many of its matmuls share.
@@ -58,24 +58,26 @@ struct Run {
 // A place in memory, which becomes a pointer when the program runs.
 struct Address {
   AllocationId allocation;
-  int64_t bytes = 0;    // the fixed part of the offset
-  int shift_word = -1;  // the word that holds its run-time part, in elements, or -1
+  int64_t bytes = 0;      // the fixed part of the offset
+  int shift_scalar = -1;  // the runtime scalar that holds its run-time part, in elements, or -1
   int element_bytes = 0;
 
   std::byte* in(const Run& run) const {
-    return run.addresses[allocation] + bytes + shift_in(run.words, shift_word) * element_bytes;
+    return run.addresses[allocation] + bytes +
+           shift_in(run.runtime_scalars, shift_scalar) * element_bytes;
   }
 };
 
 // A region of an array, whose offset may have a run-time part.
 struct ShiftedRegion {
   ir::Strided region;
-  int shift_word;
+  int shift_scalar;
   int element_bytes;
 
   ByteRanges in(const Run& run) const {
-    return {{region.shape, region.strides, region.offset + shift_in(run.words, shift_word)},
-            element_bytes};
+    return {
+        {region.shape, region.strides, region.offset + shift_in(run.runtime_scalars, shift_scalar)},
+        element_bytes};
   }
 };
 

@@ -27,7 +27,7 @@ bool all_finite(ir::DType dtype, const std::byte* data, int64_t bytes) {
 }  // namespace
 
 std::optional<StaticCache> StaticCache::updated_by(const ir::Graph& graph, const MemoryPlan& plan,
-                                                   const Step& step) {
+                                                   const ScheduledStep& step) {
   const ir::Node& node = graph.nodes[step.node];
   if (node.prim != ir::Prim::Scatter || node.attrs[1] != static_cast<int64_t>(ir::Combine::Replace))
     return {};

@@ -15,7 +15,7 @@ namespace tarry::cpu {
 class StaticCache {
  public:
   static std::optional<StaticCache> updated_by(const ir::Graph& graph, const MemoryPlan& plan,
-                                               const Step& step);
+                                               const ScheduledStep& step);
 
   AllocationId update() const { return update_; }
   // Must run while the Scatter's update is still in memory.

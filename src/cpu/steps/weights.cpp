@@ -16,10 +16,10 @@ constexpr size_t kMostGrowth = 3;
 
 }  // namespace
 
-WeightSources::WeightSources(const ir::Graph& graph, const MemoryPlan& plan, const Step& product,
-                             std::span<const Address> addresses) {
-  for (size_t i = 1; i <= weight_count(graph.nodes[product.node]); ++i) {
-    const StridedOperand& operand = product.operands[i];
+WeightSources::WeightSources(const ir::Graph& graph, const MemoryPlan& plan,
+                             const ScheduledStep& matmul, std::span<const Address> addresses) {
+  for (size_t i = 1; i <= weight_count(graph.nodes[matmul.node]); ++i) {
+    const StridedOperand& operand = matmul.operands[i];
     const Allocation& home = plan.allocations[addresses[i].allocation];
     ir::Strided distinct = operand.region;
     for (size_t d = 0; d < distinct.shape.size(); ++d) {
@@ -32,13 +32,13 @@ WeightSources::WeightSources(const ir::Graph& graph, const MemoryPlan& plan, con
     operands.push_back({addresses[i], is_input ? home.input : -1,
                         home.is_only_weights && is_whole && home.bytes >= kLeastReplacedBytes});
   }
-  std::optional<Lineage> lineage = lineage_of(graph, product);
+  std::optional<Lineage> lineage = lineage_of(graph, matmul);
   if (!lineage) return;
   const auto home_of = [&](ir::ValueId x) { return plan.allocations[plan.allocation_of[x]]; };
   if (std::ranges::any_of(lineage->inputs, [&](auto x) { return home_of(x).is_written_input(); }))
     return;
   for (ir::ValueId x : lineage->inputs) inputs.push_back(home_of(x).input);
-  words = std::move(lineage->words);
+  runtime_scalars = std::move(lineage->runtime_scalars);
   signature = std::move(lineage->signature);
 }
 
@@ -79,13 +79,14 @@ RunWeights::Request RunWeights::request_for(const Packing& packing, bool is_seco
   request.key.assign(packing.key.begin(), packing.key.end());
   for (const WeightSources::Operand& operand : sources_.operands) {
     request.key.push_back(operand.address.bytes);
-    request.key.push_back(shift_in(run_.words, operand.address.shift_word));
+    request.key.push_back(shift_in(run_.runtime_scalars, operand.address.shift_scalar));
   }
   if (!are_cached_) return request;
   request.key.insert(request.key.end(), sources_.signature.begin(), sources_.signature.end());
   for (int i : std::span(sources_.inputs).subspan(1))
     request.other_sources.push_back(input(i).packed_weights()->version());
-  for (int word : sources_.words) request.other_sources.push_back(run_.words[word]);
+  for (int scalar : sources_.runtime_scalars)
+    request.other_sources.push_back(run_.runtime_scalars[scalar]);
   // Nobody trains integers.
   request.is_urgent = cache().is_frozen || packing.are_integers;
   const bool is_wanted = request.is_urgent || packing.are_narrowed;

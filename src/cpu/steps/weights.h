@@ -1,15 +1,15 @@
-// Connects a product's weights to the packed copies that are cached with the program's inputs.
+// Connects a matmul's weights to the packed copies that are cached with the program's inputs.
 #pragma once
 
-#include "cpu/fusion/product_steps.h"
+#include "cpu/fusion/matmul_steps.h"
 #include "cpu/steps/run.h"
 
 namespace tarry::cpu {
 
 // What is known of the weights when the program is compiled.
 struct WeightSources {
-  // `addresses` are those of all the product's operands.
-  WeightSources(const ir::Graph& graph, const MemoryPlan& plan, const Step& product,
+  // `addresses` are those of all the matmul's operands.
+  WeightSources(const ir::Graph& graph, const MemoryPlan& plan, const ScheduledStep& matmul,
                 std::span<const Address> addresses);
 
   struct Operand {
@@ -19,19 +19,19 @@ struct WeightSources {
   };
 
   std::vector<Operand> operands;
-  // The inputs, words and signature are empty if the weights may differ from run to run even with
-  // the same inputs.
+  // The inputs, runtime scalars and signature are empty if the weights may differ from run to run
+  // even with the same inputs.
   std::vector<int> inputs;  // packed copies are cached with the first
-  std::vector<int> words;
+  std::vector<int> runtime_scalars;
   std::vector<int64_t> signature;
-  // If many products of the program have this matrix, it stays packed within a run at least.
+  // If many matmuls of the program have this matrix, it stays packed within a run at least.
   ir::ValueId shared = ir::kNoValue;
   bool is_last_use = false;  // of that matrix
 };
 
 class RunWeights final : public Weights {
  public:
-  // `run.pointers` must hold the product's operands. `prepare` computes the weights, if need be.
+  // `run.pointers` must hold the matmul's operands. `prepare` computes the weights, if need be.
   RunWeights(const WeightSources& sources, Run& run, std::function<void()> prepare);
 
   bool may_be_kept() const override { return are_cached_ || sources_.shared != ir::kNoValue; }

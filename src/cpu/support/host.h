@@ -63,7 +63,7 @@ struct ArrayType {
 // Tells apart the packed copies that different methods make of the same weights.
 enum class PackedKind : uint8_t { Panels, WinogradWhole, WinogradBlocks };
 
-// The weights of a product or convolution in one run: operand 1, and any scales and zero points
+// The weights of a matmul or convolution in one run: operand 1, and any scales and zero points
 // that follow it. If they do not change from run to run, they can be kept packed. A routine
 // either finds a packed copy, or loads the weights before it reads them.
 class Weights {
@@ -93,7 +93,7 @@ class Weights {
   virtual void load() = 0;
 };
 
-// The loop nest that follows a product, to be run on each block of its result while that is in the
+// The loop nest that follows a matmul, to be run on each block of its result while that is in the
 // cache. Rows are counted through the whole batch. A routine runs it on all the blocks or on none.
 class Epilogue {
  public:
@@ -104,16 +104,16 @@ class Epilogue {
 class JointWork;
 class UndoLog;
 
-// Computes a primitive that is never fused, such as a product, for fixed operand layouts. It has
+// Computes a primitive that is never fused, such as a matmul, for fixed operand layouts. It has
 // no state, so several threads may run it at once.
 struct Routine {
   struct Frame {
     std::span<std::byte* const> operands;
     std::span<std::byte* const> results;      // where to write, unless the library allocates them
     std::span<runtime::BufferRef> allocated;  // where to put the results if so
-    Weights* weights = nullptr;               // set for products and forward convolutions
+    Weights* weights = nullptr;               // set for matmuls and forward convolutions
     const Epilogue* epilogue = nullptr;
-    JointWork* joint_work = nullptr;  // if set, a product may leave its tasks there
+    JointWork* joint_work = nullptr;  // if set, a matmul may leave its tasks there
     bool keys_are_finite = false;     // and the values too, of an attention
     UndoLog* undo = nullptr;          // if set, a scatter saves there what it overwrites
   };

@@ -7,7 +7,7 @@
 #include "ir/text.h"
 #include "python/capture/constants.h"
 #include "python/cpython.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::python::capture {
 namespace {

@@ -8,7 +8,7 @@
 #include "aten/device/device.h"
 #include "ir/text.h"
 #include "python/cpython.h"
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::python::capture {
 namespace {
@@ -170,7 +170,7 @@ void CallTracer::enter(PyFrameObject* frame) {
       py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
   // Under a capture, the device itself is running a decomposition.
   std::shared_ptr<const Code> code =
-      trace::Capture::current() ? nullptr : rules.code_of(object.ptr());
+      trace::DryRun::current() ? nullptr : rules.code_of(object.ptr());
   const auto is_for_checkpoint = [&] {
     return rules.bytecode.attr("is_for_checkpoint")(py::handle(reinterpret_cast<PyObject*>(frame)))
         .cast<bool>();

@@ -88,13 +88,13 @@ class Guards {
 
   // What one check does.
   struct Plan {
-    struct Step {
+    struct PlanStep {
       size_t ranges;  // of the snapshot that are compared first
       int node;       // whose reads are repeated
     };
 
     Snapshot snapshot;
-    std::vector<Step> steps;
+    std::vector<PlanStep> steps;
     // A holder and a read, which expects a node that another read binds.
     std::vector<std::pair<int, int>> known_reads;
     std::vector<TensorGuard> tensors;  // that are described, and must give these words

@@ -48,7 +48,7 @@ std::optional<StepScalars> next_adam_step(StepScalars step, const Tensors& count
     } else if (!op->name().starts_with("aten::_fused_adam")) {
       return {};
     }
-    scalar += op->scalar_words;
+    scalar += op->scalar_count;
   }
   for (const at::Tensor& counter : counters) {
     *counter.mutable_data_ptr<float>() += 1;

@@ -88,18 +88,21 @@ class Drawer {
   void add_entry(int e) {
     const Entry& entry = tape_.entries()[e];
     const Signature& signature = *entry.signature;
-    const runtime::Word* words = tape_.words().data() + entry.first_word;
+    const runtime::RuntimeScalar* runtime_scalars =
+        tape_.runtime_scalars().data() + entry.first_runtime_scalar;
     const auto slots = tape_.operands(entry);
     const auto storage = [&](int slot) -> const LazyStorage& {
       return *tape_.slots()[slot].storage;
     };
 
-    Drawing::Node node{
-        .op = signature.name(), .attributes = signature.settings(words + slots.size()), .entry = e};
+    Drawing::Node node{.op = signature.name(),
+                       .attributes = signature.settings(runtime_scalars + slots.size()),
+                       .entry = e};
     for (const TensorType* type : signature.outputs()) node.shapes.push_back(describe(*type));
     for (size_t i = 0; i < slots.size(); ++i) {
       if (signature.operands[i].read)
-        node.operands.push_back(read(storage(slots[i]), signature.operands[i].type, words[i]));
+        node.operands.push_back(
+            read(storage(slots[i]), signature.operands[i].type, runtime_scalars[i]));
     }
     const Place place = frontend_.place(entry.site);
     node.location = concat(place.file.substr(place.file.rfind('/') + 1), ':', place.line);
@@ -111,7 +114,7 @@ class Drawer {
     }
     for (size_t i = 0; i < slots.size(); ++i) {
       if (!signature.operands[i].written) continue;
-      write(storage(slots[i]), signature.operands[i].type, words[i], output);
+      write(storage(slots[i]), signature.operands[i].type, runtime_scalars[i], output);
       ++output.output;
     }
   }

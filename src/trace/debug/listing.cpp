@@ -29,7 +29,7 @@ std::string dump_for_xla(const Tape& tape, const std::vector<Root>& results, boo
 Listing export_for_xla(const Tape& tape, const std::vector<Root>& inputs,
                        const std::vector<Root>& results, Frontend& frontend) {
   const bool draws = std::ranges::any_of(
-      tape.entries(), [](const Entry& entry) { return entry.signature->draw_word >= 0; });
+      tape.entries(), [](const Entry& entry) { return entry.signature->draw_scalar >= 0; });
   hlo::Translation translation = hlo::translate(
       lower_standalone(tape, inputs, results, true, {}, draws), {.marks_failures = true});
   const bool takes_seed = std::erase(translation.inputs, kSeedInput) > 0;

@@ -134,10 +134,10 @@ Departure explain_new_results(const std::shared_ptr<const Outline>& outline, con
           "its result is still referenced, and was not before"};
 }
 
-Departure explain_new_word(const std::shared_ptr<const Outline>& outline, const Tape& tape,
-                           int word) {
-  const auto entry = std::ranges::upper_bound(tape.entries(), static_cast<uint32_t>(word), {},
-                                              &Entry::first_word) -
+Departure explain_new_scalar(const std::shared_ptr<const Outline>& outline, const Tape& tape,
+                             int scalar) {
+  const auto entry = std::ranges::upper_bound(tape.entries(), static_cast<uint32_t>(scalar), {},
+                                              &Entry::first_runtime_scalar) -
                      1;
   return {outline, outline, static_cast<size_t>(entry - tape.entries().begin()), entry->site,
           "an offset or a number has changed for the first time, and may from now on"};

@@ -44,9 +44,9 @@ struct Departure {
 // For a known graph that is now wanted with more results than any of its programs `computed`.
 Departure explain_new_results(const std::shared_ptr<const Outline>& outline, const Tape& tape,
                               const std::vector<bool>& wanted, const std::vector<bool>& computed);
-// For a known graph whose programs took this word for fixed.
-Departure explain_new_word(const std::shared_ptr<const Outline>& outline, const Tape& tape,
-                           int word);
+// For a known graph whose programs took this runtime scalar for fixed.
+Departure explain_new_scalar(const std::shared_ptr<const Outline>& outline, const Tape& tape,
+                             int scalar);
 
 class Recompiles {
  public:

@@ -1,5 +1,6 @@
-// What a program for an accelerator takes for granted about its words. With a constant offset, a
-// view is a slice, which XLA can fuse and shard. So offsets count as fixed until they have changed.
+// What a program for an accelerator takes for granted about its runtime scalars. With a constant
+// offset, a view is a slice, which XLA can fuse and shard. So offsets count as fixed until they
+// have changed.
 #pragma once
 
 #include <span>
@@ -9,24 +10,26 @@
 
 namespace tarry::trace {
 
-// That `word` is `step` more than word `base`, or than zero if that is -1.
+// That `scalar` is `step` more than runtime scalar `base`, or than zero if that is -1.
 struct Assumption {
-  int word;
+  int scalar;
   int base;
   uint64_t step;
 
-  bool holds(std::span<const runtime::Word> words) const {
-    return static_cast<uint64_t>(words[word]) - (base < 0 ? 0 : words[base]) == step;
+  bool holds(std::span<const runtime::RuntimeScalar> runtime_scalars) const {
+    return static_cast<uint64_t>(runtime_scalars[scalar]) -
+               (base < 0 ? 0 : runtime_scalars[base]) ==
+           step;
   }
 };
 
 // The run for which a tape is lowered.
 struct Sample {
   ir::Placement placement;
-  std::span<const runtime::Word> words;  // the tape's own, if empty
-  std::vector<bool> has_varied;          // by word; may be empty
+  std::span<const runtime::RuntimeScalar> runtime_scalars;  // the tape's own, if empty
+  std::vector<bool> has_varied;                             // by runtime scalar; may be empty
 
-  bool may_assume(int64_t word) const { return has_varied.empty() || !has_varied[word]; }
+  bool may_assume(int64_t scalar) const { return has_varied.empty() || !has_varied[scalar]; }
 };
 
 }  // namespace tarry::trace

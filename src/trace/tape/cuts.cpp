@@ -30,7 +30,7 @@ Layers find_layers(const std::vector<const Signature*>& ops) {
   return {};
 }
 
-// Steps of a loop share their inputs, and the engine joins their products or runs them as a
+// Steps of a loop share their inputs, and the engine joins their matmuls or runs them as a
 // wavefront.
 bool have_own_weights(const Tape& tape, const std::vector<Cuts::Life>& lives,
                       const Layers& layers) {

@@ -101,29 +101,30 @@ class Finder {
     return it;
   }
 
-  int first_word(int entry) const {
-    return static_cast<int>(entry < std::ssize(tape_.entries()) ? tape_.entries()[entry].first_word
-                                                                : sample_.words.size());
+  int first_runtime_scalar(int entry) const {
+    return static_cast<int>(entry < std::ssize(tape_.entries())
+                                ? tape_.entries()[entry].first_runtime_scalar
+                                : sample_.runtime_scalars.size());
   }
 
   // Integers may count up, as the offsets of rows and the counters of random numbers do.
   std::optional<std::vector<uint64_t>> steps_between(const Iteration& a, const Iteration& b) const {
-    const int start = first_word(a.first);
-    std::vector<uint64_t> steps(first_word(a.end) - start);
+    const int start = first_runtime_scalar(a.first);
+    std::vector<uint64_t> steps(first_runtime_scalar(a.end) - start);
     for (size_t w = 0; w < steps.size(); ++w)
-      steps[w] =
-          static_cast<uint64_t>(sample_.words[first_word(b.first) + w]) - sample_.words[start + w];
+      steps[w] = static_cast<uint64_t>(sample_.runtime_scalars[first_runtime_scalar(b.first) + w]) -
+                 sample_.runtime_scalars[start + w];
     for (int e = a.first; e < a.end; ++e) {
       const Signature& signature = *tape_.entries()[e].signature;
       if (!needed_[e]) continue;
       for (const ir::Node& node : signature.fragment->nodes) {
         if (node.prim != ir::Prim::Scalar || !is_float(signature.fragment->type(node.result).dtype))
           continue;
-        if (steps[first_word(e) - start + signature.operands.size() + node.attrs[0]] != 0)
+        if (steps[first_runtime_scalar(e) - start + signature.operands.size() + node.attrs[0]] != 0)
           return {};
       }
     }
-    for (int w = first_word(b.first); w < first_word(b.end); ++w) {
+    for (int w = first_runtime_scalar(b.first); w < first_runtime_scalar(b.end); ++w) {
       if (!sample_.may_assume(w)) return {};
     }
     return steps;

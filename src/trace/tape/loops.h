@@ -30,7 +30,7 @@ struct TapeLoop {
   int period = 0;  // entries in an iteration
   int count = 0;
   std::vector<Role> roles;
-  // By word of the first iteration: how much it grows from each iteration to the next.
+  // By runtime scalar of the first iteration: how much it grows from each iteration to the next.
   std::vector<uint64_t> steps;
 };
 

@@ -9,16 +9,16 @@
 
 namespace tarry::trace {
 
-// The graph of a program. Input i is slot i, scalar i is word i, and the outputs are the last
-// values of the `wanted` slots. Every node that can fail comes as early as its operands allow.
-// For an accelerator it holds only for words that meet the `assumptions`.
+// The graph of a program. Input i is slot i, scalar i is runtime scalar i, and the outputs are the
+// last values of the `wanted` slots. Every node that can fail comes as early as its operands allow.
+// For an accelerator it holds only for runtime scalars that meet the `assumptions`.
 ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime::Backend& backend,
                 bool with_effects = true, const Sample& sample = {},
                 std::vector<Assumption>* assumptions = nullptr);
 
-// A graph that stands without the tape, for dumps and exports: its words are constants, and its
-// inputs and `results` have the shapes of tensors and not those of flat storages. An input takes
-// its shape from the one of `inputs` that covers it, or else from its first use, with the
+// A graph that stands without the tape, for dumps and exports: its runtime scalars are constants,
+// and its inputs and `results` have the shapes of tensors and not those of flat storages. An input
+// takes its shape from the one of `inputs` that covers it, or else from its first use, with the
 // dimensions in their order in memory. A storage that is not on the tape is numbered after the
 // tape's slots. With `takes_seed`, the random ops draw by an int64 that is input kSeedInput.
 ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,

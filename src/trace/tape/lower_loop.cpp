@@ -15,8 +15,8 @@ using ir::Prim;
 using ir::ValueId;
 using Source = TapeLoop::Source;
 
-// A body has no words. What it computes from them alone is computed outside it instead, and joins
-// the `operands`, as the body's Inputs after those that they have so far.
+// A body has no runtime scalars. What it computes from them alone is computed outside it instead,
+// and joins the `operands`, as the body's Inputs after those that they have so far.
 ir::Graph Lowerer::hoist_scalars(const ir::Graph& body, ir::ValueIds& operands) {
   std::vector<ValueId> outside(body.values.size(), ir::kNoValue);
   std::vector<bool> is_used_inside(body.values.size());
@@ -90,10 +90,12 @@ void Lowerer::add_loop(const TapeLoop& loop, const std::vector<bool>& needed) {
     if (role.is_collected) outputs.push_back(inner.current_[role.slots[0]]);
   }
   assumptions.insert(assumptions.end(), inner.assumptions.begin(), inner.assumptions.end());
-  const auto first_word = static_cast<int>(tape_.entries()[loop.first].first_word);
-  const auto words = static_cast<int>(loop.steps.size());
-  for (int w = words; w < loop.count * words; ++w)
-    assumptions.push_back({first_word + w, first_word + w - words, loop.steps[w % words]});
+  const auto first_runtime_scalar =
+      static_cast<int>(tape_.entries()[loop.first].first_runtime_scalar);
+  const auto runtime_scalars = static_cast<int>(loop.steps.size());
+  for (int w = runtime_scalars; w < loop.count * runtime_scalars; ++w)
+    assumptions.push_back({first_runtime_scalar + w, first_runtime_scalar + w - runtime_scalars,
+                           loop.steps[w % runtime_scalars]});
 
   const auto body = std::make_shared<ir::LoopBody>();
   body->graph =

@@ -31,7 +31,7 @@ Lowerer::Lowerer(const Tape& tape, Target target, const Sample& sample)
       sample_(sample),
       slots_(tape.slots()),
       current_(slots_.size(), ir::kNoValue) {
-  if (sample_.words.empty()) sample_.words = tape.words();
+  if (sample_.runtime_scalars.empty()) sample_.runtime_scalars = tape.runtime_scalars();
   if (target == Target::Host) sample_.placement = {};
   if (target == Target::Accelerator) find_shapes();
 }
@@ -178,25 +178,27 @@ std::pair<ir::Strided, ValueId> Lowerer::place(const Entry& entry, int64_t i,
                                                const TensorType& type) {
   const int slot = tape_.operands(entry)[i];
   if (type.span_bytes() == bytes_of(slot)) return {type.layout, ir::kNoValue};
-  const auto index = static_cast<int>(entry.first_word + i);
+  const auto index = static_cast<int>(entry.first_runtime_scalar + i);
   // Loops take such rows of their data one after another.
   const bool is_rows =
       slots_[slot].is_input && type.layout.is_contiguous() && sample_.placement.of(slot) == nullptr;
   const bool is_fixed = target_ == Target::Standalone ||
                         (target_ == Target::Accelerator && !is_rows && sample_.may_assume(index));
-  const bool counts =
-      loop_ != nullptr && loop_->steps[index - tape_.entries()[loop_->first].first_word] != 0;
-  if (!is_fixed || counts) return {type.layout, word(index, {DType::I64, {}})};
-  assumptions.push_back({index, -1, static_cast<uint64_t>(sample_.words[index])});
-  return {{type.layout.shape, type.layout.strides, sample_.words[index]}, ir::kNoValue};
+  const bool counts = loop_ != nullptr &&
+                      loop_->steps[index - tape_.entries()[loop_->first].first_runtime_scalar] != 0;
+  if (!is_fixed || counts) return {type.layout, runtime_scalar(index, {DType::I64, {}})};
+  assumptions.push_back({index, -1, static_cast<uint64_t>(sample_.runtime_scalars[index])});
+  return {{type.layout.shape, type.layout.strides, sample_.runtime_scalars[index]}, ir::kNoValue};
 }
 
-ValueId Lowerer::word(int64_t index, const ir::Type& type, bool is_fixed) {
-  const ValueId first = target_ == Target::Standalone || is_fixed
-                            ? builder_.add(Prim::Constant, {}, type, {sample_.words[index]})
-                            : builder_.add(Prim::Scalar, {}, type, {index});
+ValueId Lowerer::runtime_scalar(int64_t index, const ir::Type& type, bool is_fixed) {
+  const ValueId first =
+      target_ == Target::Standalone || is_fixed
+          ? builder_.add(Prim::Constant, {}, type, {sample_.runtime_scalars[index]})
+          : builder_.add(Prim::Scalar, {}, type, {index});
   const uint64_t step =
-      loop_ != nullptr ? loop_->steps[index - tape_.entries()[loop_->first].first_word] : 0;
+      loop_ != nullptr ? loop_->steps[index - tape_.entries()[loop_->first].first_runtime_scalar]
+                       : 0;
   if (step == 0) return first;
   const ir::Expr by(builder_, builder_.integer(DType::I64, static_cast<int64_t>(step)));
   return (ir::Expr(builder_, first) + ir::Expr(builder_, iteration_) * by).id();
@@ -204,11 +206,12 @@ ValueId Lowerer::word(int64_t index, const ir::Type& type, bool is_fixed) {
 
 ValueId Lowerer::scalar(const Entry& entry, int64_t index, const ir::Type& type) {
   const Signature& signature = *entry.signature;
-  const ValueId value = word(entry.first_word + std::ssize(signature.operands) + index, type,
-                             signature.has_fixed_scalars);
-  if (seed_ == ir::kNoValue || signature.draw_word < 0) return value;
-  if (index == signature.draw_word) return seed_;
-  if (index != signature.draw_word + 1) return value;
+  const ValueId value =
+      runtime_scalar(entry.first_runtime_scalar + std::ssize(signature.operands) + index, type,
+                     signature.has_fixed_scalars);
+  if (seed_ == ir::kNoValue || signature.draw_scalar < 0) return value;
+  if (index == signature.draw_scalar) return seed_;
+  if (index != signature.draw_scalar + 1) return value;
   // A key has 32 bits, so the rest of the seed picks where the counters start.
   const ir::Expr high_bits(builder_, builder_.integer(DType::I64, ~int64_t{UINT32_MAX}));
   return (ir::Expr(builder_, value) + (ir::Expr(builder_, seed_) & high_bits)).id();
@@ -255,7 +258,7 @@ void Lowerer::call_host(const Entry& entry) {
   const Signature& signature = *entry.signature;
   const auto slots = tape_.operands(entry);
   const auto results = tape_.results(entry);
-  ir::Node node{Prim::HostCall, {}, {entry.first_word}, entry.signature};
+  ir::Node node{Prim::HostCall, {}, {entry.first_runtime_scalar}, entry.signature};
   std::vector<ir::Type> types;
   std::vector<int> targets;
   for (int i = 0; i < std::ssize(slots); ++i) {

@@ -12,14 +12,14 @@ namespace tarry::trace {
 class Lowerer {
  public:
   enum class Target : uint8_t {
-    Host,         // storages are flat, and every word is an argument
-    Accelerator,  // storages have shapes and shardings, and some words are assumed
-    Standalone,   // likewise, and every word is a constant
+    Host,         // storages are flat, and every runtime scalar is an argument
+    Accelerator,  // storages have shapes and shardings, and some runtime scalars are assumed
+    Standalone,   // likewise, and every runtime scalar is a constant
   };
 
   Lowerer(const Tape& tape, Target target, const Sample& sample);
 
-  // Has the random ops take their key from this int64 input, and not from their words.
+  // Has the random ops take their key from this int64 input, and not from their runtime scalars.
   void take_seed(int input) {
     seed_ = builder_.add(ir::Prim::Input, {}, {ir::DType::I64, {}}, {input});
   }
@@ -42,7 +42,7 @@ class Lowerer {
   ir::ValueId as(ir::ValueId value, const ir::Type& type);
   void shard(int slot);
   std::pair<ir::Strided, ir::ValueId> place(const Entry& entry, int64_t i, const TensorType& type);
-  ir::ValueId word(int64_t index, const ir::Type& type, bool is_fixed = false);
+  ir::ValueId runtime_scalar(int64_t index, const ir::Type& type, bool is_fixed = false);
   ir::ValueId scalar(const Entry& entry, int64_t index, const ir::Type& type);
   ir::ValueId in_memory_order(ir::ValueId value, const TensorType& type);
   void inline_fragment(const Entry& entry);

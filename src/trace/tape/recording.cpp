@@ -11,7 +11,7 @@ thread_local Recording* running = nullptr;
 
 Recording::Recording(bool is_dry) {
   if (is_dry) {
-    tape_ = capture_.emplace().tape;
+    tape_ = dry_run_.emplace().tape;
   } else {
     tape_ = std::make_shared<Tape>();
     running = this;
@@ -25,8 +25,8 @@ Recording::~Recording() {
 // It lets go of the older storages' values, which a program may then overwrite.
 void Recording::stop() {
   if (running == this) running = nullptr;
-  if (capture_ && capture_->draws > 0) refuse("its backward pass draws random numbers");
-  capture_.reset();
+  if (dry_run_ && dry_run_->draws > 0) refuse("its backward pass draws random numbers");
+  dry_run_.reset();
   if (constants_) return;
   constants_ = tape_->take_inputs();
   for (size_t s = 0; s < constants_->size(); ++s) {
@@ -36,7 +36,7 @@ void Recording::stop() {
 
 Recording* Recording::current() { return running; }
 
-void Recording::append(const Call& call, Frontend& frontend) {
+void Recording::append(const OpCall& call, Frontend& frontend) {
   if (is_collective(*call.signature))
     refuse("it calls a collective at " + frontend.describe(call.site));
   if (!refusal) tape_->append(call);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::trace {
 
@@ -23,9 +23,9 @@ class Recording {
   ~Recording();
   void stop();
 
-  // The one that this thread's ops are copied to, or null. A dry one takes them as a Capture does.
+  // The one that this thread's ops are copied to, or null. A dry one takes them as a DryRun does.
   static Recording* current();
-  void append(const Call& call, Frontend& frontend);
+  void append(const OpCall& call, Frontend& frontend);
   void mark_iteration() { tape_->mark_iteration(); }
   // The call has done something that its tape cannot repeat.
   void refuse(const std::string& why);
@@ -45,7 +45,7 @@ class Recording {
 
  private:
   const uint64_t first_serial_ = LazyStorage::next_serial();
-  std::optional<Capture> capture_;
+  std::optional<DryRun> dry_run_;
   std::shared_ptr<Tape> tape_;
   std::optional<std::vector<FutureRef>> constants_;  // by slot
 };

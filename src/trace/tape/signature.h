@@ -17,7 +17,7 @@ struct TensorType {
   std::optional<ir::DType> dtype;  // empty if the IR has no such type: then it is only bytes
   std::string_view dtype_name;
   int element_bytes = 0;
-  ir::Strided layout;             // its offset is a run-time word, and 0 here
+  ir::Strided layout;             // its offset is a runtime scalar, and 0 here
   std::optional<ir::DType> part;  // for a complex dtype, the type of its real part
 
   int64_t span_bytes() const { return layout.span() * element_bytes; }
@@ -80,7 +80,7 @@ class Signature : public runtime::HostOp {
 
   // Its arguments other than tensors, like `dim=1`. Without `scalars`, a run-time number is shown
   // by its type.
-  virtual std::vector<std::string> settings(const runtime::Word* scalars) const = 0;
+  virtual std::vector<std::string> settings(const runtime::RuntimeScalar* scalars) const = 0;
 
   // The results, and then the written operands.
   std::vector<const TensorType*> outputs() const {
@@ -98,17 +98,17 @@ class Signature : public runtime::HostOp {
   uint64_t op_id = 0;        // shared by the signatures of one op
   std::vector<Operand> operands;
   std::vector<TensorType> results;  // dense, each in a new storage
-  int scalar_words = 0;
-  // Every call has the same scalar words. They are then constants, so that equal calls can merge.
+  int scalar_count = 0;
+  // Every call has the same scalars. They are then constants, so that equal calls can merge.
   bool has_fixed_scalars = false;
   bool effectful = false;  // it runs even if nothing uses what it computes
 
   // It is a custom op or a collective, which the rerun of a failed program must not repeat.
   bool external = false;
-  // For a random op, the scalar word that has the generator's key. The next has its counter.
-  int draw_word = -1;
-  // The lowering, if there is one. Input i is operand i and Scalar i is scalar word i. The outputs
-  // are the new values of the written operands, and then the results.
+  // For a random op, the scalar that has the generator's key. The next has its counter.
+  int draw_scalar = -1;
+  // The lowering, if there is one. Input i is operand i and Scalar i is the call's scalar i. The
+  // outputs are the new values of the written operands, and then the results.
   std::optional<ir::Graph> fragment;
   bool is_quicker_on_host = false;  // then a backend that runs there calls it instead
 

@@ -4,12 +4,14 @@
 
 namespace tarry::trace {
 
-void Tape::append(const Call& call) {
+void Tape::append(const OpCall& call) {
   const std::vector<Operand>& operands = call.signature->operands;
   if (entries_.empty()) recording_ = {};
   entries_.push_back({call.signature, static_cast<uint32_t>(uses_.size()),
-                      static_cast<uint32_t>(words_.size()), call.site, LazyStorage::next_serial()});
-  words_.insert(words_.end(), call.words.begin(), call.words.end());
+                      static_cast<uint32_t>(runtime_scalars_.size()), call.site,
+                      LazyStorage::next_serial()});
+  runtime_scalars_.insert(runtime_scalars_.end(), call.runtime_scalars.begin(),
+                          call.runtime_scalars.end());
   has_effects_ |= call.signature->effectful;
   if (call.signature->external) {
     (is_collective(*call.signature) ? has_collectives_ : calls_user_code_) = true;
@@ -60,7 +62,7 @@ void Tape::reserve_like(const Tape& other) {
   slots_.reserve(other.slots_.size());
   slot_numbers_.reserve(other.slots_.size());
   uses_.reserve(other.uses_.size());
-  words_.reserve(other.words_.size());
+  runtime_scalars_.reserve(other.runtime_scalars_.size());
 }
 
 std::vector<int32_t> Tape::outputs(const Entry& entry) const {

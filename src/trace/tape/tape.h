@@ -1,8 +1,8 @@
 // The ops that have been recorded and not yet run, in the order in which they were called.
 //
 // An *entry* is one call of an op. A *slot* is a storage, numbered by its first use on the tape, so
-// that two runs of the same code give the same numbers. A *word* is an offset or a scalar: it may
-// change from run to run without making a new program.
+// that two runs of the same code give the same numbers. A *runtime scalar* is an offset or a
+// number: it may change from run to run without making a new program.
 #pragma once
 
 #include <cstdint>
@@ -29,17 +29,18 @@ struct Slot {
 
 struct Entry {
   SignatureRef signature;
-  uint32_t first_use = 0;   // where its slots start in the tape's list of them
-  uint32_t first_word = 0;  // likewise, for its words
+  uint32_t first_use = 0;             // where its slots start in the tape's list of them
+  uint32_t first_runtime_scalar = 0;  // likewise, for its runtime scalars
   Site site = kNoSite;
   uint64_t first_later_storage = 0;  // the serial number of the next storage that was made
 };
 
 // One call, as the recorder hands it over.
-struct Call {
+struct OpCall {
   SignatureRef signature;
   std::span<LazyStorage* const> storages;  // operands, then results
-  std::span<const runtime::Word> words;    // an offset for each operand, then the scalars
+  std::span<const runtime::RuntimeScalar>
+      runtime_scalars;  // an offset for each operand, then the scalars
   Site site = kNoSite;
   bool is_screened = false;  // its indices are known to be in range
 };
@@ -64,7 +65,7 @@ struct Root {
 
 class Tape {
  public:
-  void append(const Call& call);
+  void append(const OpCall& call);
   // The storage's slot, which it gets now if it has none.
   int slot_of(LazyStorage& storage);
   // The storage's slot, or -1.
@@ -81,7 +82,7 @@ class Tape {
 
   const std::vector<Entry>& entries() const { return entries_; }
   const std::vector<Slot>& slots() const { return slots_; }
-  const std::vector<runtime::Word>& words() const { return words_; }
+  const std::vector<runtime::RuntimeScalar>& runtime_scalars() const { return runtime_scalars_; }
   bool has_effects() const { return has_effects_; }
   // Whether one of its ops may yet object to its operands' values, as to an index out of range.
   bool checks_values() const { return checks_values_; }
@@ -125,7 +126,7 @@ class Tape {
   std::vector<Entry> entries_;
   std::vector<Slot> slots_;
   std::vector<int32_t> uses_;
-  std::vector<runtime::Word> words_;
+  std::vector<runtime::RuntimeScalar> runtime_scalars_;
   bool has_effects_ = false;
   bool checks_values_ = false;
   bool has_collectives_ = false;

@@ -44,7 +44,7 @@ struct Problem {
   // Rounds rows of accumulators, with a column for each feature, into a result.
   template <class T, class Stored>
   void store(Matrix<T> from, int64_t rows, Matrix<Stored> to) const {
-    const gemm::Finisher::Call call{as_bytes(from).read(), as_bytes(to), rows, features};
+    const gemm::Finisher::FinishCall call{as_bytes(from).read(), as_bytes(to), rows, features};
     if (call.c.data != call.result.data) of_scores->finisher->run(&call);
   }
 

@@ -94,7 +94,7 @@ class RowEmitter {
                      real(instead, e_.element), x);
   }
 
-  // Gives zero for a subnormal, which would slow the next product many times on some processors.
+  // Gives zero for a subnormal, which would slow the next matmul many times on some processors.
   Reg exp(const Reg& x) {
     const Reg underflows = e_.compare(
         "fcmp olt", x,

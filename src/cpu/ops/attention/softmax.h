@@ -1,4 +1,4 @@
-// The generated softmax between attention's two products. Its emitter's stored dtype is that of the
+// The generated softmax between attention's two matmuls. Its emitter's stored dtype is that of the
 // weights.
 #pragma once
 

@@ -205,13 +205,13 @@ class Task : QueryBlocks<T, Stored> {
     const Matrix<const T> q = widened(rows_in(operand(0), b), b.rows, spare);
     const Matrix<const Stored> k = own(1).from(b.first_key, 0);
     const Matrix<const Stored> v = own(2).from(b.first_key, 0);
-    const GemvKernels::Call scoring{k.data, k.row,        b.keys,      p_.features, q.data,
-                                    q.row,  scores_.data, scores_.row, b.rows};
+    const GemvKernels::GemvCall scoring{k.data, k.row,        b.keys,      p_.features, q.data,
+                                        q.row,  scores_.data, scores_.row, b.rows};
     p_.gemv->dot_rows(&scoring);
     this->softmax(b, logsumexp, scores_.data, scores_.row, b.keys);
     for (int64_t i = 0; i < b.rows; ++i) std::fill_n(out.at(i, 0), p_.features, T(0));
-    const GemvKernels::Call mixing{v.data,      v.row,    b.keys,  p_.features, scores_.data,
-                                   scores_.row, out.data, out.row, b.rows};
+    const GemvKernels::GemvCall mixing{v.data,      v.row,    b.keys,  p_.features, scores_.data,
+                                       scores_.row, out.data, out.row, b.rows};
     p_.gemv->sum_rows(&mixing);
     this->normalise(b, out);
   }

@@ -8,35 +8,38 @@
 namespace tarry::cpu {
 namespace {
 
-using Call = DepthwiseKernels::Call;
+using DepthwiseCall = DepthwiseKernels::DepthwiseCall;
 
 constexpr int64_t kRows = DepthwiseKernels::kRows;
-// Steps of depth whose offsets are listed at a time, in tables that are small enough for the stack.
+// Values of K whose offsets are listed at a time, in tables that are small enough for the stack.
 constexpr int64_t kKBlock = 128;
-// Loading a sum's addend and storing the sum cost as much as this many steps of depth.
+// Loading a sum's addend and storing the sum cost as much as this many values of K.
 constexpr int64_t kStepsToFinish = 2;
 
 void emit_tile(RoutineEmitter& e) {
   const auto entry = [&](size_t table, const Reg& i) { return e.entry(e.pointer(table), i); };
-  const std::vector<Reg> numbers = e.clamped(kRows, e.number(offsetof(Call, rows)));
-  const Reg bias = e.pointer(offsetof(Call, bias));
+  const std::vector<Reg> numbers = e.clamped(kRows, e.number(offsetof(DepthwiseCall, rows)));
+  const Reg bias = e.pointer(offsetof(DepthwiseCall, bias));
   const Reg accumulates = e.compare("icmp eq", bias, {"null", "ptr"});
-  e.loop(integer(0), e.number(offsetof(Call, groups)), e.lanes, [&](const Reg& group) {
+  e.loop(integer(0), e.number(offsetof(DepthwiseCall, groups)), e.lanes, [&](const Reg& group) {
     const auto start = [&](size_t base) { return e.at(e.pointer(base), group); };
     std::vector<Reg> rows;
     for (const Reg& i : numbers)
-      rows.push_back(e.at(start(offsetof(Call, x)), entry(offsetof(Call, x_rows), i)));
+      rows.push_back(
+          e.at(start(offsetof(DepthwiseCall, x)), entry(offsetof(DepthwiseCall, x_rows), i)));
     const std::vector<Writer::Variable> sums = e.zeros(kRows);
-    e.loop(integer(0), e.number(offsetof(Call, k)), 1, [&](const Reg& k) {
-      const Reg right = e.vector(e.at(start(offsetof(Call, y)), entry(offsetof(Call, y_steps), k)));
-      const Reg step = entry(offsetof(Call, x_steps), k);
+    e.loop(integer(0), e.number(offsetof(DepthwiseCall, k)), 1, [&](const Reg& k) {
+      const Reg right = e.vector(
+          e.at(start(offsetof(DepthwiseCall, y)), entry(offsetof(DepthwiseCall, y_steps), k)));
+      const Reg step = entry(offsetof(DepthwiseCall, x_steps), k);
       for (size_t i = 0; i < rows.size(); ++i)
         e.accumulate(sums[i], e.vector(e.at(rows[i], step)), right);
     });
     // A short tile repeats its last row, so every addend is loaded before any sum is stored.
     std::vector<std::pair<Reg, Reg>> stores;
     for (size_t i = 0; i < rows.size(); ++i) {
-      const Reg target = e.at(start(offsetof(Call, c)), entry(offsetof(Call, c_rows), numbers[i]));
+      const Reg target = e.at(start(offsetof(DepthwiseCall, c)),
+                              entry(offsetof(DepthwiseCall, c_rows), numbers[i]));
       const Reg addend = e.vector(e.select(accumulates, target, e.at(bias, group)));
       stores.emplace_back(target, e.op("fadd", e.get(sums[i]), addend));
     }
@@ -72,18 +75,18 @@ class Product {
   int64_t k_size() const { return x_steps_.size; }
 
   // Computes every column of these rows, in `groups` groups from `group` on.
-  void compute(void (*tile)(const Call*), int64_t first_row, int64_t end_row, int64_t group,
-               int64_t groups) const {
+  void compute(void (*tile)(const DepthwiseCall*), int64_t first_row, int64_t end_row,
+               int64_t group, int64_t groups) const {
     std::array<int64_t, kKBlock> x_steps;
     std::array<int64_t, kKBlock> y_steps;
     std::array<int64_t, kRows> x_rows;
     std::array<int64_t, kRows> c_rows;
-    Call call{.x = x_ + group,
-              .x_rows = x_rows.data(),
-              .c_rows = c_rows.data(),
-              .x_steps = x_steps.data(),
-              .y_steps = y_steps.data(),
-              .groups = groups};
+    DepthwiseCall call{.x = x_ + group,
+                       .x_rows = x_rows.data(),
+                       .c_rows = c_rows.data(),
+                       .x_steps = x_steps.data(),
+                       .y_steps = y_steps.data(),
+                       .groups = groups};
     for (int64_t k = 0; k < k_size(); k += kKBlock) {
       call.k = std::min(kKBlock, k_size() - k);
       x_steps_.list(k, call.k, x_steps.data());

@@ -14,7 +14,7 @@ class DepthwiseKernels : public RoutineKernels {
 
   // One tile: a column of `rows` rows, for each of `groups` groups. With i a row and k a step,
   // c[c_rows[i]] = addend + the sum over k of x[x_rows[i] + x_steps[k]] * y[y_steps[k]].
-  struct Call {
+  struct DepthwiseCall {
     const void* x;
     const void* y;
     void* c;
@@ -37,7 +37,7 @@ class DepthwiseKernels : public RoutineKernels {
            const Threads& threads) const;
 
  private:
-  void (*tile_)(const Call*) = nullptr;
+  void (*tile_)(const DepthwiseCall*) = nullptr;
 };
 
 }  // namespace tarry::cpu

@@ -1,4 +1,4 @@
-// An implicit GEMM is a matrix product whose matrices are never built. Its M, N and K each
+// An implicit GEMM is a matmul whose matrices are never built. Its M, N and K each
 // stand for several strided dimensions of an array: in a convolution, a row is a position in
 // the batch of images, and a value of K is an input channel and a tap.
 #pragma once

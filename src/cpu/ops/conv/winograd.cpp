@@ -15,7 +15,7 @@ namespace {
 
 using ir::Dims;
 
-// With fewer channels on either side, the transforms cost more than the products save.
+// With fewer channels on either side, the transforms cost more than the matmuls save.
 constexpr int64_t kMinChannels = 16;
 // Randomly drawn float32 weights are exactly zero about once in 2^24, which is no mask. So one hole
 // is tolerated in this many weights. A hole is a tap of zero in a filter that is not all zeros.
@@ -215,11 +215,12 @@ class Convolution {
     const int64_t next_tap = flips_ ? -kPanel : kPanel;
     Findings holes;
     for (int64_t j = 0; j < outputs; j += to.row) {
-      const Transforms::Call call{.from = {first_tap + j, 3 * next_tap, next_tap, kTaps * kPanel},
-                                  .to = to.from(0, j * packed_k).patches(),
-                                  .count = inputs,
-                                  .channels = std::min(to.row, outputs - j),
-                                  .findings = holes.lanes.data()};
+      const Transforms::TransformCall call{
+          .from = {first_tap + j, 3 * next_tap, next_tap, kTaps * kPanel},
+          .to = to.from(0, j * packed_k).patches(),
+          .count = inputs,
+          .channels = std::min(to.row, outputs - j),
+          .findings = holes.lanes.data()};
       grid_.transforms.from_weights(&call);
     }
     return static_cast<int64_t>(holes.total());
@@ -229,12 +230,12 @@ class Convolution {
     Findings findings;
     grid_.for_rows(output_.read(), start, count, panel * kPanel,
                    [&](const Transforms::Patches& to, int64_t done, int64_t length) {
-                     const Transforms::Call call{.from = sums.from(done, 0).patches(),
-                                                 .to = to,
-                                                 .count = length,
-                                                 .channels = outputs_in(panel),
-                                                 .bias = biases_.data() + panel * kPanel,
-                                                 .findings = findings.lanes.data()};
+                     const Transforms::TransformCall call{.from = sums.from(done, 0).patches(),
+                                                          .to = to,
+                                                          .count = length,
+                                                          .channels = outputs_in(panel),
+                                                          .bias = biases_.data() + panel * kPanel,
+                                                          .findings = findings.lanes.data()};
                      grid_.transforms.to_output(&call);
                    });
     if (std::isnan(findings.total())) is_finite_ = false;

@@ -2,8 +2,8 @@
 // after Lavin and Gray (CVPR 2016). It takes 16 multiplications for each 2 x 2 outputs, not 36.
 //
 // A patch is 2 x 2 outputs, or the 4 x 4 inputs that they read. Patches and 3 x 3 filters are each
-// transformed to 16 numbers, and in that basis the convolution is 16 independent matrix products
-// over the channels. The matrices of one such product are a plane.
+// transformed to 16 numbers, and in that basis the convolution is 16 independent matmuls
+// over the channels. The matrices of one such matmul are a plane.
 //
 // The method relies on terms that cancel, and they do so only up to rounding. That shows in three
 // cases, where the direct method is exact:

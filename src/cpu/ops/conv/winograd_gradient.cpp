@@ -118,11 +118,11 @@ class WeightGradient {
     for (int64_t i = 0; i < outputs; ++i) {
       float* const panel = filters + i * kTaps * kPanel;
       Findings findings;
-      const Transforms::Call call{.from = sums.from(i, 0).patches(),
-                                  .to = {panel, 3 * kPanel, kPanel},
-                                  .count = 1,
-                                  .channels = inputs,
-                                  .findings = findings.lanes.data()};
+      const Transforms::TransformCall call{.from = sums.from(i, 0).patches(),
+                                           .to = {panel, 3 * kPanel, kPanel},
+                                           .count = 1,
+                                           .channels = inputs,
+                                           .findings = findings.lanes.data()};
       grid_.transforms.to_weights(&call);
       if (std::isnan(findings.total()) && !recompute_marked(panel, findings, output + i, input))
         has_failed_ = true;

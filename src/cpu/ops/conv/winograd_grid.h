@@ -97,7 +97,8 @@ class Grid {
                 int64_t channel, int64_t channels, const Planes& to) const {
     for_rows(array, start, patches, channel,
              [&](const Transforms::Patches& from, int64_t done, int64_t length) {
-               const Transforms::Call call{from, to.from(done, 0).patches(), length, channels};
+               const Transforms::TransformCall call{from, to.from(done, 0).patches(), length,
+                                                    channels};
                transform(&call);
              });
   }

@@ -7,7 +7,7 @@
 namespace tarry::cpu {
 namespace {
 
-using Call = WinogradTransforms::Call;
+using TransformCall = WinogradTransforms::TransformCall;
 using Patches = WinogradTransforms::Patches;
 template <class T>
 using Table = std::vector<std::vector<T>>;
@@ -107,7 +107,7 @@ void emit_transform(RoutineEmitter& e, const Table<double>& m, Extra extra) {
   const Writer::Variable findings = e.variable(e.constant(0));
   const auto note = [&](const Reg& x) { e.set(findings, e.op("fadd", e.get(findings), x)); };
   const auto transform_patch = [&](const Reg& n, const Reg& channel) {
-    Table<Reg> x = addresses(e, offsetof(Call, from), m[0].size(), n, channel);
+    Table<Reg> x = addresses(e, offsetof(TransformCall, from), m[0].size(), n, channel);
     for (std::vector<Reg>& row : x) {
       for (Reg& element : row) element = e.vector(element);
     }
@@ -116,18 +116,18 @@ void emit_transform(RoutineEmitter& e, const Table<double>& m, Extra extra) {
     if (extra == Extra::MarkDoubtful) mark_doubtful(e, m, x, y);
     if (extra == Extra::MarkDoubtful || extra == Extra::AddBias) note(nan_unless_finite(e, y));
     if (extra == Extra::AddBias) {
-      const Reg bias = e.vector(e.at(e.pointer(offsetof(Call, bias)), channel));
+      const Reg bias = e.vector(e.at(e.pointer(offsetof(TransformCall, bias)), channel));
       for (Reg& element : y) element = e.op("fadd", element, bias);
     }
-    const Table<Reg> targets = addresses(e, offsetof(Call, to), m.size(), n, channel);
+    const Table<Reg> targets = addresses(e, offsetof(TransformCall, to), m.size(), n, channel);
     for (size_t i = 0; i < y.size(); ++i) e.store(targets[i / m.size()][i % m.size()], y[i]);
   };
-  e.loop(integer(0), e.number(offsetof(Call, count)), 1, [&](const Reg& n) {
-    e.loop(integer(0), e.number(offsetof(Call, channels)), e.lanes,
+  e.loop(integer(0), e.number(offsetof(TransformCall, count)), 1, [&](const Reg& n) {
+    e.loop(integer(0), e.number(offsetof(TransformCall, channels)), e.lanes,
            [&](const Reg& channel) { transform_patch(n, channel); });
   });
   if (extra == Extra::None) return;
-  const Reg report = e.pointer(offsetof(Call, findings));
+  const Reg report = e.pointer(offsetof(TransformCall, findings));
   e.store(report, e.op("fadd", e.vector(report), e.get(findings)));
 }
 

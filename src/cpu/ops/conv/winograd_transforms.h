@@ -15,7 +15,7 @@ class WinogradTransforms : public RoutineKernels {
     int64_t across;  // to its next column
     int64_t next;    // to the next patch
   };
-  struct Call {
+  struct TransformCall {
     Patches from;
     Patches to;
     int64_t count;     // of patches
@@ -23,7 +23,7 @@ class WinogradTransforms : public RoutineKernels {
     const float* bias;
     float* findings;  // one vector, to which some transforms add what they have noticed
   };
-  using Function = void (*)(const Call*);
+  using Function = void (*)(const TransformCall*);
 
   void emit(RoutineEmitter& e);
 

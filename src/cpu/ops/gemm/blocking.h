@@ -57,7 +57,7 @@ struct Blocking {
   bool accumulates_in_result = false;  // if its dtype and layout allow
   int64_t k_parts;
   int64_t k = 0;           // the most in a block
-  int64_t k_per_tile = 0;  // see BlockProduct
+  int64_t k_per_tile = 0;  // see BlockMatmul
   int64_t mr = 1;
   int64_t slab_rows = 0;
   int64_t strip_columns = 0;

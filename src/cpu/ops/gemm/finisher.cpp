@@ -7,7 +7,7 @@
 namespace tarry::cpu::gemm {
 namespace {
 
-using Call = Finisher::Call;
+using FinishCall = Finisher::FinishCall;
 
 class RowFinisher {
  public:
@@ -15,14 +15,14 @@ class RowFinisher {
       : e_(e),
         kind_(kind),
         stored_(element_of(e.stored)),
-        c_(row_of(offsetof(Call, c), i)),
-        result_(row_of(offsetof(Call, result), i)),
-        bias_(row_of(offsetof(Call, bias), i)) {
+        c_(row_of(offsetof(FinishCall, c), i)),
+        result_(row_of(offsetof(FinishCall, result), i)),
+        bias_(row_of(offsetof(FinishCall, bias), i)) {
     if (kind == Accumulators::Floats) return;
     const auto term = [&](size_t member, std::string_view element) {
       const Reg bytes = e.op("add", e.op("mul", i, integer(sizeof(RowTerms))),
                              integer(static_cast<int64_t>(member)));
-      const Reg place = e.advance(e.pointer(offsetof(Call, row_terms)), "i8", bytes);
+      const Reg place = e.advance(e.pointer(offsetof(FinishCall, row_terms)), "i8", bytes);
       return e.splat(e.load(place, element, 1), e.lanes);
     };
     scale_ = term(offsetof(RowTerms, scale), "float");
@@ -31,7 +31,7 @@ class RowFinisher {
   }
 
   void emit() {
-    e_.for_vectors(e_.number(offsetof(Call, columns)), [&](const Reg& j, const Reg& mask) {
+    e_.for_vectors(e_.number(offsetof(FinishCall, columns)), [&](const Reg& j, const Reg& mask) {
       const Reg value =
           ir::is_integer(e_.stored) ? exact_sum(j) : with_bias(scaled(j, mask), j, mask);
       e_.store(e_.advance(result_, stored_, j), value, mask);
@@ -56,16 +56,17 @@ class RowFinisher {
   // The sum of (a - za) (b - zb) is that of a b, less za times that of b, less zb times that of
   // (a - za). The terms may wrap around, which does no harm to a total that fits.
   Reg exact_sum(const Reg& j) {
-    const Reg correction = e_.op("mul", zero_, of_column(offsetof(Call, column_sums), j, "i32"));
+    const Reg correction =
+        e_.op("mul", zero_, of_column(offsetof(FinishCall, column_sums), j, "i32"));
     const Writer::Variable sum = e_.variable(e_.op("sub", load(c_, j, "i32"), correction));
     const auto subtract = [&](const Reg& zero) {
       e_.set(sum, e_.op("sub", e_.get(sum), e_.op("mul", total_, zero)));
     };
-    const Reg offset = e_.number(offsetof(Call, offset));
+    const Reg offset = e_.number(offsetof(FinishCall, offset));
     e_.when(e_.compare("icmp ne", offset, integer(0)),
             [&] { subtract(e_.cast("trunc", offset, "i32")); });
-    e_.when(has(offsetof(Call, zeros)), [&] {
-      subtract(e_.cast("fptosi", of_column(offsetof(Call, zeros), j, "float"), "i32"));
+    e_.when(has(offsetof(FinishCall, zeros)), [&] {
+      subtract(e_.cast("fptosi", of_column(offsetof(FinishCall, zeros), j, "float"), "i32"));
     });
     return e_.get(sum);
   }
@@ -75,8 +76,8 @@ class RowFinisher {
     if (kind_ == Accumulators::ScaledGroups) return e_.op("fmul", load(c_, j, "float"), scale_);
     const Writer::Variable x =
         e_.variable(e_.op("fmul", e_.cast("sitofp", exact_sum(j), "float"), scale_));
-    e_.when(has(offsetof(Call, scales)), [&] {
-      e_.set(x, e_.op("fmul", e_.get(x), of_column(offsetof(Call, scales), j, "float")));
+    e_.when(has(offsetof(FinishCall, scales)), [&] {
+      e_.set(x, e_.op("fmul", e_.get(x), of_column(offsetof(FinishCall, scales), j, "float")));
     });
     return e_.get(x);
   }
@@ -88,8 +89,8 @@ class RowFinisher {
              e_.op("fadd", sum,
                    emit_pointwise(e_, ir::Prim::Convert, e_.stored, e_.dtype, {bias}, e_.target)));
     };
-    e_.when(has(offsetof(Call, bias)), [&] {
-      const Reg is_scalar = e_.number(offsetof(Call, bias_is_scalar));
+    e_.when(has(offsetof(FinishCall, bias)), [&] {
+      const Reg is_scalar = e_.number(offsetof(FinishCall, bias_is_scalar));
       e_.when(e_.compare("icmp eq", is_scalar, integer(0)),
               [&] { add(e_.load(e_.advance(bias_, stored_, j), stored_, e_.lanes, mask)); });
       e_.when(e_.compare("icmp ne", is_scalar, integer(0)),
@@ -109,7 +110,7 @@ class RowFinisher {
 
 void Finisher::emit(RoutineEmitter& e) {
   e.define("gemm_finish", run, [&] {
-    e.loop(integer(0), e.number(offsetof(Call, rows)), 1,
+    e.loop(integer(0), e.number(offsetof(FinishCall, rows)), 1,
            [&](const Reg& i) { RowFinisher(e, kind_, i).emit(); });
   });
 }

@@ -24,7 +24,7 @@ struct RowTerms {
 class Finisher : public RoutineKernels {
  public:
   // Rows are contiguous, and strides are in bytes.
-  struct Call {
+  struct FinishCall {
     ByteMatrix<const std::byte> c;
     ByteMatrix<std::byte> result;  // which may be `c` itself
     int64_t rows = 0;
@@ -42,7 +42,7 @@ class Finisher : public RoutineKernels {
   explicit Finisher(Accumulators kind) : kind_(kind) {}
   void emit(RoutineEmitter& e);
 
-  void (*run)(const Call*) = nullptr;
+  void (*run)(const FinishCall*) = nullptr;
 
  private:
   Accumulators kind_;

@@ -7,7 +7,7 @@
 namespace tarry::cpu {
 namespace {
 
-using Call = GemvKernels::Call;
+using GemvCall = GemvKernels::GemvCall;
 
 // This many rows are read together, so that they share each load of `x` or `y`. They come from as
 // many sections of the matrix, since the hardware prefetches a few long sequential reads best.
@@ -16,7 +16,9 @@ constexpr int kSections = 4;
 class GemvEmitter {
  public:
   explicit GemvEmitter(RoutineEmitter& e)
-      : e_(e), rows_(e.number(offsetof(Call, rows))), columns_(e.number(offsetof(Call, columns))) {}
+      : e_(e),
+        rows_(e.number(offsetof(GemvCall, rows))),
+        columns_(e.number(offsetof(GemvCall, columns))) {}
 
   void dot_rows() {
     for_rows([&](const std::vector<Reg>& rows, const Reg& x, const Reg& y) {
@@ -51,9 +53,10 @@ class GemvEmitter {
   // Gives `body` one row from each section at a time, and then the rows left over one by one.
   void for_rows(const Body& body) {
     const auto for_each_vector = [&](const std::vector<Reg>& rows) {
-      e_.loop(integer(0), e_.number(offsetof(Call, count)), 1, [&](const Reg& v) {
-        body(rows, e_.at(e_.pointer(offsetof(Call, x)), v, e_.number(offsetof(Call, x_row))),
-             e_.at(e_.pointer(offsetof(Call, y)), v, e_.number(offsetof(Call, y_row))));
+      e_.loop(integer(0), e_.number(offsetof(GemvCall, count)), 1, [&](const Reg& v) {
+        body(rows,
+             e_.at(e_.pointer(offsetof(GemvCall, x)), v, e_.number(offsetof(GemvCall, x_row))),
+             e_.at(e_.pointer(offsetof(GemvCall, y)), v, e_.number(offsetof(GemvCall, y_row))));
       });
     };
     const Reg length = e_.op("udiv", rows_, integer(kSections));
@@ -69,8 +72,8 @@ class GemvEmitter {
 
   Reg widened(const Reg& row, const Reg& column, const Reg& mask) {
     const std::string_view element = element_of(e_.stored);
-    const Reg start = e_.advance(e_.pointer(offsetof(Call, matrix)), element,
-                                 e_.op("mul", row, e_.number(offsetof(Call, matrix_row))));
+    const Reg start = e_.advance(e_.pointer(offsetof(GemvCall, matrix)), element,
+                                 e_.op("mul", row, e_.number(offsetof(GemvCall, matrix_row))));
     const Reg x = e_.load(e_.advance(start, element, column), element, e_.lanes, mask);
     return emit_pointwise(e_, ir::Prim::Convert, e_.stored, e_.dtype, {x}, e_.target);
   }

@@ -10,7 +10,7 @@ namespace tarry::cpu {
 class GemvKernels : public RoutineKernels {
  public:
   // Rows are contiguous, and each `_row` is the stride between them.
-  struct Call {
+  struct GemvCall {
     const void* matrix;
     int64_t matrix_row;
     int64_t rows;
@@ -27,9 +27,9 @@ class GemvKernels : public RoutineKernels {
   static int64_t max_vectors(int64_t lanes) { return std::max<int64_t>(lanes / 2, 2); }
 
   // y[v, i] = x[v] . matrix[i]
-  void (*dot_rows)(const Call*) = nullptr;
+  void (*dot_rows)(const GemvCall*) = nullptr;
   // y[v] += the sum over i of x[v, i] * matrix[i]
-  void (*sum_rows)(const Call*) = nullptr;
+  void (*sum_rows)(const GemvCall*) = nullptr;
 };
 
 }  // namespace tarry::cpu

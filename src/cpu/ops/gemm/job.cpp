@@ -298,7 +298,7 @@ void run_gemv(const Job& job, const Job::Task& task) {
   const ByteMatrix<std::byte> c = task.c.data != nullptr ? task.c : take_rows(task.columns.count);
   job.plan.widener.to_rows(p.a, p.a.of_batch(job.addresses.a, task.index), task.rows, k, a.data,
                            a.row);
-  GemvKernels::Call call{
+  GemvKernels::GemvCall call{
       p.b.at(p.b.of_batch(job.addresses.weights[0], task.index), task.columns.first, k.first),
       p.b.rows.stride,
       task.columns.count,

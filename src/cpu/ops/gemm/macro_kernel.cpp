@@ -62,7 +62,7 @@ int64_t tile_k(const KernelDescriptor& kernel, const PanelFormat& format, int64_
 }
 
 void multiply_block(const MicroKernels& kernels, const ABlock& a, const BBlock& b,
-                    const BlockProduct& product, PrefetchStream* prefetch) {
+                    const BlockMatmul& product, PrefetchStream* prefetch) {
   const KernelDescriptor& kernel = kernels.kernel;
   const PanelFormat& format = *b.format;
   const auto& [rows, k, c, accumulates, given_k] = product;

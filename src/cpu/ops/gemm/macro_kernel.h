@@ -78,7 +78,7 @@ int64_t step_count(const KernelDescriptor& kernel, int64_t rows, int64_t panels,
 // The K that a tile sums at once, for a block of `k`. The tile's rows of A then stay in L1.
 int64_t tile_k(const KernelDescriptor& kernel, const PanelFormat& format, int64_t k);
 
-struct BlockProduct {
+struct BlockMatmul {
   Range rows;  // of the ABlock
   Range k;     // of the BBlock. The ABlock starts at its first.
   // Its first row is that of `rows`. It needs room for whole tiles, unless the kernel takes any
@@ -90,6 +90,6 @@ struct BlockProduct {
 
 // The thread must hold a TileScope.
 void multiply_block(const MicroKernels& kernels, const ABlock& a, const BBlock& b,
-                    const BlockProduct& product, PrefetchStream* prefetch = nullptr);
+                    const BlockMatmul& product, PrefetchStream* prefetch = nullptr);
 
 }  // namespace tarry::cpu::gemm

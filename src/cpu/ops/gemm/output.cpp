@@ -64,7 +64,7 @@ void Output::store(ByteMatrix<std::byte> c, int64_t index, Range rows, Range col
                  columns.count);
 }
 
-void Output::finish(const Operand& result, Strides bias, Finisher::Call call, int64_t index,
+void Output::finish(const Operand& result, Strides bias, Finisher::FinishCall call, int64_t index,
                     Range rows, Range columns, const BBlock& b) const {
   const ByteMatrix<const std::byte> c = call.c;
   std::byte* const data = result.of_batch(addresses_.result, index);
@@ -83,7 +83,7 @@ void Output::finish(const Operand& result, Strides bias, Finisher::Call call, in
   }
 }
 
-void Output::finish_integers(Finisher::Call call, const BBlock& b) const {
+void Output::finish_integers(Finisher::FinishCall call, const BBlock& b) const {
   const PanelFormat& format = *b.format;
   const int64_t columns = call.columns;
   const std::byte* panel = b.data;
@@ -102,7 +102,7 @@ void Output::finish_integers(Finisher::Call call, const BBlock& b) const {
 }
 
 // For a result that is contiguous in neither direction, as a phase of a strided convolution may be.
-void Output::scatter(Finisher::Call call, int64_t index, Range rows, Range columns) const {
+void Output::scatter(Finisher::FinishCall call, int64_t index, Range rows, Range columns) const {
   Workspace workspace;
   call.rows = rows.count;
   call.columns = columns.count;

@@ -23,10 +23,10 @@ class Output {
              const RowTerms* terms = nullptr, const BBlock& b = {}) const;
 
  private:
-  void finish(const Operand& result, Strides bias, Finisher::Call call, int64_t index, Range rows,
-              Range columns, const BBlock& b) const;
-  void finish_integers(Finisher::Call call, const BBlock& b) const;
-  void scatter(Finisher::Call call, int64_t index, Range rows, Range columns) const;
+  void finish(const Operand& result, Strides bias, Finisher::FinishCall call, int64_t index,
+              Range rows, Range columns, const BBlock& b) const;
+  void finish_integers(Finisher::FinishCall call, const BBlock& b) const;
+  void scatter(Finisher::FinishCall call, int64_t index, Range rows, Range columns) const;
 
   const Plan& plan_;
   const Problem& p_;

@@ -10,7 +10,7 @@ namespace tarry::cpu::gemm {
 namespace {
 
 using ir::DType;
-using Call = ConversionKernels::Call;
+using ConversionCall = ConversionKernels::ConversionCall;
 
 // Work is done in bands of this many rows. That is a whole square to transpose, and few enough
 // streams for the hardware to prefetch.
@@ -24,14 +24,14 @@ constexpr int64_t kLongPieceBytes = 1024;
 class ConversionEmitter {
  public:
   ConversionEmitter(RoutineEmitter& e, DType to)
-      : e_(e), to_(to), length_(e.number(offsetof(Call, length))) {}
+      : e_(e), to_(to), length_(e.number(offsetof(ConversionCall, length))) {}
 
   void copy() {
     const int lanes = e_.target.vector_bytes / std::max(size_of(e_.stored), size_of(to_));
     for_rows([&](const Reg& i, const Reg& to) {
       const Reg row = source_row(i);
-      e_.loop(integer(0), e_.number(offsetof(Call, stretch_count)), 1, [&](const Reg& s) {
-        const Reg from = past(row, e_.entry(e_.pointer(offsetof(Call, stretches)), s));
+      e_.loop(integer(0), e_.number(offsetof(ConversionCall, stretch_count)), 1, [&](const Reg& s) {
+        const Reg from = past(row, e_.entry(e_.pointer(offsetof(ConversionCall, stretches)), s));
         const Reg start = e_.advance(to, element_of(to_), e_.op("mul", s, length_));
         e_.for_vectors(length_, lanes, [&](const Reg& j, const Reg& mask) {
           e_.store(e_.advance(start, element_of(to_), j), read(past(from, j), lanes, mask), mask);
@@ -65,13 +65,14 @@ class ConversionEmitter {
     return e_.advance(from, element_of(e_.stored), count);
   }
   Reg source_row(const Reg& i) {
-    return past(e_.pointer(offsetof(Call, from)), e_.entry(e_.pointer(offsetof(Call, rows)), i));
+    return past(e_.pointer(offsetof(ConversionCall, from)),
+                e_.entry(e_.pointer(offsetof(ConversionCall, rows)), i));
   }
 
   void for_rows(const std::function<void(const Reg& i, const Reg& to)>& body) {
-    e_.loop(integer(0), e_.number(offsetof(Call, count)), 1, [&](const Reg& i) {
-      const Reg bytes = e_.op("mul", i, e_.number(offsetof(Call, to_row)));
-      body(i, e_.advance(e_.pointer(offsetof(Call, to)), "i8", bytes));
+    e_.loop(integer(0), e_.number(offsetof(ConversionCall, count)), 1, [&](const Reg& i) {
+      const Reg bytes = e_.op("mul", i, e_.number(offsetof(ConversionCall, to_row)));
+      body(i, e_.advance(e_.pointer(offsetof(ConversionCall, to)), "i8", bytes));
     });
   }
 
@@ -144,8 +145,8 @@ void Packer::copy(const Operand& source, const std::byte* data, Range rows, Rang
     for (int64_t i = 0; i < rows.count; i += kListed) {
       const int64_t height = std::min(kListed, rows.count - i);
       source.rows.list(rows.first + i, height, starts.data());
-      const Call call{data,   starts.data(),    height, length, start + i * to_row,
-                      to_row, stretches.data(), count};
+      const ConversionCall call{data,   starts.data(),    height, length, start + i * to_row,
+                                to_row, stretches.data(), count};
       kernels_->copy(&call);
     }
   }
@@ -167,7 +168,7 @@ void Packer::gather(const Operand& source, const std::byte* data, Range rows, Ra
   for (int64_t i = 0; i < rows.count; ++i) {
     gather_one(data + source.rows.at(rows.first + i) * size, offsets, k.count,
                converts ? row : to + i * to_row);
-    const Call call{row, &start, 1, k.count, to + i * to_row, 0, &start, 1};
+    const ConversionCall call{row, &start, 1, k.count, to + i * to_row, 0, &start, 1};
     if (converts) kernels_->copy(&call);
   }
 }
@@ -191,12 +192,12 @@ void Packer::interleave(const Operand& source, const std::byte* data, Range rows
     for (int64_t j = 0, column = 0; j < rows.count;) {
       const int64_t length =
           std::min(source.rows.stretch(rows.first + j, rows.end()), to.width - column);
-      const Call call{data + source.rows.at(rows.first + j) * size_of(source.dtype),
-                      starts.data(),
-                      lanes,
-                      length,
-                      panel + column * lane_bytes_,
-                      row_bytes};
+      const ConversionCall call{data + source.rows.at(rows.first + j) * size_of(source.dtype),
+                                starts.data(),
+                                lanes,
+                                length,
+                                panel + column * lane_bytes_,
+                                row_bytes};
       if (is_plain_copy && (length & (transposer_->lanes - 1)) != 0) {
         for (int64_t i = 0; i < lanes; ++i)
           std::memcpy(call.to + i * row_bytes, call.from + starts[i] * lane_bytes_,

@@ -15,7 +15,7 @@ class ConversionKernels : public RoutineKernels {
     ir::DType to;
     uint8_t kr;
   };
-  struct Call {
+  struct ConversionCall {
     const std::byte* from;
     const int64_t* rows;  // where each row starts in `from`
     int64_t count;        // of the rows of `to`
@@ -31,9 +31,9 @@ class ConversionKernels : public RoutineKernels {
   void emit(RoutineEmitter& e);
 
   const Options options;
-  void (*copy)(const Call*) = nullptr;
+  void (*copy)(const ConversionCall*) = nullptr;
   // Each row of `to` is lanes, whose elements come from `kr` consecutive rows of `from`.
-  void (*interleave)(const Call*) = nullptr;
+  void (*interleave)(const ConversionCall*) = nullptr;
 };
 
 // Its sources are A or B, so their columns are K.

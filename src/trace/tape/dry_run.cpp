@@ -1,11 +1,11 @@
-#include "trace/tape/capture.h"
+#include "trace/tape/dry_run.h"
 
 #include <utility>
 
 namespace tarry::trace {
 namespace {
 
-thread_local Capture* innermost = nullptr;
+thread_local DryRun* innermost = nullptr;
 
 }  // namespace
 
@@ -13,13 +13,13 @@ CaptureRefused::CaptureRefused(const std::string& why) : std::runtime_error(kPre
   if (innermost != nullptr) innermost->refusal = why;
 }
 
-Capture::Capture() : outer_(std::exchange(innermost, this)) {}
+DryRun::DryRun() : outer_(std::exchange(innermost, this)) {}
 
-Capture::~Capture() { innermost = outer_; }
+DryRun::~DryRun() { innermost = outer_; }
 
-Capture* Capture::current() { return innermost; }
+DryRun* DryRun::current() { return innermost; }
 
-void Capture::add_input(LazyStorage& storage) {
+void DryRun::add_input(LazyStorage& storage) {
   storage.future = std::make_shared<FutureBuffer>();
   tape->slot_of(storage);
 }

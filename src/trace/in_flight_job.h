@@ -10,12 +10,12 @@
 
 namespace tarry::trace {
 
-class Flight {
+class InFlightJob {
  public:
   static bool suits(const Job& job);
 
   // The `earlier` ones are those of its stream. If it throws, the job has not started.
-  Flight(Ticket ticket, std::shared_ptr<Job> job, const std::deque<Flight>& earlier);
+  InFlightJob(Ticket ticket, std::shared_ptr<Job> job, const std::deque<InFlightJob>& earlier);
 
   void when_done(std::function<void()> notify) { launch_->when_done(std::move(notify)); }
   // False if a check failed, or the device did. The job then has its `device_error`.

@@ -9,7 +9,7 @@
 namespace tarry::trace {
 
 // No tape can do what a call does, as when an op needs values. PyTorch's bindings keep nothing of
-// an exception but its text, so making one also sets the current capture's `refusal`.
+// an exception but its text, so making one also sets the current dry run's `refusal`.
 struct CaptureRefused : std::runtime_error {
   static constexpr const char* kPrefix = "Tarry cannot capture this: ";
   explicit CaptureRefused(const std::string& why);
@@ -17,15 +17,15 @@ struct CaptureRefused : std::runtime_error {
 };
 
 // While one lives, this thread's ops go to its tape and to no device.
-class Capture {
+class DryRun {
  public:
-  Capture();
-  Capture(const Capture&) = delete;
-  Capture& operator=(const Capture&) = delete;
-  ~Capture();
+  DryRun();
+  DryRun(const DryRun&) = delete;
+  DryRun& operator=(const DryRun&) = delete;
+  ~DryRun();
 
   // The innermost on this thread, or null.
-  static Capture* current();
+  static DryRun* current();
 
   // Gives a new storage the next slot, as an input whose value each replay will supply.
   void add_input(LazyStorage& storage);
@@ -38,7 +38,7 @@ class Capture {
   std::optional<std::string> refusal;  // why an op was last refused
 
  private:
-  Capture* outer_;
+  DryRun* outer_;
 };
 
 }  // namespace tarry::trace

@@ -1,4 +1,4 @@
-#include "cpu/fusion/product_steps.h"
+#include "cpu/fusion/matmul_steps.h"
 
 #include <algorithm>
 #include <numeric>
@@ -36,7 +36,7 @@ class LineageFinder {
     if (node.prim == Prim::Input) {
       lineage_.inputs.push_back(value);
     } else if (node.prim == Prim::Scalar) {
-      lineage_.words.push_back(graph_.word_of(value));
+      lineage_.runtime_scalars.push_back(graph_.scalar_of(value));
     } else {
       lineage_.computed.push_back(value);
       record(node.attrs);
@@ -68,7 +68,7 @@ class LineageFinder {
 
 class Arranger {
  public:
-  Arranger(const Graph& graph, std::vector<Step>& steps)
+  Arranger(const Graph& graph, std::vector<ScheduledStep>& steps)
       : graph_(graph),
         steps_(steps),
         reads_(graph.values.size()),
@@ -83,16 +83,16 @@ class Arranger {
     for (ValueId output : graph.outputs) ++reads_[graph.strip_aliases(output)];
   }
 
-  std::vector<Step> run() && {
+  std::vector<ScheduledStep> run() && {
     for (int s = 0; s < std::ssize(steps_); ++s) {
       if (steps_[s].nest || weight_count(graph_.nodes[steps_[s].node]) == 0) continue;
-      places_[s] = {find_epilogue(s), kProduct};
+      places_[s] = {find_epilogue(s), kMatmul};
       find_preparing_steps(s);
     }
     std::vector<int> order(steps_.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, {}, [&](int s) { return places_[s]; });
-    std::vector<Step> arranged;
+    std::vector<ScheduledStep> arranged;
     arranged.reserve(steps_.size());
     for (int s : order) arranged.push_back(std::move(steps_[s]));
     return arranged;
@@ -100,10 +100,10 @@ class Arranger {
 
  private:
   // Steps that move to the place of one step, their anchor, come in this order.
-  enum Rank : uint8_t { kPreparing, kProduct, kAnchor };
+  enum Rank : uint8_t { kPreparing, kMatmul, kAnchor };
 
   template <class Body>
-  void for_reads(const Step& step, const Body& body) const {
+  void for_reads(const ScheduledStep& step, const Body& body) const {
     const Node& node = graph_.nodes[step.node];
     if (node.prim == Prim::Write) body(graph_.strip_aliases(node.operands[0]));
     for (const StridedOperand& operand : step.operands) body(graph_.strip_aliases(operand.value));
@@ -113,17 +113,17 @@ class Arranger {
     }
   }
 
-  // Returns the step of the epilogue, or else the product's own.
-  int find_epilogue(int product) {
-    const Node& node = graph_.nodes[steps_[product].node];
+  // Returns the step of the epilogue, or else the matmul's own.
+  int find_epilogue(int matmul) {
+    const Node& node = graph_.nodes[steps_[matmul].node];
     const ir::Type& type = graph_.type(node.result);
     if (node.prim == Prim::Convolution) {
       const auto w = ir::WindowAttrs::unpack(node.attrs);
-      if (!w.channels_last || w.transposed || w.groups > 1) return product;
+      if (!w.channels_last || w.transposed || w.groups > 1) return matmul;
     }
-    if (type.bytes() < kLeastEpilogueBytes || graph_.sizes != ir::Sizes::Fixed) return product;
-    for (int s = product + 1; s < std::ssize(steps_); ++s) {
-      // A write may be to one of the product's operands, which would then have to be copied.
+    if (type.bytes() < kLeastEpilogueBytes || graph_.sizes != ir::Sizes::Fixed) return matmul;
+    for (int s = matmul + 1; s < std::ssize(steps_); ++s) {
+      // A write may be to one of the matmul's operands, which would then have to be copied.
       std::optional<Nest>& nest = steps_[s].nest;
       if (!nest || graph_.nodes[steps_[s].node].prim == Prim::Write) break;
       const auto reads_result = [&](const Term& term) {
@@ -135,9 +135,9 @@ class Arranger {
         return !reads_result(term) || (term.kind == Term::Load && term.access == first->access &&
                                        graph_.type(term.value).dtype == type.dtype);
       });
-      return reads_in_step && try_blocks(*nest, first->access, type) ? s : product;
+      return reads_in_step && try_blocks(*nest, first->access, type) ? s : matmul;
     }
-    return product;
+    return matmul;
   }
 
   static bool try_blocks(Nest& nest, AccessId access, const ir::Type& result) {
@@ -158,8 +158,8 @@ class Arranger {
   }
 
   // From the last to the first, a step joins if those that have joined are all that read it.
-  void find_preparing_steps(int product) {
-    Step& step = steps_[product];
+  void find_preparing_steps(int matmul) {
+    ScheduledStep& step = steps_[matmul];
     const Node& node = graph_.nodes[step.node];
     // Float32 and float64 weights that are computed are seldom the same in the next run.
     if (node.prim != Prim::QuantizedMatmul && !is_half(graph_.type(node.operands[0]).dtype)) return;
@@ -186,13 +186,13 @@ class Arranger {
           });
       if (updates_input || !is_private) continue;
       for_reads(steps_[s], [&](ValueId value) { reads.push_back(value); });
-      places_[s] = {places_[product].first, kPreparing};
+      places_[s] = {places_[matmul].first, kPreparing};
       ++step.preparing_steps;
     }
   }
 
   const Graph& graph_;
-  std::vector<Step>& steps_;
+  std::vector<ScheduledStep>& steps_;
   std::vector<int> reads_;                    // by value: how many terms and operands read it
   std::vector<int> writer_;                   // by value: the nest that stores it, or -1
   std::vector<std::pair<int, Rank>> places_;  // by step
@@ -207,27 +207,27 @@ size_t weight_count(const Node& node) {
   return 1 + size_t{has.scales} + size_t{has.zeros};
 }
 
-std::optional<Lineage> lineage_of(const Graph& graph, const Step& product) {
+std::optional<Lineage> lineage_of(const Graph& graph, const ScheduledStep& matmul) {
   LineageFinder finder(graph);
-  for (size_t i = 1; i <= weight_count(graph.nodes[product.node]); ++i) {
-    if (!finder.add(graph.strip_aliases(product.operands[i].value))) return {};
+  for (size_t i = 1; i <= weight_count(graph.nodes[matmul.node]); ++i) {
+    if (!finder.add(graph.strip_aliases(matmul.operands[i].value))) return {};
   }
   return std::move(finder).result();
 }
 
 // A fused matmul's work may wait until the last has been called. So whatever else one reads must
 // outlast them all, and none may read another's result.
-bool fuses_with_next_matmul(const Graph& graph, std::span<const Step> steps, size_t s) {
+bool fuses_with_next_matmul(const Graph& graph, std::span<const ScheduledStep> steps, size_t s) {
   size_t next = s + 1;
   while (next < steps.size() && steps[next].nest) ++next;
   if (next == steps.size() || std::cmp_not_equal(next - s - 1, steps[next].preparing_steps) ||
       (next + 1 < steps.size() && is_epilogue(steps[next + 1]))) {
     return false;
   }
-  const auto others_of = [&](const Step& step) {
+  const auto others_of = [&](const ScheduledStep& step) {
     return std::span(step.operands).subspan(1 + weight_count(graph.nodes[step.node]));
   };
-  const auto goes_with = [&](const Step& one, const Step& other) {
+  const auto goes_with = [&](const ScheduledStep& one, const ScheduledStep& other) {
     const auto lasts = [&](const StridedOperand& x) {
       return graph.producer(graph.strip_aliases(x.value)).prim == Prim::Input ||
              std::ranges::count(others_of(other), x.value, &StridedOperand::value) > 0;
@@ -239,8 +239,9 @@ bool fuses_with_next_matmul(const Graph& graph, std::span<const Step> steps, siz
          goes_with(steps[next], steps[s]);
 }
 
-std::vector<Step> arrange_around_products(const Graph& graph, std::vector<Step> steps) {
-  if (std::ranges::all_of(steps, [](const Step& step) { return step.nest.has_value(); }))
+std::vector<ScheduledStep> arrange_around_matmuls(const Graph& graph,
+                                                  std::vector<ScheduledStep> steps) {
+  if (std::ranges::all_of(steps, [](const ScheduledStep& step) { return step.nest.has_value(); }))
     return steps;
   return Arranger(graph, steps).run();
 }

@@ -1,4 +1,4 @@
-#include "trace/flight.h"
+#include "trace/in_flight_job.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -8,17 +8,18 @@ namespace tarry::trace {
 
 using runtime::BufferRef;
 
-bool Flight::suits(const Job& job) {
+bool InFlightJob::suits(const Job& job) {
   return job.variant && job.variant->executable->can_launch() && !has_a_lost_input(job);
 }
 
-Flight::Flight(Ticket ticket, std::shared_ptr<Job> given, const std::deque<Flight>& earlier)
+InFlightJob::InFlightJob(Ticket ticket, std::shared_ptr<Job> given,
+                         const std::deque<InFlightJob>& earlier)
     : ticket(ticket), job(std::move(given)), unwanted_(job->data.size()) {
   // Those hold their futures only for being undone, which would undo this one first.
   std::unordered_map<const FutureBuffer*, long> held;
-  for (const Flight& flight : earlier) {
-    for (const FutureRef& future : flight.job->data) ++held[future.get()];
-    for (const FutureRef& future : flight.job->results) ++held[future.get()];
+  for (const InFlightJob& launched : earlier) {
+    for (const FutureRef& future : launched.job->data) ++held[future.get()];
+    for (const FutureRef& future : launched.job->results) ++held[future.get()];
   }
   const std::vector<bool>& computes = job->variant->computes;
   std::vector<BufferRef> buffers(job->data.size());
@@ -41,7 +42,7 @@ Flight::Flight(Ticket ticket, std::shared_ptr<Job> given, const std::deque<Fligh
   };
   try {
     launch_ = job->variant->executable->launch(
-        {.inputs = buffers, .words = job->words, .device = job->device},
+        {.inputs = buffers, .runtime_scalars = job->runtime_scalars, .device = job->device},
         earlier.empty() ? nullptr : earlier.back().launch_.get());
   } catch (...) {
     put_back();
@@ -55,11 +56,11 @@ Flight::Flight(Ticket ticket, std::shared_ptr<Job> given, const std::deque<Fligh
   }
 }
 
-BufferRef& Flight::output(size_t slot) {
+BufferRef& InFlightJob::output(size_t slot) {
   return job->wanted[slot] ? job->results[slot]->buffer : unwanted_[slot];
 }
 
-bool Flight::wait() {
+bool InFlightJob::wait() {
   static runtime::Metric& time = runtime::metric("ExecuteTime");
   try {
     if (!launch_->wait()) return false;
@@ -71,7 +72,7 @@ bool Flight::wait() {
   return true;
 }
 
-void Flight::undo(bool intact) {
+void InFlightJob::undo(bool intact) {
   std::vector<BufferRef> freed_after_unlocking(unwanted_.size());
   const std::scoped_lock lock(FutureBuffer::moving);
   for (size_t s = 0; s < unwanted_.size(); ++s) {

@@ -1,4 +1,4 @@
-#include "cpu/passes/tiny_products.h"
+#include "cpu/passes/tiny_matmuls.h"
 
 #include "cpu/passes/rewrite.h"
 
@@ -7,14 +7,14 @@ namespace {
 
 using ir::Expr;
 
-// In one product: those of two 8 x 8 matrices.
+// In one matmul: those of two 8 x 8 matrices.
 constexpr int64_t kMaxMultiplications = 512;
 // Fewer would not repay the compiling of a kernel.
 constexpr int64_t kMinMatrices = 128;
 
 }  // namespace
 
-ir::Graph loop_tiny_products(ir::Graph graph) {
+ir::Graph loop_tiny_matmuls(ir::Graph graph) {
   const auto applies = [&](const ir::Node& node) {
     if (node.prim != ir::Prim::Matmul) return false;
     const ir::Type& a = graph.type(node.operands[0]);
