@@ -10,20 +10,19 @@ BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -na
                CMakeLists.txt
 
 .PHONY: build demo test test-cpp test-python test-backends test-compat sweep conformance sanitize \
-        gpu-compile gpu-check releases wheels rivals cliffs bench lint format clean
+        gpu-compile gpu-check releases wheels rivals cliffs bench lint docs format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb')) \
 	    ['build-system']['requires'], sep='\n')" > .venv/build-requirements.txt
-	$(BIN)/pip install --quiet -r .venv/build-requirements.txt cmake ninja torch==2.13.0 \
-	    "llvmlite>=0.50,<0.51"
+	$(BIN)/pip install --quiet -r .venv/build-requirements.txt cmake ninja torch==2.13.0
 	touch $@
 
 .venv/built: .venv/ready $(BUILD_INPUTS)
 	@echo "Building Tarry. The first build takes a few minutes."
 	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/extension \
-	    --editable ".[dev,examples]"
+	    --config-settings cmake.define.TARRY_TESTS=ON --editable ".[dev,examples]"
 	touch $@
 
 build: .venv/built
@@ -31,60 +30,64 @@ build: .venv/built
 demo: build
 	$(BIN)/python examples/train_bert.py $(ARGS)
 
-test: test-cpp test-python test-backends test-compat
+test: build
+	@for part in cpp python backends compat; do \
+	  start=$$(date +%s); $(MAKE) --no-print-directory test-$$part || exit; \
+	  echo "make test-$$part took $$(($$(date +%s) - start)) s"; \
+	done
 
-build/tests/build.ninja: .venv/ready
-	cmake -S . -B build/tests -G Ninja -DTARRY_EXTENSION=OFF -DTARRY_TESTS=ON \
-	    -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_FLAGS="-O0 -D_GLIBCXX_ASSERTIONS"
-
-test-cpp: build/tests/build.ninja
-	cmake --build build/tests
-	build/tests/tests/cpp/tarry_tests --gtest_brief=1
+# The C++ tests link the core that the extension has built.
+test-cpp: build
+	cmake --build build/extension --target tarry_tests
+	build/extension/tests/cpp/tarry_tests --gtest_brief=1
 
 # Threads that spin would take the cores from the other workers.
-PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n $(JOBS) --dist worksteal
 RANDOM_PROGRAMS = OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/python/random_programs.py --jobs $(JOBS)
-EVERY_BACKEND = $(addprefix tests/python/test_,$(addsuffix .py, \
-    async core_aten dynamo errors export recovery stress_cases threads))
 
 test-python: build
 	$(PYTEST) $(ARGS)
 	$(BIN)/pytest -q tests/conformance
 	$(BIN)/python tests/conformance/run.py --sample 150 --jobs $(JOBS)
 
+# pyproject.toml says what each marker means.
 test-backends: build
-	TARRY_ASYNC=1 $(PYTEST) $(addprefix tests/python/test_,async.py recovery.py threads.py)
-	TARRY_BACKEND=pjrt $(PYTEST) $(EVERY_BACKEND) tests/python/test_products.py
-	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(PYTEST) $(addprefix tests/python/test_,accelerator_programs.py sharding.py)
+	TARRY_ASYNC=1 $(PYTEST) -m asynchronous
+	TARRY_BACKEND=pjrt $(PYTEST) -m every_backend
+	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(PYTEST) -m four_devices
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 60 --jit always
 
 # Apart from the others, because transformers picks the device wherever torch_xla can be imported.
 test-compat: build
 	$(PYTEST) tests/compat
-	CPU_NUM_DEVICES=4 $(PYTEST) tests/compat/test_spmd.py
+	CPU_NUM_DEVICES=4 $(PYTEST) tests/compat -m four_devices
 
 .venv/frameworks: .venv/built
 	$(BIN)/pip install --quiet ipykernel lightning nbclient trl
 	touch $@
 
 # The long forms of the seeded tests, and the tests of load, of installing and of other libraries.
-sweep: .venv/frameworks build/cuda-plugin
-	$(PYTEST) --sweep $(ARGS)
-	$(PYTEST) --sweep tests/compat
-	TARRY_ASYNC=1 $(PYTEST) $(EVERY_BACKEND)
-	TARRY_BACKEND=pjrt $(PYTEST) tests/python/test_ops.py
-	$(COMPILE_FOR_H100) -m sweep
-	$(RANDOM_PROGRAMS) 0 20000
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/python/random_captures.py 0 20000 --jobs $(JOBS)
-	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) 0 2000
-	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) 0 2000 --jit always
-	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(RANDOM_PROGRAMS) 0 5000 --kind meshes
+# TENTH, from 0 to 9, runs that tenth of them. It leaves out CUDA's plugin, which is a gigabyte.
+SWEEP = $(PYTEST) $(if $(TENTH),--tenth $(TENTH))
+seeds = $(if $(TENTH),$$(($(1) * $(TENTH) / 10)) $$(($(1) * ($(TENTH) + 1) / 10)),0 $(1))
+
+sweep: .venv/frameworks $(if $(TENTH),,build/cuda-plugin)
+	$(SWEEP) --sweep $(if $(TENTH),-m sweep) $(ARGS)
+	$(SWEEP) --sweep tests/compat
+	TARRY_ASYNC=1 $(SWEEP) -m every_backend
+	TARRY_BACKEND=pjrt $(SWEEP) -m pjrt_in_sweep
+	$(if $(TENTH),,$(COMPILE_FOR_H100) -m sweep)
+	$(RANDOM_PROGRAMS) $(call seeds,20000)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python tests/python/random_captures.py $(call seeds,20000) --jobs $(JOBS)
+	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) $(call seeds,2000)
+	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) $(call seeds,2000) --jit always
+	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(RANDOM_PROGRAMS) $(call seeds,5000) --kind meshes
 
 # Apart from .venv, where JAX would find it.
 build/cuda-plugin: | .venv/ready
 	$(BIN)/pip install --quiet --target $@ "jax-cuda13-pjrt>=0.11,<0.12" "nvidia-cuda-nvcc>=13,<14"
 
-COMPILE_FOR_H100 = PYTHONPATH=build/cuda-plugin $(PYTEST) --dist load tests/gpu
+COMPILE_FOR_H100 = PYTHONPATH=build/cuda-plugin $(PYTEST) tests/gpu
 
 gpu-compile: build build/cuda-plugin
 	$(COMPILE_FOR_H100) $(ARGS)
@@ -143,18 +146,23 @@ bench: rivals
 	    --json build/race.json $(ARGS)
 	$(BIN)/python bench/report.py build/race.json
 	$(BIN)/python bench/scaling.py
+	$(BIN)/python bench/threads.py
+	$(BIN)/python bench/threads.py --predict 16 64
 	$(BIN)/python bench/detector.py
 	$(BIN)/python bench/overheads.py
 	$(BIN)/python bench/guards.py
 	$(BIN)/python bench/serving.py
 	$(BIN)/python bench/ddp.py
 
-lint: build build/tests/build.ninja
+lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(BIN)/python tools/tidy.py --jobs $(JOBS) build/extension build/tests
+	$(BIN)/python tools/tidy.py --jobs $(JOBS) build/extension
+
+docs: build
+	$(BIN)/python tools/api_reference.py
 
 format: build
 	$(BIN)/ruff check --fix-only .

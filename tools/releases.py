@@ -22,13 +22,14 @@ RELEASES = {
     "2.16.0": ("3.13", "uv"),
 }
 QUICK = """
-    capture capture_fidelity capture_guards device distributed dynamo errors export
-    import_breaks_nothing stock_layers
+    capture/test_capture capture/test_capture_fidelity capture/test_capture_guards
+    device/test_device device/test_errors device/test_import_breaks_nothing dynamo/test_dynamo
+    export/test_export ops/test_stock_layers processes/test_distributed
 """
 SUITE = [
-    *(f"tests/python/test_{name}.py" for name in QUICK.split()),
-    "tests/python/test_ops.py::test_float32",
-    "tests/python/test_stress_cases.py::test_first_compiled_and_cached_runs_match_eager",
+    *(f"tests/python/{name}.py" for name in QUICK.split()),
+    "tests/python/ops/test_ops.py::test_float32",
+    "tests/python/stress/test_stress_cases.py::test_first_compiled_and_cached_runs_match_eager",
 ]
 
 

@@ -7,8 +7,8 @@ cd "$(dirname "$0")/.."
 build() {
   cmake -S . -B "build/$1" -G Ninja -DTARRY_TESTS=ON "-DTARRY_EXTENSION=$3" \
     "-DPython_EXECUTABLE=$(command -v python)" \
-    "-DCMAKE_CXX_FLAGS=-O0 -g1 -fsanitize=$2 -fno-sanitize=vptr -fno-sanitize-recover=all"
-  cmake --build "build/$1"
+    "-DCMAKE_CXX_FLAGS=-O0 -g1 -Wno-tsan -fsanitize=$2 -fno-sanitize=vptr -fno-sanitize-recover=all"
+  cmake --build "build/$1" --target all tarry_tests
 }
 
 build thread thread OFF
@@ -28,5 +28,5 @@ cp build/address/_C*.so build/address/_built_for.py "$package/_tarry"
 PYTHONPATH="$PWD/$package:$(python -c 'import site; print(*site.getsitepackages(), sep=":")')" \
   LD_PRELOAD="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0 \
-  python -S -m pytest -q -p no:xdist tests/python/test_{stress_cases,recovery,random_programs}.py \
+  python -S -m pytest -q -p no:xdist tests/python/{stress,device/test_recovery.py} \
   -k "not out_of_memory"

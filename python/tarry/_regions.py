@@ -210,11 +210,20 @@ def compile(
     name: str | None = None,
     max_different_graphs: int | None = None,
 ) -> Compiled[P, R] | Scope:
-    """Run `f`, or without it a decorated function or ``with`` block, as one program.
+    """Run a function, or a ``with`` block, as one program. Earlier pending work runs first.
 
-    Earlier pending work runs first. With `full_graph`, reading a value inside raises
-    `GraphBreakError`. With `max_different_graphs`, the op that would start one graph more raises
-    `GraphLimitError`. `name` labels the graph in dumps and reports.
+    Args:
+        f: The function. Without it, the result is a decorator or a context manager.
+        full_graph: Whether reading a value inside raises `GraphBreakError`.
+        name: The graph's label in dumps and reports.
+        max_different_graphs: The op that would start one graph more raises `GraphLimitError`.
+
+    Example:
+        >>> @tarry.compile(full_graph=True)
+        ... def norm(x):
+        ...     return x.square().sum().sqrt()
+        >>> norm(torch.tensor([3.0, 4.0]).to("xla")).item()
+        5.0
     """
     options = checked_options(full_graph, name, max_different_graphs)
     return Scope(options, sys._getframe(1)) if f is None else Compiled(f, options)

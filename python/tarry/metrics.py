@@ -14,12 +14,28 @@ _Samples = tuple[tuple[float, float], ...]
 
 
 def counter_names() -> list[str]:
-    """Return the names of the counters that are not zero."""
+    """Return the names of the counters that are not zero.
+
+    Example:
+        >>> total = torch.ones(2, device="xla").sum().item()
+        >>> "ExecuteComputation" in tarry.metrics.counter_names()
+        True
+    """
     return list(C.counters())
 
 
 def counter_value(name: str) -> int | None:
-    """Return a counter's value, or None if it has counted nothing."""
+    """Return a counter's value, or None if it has counted nothing.
+
+    Args:
+        name: The counter's name.
+
+    Example:
+        >>> tarry.metrics.clear()
+        >>> total = torch.ones(2, device="xla").sum().item()
+        >>> tarry.metrics.counter_value("ExecuteComputation")
+        1
+    """
     return C.counters().get(name)
 
 
@@ -27,18 +43,37 @@ def metric_data(name: str) -> tuple[int, float, _Samples] | None:
     """Return a metric's sample count, their sum, and the latest as ``(time, value)`` pairs.
 
     Durations are in nanoseconds. A metric without samples gives None.
+
+    Args:
+        name: The metric's name.
+
+    Example:
+        >>> total = torch.ones(2, device="xla").sum().item()
+        >>> count, nanoseconds, samples = tarry.metrics.metric_data("ExecuteTime")
     """
     return C.metrics().get(name)
 
 
 def clear() -> None:
-    """Reset every counter and metric."""
+    """Reset every counter and metric.
+
+    Example:
+        >>> tarry.metrics.clear()
+        >>> tarry.metrics.counter_names()
+        []
+    """
     C.clear_counters()
     C.clear_metrics()
 
 
 def report() -> str:
-    """Return every metric and counter as text."""
+    """Return every metric and counter as text.
+
+    Example:
+        >>> total = torch.ones(2, device="xla").sum().item()
+        >>> "Metric: ExecuteTime" in tarry.metrics.report()
+        True
+    """
     return _report(lambda name: True)
 
 

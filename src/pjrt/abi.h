@@ -1,5 +1,5 @@
 // The part of the PJRT C API that we use, declared by us so that building needs no plugin.
-// tests/python/test_pjrt_abi.py checks every offset and number against OpenXLA's own header.
+// tests/python/pjrt/test_pjrt_abi.py checks every offset and number against OpenXLA's own header.
 #pragma once
 
 #include <cstddef>

@@ -20,15 +20,6 @@ import torch  # noqa: E402
 import torch_xla  # noqa: E402
 
 
-def pytest_addoption(parser):
-    parser.addoption("--sweep", action="store_true", help="run the long forms of the tests")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("sweep") and not item.config.getoption("--sweep"):
-        pytest.skip("part of `make sweep`")
-
-
 @pytest.fixture(autouse=True)
 def clean_device():
     torch.manual_seed(0)

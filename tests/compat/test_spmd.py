@@ -20,7 +20,10 @@ from torch_xla.experimental.scan import scan
 from torch_xla.experimental.scan_layers import scan_layers
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
-pytestmark = pytest.mark.skipif(torch_xla.device_count() != 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.four_devices,
+    pytest.mark.skipif(torch_xla.device_count() != 4, reason="needs four devices"),
+]
 spec_of = torch_xla._XLAC._get_xla_sharding_spec
 
 

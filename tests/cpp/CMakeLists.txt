@@ -2,6 +2,11 @@ include("${PROJECT_SOURCE_DIR}/cmake/googletest.cmake")
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(tarry_tests ${test_sources})
+# The tests' own code is not worth optimising, and installing the extension should not wait for it.
+target_compile_options(tarry_tests PRIVATE -O0)
+if(TARRY_EXTENSION)
+  set_target_properties(tarry_tests PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
 target_link_libraries(tarry_tests PRIVATE tarry_core GTest::gtest_main)
 # The tests of generated code compile it with llvmlite.
 find_package(Python REQUIRED COMPONENTS Interpreter)

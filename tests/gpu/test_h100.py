@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import train_sharded
 import transformers
 import workloads
+from ops.test_ops import CASES
 from support import run
-from test_ops import CASES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

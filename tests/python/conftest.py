@@ -18,17 +18,6 @@ from _tarry.native import C  # noqa: E402
 C.set_verifying(True)
 
 
-def pytest_addoption(parser):
-    parser.addoption("--sweep", action="store_true", help="run the long forms of the tests")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sweep"):
-        for item in items:
-            if item.get_closest_marker("sweep"):
-                item.add_marker(pytest.mark.skip(reason="part of `make sweep`"))
-
-
 @pytest.fixture(autouse=True)
 def clean_device():
     """Each test compiles everything, from a fixed seed, with empty metrics."""

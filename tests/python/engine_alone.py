@@ -1,4 +1,4 @@
-"""Run by test_engine_alone.py, in a process that has not imported `tarry`."""
+"""Run by test_package.py, in a process that has not imported `tarry`."""
 
 import ctypes
 import os

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch
+import warm_python
 from accuracy import assert_as_accurate, widened
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -15,6 +16,7 @@ from tarry import metrics
 
 ON_XLA = os.environ.get("TARRY_BACKEND") == "pjrt"
 ASYNCHRONOUS = ON_XLA or os.environ.get("TARRY_ASYNC") == "1"
+TIMEOUT = 900  # of another process, in seconds
 
 
 def count(name):
@@ -118,12 +120,12 @@ def check_accuracy(function, *arguments, grad=True, lowered=True, strides=True):
 
 
 def run_python(*arguments, cwd=None, given=None, **environment):
+    """Run Python in a process of its own, by default in this folder."""
+    arguments, cwd = [*map(str, arguments)], cwd or Path(__file__).parent
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    if warm_python.can_run(arguments, environment):
+        return warm_python.run(arguments, cwd, environment, given, TIMEOUT)
+    options = {"capture_output": True, "text": True, "timeout": TIMEOUT}
     return subprocess.run(
-        [sys.executable, *arguments],
-        cwd=cwd or Path(__file__).parent,
-        env={**os.environ, **environment},
-        input=given,
-        capture_output=True,
-        text=True,
-        timeout=900,
+        [sys.executable, *arguments], cwd=cwd, env=environment, input=given, **options
     )

@@ -202,5 +202,13 @@ def capture(f: Callable[P, R]) -> Captured[P, R]:
     A call has the results and the effects that `f` would have had. It is replayed if all that an
     earlier call read is unchanged, other than the values of tensors on the device. Otherwise its
     Python runs, and `tarry.explain` says why.
+
+    Args:
+        f: A function, a method or a module.
+
+    Example:
+        >>> step = tarry.capture(lambda x: (x * x).sum())
+        >>> [step(torch.full((2,), value).to("xla")).item() for value in (1.0, 2.0, 3.0)]
+        [2.0, 8.0, 18.0]
     """
     return Captured(f)

@@ -17,10 +17,16 @@ FORMATS = ("text", "dot", "hlo", "stablehlo", "steps", "llvm")
 
 @hidden_from_dynamo
 def dump(tensors: torch.Tensor | Iterable[torch.Tensor], format: str = "text") -> str:
-    """Return the pending graph of `tensors` as ``text``, ``dot``, ``hlo`` or ``stablehlo``.
+    """Return what is pending for some tensors, as text. Nothing is run, waited for or changed.
 
-    ``steps`` gives the CPU engine's program for it, and ``llvm`` its kernels. Nothing is run,
-    waited for or changed.
+    Args:
+        tensors: One tensor on the device, or several.
+        format: ``text`` or ``dot`` for the ops as they were called; ``hlo`` or ``stablehlo``;
+            ``steps`` for the CPU engine's program; or ``llvm`` for its kernels.
+
+    Example:
+        >>> "aten::relu" in tarry.dump(torch.ones(2).to("xla").relu())
+        True
     """
     if format not in FORMATS:
         raise ValueError(f"The format is {format!r}, but must be one of: {', '.join(FORMATS)}")

@@ -99,7 +99,13 @@ def explain() -> Iterator[Report]:
 
     ``str(report)`` says where the time went and what would save some, and lists each graph,
     recompile, forced sync and op without a lowering. ``report.html()`` is a page of the same, which
-    is how a notebook shows it. Watching runs nothing by itself.
+    is how a notebook shows it. The block runs nothing by itself.
+
+    Example:
+        >>> with tarry.explain() as report:
+        ...     total = torch.ones(2, device="xla").sum().item()
+        >>> print(report)
+        1 graph, 1 run...
     """
     report = Report()
     watcher = _Watcher(report)

@@ -37,9 +37,18 @@ _this_thread = threading.local()
 def add_step_closure(
     closure: Callable[..., object], args: Iterable[Any] = (), run_async: bool = False
 ) -> None:
-    """Call ``closure(*args)`` once, when the step ends.
+    """Call ``closure(*args)`` once, when the step ends, so that reading a value splits no program.
 
-    With `run_async`, a background thread calls it, with host copies of the tensors in `args`.
+    Args:
+        closure: The function to call.
+        args: Its arguments.
+        run_async: Whether a background thread calls it, with host copies of the tensors in `args`.
+
+    Example:
+        >>> loss = torch.ones(3, device="xla").sum()
+        >>> tarry.add_step_closure(lambda value: print(value.item()), (loss,))
+        >>> tarry.sync()
+        3.0
     """
     if not callable(closure):
         raise TypeError(f"A step closure must be callable, but got {type(closure).__name__}")

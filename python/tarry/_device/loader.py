@@ -81,9 +81,16 @@ def _stop_prefetching() -> None:
 
 
 class DeviceLoader:
-    """Yields the batches of `loader` with their tensors on the device, and syncs before each.
+    """Yields batches with their tensors on the device, and syncs before each.
 
-    A thread loads up to `prefetch` batches ahead. With 0, each is loaded when it is asked for.
+    Args:
+        loader: Any iterable of batches. Their tensors may be nested in any way.
+        device: Where the tensors go.
+        prefetch: How many batches a thread loads ahead. With 0, each is loaded when it is needed.
+
+    Example:
+        >>> [batch.device.type for batch in tarry.DeviceLoader([torch.ones(2), torch.ones(2)])]
+        ['xla', 'xla']
     """
 
     _batches_per_step = 1

@@ -55,7 +55,15 @@ def _history_of(optimizer: torch.optim.Optimizer) -> _History:
 
 
 def device(index: int | None = None) -> torch.device:
-    """Return the lazy device with this index, or the current one."""
+    """Return a lazy device.
+
+    Args:
+        index: Which one. By default it is the current one.
+
+    Example:
+        >>> tarry.device(0)
+        device(type='xla', index=0)
+    """
     return torch.device("xla", device_module.index_of(index))
 
 
@@ -69,8 +77,15 @@ def resolved(name: torch.device | str) -> torch.device:
 def sync(wait: bool = False) -> None:
     """Run all that this thread has pending, as one program for each device.
 
-    Calling this is optional: reading a value or stepping an optimizer does it too. Where execution
-    is asynchronous it returns once the program is queued, or with `wait` once it has finished.
+    Calling this is optional: reading a value or stepping an optimizer does it too.
+
+    Args:
+        wait: Where execution is asynchronous, whether to return only once the program has
+            finished, and not once it is queued.
+
+    Example:
+        >>> x = torch.ones(2, device="xla") + 1
+        >>> tarry.sync(wait=True)
     """
     sync_because(None, wait)
 
@@ -113,7 +128,16 @@ def finish_queued_work() -> None:
 
 @hidden_from_dynamo
 def eager_mode(enable: bool) -> None:
-    """Run each op as it is called, or stop doing so. Compiled regions stay whole."""
+    """Run each op as it is called, or stop doing so. Compiled regions stay whole.
+
+    Args:
+        enable: Whether to run ops at once.
+
+    Example:
+        >>> tarry.eager_mode(True)
+        >>> x = torch.ones(2, device="xla") + 1
+        >>> tarry.eager_mode(False)
+    """
     if enable:
         C.sync()
     C.set_eager(bool(enable))

@@ -24,11 +24,21 @@ def launch(
     nprocs: int | None = None,
     start_method: str = "spawn",
 ) -> None:
-    """Call ``fn(index, *args)`` in `nprocs` processes, by default one for each device, and wait.
+    """Call ``fn(index, *args)`` in several processes, and wait for them.
 
     Each gets the variables that ``torchrun`` sets, and its share of the cores. If one fails, the
     others are ended and its error is raised. A single process is this one, and so is each of
     ``torchrun``'s, with its local rank for the index.
+
+    Args:
+        fn: What each process runs.
+        args: Its arguments after the index.
+        nprocs: How many processes. By default there is one for each device.
+        start_method: That of `multiprocessing`.
+
+    Example:
+        >>> tarry.launch(print, ("is ready",), nprocs=1)
+        0 is ready
     """
     if nprocs is not None and (type(nprocs) is not int or nprocs < 1):
         raise ValueError(f"nprocs is {nprocs!r}, but must be None or an integer of at least 1")

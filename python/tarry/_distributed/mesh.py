@@ -44,9 +44,14 @@ def tiling_of(
 
 
 class Mesh:
-    """All of this process's devices as a grid with named axes, such as ``{"data": 2, "model": 2}``.
+    """All of this process's devices, as a grid with named axes.
 
-    `devices` gives their indices in the grid's row-major order, and by default counts up.
+    Args:
+        axes: Each axis's name and size, such as ``{"data": 2, "model": 2}``.
+        devices: The devices' indices, in the grid's row-major order. By default they count up.
+
+    Example:
+        >>> mesh = tarry.Mesh({"data": torch.xla.device_count()})
     """
 
     def __init__(self, axes: Mapping[str, int], devices: Sequence[int] | None = None) -> None:
@@ -85,11 +90,21 @@ def check_fit(tensor: torch.Tensor, spec: Spec) -> None:
 
 
 def shard(tensor: _Tensor, mesh: Mesh, spec: Spec) -> _Tensor:
-    """Cut each dimension of the tensor along the axes that `spec` names for it, and return it.
+    """Cut a tensor into tiles over a mesh, and return it.
 
-    ``("data", None)`` gives each place along "data" some of a matrix's rows. The tensor keeps its
-    shape and its values, and stays so through updates in place. A parameter's gradient and
-    optimizer state follow it. XLA shards the rest of a program, and adds the collectives.
+    The tensor keeps its shape and its values, and stays sharded through updates in place. A
+    parameter's gradient and optimizer state follow it. XLA shards the rest of a program, and adds
+    the collectives.
+
+    Args:
+        tensor: A tensor on the device.
+        mesh: The devices.
+        spec: For each dimension, the axis or axes of the mesh to cut it along, or None.
+
+    Example:
+        >>> mesh = tarry.Mesh({"data": torch.xla.device_count()})
+        >>> tarry.shard(torch.ones(8, 3).to("xla"), mesh, ("data", None)).shape
+        torch.Size([8, 3])
     """
     chosen = tiling_of(spec, list(mesh._axes), list(mesh._axes.values()), mesh._devices)
     check_fit(tensor, spec)

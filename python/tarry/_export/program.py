@@ -125,15 +125,39 @@ class Exported:
         self._module = ExportedModule(self._functions)
 
     def module(self) -> torch.nn.Module:
-        """Return the module, which has the original's call signature and state."""
+        """Return the module, which has the original's call signature and state.
+
+        Example:
+            >>> program = tarry.export(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)))
+            >>> program.module()(torch.tensor([-1.0, 1.0]).to("xla")).tolist()
+            [0.0, 1.0]
+        """
         return self._module
 
     def stablehlo(self, *args: Any, **kwargs: Any) -> str:
-        """Return StableHLO text for the shapes of these arguments, or of the example's."""
+        """Return the program as StableHLO text.
+
+        Args:
+            args: Arguments whose shapes the text is for. By default they are the example's.
+            kwargs: Likewise.
+
+        Example:
+            >>> program = tarry.export(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)))
+            >>> "func.func" in program.stablehlo()
+            True
+        """
         return self._listing(args, kwargs).text
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a bundle, with the module's present state. It replaces only an earlier bundle."""
+        """Write a bundle, with the module's present state.
+
+        Args:
+            folder: Where to write it. Only an earlier bundle is replaced.
+
+        Example:
+            >>> program = tarry.export(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)))
+            >>> program.save("relu")
+        """
         self._save(folder, ((), {}), with_text=True)
 
     def _save(self, folder: str | os.PathLike[str], example: Any, with_text: bool) -> None:

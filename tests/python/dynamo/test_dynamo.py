@@ -23,6 +23,8 @@ from torch.utils._pytree import tree_leaves
 import tarry
 from tarry._device.observers import Observer, everyone
 
+pytestmark = pytest.mark.every_backend
+
 X = torch.arange(12.0).view(3, 4)
 
 

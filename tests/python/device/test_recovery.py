@@ -15,6 +15,8 @@ from torch import nn
 
 import tarry
 
+pytestmark = [pytest.mark.every_backend, pytest.mark.asynchronous]
+
 OPTIMIZERS = {
     "momentum": lambda p: torch.optim.SGD(p, 0.1, momentum=0.9),
     "fused": lambda p: torch.optim.AdamW(p, 0.1, fused=True),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 MAX_SUBJECTS = 22
 INTERNALS = ROOT / "python" / "_tarry" / "torch_internals"
 # These look private, but Python documents them.

@@ -13,7 +13,11 @@ import tarry
 from tarry._debug.dumps import FORMATS, GraphLog
 from tarry._device.observers import everyone
 
-pytestmark = pytest.mark.skipif(not ASYNCHRONOUS, reason="needs TARRY_ASYNC=1 or PJRT")
+pytestmark = [
+    pytest.mark.every_backend,
+    pytest.mark.asynchronous,
+    pytest.mark.skipif(not ASYNCHRONOUS, reason="needs TARRY_ASYNC=1 or PJRT"),
+]
 gate = threading.Event()
 passed = threading.Event()
 

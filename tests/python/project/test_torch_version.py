@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().parents[2] / "src"
+SOURCE = Path(__file__).resolve().parents[3] / "src"
 # The version's macros and header, and names that some supported release lacks.
 DEPENDS = re.compile(
     r"TORCH_VERSION|torch/version\.h|PreMulSumSupplement|_ptr<[\w:]*autograd::Node>"

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 import torch
+from ops.test_ops import CASES, SPECIAL
 from support import assert_same
-from test_ops import CASES, SPECIAL
 from torch.utils._pytree import tree_leaves
 
 import tarry

@@ -15,7 +15,10 @@ from torch import nn
 import tarry
 from tarry._device import tiling
 
-pytestmark = pytest.mark.skipif(torch.xla.device_count() != 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.four_devices,
+    pytest.mark.skipif(torch.xla.device_count() != 4, reason="needs four devices"),
+]
 
 
 @pytest.fixture

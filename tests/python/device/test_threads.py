@@ -13,6 +13,8 @@ from torch import nn
 
 import tarry
 
+pytestmark = [pytest.mark.every_backend, pytest.mark.asynchronous]
+
 
 @pytest.fixture
 def other():

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import ON_XLA, check, unlowered
 
+pytestmark = pytest.mark.pjrt_in_sweep
+
 torch.manual_seed(0)
 R = torch.randn
 X, Y = R(5, 37), R(5, 37)

@@ -9,6 +9,8 @@ from torch import nn
 
 import tarry
 
+pytestmark = pytest.mark.every_backend
+
 MISTAKES = {
     "broadcast": lambda x: x + x.t(),
     "in_place_broadcast": lambda x: x[0].add_(x),

@@ -7,6 +7,8 @@ import torch
 import wider_cases
 from support import assert_same
 
+pytestmark = pytest.mark.every_backend
+
 
 def cases_in(module):
     return [

@@ -11,7 +11,10 @@ from torch import nn
 import tarry
 from tarry._device import observers
 
-pytestmark = pytest.mark.skipif(not ON_XLA, reason="of the PJRT backend")
+pytestmark = [
+    pytest.mark.four_devices,
+    pytest.mark.skipif(not ON_XLA, reason="of the PJRT backend"),
+]
 
 
 class Texts(observers.Observer, list):

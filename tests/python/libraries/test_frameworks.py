@@ -51,7 +51,7 @@ def test_training_reaches_eagers_losses(case, ran, tmp_path):
     def train(case, **environment):
         launcher = TORCHRUN.split() if case.startswith("torchrun") else []
         arguments = [
-            "frameworks.py",
+            frameworks.__file__,
             file := tmp_path / "result",
             *case.removeprefix("torchrun").split(),
         ]

@@ -93,7 +93,9 @@ def test_each_rank_is_given_its_own_card_and_the_options_for_memory(faulty):
         )
 
 
-@pytest.mark.parametrize("fault,kind", [("memory", "MemoryError"), ("execute", "RuntimeError")])
+@pytest.mark.parametrize(
+    "fault,kind", [("memory", "OutOfMemoryError"), ("execute", "RuntimeError")]
+)
 def test_a_plugins_lack_of_memory_is_known_by_its_code(faulty, fault, kind):
     result = run_python("-c", f"import torch, tarry\n{STEP}\n{STEP}", FAULT=fault, **faulty)
     assert f"{kind}: " in result.stderr and "faulty.so failed" in result.stderr
@@ -138,7 +140,7 @@ def test_a_plugin_that_cannot_keep_executables_compiles_again(faulty, fault, tmp
 
 def test_parameters_stay_on_the_device_and_are_donated():
     script = """
-        from test_training import small_bert
+        from device.test_training import small_bert
         model = small_bert().to("xla").train()
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(4):
@@ -153,7 +155,7 @@ def test_parameters_stay_on_the_device_and_are_donated():
         assert count("PjrtUpload") == 1
         assert count("PjrtDonate") == 3 * len(list(model.parameters()))
     """
-    passes(script, TARRY_BACKEND="pjrt", PYTHONPATH=str(Path(__file__).parents[2] / "bench"))
+    passes(script, TARRY_BACKEND="pjrt", PYTHONPATH=str(Path(__file__).parents[3] / "bench"))
 
 
 def test_host_calls_split_a_graph_as_little_as_they_can():

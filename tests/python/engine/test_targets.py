@@ -15,15 +15,15 @@ from _tarry.jit import Compiler, can_run
 def test_narrower_vectors_give_the_same_results(level, width):
     if width >= Compiler().vector_bytes:
         pytest.skip("the other tests run at this width, or the host lacks it")
-    tests = "float32 or halves or vector_math or test_products or test_packed_weights or every_tier"
+    tests = "float32 or halves or vector_math or test_matmuls or test_packed_weights or every_tier"
     run = run_python(
         "-m",
         "pytest",
         "-qx",
-        "test_ops.py",
-        "test_products.py",
-        "test_packed_weights.py",
-        "test_device.py",
+        "ops/test_ops.py",
+        "engine/test_matmuls.py",
+        "engine/test_packed_weights.py",
+        "device/test_device.py",
         "-k",
         tests,
         _TARRY_CPU=level,
@@ -47,7 +47,7 @@ def test_low_precision_with_other_instructions(level):
         Compiler()
     ):
         pytest.skip("the other tests run with these, or the host lacks them")
-    run = run_python("-m", "pytest", "-qx", "test_low_precision.py", _TARRY_CPU=level)
+    run = run_python("-m", "pytest", "-qx", "engine/test_low_precision.py", _TARRY_CPU=level)
     assert run.returncode == 0, run.stdout
 
 

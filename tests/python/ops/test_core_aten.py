@@ -1,8 +1,11 @@
 """Every Core ATen op whose result has a shape that values do not decide is lowered."""
 
+import pytest
 import torch
 from support import assert_same, unlowered
 from torch.utils._pytree import tree_map_only
+
+pytestmark = pytest.mark.every_backend
 
 aten = torch.ops.aten
 # These have no kernel to lower, or are tested with the device and its random numbers.

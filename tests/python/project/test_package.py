@@ -16,7 +16,7 @@ from _tarry import engine, environment
 from tarry._debug.log import Log
 from tarry._device import plugins
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 SMOKE = "import torch, tarry; assert (torch.ones(9, device='xla') * 2).sum().item() == 18"
 
 

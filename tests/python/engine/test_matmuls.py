@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from support import ON_XLA, check, check_accuracy
 
-pytestmark = pytest.mark.filterwarnings("ignore:Tarry keeps recompiling")
+pytestmark = [
+    pytest.mark.every_backend,
+    pytest.mark.filterwarnings("ignore:Tarry keeps recompiling"),
+]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 from custom_ops import calls_of
+from engine.test_quantization import CONFIGS, assert_close, assert_integer_kernels, quantized
 from support import assert_same, run_python
-from test_quantization import CONFIGS, assert_close, assert_integer_kernels, quantized
 from torch import nn
 from torch.export import Dim
 from torch.testing._internal.two_tensor import TwoTensor

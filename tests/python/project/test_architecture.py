@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "architecture.md").read_text()
+PAGE = (Path(__file__).resolve().parents[3] / "docs" / "architecture.md").read_text()
 PRINT_DUMPS = """
 import json
 from _tarry.native import C

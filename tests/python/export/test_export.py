@@ -19,6 +19,8 @@ from torch.export import Dim
 import tarry
 from tarry._export import bundle
 
+pytestmark = pytest.mark.every_backend
+
 HERE = Path(__file__).parent
 X = torch.arange(12.0).view(3, 4)
 
@@ -231,7 +233,7 @@ def test_jax_runs_the_folder_without_pytorch(saved, tmp_path):
         np.save(file, tensor.numpy())
     (tmp_path / "torch.py").write_text("raise ImportError")
     result = run_python(
-        HERE.parents[1] / "examples/run_with_jax.py", saved, *files, PYTHONPATH=str(tmp_path)
+        HERE.parents[2] / "examples/run_with_jax.py", saved, *files, PYTHONPATH=str(tmp_path)
     )
     assert result.returncode == 0, result.stderr
     want = tarry.load(saved).module()(x, extras, scale=2.5)
