@@ -61,8 +61,8 @@ void Program::plan_teams() {
     if (needs_[s].uses_library) {
       first = nullptr;
     } else if (needs_[s].work >= 2 * kWorkPerTask) {
+      if (first != nullptr) first->team_until = s + 1;
       if (first == nullptr) first = &needs_[s];
-      first->team_until = s + 1;
     }
   }
 }

@@ -90,45 +90,44 @@ void add_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to)
 // pool.
 class Workspace {
  public:
-  // The bytes that this thread's workspaces hold, and the most that they have held.
-  static inline thread_local int64_t held = 0;
-  static inline thread_local int64_t peak = 0;
+  struct Stack {
+    runtime::BufferRef memory;
+    int64_t used = 0;
+    // The bytes that the thread's workspaces hold, with those from the pool, and the most so far.
+    int64_t held = 0;
+    int64_t peak = 0;
+  };
 
-  Workspace() : start_(own().used), held_before_(held) {}
+  static Stack& of_this_thread() {
+    thread_local Stack stack;
+    return stack;
+  }
+
+  Workspace() : stack_(of_this_thread()), used_before_(stack_.used), held_before_(stack_.held) {}
   Workspace(const Workspace&) = delete;
   Workspace& operator=(const Workspace&) = delete;
   ~Workspace() {
-    own().used = start_;
-    held = held_before_;
+    stack_.used = used_before_;
+    stack_.held = held_before_;
   }
 
   template <class T>
   T* take(int64_t count) {
-    Stack& stack = own();
     const int64_t bytes = round_up(count * static_cast<int64_t>(sizeof(T)), kCacheLineBytes);
-    peak = std::max(peak, held += bytes);
-    if (stack.used + bytes > kStackBlocks * cache_block_bytes())
+    stack_.peak = std::max(stack_.peak, stack_.held += bytes);
+    if (stack_.used + bytes > kStackBlocks * cache_block_bytes())
       return reinterpret_cast<T*>(large_.emplace_back(runtime::allocate(bytes))->data());
-    if (!stack.memory) stack.memory = runtime::allocate(kStackBlocks * cache_block_bytes());
-    stack.used += bytes;
-    return reinterpret_cast<T*>(stack.memory->data() + stack.used - bytes);
+    if (!stack_.memory) stack_.memory = runtime::allocate(kStackBlocks * cache_block_bytes());
+    stack_.used += bytes;
+    return reinterpret_cast<T*>(stack_.memory->data() + stack_.used - bytes);
   }
 
  private:
   // Room for a packed block and all that a task uses beside it.
   static constexpr int64_t kStackBlocks = 4;
 
-  struct Stack {
-    runtime::BufferRef memory;
-    int64_t used = 0;
-  };
-
-  static Stack& own() {
-    thread_local Stack stack;
-    return stack;
-  }
-
-  int64_t start_;
+  Stack& stack_;
+  int64_t used_before_;
   int64_t held_before_;
   std::vector<runtime::BufferRef> large_;
 };

@@ -50,7 +50,7 @@ class Threads {
   virtual ~Threads() = default;
   virtual int count() const = 0;
   // Calls `work(i)` for each i below `count()`, in parallel if it can. The first call on the
-  // calling thread is `work(0)`. Only team.h should use this.
+  // calling thread is `work(0)`. Rethrows what a call throws. Only team.h should use this.
   virtual void run(const std::function<void(int)>& work) const = 0;
 };
 

@@ -35,24 +35,25 @@ void profile_members(std::span<Tasks::Range> ranges, int64_t count,
                      const std::function<void(Tasks&)>& member) {
   TeamProfile& profile = *TeamProfile::active;
   const int64_t team = std::ssize(ranges);
+  Workspace::Stack& stack = Workspace::of_this_thread();
   double slowest = 0;
   int64_t scratch = 0;
   for (int64_t number = 0; number < team; ++number) {
     Tasks tasks(ranges, count, number, false);
-    const int64_t held = Workspace::peak = Workspace::held;
+    const int64_t held = stack.peak = stack.held;
     const runtime::Stopwatch stopwatch;
     member(tasks);
     const double time = stopwatch.nanoseconds();
     slowest = std::max(slowest, time);
     profile.total_time += time;
     profile.mean_time += time / static_cast<double>(team);
-    scratch += Workspace::peak - held;
+    scratch += stack.peak - held;
   }
   ++profile.loops;
   profile.tasks += count;
   profile.wake_ups += team - 1;
   profile.critical_time += slowest;
-  profile.scratch_bytes = std::max(profile.scratch_bytes, scratch + Workspace::held);
+  profile.scratch_bytes = std::max(profile.scratch_bytes, scratch + stack.held);
 }
 
 }  // namespace

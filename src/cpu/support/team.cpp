@@ -76,10 +76,14 @@ class Team {
   }
 
   void call(int members, const std::function<void(int)>& work) {
-    if (work_ != nullptr) return work(0);  // a loop within a loop
+    if (is_in_loop_) return work(0);  // a loop within a loop
     members = std::min(members, static_cast<int>(slots_.size()));
-    work_ = &work;
-    is_covered_ = runtime::HeadroomClaim::covers_this_thread();
+    is_in_loop_ = true;
+    const bool is_covered = runtime::HeadroomClaim::covers_this_thread();
+    for (int member = 1; member < members; ++member) {
+      slots_[order_[member]].work = &work;
+      slots_[order_[member]].is_covered = is_covered;
+    }
     post(members, kCalled);
     std::exception_ptr error = attempt([&] { work(0); });
     for (int member = 1; member < members; ++member) {
@@ -89,7 +93,7 @@ class Team {
       spin_until([&] { return slot.state == kIdle; }, std::numeric_limits<double>::infinity());
       if (slot.error) error = std::exchange(slot.error, {});
     }
-    work_ = nullptr;
+    is_in_loop_ = false;
     if (error) std::rethrow_exception(error);
   }
 
@@ -105,6 +109,8 @@ class Team {
   struct alignas(64) Slot {
     std::atomic<State> state = kIdle;
     std::atomic<bool> is_asleep = false;
+    bool is_covered = false;  // by the caller's claim to headroom
+    const std::function<void(int)>* work = nullptr;
     int member = 0;
     int cpu = -1;  // where the thread last was
     std::exception_ptr error;
@@ -159,8 +165,8 @@ class Team {
       state = kCalled;
       if (!slot.state.compare_exchange_strong(state, kWorking)) continue;
       slot.error = attempt([&] {
-        const runtime::HeadroomClaim::Helper helper(is_covered_);
-        (*work_)(slot.member);
+        const runtime::HeadroomClaim::Helper helper(slot.is_covered);
+        (*slot.work)(slot.member);
       });
       slot.state.store(kIdle, std::memory_order_release);
     }
@@ -169,9 +175,10 @@ class Team {
   std::vector<Slot> slots_;  // by thread
   std::vector<int> cpus_;    // where the threads were when they were last sorted
   std::vector<int> order_;   // by member: its thread
-  const std::function<void(int)>* work_ = nullptr;
-  bool is_covered_ = false;
+  bool is_in_loop_ = false;
 };
+
+thread_local Team own_team;
 
 }  // namespace
 
@@ -186,17 +193,20 @@ BusyThread::~BusyThread() {
 int available_members(const Threads& threads) { return share_for(threads.count()); }
 
 void with_team(const Threads& threads, const std::function<void()>& body) {
-  thread_local Team team;
   const bool starts = Team::started == nullptr && available_members(threads) > 1 &&
-                      team.try_resize(threads.count());
-  starts ? team.run(threads, body) : body();
+                      own_team.try_resize(threads.count());
+  starts ? own_team.run(threads, body) : body();
 }
 
 void call_members(const Threads& threads, int members, const std::function<void(int)>& work) {
-  const auto call = [&] {
-    Team::started != nullptr ? Team::started->call(members, work) : work(0);
+  if (Team::started != nullptr) return Team::started->call(members, work);
+  if (!own_team.try_resize(threads.count())) return work(0);
+  // For one loop, the start of the team is the call.
+  const auto join = [&, is_covered = runtime::HeadroomClaim::covers_this_thread()](int member) {
+    const runtime::HeadroomClaim::Helper helper(is_covered);
+    if (member < members) work(member);
   };
-  with_team(threads, std::cref(call));
+  threads.run(std::cref(join));
 }
 
 }  // namespace tarry::cpu

@@ -39,7 +39,8 @@ inline int share_of(int size, int programs, int cores) {
 void with_team(const Threads& threads, const std::function<void()>& body);
 
 // Calls `work(0)` on this thread, and `work(i)` on a worker for each other i below `members`. A
-// call that has not begun by the time `work(0)` returns is left out. Rethrows what a call throws.
+// call that has not begun by the time `work(0)` returns may be left out. Rethrows what a call
+// throws.
 void call_members(const Threads& threads, int members, const std::function<void(int)>& work);
 
 // The most members that `call_members` has cores for, just now.

@@ -37,6 +37,8 @@ constexpr int64_t kPackedBandK = 64;
 // Rows that are a multiple of this apart compete for a few cache sets, however small the matrix.
 constexpr int64_t kAliasingBytes = 512;
 
+// One row of A this long still fits L1, and lets B be read from start to end.
+constexpr int64_t kMaxVectorK = 4096;
 // With more rows, tiles beat GEMV on a row-major B, since their accumulators stay in registers.
 constexpr int64_t kMaxRowMajorGemvRows = 2;
 // The least K of a part, for GEMV and for tiles.
@@ -113,7 +115,8 @@ Blocking::Blocking(const Plan& plan, const Problem& p, const PanelFormat& format
   mr = method.kernel().mr;
   k = k_parts == 1 ? format.k() : round_up(ceil_div(format.k(), k_parts), kKPartUnit);
   if (plan.reads_in_place) {
-    k_per_tile = tile_k(method.kernel(), format, k);
+    k_per_tile = p.m() == 1 ? even_part_size(k, kMaxVectorK, kUnrolledK)
+                            : tile_k(method.kernel(), format, k);
     const bool repays_staging = given.b_is_packed && p.n() >= kMinStagedColumns && p.m() > 1 &&
                                 p.a.columns.stride == 1 &&
                                 p.a.columns.stretch_length() >= kMinStagedStretch;
@@ -123,7 +126,7 @@ Blocking::Blocking(const Plan& plan, const Problem& p, const PanelFormat& format
   }
   const bool strip_stays = plan.reads_in_place && !given.b_is_packed;
   strip_stays ? keep_strip_in_cache(p, format, given.may_keep_b)
-              : keep_rows_in_cache(method, p, format);
+              : keep_rows_in_cache(method, p, format, given.b_is_packed);
   divide_among(given.team, p, format);
   rows = ceil_div(ceil_div(p.m(), mr), row_blocks) * mr;
   columns = ceil_div(ceil_div(p.n(), format.width), column_blocks) * format.width;
@@ -135,8 +138,8 @@ Blocking::Blocking(const Plan& plan, const Problem& p, const PanelFormat& format
   if (!strip_stays && !given.b_is_packed && !b_is_read_again) b = AccessToB::PackedByTasks;
 }
 
-void Blocking::keep_rows_in_cache(const Method& method, const Problem& p,
-                                  const PanelFormat& format) {
+void Blocking::keep_rows_in_cache(const Method& method, const Problem& p, const PanelFormat& format,
+                                  bool b_is_packed) {
   const KernelDescriptor& kernel = method.kernel();
   const int64_t panels = ceil_div(p.n(), format.width);
   const int64_t budget = cache_block_bytes() / (kernel.is_amx() ? 1 : 2);
@@ -150,8 +153,13 @@ void Blocking::keep_rows_in_cache(const Method& method, const Problem& p,
   slab_rows = round_up(std::min(p.m(), kMinSlabRows), mr);
 
   const int64_t panel_bytes = k * format.width * bits_of(kernel.b) / 8;
-  const int64_t strip_panels = std::clamp<int64_t>(
-      cache_block_bytes() / kStripsInCacheBlock / panel_bytes, 1, kMaxStripColumns / format.width);
+  // A lone tile reads each panel once, so its strip need not stay in the cache.
+  const bool is_streamed = p.m() <= mr && !method.expander && b_is_packed &&
+                           k <= (k_per_tile > 0 ? k_per_tile : tile_k(kernel, format, k));
+  const int64_t most_panels = kMaxStripColumns / format.width;
+  const int64_t fitting = cache_block_bytes() / kStripsInCacheBlock / panel_bytes;
+  const int64_t strip_panels =
+      is_streamed ? most_panels : std::clamp<int64_t>(fitting, 1, most_panels);
   strip_columns = strip_panels * format.width;
   column_blocks =
       ceil_div(panels, k < format.k() ? kDeepBlockColumns / format.width : strip_panels);

@@ -68,7 +68,8 @@ struct Blocking {
   int64_t loaded_rows = 0;  // how many of A are staged or indexed at once: a block's, or a slab's
 
  private:
-  void keep_rows_in_cache(const Method& method, const Problem& p, const PanelFormat& format);
+  void keep_rows_in_cache(const Method& method, const Problem& p, const PanelFormat& format,
+                          bool b_is_packed);
   void keep_strip_in_cache(const Problem& p, const PanelFormat& format, bool may_keep_b);
   void divide_among(int64_t team, const Problem& p, const PanelFormat& format);
 };

@@ -34,7 +34,7 @@ struct BBlock {
   int64_t first_k = 0;               // the panels lack the elements before this
   std::byte* column_sums = nullptr;  // room for those of TileCall
 
-  int64_t panels() const { return ceil_div(columns, format->width); }
+  int64_t panels() const { return columns <= format->width ? 1 : ceil_div(columns, format->width); }
   // The members of a call that describe B.
   TileCall call_for(Range k) const;
 };

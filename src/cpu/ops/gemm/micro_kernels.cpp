@@ -23,10 +23,10 @@ void MicroKernels::emit(RoutineEmitter& e) {
   for (size_t i = 0; i <= variant_for(kernel.mr, false); ++i) {
     define(by_height_[i],
            {heights_[i], options.vectors, a, a == Addressing::Strided, options.scales_groups});
+    if (a == Addressing::Strided) define(contiguous_[i], {heights_[i], options.vectors});
   }
   for (int v = 1; v < options.vectors && kernel.takes_any_shape(); ++v)
     define(narrow_.at(v - 1), {kernel.mr, v, a, true});
-  if (a == Addressing::Strided) define(contiguous_, {kernel.mr, options.vectors});
   if (!kernel.is_amx()) return;
   e.define("amx_configure", configure_, [&] { emit_amx_configuration(e); });
   e.define("amx_release", release_, [&] { emit_amx_release(e); });

@@ -86,9 +86,10 @@ class MicroKernels : public RoutineKernels {
   // The function for tiles of any shape.
   Function for_tile(const TileCall& call, bool is_only_row) const {
     if (call.columns <= nr() - lanes) return narrow_[(call.columns - 1) >> lane_bits_];
-    const bool is_usual = call.rows == kernel.mr && call.a_step << lane_bits_ == vector_bytes_ &&
+    const size_t i = variant_for(call.rows, is_only_row);
+    const bool is_usual = call.rows == heights_[i] && call.a_step << lane_bits_ == vector_bytes_ &&
                           call.b_row == options.vectors * vector_bytes_;
-    return is_usual ? contiguous_ : for_rows(call.rows, is_only_row);
+    return is_usual ? contiguous_[i] : by_height_[i];
   }
 
   const KernelDescriptor& kernel;
@@ -107,8 +108,8 @@ class MicroKernels : public RoutineKernels {
   int64_t vector_bytes_ = 0;
   std::array<int, 4> heights_{};
   std::array<Function, 4> by_height_{};
-  std::array<Function, 3> narrow_{};  // by the width in vectors, less one
-  Function contiguous_ = nullptr;     // for mr contiguous rows of A, and a packed B
+  std::array<Function, 3> narrow_{};      // by the width in vectors, less one
+  std::array<Function, 4> contiguous_{};  // by height, for contiguous rows of A and a packed B
   Function configure_ = nullptr;
   Function release_ = nullptr;
 };
