@@ -1,10 +1,6 @@
 #include "cpu/link.h"
 
-#include "cpu/ops/attention/attention.h"
-#include "cpu/ops/conv/convolution.h"
-#include "cpu/ops/cumsum.h"
-#include "cpu/ops/gemm/matmul.h"
-#include "cpu/ops/scatter.h"
+#include "cpu/ops/routines.h"
 #include "cpu/support/draws.h"
 
 namespace tarry::cpu {

@@ -4,14 +4,7 @@
 
 #include "cpu/fusion/loop_order.h"
 #include "cpu/fusion/matmul_steps.h"
-#include "cpu/passes/half_precision.h"
-#include "cpu/passes/layouts.h"
-#include "cpu/passes/quantization.h"
-#include "cpu/passes/recurrences.h"
-#include "cpu/passes/reductions.h"
-#include "cpu/passes/repeated_heads.h"
-#include "cpu/passes/scatters.h"
-#include "cpu/passes/tiny_matmuls.h"
+#include "cpu/passes/passes.h"
 #include "ir/passes.h"
 #include "ir/text.h"
 

@@ -1,6 +1,6 @@
 #include "cpu/step_passes.h"
 
-#include "cpu/ops/conv/convolution.h"
+#include "cpu/ops/routines.h"
 #include "cpu/steps/inspect.h"
 
 namespace tarry::cpu {

@@ -1,7 +1,7 @@
 // Fusion and the memory plan. The Python tests run the kernels.
 #include "cpu/fusion/kernel.h"
 #include "cpu/fusion/memory_plan.h"
-#include "cpu/passes/reductions.h"
+#include "cpu/passes/passes.h"
 #include "support.h"
 
 namespace tarry::cpu {

@@ -1,4 +1,4 @@
-#include "cpu/passes/layouts.h"
+#include "cpu/passes/passes.h"
 
 #include "ir/library.h"
 #include "support.h"

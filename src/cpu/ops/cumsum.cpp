@@ -1,4 +1,4 @@
-#include "cpu/ops/cumsum.h"
+#include "cpu/ops/routines.h"
 
 #include <algorithm>
 #include <array>

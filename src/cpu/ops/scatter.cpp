@@ -1,7 +1,7 @@
 // Each element of the target gets its updates in their order, so that repeated indices give eager's
 // sums and eager's last writer. So threads divide the target among them, and never the updates of
 // one element.
-#include "cpu/ops/scatter.h"
+#include "cpu/ops/routines.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,6 @@
-#include "cpu/passes/half_precision.h"
+#include "cpu/passes/passes.h"
 
-#include "cpu/ops/conv/convolution.h"
-#include "cpu/ops/gemm/matmul.h"
+#include "cpu/ops/routines.h"
 #include "cpu/passes/rewrite.h"
 
 namespace tarry::cpu {

@@ -4,15 +4,15 @@
 // the values that would then be permuted too. Permuted values that meet in a node form a group.
 // Each group sums its gain: the transposing that convolutions are spared, less the strided reads
 // that other nodes get. Then the groups with a positive gain are rewritten.
-#include "cpu/passes/layouts.h"
+#include "cpu/passes/passes.h"
 
 #include <algorithm>
 #include <limits>
 #include <numeric>
 #include <optional>
 
-#include "cpu/ops/conv/convolution.h"
 #include "cpu/ops/conv/winograd.h"
+#include "cpu/ops/routines.h"
 #include "cpu/passes/rewrite.h"
 #include "ir/library.h"
 

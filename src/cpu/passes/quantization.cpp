@@ -1,4 +1,4 @@
-#include "cpu/passes/quantization.h"
+#include "cpu/passes/passes.h"
 
 #include <algorithm>
 

@@ -1,7 +1,7 @@
 // There are two patterns. A row group is matmuls with the same right-hand matrix and bias, such as
 // the projections of each step's input. A sum is a chain of additions of shallow matmuls, such as
 // the gradient of a weight that every step uses.
-#include "cpu/passes/recurrences.h"
+#include "cpu/passes/passes.h"
 
 #include <algorithm>
 #include <map>

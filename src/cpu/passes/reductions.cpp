@@ -1,4 +1,4 @@
-#include "cpu/passes/reductions.h"
+#include "cpu/passes/passes.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "cpu/passes/repeated_heads.h"
+#include "cpu/passes/passes.h"
 
 #include "cpu/passes/rewrite.h"
 

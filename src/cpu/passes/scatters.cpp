@@ -1,4 +1,4 @@
-#include "cpu/passes/scatters.h"
+#include "cpu/passes/passes.h"
 
 #include <algorithm>
 #include <array>

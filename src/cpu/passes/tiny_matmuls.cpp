@@ -1,4 +1,4 @@
-#include "cpu/passes/tiny_matmuls.h"
+#include "cpu/passes/passes.h"
 
 #include "cpu/passes/rewrite.h"
 

@@ -1,7 +1,5 @@
 #include "cpu/steps/actions.h"
 
-#include "cpu/support/routines.h"
-
 namespace tarry::cpu {
 namespace {
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/support/routines.h"
-
 namespace tarry::cpu {
 namespace {
 

@@ -61,7 +61,7 @@ struct ArrayType {
 };
 
 // Tells apart the packed copies that different methods make of the same weights.
-enum class PackedKind : uint8_t { Panels, WinogradWhole, WinogradBlocks };
+enum class PackedKind : uint8_t { Panels, Winograd };
 
 // The weights of a matmul or convolution in one run: operand 1, and any scales and zero points
 // that follow it. If they do not change from run to run, they can be kept packed. A routine

@@ -115,6 +115,12 @@ void run_ranges(const Threads& threads, int64_t count, double work_per_item,
             [&](int64_t i) { part(count * i / tasks, count * (i + 1) / tasks); });
 }
 
+void copy_bytes(const Threads& threads, const std::byte* from, std::byte* to, int64_t bytes) {
+  constexpr double kWorkPerByte = 0.1;
+  run_ranges(threads, bytes, kWorkPerByte,
+             [&](int64_t start, int64_t end) { std::copy(from + start, from + end, to + start); });
+}
+
 // The `cut` axis is the outermost at which there are enough tasks. A task takes one index of each
 // axis before it, a piece of it, and the whole of each axis after it.
 void run_kernel(const Threads& threads, KernelFunction function, const Grid& grid,

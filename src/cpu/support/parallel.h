@@ -80,6 +80,8 @@ void run_tasks(const Threads& threads, int64_t team, int64_t count, const Task& 
 void run_ranges(const Threads& threads, int64_t count, double work_per_item,
                 const std::function<void(int64_t, int64_t)>& part);
 
+void copy_bytes(const Threads& threads, const std::byte* from, std::byte* to, int64_t bytes);
+
 // The iterations of a kernel. Only the first `row_axes` axes may be divided among tasks.
 struct Grid {
   ir::Dims extents;

@@ -4,7 +4,7 @@
 //
 // A task packs one head's keys and values once, for all the query heads that share them. For a few
 // queries, as in decoding, GEMV reads them unpacked instead, and threads may divide the keys.
-#include "cpu/ops/attention/attention.h"
+#include "cpu/ops/routines.h"
 
 #include <cmath>
 

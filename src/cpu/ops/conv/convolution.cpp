@@ -5,7 +5,7 @@
 //
 // Arrays are (batch, channel, space...), with any strides. A position is an index of the batch and
 // of space, and a tap is a spatial index of the weights.
-#include "cpu/ops/conv/convolution.h"
+#include "cpu/ops/routines.h"
 
 #include <cstring>
 #include <numeric>

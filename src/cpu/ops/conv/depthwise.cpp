@@ -49,9 +49,9 @@ void emit_tile(RoutineEmitter& e) {
 
 // Where each row, column and step of an implicit GEMM lies in its arrays.
 template <class T>
-class Product {
+class Problem {
  public:
-  Product(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c, int64_t lanes)
+  Problem(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c, int64_t lanes)
       : x_(x),
         y_(y),
         c_(c),
@@ -132,7 +132,7 @@ void DepthwiseKernels::emit(RoutineEmitter& e) {
 template <class T>
 void DepthwiseKernels::run(const ImplicitGemm& gemm, const T* x, const T* y, const T* bias, T* c,
                            const Threads& threads) const {
-  const Product<T> p(gemm, x, y, bias, c, lanes);
+  const Problem<T> p(gemm, x, y, bias, c, lanes);
   const int64_t tiles = ceil_div(p.rows(), kRows);
   const int64_t vectors = ceil_div(gemm.groups, lanes);
   const auto work = static_cast<double>(kRows * p.columns() * (p.k_size() + kStepsToFinish));

@@ -22,6 +22,10 @@ constexpr int64_t kMinChannels = 16;
 constexpr int64_t kWeightsPerToleratedHole = int64_t{1} << 16;
 // The most patches of a task that transforms its own weights. More would push its sums out of L2.
 constexpr int64_t kMaxPatchesPerTask = 3 * kSlabRows;
+// A block of transformed weights is kPanel inputs by kPanel outputs. Its planes are an odd number
+// of cache lines apart.
+constexpr int64_t kBlockPlane = kPanel * kPanel + kCacheLineBytes / sizeof(float);
+constexpr int64_t kBlockSize = kPlanes * kBlockPlane;
 
 // Most masks hide the same taps of every filter, and this finds them before any work is done.
 bool first_filter_has_holes(const In& weights) {
@@ -43,6 +47,7 @@ class Convolution {
         outputs_(weights.layout.shape[0]),
         inputs_(weights.layout.shape[1]),
         panels_(ceil_div(outputs_, kPanel)),
+        blocks_(ceil_div(inputs_, kPanel)),
         team_(grid_.team_size(inputs_, outputs_)),
         input_(grid_.padded(input, padding, kHalo)),
         result_(result),
@@ -70,90 +75,70 @@ class Convolution {
 
   // A task takes a slab of patches through every panel of the weights.
   void run_with_shared_weights() {
-    constexpr int64_t kInputsPerTask = kPanel / 2;
-    const int64_t plane = conflict_free_stride<float>(panels_ * inputs_ * kPanel);
-    const int64_t blocks = ceil_div(inputs_, kInputsPerTask);
-    const auto transform_all = [&](float* memory) {
-      run_tasks(grid_.threads, team_, panels_ * blocks, [&](int64_t task) {
-        const int64_t panel = task / blocks;
-        const int64_t input = task % blocks * kInputsPerTask;
-        const Planes to(memory + panel * inputs_ * kPanel, grid_.kernels.nr(), plane);
-        holes_ += weights_to_basis(panel, input, std::min(kInputsPerTask, inputs_ - input),
-                                   to.from(input, 0), inputs_);
-      });
-    };
-    float* const packed = find_packed(PackedKind::WinogradWhole, kPlanes * plane, transform_all);
     Workspace shared;
-    const Planes weights(packed ? packed : shared.take<float>(kPlanes * plane), kPanel, plane);
-    if (packed == nullptr) transform_all(weights.data);
-
+    float* weights = find_packed();
+    if (weights == nullptr) transform_all(weights = shared.take<float>(weights_size()));
     const int64_t slab = even_part_size(
         grid_.count, std::min(kSlabRows, ceil_div(grid_.count, team_)), grid_.kernels.kernel.mr);
     run_tasks(grid_.threads, team_, ceil_div(grid_.count, slab), [&](int64_t task) {
       if (has_failed()) return;
-      const int64_t start = task * slab;
-      const int64_t count = std::min(slab, grid_.count - start);
+      const gemm::Range range{task * slab, std::min(slab, grid_.count - task * slab)};
       Workspace own;
-      const Planes patches(own, count, conflict_free_stride<float>(inputs_));
-      const Planes sums(own, count, kPanel);
-      grid_.to_basis(grid_.transforms.from_input, input_, start, count, 0, inputs_, patches);
-      for (int64_t panel = 0; panel < panels_; ++panel) {
-        grid_.multiply(patches, weights.from(panel * inputs_, 0), sums,
-                       {count, outputs_in(panel), inputs_, inputs_});
-        store_output(sums, start, count, panel);
-      }
+      const Planes patches(own, range.count, conflict_free_stride<float>(inputs_));
+      grid_.to_basis(grid_.transforms.from_input, input_, range.first, range.count, 0, inputs_,
+                     patches);
+      for (int64_t panel = 0; panel < panels_; ++panel) convolve(patches, range, panel, weights);
     });
   }
 
-  // A task takes some patches through one panel of the weights, in blocks of kPanel inputs.
+  // A task takes some patches through one panel of the weights.
   void run_with_shared_input() {
     Workspace shared;
     const Planes patches = grid_.whole_input_to_basis(shared, input_);
-    const int64_t blocks = ceil_div(inputs_, kPanel);
-    const int64_t plane = conflict_free_stride<float>(kPanel * kPanel);
-    const int64_t block_size = kPlanes * plane;
-    const auto transform = [&](int64_t panel, int64_t input, float* to) {
-      return weights_to_basis(panel, input, std::min(kPanel, inputs_ - input),
-                              {to, grid_.kernels.nr(), plane}, kPanel);
-    };
-    float* const packed =
-        find_packed(PackedKind::WinogradBlocks, panels_ * blocks * block_size, [&](float* memory) {
-          run_tasks(grid_.threads, team_, panels_ * blocks, [&](int64_t i) {
-            holes_ += transform(i / blocks, i % blocks * kPanel, memory + i * block_size);
-          });
-        });
-
-    const int64_t parts =
-        std::max(ceil_div(grid_.count, kMaxPatchesPerTask), splits_per_job(panels_, team_));
+    float* const weights = find_packed();
+    const int64_t parts = std::min(
+        std::max(ceil_div(grid_.count, kMaxPatchesPerTask), splits_per_job(panels_, team_)),
+        ceil_div(grid_.count, 2));
     run_tasks(grid_.threads, team_, parts * panels_, [&](int64_t task) {
       if (has_failed()) return;
-      const int64_t panel = task / parts;
-      const int64_t part = task % parts;
-      const int64_t start = part_start(grid_.count, 2, part, parts);
-      const int64_t count = part_start(grid_.count, 2, part + 1, parts) - start;
-      Workspace own;
-      const Planes sums(own, count, kPanel);
-      float* block = packed ? packed + panel * blocks * block_size : own.take<float>(block_size);
-      for (int64_t input = 0; input < inputs_; input += kPanel) {
-        const Planes weights(block, kPanel, plane);
-        const Grid::Product product{.m = count,
-                                    .n = outputs_in(panel),
-                                    .k = std::min(kPanel, inputs_ - input),
-                                    .packed_k = kPanel,
-                                    .accumulates = input > 0};
-        const int64_t steps = grid_.steps_of(product);
-        gemm::PrefetchStream next_block;
-        if (packed != nullptr) {
-          block += block_size;
-          next_block = rows_to_prefetch({block, block_size, 1}, 1, block_size, steps);
-        } else {
-          const int64_t holes = transform(panel, input, block);
-          if (part == 0) holes_ += holes;
-          next_block = filters_to_prefetch(panel, input + kPanel, steps);
-        }
-        grid_.multiply(patches.from(start, input), weights, sums, product, next_block);
+      const int64_t start = part_start(grid_.count, 2, task % parts, parts);
+      const int64_t end = part_start(grid_.count, 2, task % parts + 1, parts);
+      convolve(patches.from(start, 0), {start, end - start}, task / parts, weights);
+    });
+  }
+
+  // Computes one panel of outputs, a block of kPanel inputs at a time. If `transformed` is null,
+  // each block of the weights is transformed just before it is used.
+  void convolve(const Planes& patches, gemm::Range range, int64_t panel, float* transformed) {
+    Workspace own;
+    const Planes sums(own, range.count, kPanel);
+    float* block = transformed != nullptr ? transformed + panel * blocks_ * kBlockSize
+                                          : own.take<float>(kBlockSize);
+    for (int64_t input = 0; input < inputs_; input += kPanel) {
+      const Planes weights(block, grid_.kernels.nr(), kBlockPlane);
+      const Grid::Matmul matmul{.m = range.count,
+                                .n = outputs_in(panel),
+                                .k = std::min(kPanel, inputs_ - input),
+                                .packed_k = kPanel,
+                                .accumulates = input > 0};
+      const int64_t steps = grid_.steps_of(matmul);
+      gemm::PrefetchStream next_block;
+      if (transformed == nullptr) {
+        const int64_t holes = weights_to_basis(panel, input, block);
+        if (range.first == 0) holes_ += holes;
+        next_block = filters_to_prefetch(panel, input + kPanel, steps);
+      } else if (block += kBlockSize; block < transformed + weights_size()) {
+        next_block = rows_to_prefetch({block, kBlockSize, 1}, 1, kBlockSize, steps);
       }
-      store_output(sums, start, count, panel);
+      grid_.multiply(patches.from(0, input), weights, sums, matmul, next_block);
+    }
+    store_output(sums, range.first, range.count, panel);
+  }
+
+  int64_t weights_size() const { return panels_ * blocks_ * kBlockSize; }
+  void transform_all(float* memory) {
+    run_tasks(grid_.threads, team_, panels_ * blocks_, [&](int64_t i) {
+      holes_ += weights_to_basis(i / blocks_, i % blocks_ * kPanel, memory + i * kBlockSize);
     });
   }
 
@@ -165,17 +150,17 @@ class Convolution {
   }
 
   // The cached weights in the basis, if there are any. Their count of holes is stored after them.
-  template <class Transform>
-  float* find_packed(PackedKind kind, int64_t size, const Transform& transform) {
+  float* find_packed() {
+    const int64_t size = weights_size();
     if (weights_.weights == nullptr || !weights_.weights->may_be_kept()) return nullptr;
-    std::vector<int64_t> key{static_cast<int64_t>(kind), flips_};
+    std::vector<int64_t> key{static_cast<int64_t>(PackedKind::Winograd), flips_};
     for (const Dims& dims : {weights_.layout.shape, weights_.layout.strides})
       key.insert(key.end(), dims.begin(), dims.end());
     Weights::Packing packing{key, (size + 1) * int64_t{sizeof(float)}};
     packing.pack = [&, bytes = packing.bytes] {
       runtime::BufferRef copy = runtime::allocate(bytes);
       auto* const memory = reinterpret_cast<float*>(copy->data());
-      transform(memory);
+      transform_all(memory);
       memory[size] = static_cast<float>(holes_);
       return copy;
     };
@@ -200,10 +185,10 @@ class Convolution {
                   : rows_to_prefetch(filters, outputs_in(panel), kTaps * inputs, steps);
   }
 
-  // Gives each plane of `to` a row for each input, in panels of the GEMM that have `packed_k` rows.
-  // Returns the number of holes.
-  int64_t weights_to_basis(int64_t panel, int64_t input, int64_t inputs, const Planes& to,
-                           int64_t packed_k) const {
+  // Fills one block, each of whose planes is the GEMM's panels. Returns the number of holes.
+  int64_t weights_to_basis(int64_t panel, int64_t input, float* block) const {
+    const Planes to(block, grid_.kernels.nr(), kBlockPlane);
+    const int64_t inputs = std::min(kPanel, inputs_ - input);
     const int64_t outputs = outputs_in(panel);
     Workspace workspace;
     float* const filters = workspace.take<float>(inputs * kTaps * kPanel);  // outputs innermost
@@ -217,7 +202,7 @@ class Convolution {
     for (int64_t j = 0; j < outputs; j += to.row) {
       const Transforms::TransformCall call{
           .from = {first_tap + j, 3 * next_tap, next_tap, kTaps * kPanel},
-          .to = to.from(0, j * packed_k).patches(),
+          .to = to.from(0, j * kPanel).patches(),
           .count = inputs,
           .channels = std::min(to.row, outputs - j),
           .findings = holes.lanes.data()};
@@ -247,6 +232,7 @@ class Convolution {
   const int64_t outputs_;  // channels
   const int64_t inputs_;
   const int64_t panels_;  // of output channels
+  const int64_t blocks_;  // of input channels
   const int64_t team_;
   const In input_;
   const Out& result_;

@@ -115,7 +115,7 @@ class Grid {
     return all;
   }
 
-  struct Product {
+  struct Matmul {
     int64_t m;
     int64_t n;
     int64_t k;
@@ -124,12 +124,12 @@ class Grid {
     bool accumulates = false;
   };
 
-  int64_t steps_of(const Product& how) const {
+  int64_t steps_of(const Matmul& how) const {
     return kPlanes * gemm::step_count(kernels.kernel, how.m, ceil_div(how.n, kernels.nr()), how.k);
   }
 
   // c = a @ b, in every plane. Whole vectors are written, so that no lane is left undefined.
-  void multiply(const Planes& a, const Planes& b, const Planes& c, const Product& how,
+  void multiply(const Planes& a, const Planes& b, const Planes& c, const Matmul& how,
                 gemm::PrefetchStream prefetch = {}) const {
     const gemm::PanelFormat format{.width = kernels.nr(),
                                    .group_k = how.packed_k,

@@ -1,4 +1,5 @@
-#include "cpu/ops/gemm/matmul.h"
+// The Matmul and QuantizedMatmul nodes, as GEMMs.
+#include "cpu/ops/routines.h"
 
 #include "cpu/ops/gemm/gemm.h"
 #include "ir/library.h"
