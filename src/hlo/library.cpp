@@ -1,4 +1,4 @@
-// Matrix matmuls, sorting, scans and transforms.
+// Matmuls, sorting, scans and transforms.
 #include "ir/library.h"
 #include "hlo/primitives.h"
 

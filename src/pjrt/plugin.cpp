@@ -90,7 +90,7 @@ DeviceError Plugin::take(abi::Handle error) const {
   DeviceError taken(concat("The PJRT plugin ", path_, " failed: ", message));
   Extended code(abi::Error_GetCode{.error = error});
   if (const abi::Handle another = invoke(Function::Error_GetCode, &code)) discard(another);
-  // XLA passes some errors on under the code for internal ones, with their first message quoted.
+  // A plugin may report a lack of memory under another code, so the message counts too.
   taken.is_out_of_memory = code.fields.code == abi::Error_GetCode::kResourceExhausted ||
                            message.find("ut of memory") != std::string_view::npos;
   discard(error);

@@ -1,4 +1,4 @@
-// Matrix matmuls. Those of 8-bit and 4-bit integers become the plain arithmetic that they stand
+// Matmuls. Those of 8-bit and 4-bit integers become the plain arithmetic that they stand
 // for, which the CPU engine recognises and runs with integer kernels.
 #include <ATen/Version.h>
 
@@ -63,9 +63,9 @@ void weight_int8pack_mm(Call& call) {
   call.result(matmul(x, dequantized.to(x.dtype()).permute({1, 0})));
 }
 
-// `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks, and each block a k at a
-// time. With vector instructions, a byte of a whole block holds two columns that are half a block
-// apart. Otherwise it holds two neighbours. Gives them as (k, column), from -8 to 7.
+// `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks, and each block a value of K at
+// a time. With vector instructions, a byte of a whole block holds two columns that are half a block
+// apart. Otherwise it holds two neighbours. Gives them as (K, column), from -8 to 7.
 Expr unpacked_nibbles(const Expr& packed, int64_t k, int64_t columns) {
 #ifndef __x86_64__
   throw Declined();

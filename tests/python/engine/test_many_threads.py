@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ON_XLA, check, check_accuracy
+from support import ON_XLA, assert_same, check, check_accuracy
 
 import tarry
 from _tarry.native import C
@@ -74,6 +74,20 @@ def test_decoding_in_parts_with_hidden_keys(visible, poison, threads):
     if poison is not None:
         v[0, 1, 1800, 5] = poison
     check(F.scaled_dot_product_attention, q, k, v, mask, grad=False)
+
+
+def test_decoding_in_parts_with_a_static_cache(threads):
+    def step(cache, place, q, new):
+        for each in cache:
+            each.index_copy_(2, place, new)
+        mask = torch.where(torch.arange(3000, device=q.device) <= place, 0, -math.inf)
+        return F.scaled_dot_product_attention(q, *cache, mask.expand(1, 1, 1, -1))
+
+    cache = [torch.randn(1, 1, 3000, 64) for _ in range(2)]
+    ours = [each.to("xla") for each in cache]
+    for place in (0, 1, 5, 900, 2999):
+        given = torch.tensor([place]), torch.randn(1, 1, 1, 64), torch.randn(1, 1, 1, 64)
+        assert_same(step(ours, *(x.to("xla") for x in given)), step(cache, *given))
 
 
 def test_decoding_divides_the_keys(threads):

@@ -14,7 +14,7 @@ PAGE = (Path(__file__).resolve().parents[3] / "docs" / "architecture.md").read_t
 PRINT_DUMPS = """
 import json
 from _tarry.native import C
-print(json.dumps({format: C.dump([y], format) for format in ("text", "ir", "llvm")}))
+print(json.dumps({format: C.dump([y], format) for format in ("text", "ir", "llvm", "steps")}))
 """
 
 
@@ -35,7 +35,7 @@ def test_the_listings_are_real(tmp_path):
     environment = {**os.environ, "_TARRY_CPU": "x86-64-v2"}
     dumps = json.loads(subprocess.check_output([sys.executable, script], env=environment))
     listings = re.findall(r"<!-- listing: (\w+) -->\n```\w*\n(.*?)```", PAGE, re.DOTALL)
-    assert [format for format, _ in listings] == ["text", "ir", "llvm", "llvm"]
+    assert [format for format, _ in listings] == ["text", "ir", "llvm", "llvm", "steps"]
     for format, listing in listings:
         if format == "ir":
             assert as_expression(listing) == as_expression(dumps[format])

@@ -265,7 +265,8 @@ class Worker {
       const Range rows{loads_slabs ? 0 : i, slab.count};
       const ByteMatrix<std::byte> target = c.from(is_one_slab ? 0 : i);
       if (job_.problem.a_is_zero) {
-        std::memset(target.data, 0, slab.count * c.row);
+        for (int64_t r = 0; r < slab.count; ++r)
+          std::memset(target.from(r).data, 0, b.panels() * job_.format.parameter_row());
       } else {
         multiply_block(kernels_, a, read,
                        {rows, k, target, k.first > task.k.first, blocking_.k_per_tile}, &prefetch);

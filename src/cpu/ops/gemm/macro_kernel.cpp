@@ -62,10 +62,10 @@ int64_t tile_k(const KernelDescriptor& kernel, const PanelFormat& format, int64_
 }
 
 void multiply_block(const MicroKernels& kernels, const ABlock& a, const BBlock& b,
-                    const BlockMatmul& product, PrefetchStream* prefetch) {
+                    const BlockMatmul& matmul, PrefetchStream* prefetch) {
   const KernelDescriptor& kernel = kernels.kernel;
   const PanelFormat& format = *b.format;
-  const auto& [rows, k, c, accumulates, given_k] = product;
+  const auto& [rows, k, c, accumulates, given_k] = matmul;
   const int64_t k_per_tile = given_k > 0 ? given_k : tile_k(kernel, format, k.count);
   PrefetchStream nothing;
   PrefetchStream& stream = prefetch != nullptr ? *prefetch : nothing;

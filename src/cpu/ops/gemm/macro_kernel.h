@@ -90,6 +90,6 @@ struct BlockMatmul {
 
 // The thread must hold a TileScope.
 void multiply_block(const MicroKernels& kernels, const ABlock& a, const BBlock& b,
-                    const BlockMatmul& product, PrefetchStream* prefetch = nullptr);
+                    const BlockMatmul& matmul, PrefetchStream* prefetch = nullptr);
 
 }  // namespace tarry::cpu::gemm
