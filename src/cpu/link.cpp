@@ -27,8 +27,8 @@ Routine prepare(const RoutineSpec& spec, bool sizes_vary, const Host& host, Kern
     return {prepare_cumsum(node, operands[0], threads).run, 0, results[0].numel()};
   if (node.prim == Prim::Normal) {
     const auto fill = [&threads, type = results[0]](const Routine::Frame& frame) {
-      const auto word = [&](int i) { return *reinterpret_cast<const int64_t*>(frame.operands[i]); };
-      fill_normal(threads, type.dtype, frame.results[0], type.numel(), word(0), word(1));
+      const auto at = [&](int i) { return *reinterpret_cast<const int64_t*>(frame.operands[i]); };
+      fill_normal(threads, type.dtype, frame.results[0], type.numel(), at(0), at(1));
     };
     return {fill, 0, results[0].numel()};
   }

@@ -119,11 +119,14 @@ def check_accuracy(function, *arguments, grad=True, lowered=True, strides=True):
     assert not lowered or not unlowered()
 
 
-def run_python(*arguments, cwd=None, given=None, **environment):
-    """Run Python in a process of its own, by default in this folder."""
+def run_python(*arguments, cwd=None, given=None, may_fork=True, **environment):
+    """Run Python in a process of its own, by default in this folder.
+
+    A fork has the frames of warm_python.py at the bottom of its stack.
+    """
     arguments, cwd = [*map(str, arguments)], cwd or Path(__file__).parent
     environment = os.environ | {name: str(value) for name, value in environment.items()}
-    if warm_python.can_run(arguments, environment):
+    if may_fork and warm_python.can_run(arguments, environment):
         return warm_python.run(arguments, cwd, environment, given, TIMEOUT)
     options = {"capture_output": True, "text": True, "timeout": TIMEOUT}
     return subprocess.run(

@@ -98,12 +98,8 @@ class Team {
   }
 
  private:
-  enum State : int {
-    kIdle,
-    kCalled,
-    kWorking,
-    kDismissed
-  };  // NOLINT(performance-enum-size): a futex
+  // NOLINTNEXTLINE(performance-enum-size): a futex waits on an int
+  enum State : int { kIdle, kCalled, kWorking, kDismissed };
 
   // On a cache line of its own.
   struct alignas(64) Slot {

@@ -94,9 +94,8 @@ def test_bad_arguments_are_named():
 
 @pytest.mark.parametrize("format,start", [("", "IR {"), ("dot", "digraph G {"), ("llvm", "; ")])
 def test_every_graph_that_runs_is_logged(tmp_path, format, start):
-    run_python(
-        "-c", SCRIPT, XLA_SAVE_TENSORS_FILE=str(tmp_path / "log"), XLA_SAVE_TENSORS_FMT=format
-    )
+    settings = {"XLA_SAVE_TENSORS_FILE": tmp_path / "log", "XLA_SAVE_TENSORS_FMT": format}
+    run_python("-c", SCRIPT, may_fork=False, **settings)
     record = (
         r"\[ScheduleSyncTensorsGraph\]\n(?:Graph Name: (\w+)\n)?TensorsGraphInfo:\n"
         r"  <module> \(<string>:\d\)\n\nRoot Hashes: \(\w+\)\n\n## BEGIN_GRAPH\n"

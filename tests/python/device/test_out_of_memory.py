@@ -117,7 +117,7 @@ def main():
 
 @pytest.mark.skipif(ON_XLA, reason="a plugin has an allocator of its own")
 def test_no_tensor_is_lost_at_any_limit():
-    run = run_python(__file__, TARRY_JIT="always", MALLOC_ARENA_MAX="1")
+    run = run_python("-m", "device.test_out_of_memory", TARRY_JIT="always", MALLOC_ARENA_MAX="1")
     assert run.returncode == 0, run.stderr
     lines = [line.split() for line in run.stdout.splitlines()]
     assert [(line[0], line[-1]) for line in lines] == [("0", "1")] * 3, lines
