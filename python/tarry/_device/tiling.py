@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -31,6 +31,10 @@ class Tiling(NamedTuple):
 # The parameters whose gradients follow them.
 _followed = WeakIdKeyDictionary()
 _is_in_use = False
+
+
+def _can_be_sharded(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and is_on_device(value) and value.layout == torch.strided
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
@@ -92,7 +96,7 @@ def _reshaped(tiles: list[int], old: list[int], new: list[int]) -> list[int] | N
 @hidden_from_dynamo
 def of(tensor: Tensor, only_chosen: bool = False) -> Tiling | None:
     """The user's choice, or else the compiler's. None for a view that has no such cuts."""
-    found = C.sharding_of(tensor) if is_on_device(tensor) else None
+    found = C.sharding_of(tensor) if _can_be_sharded(tensor) else None
     if found is None or (only_chosen and not found[3]) or not covers_its_storage(tensor):
         return None
     stored, cuts, devices, _ = found
@@ -104,7 +108,7 @@ def of(tensor: Tensor, only_chosen: bool = False) -> Tiling | None:
 
 
 def _follow(value: object, parameter: Tensor) -> None:
-    if not isinstance(value, Tensor) or not is_on_device(value) or value.layout != torch.strided:
+    if not _can_be_sharded(value):
         return
     tiling = of(parameter, only_chosen=True) if value.shape == parameter.shape else None
     if tiling and value.numel() > 0 and covers_its_storage(value):
@@ -122,5 +126,5 @@ def shard_state_of(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items() if _is_in_use else ():
         if isinstance(parameter, Tensor) and isinstance(state, dict):
             for value in state.values():
-                if is_on_device(value) and not (C.sharding_of(value) or (False,))[-1]:
+                if _can_be_sharded(value) and not (C.sharding_of(value) or (False,))[-1]:
                     _follow(value, parameter)

@@ -91,7 +91,7 @@ def test_decoding_in_parts_with_a_static_cache(threads):
 
 
 def test_decoding_divides_the_keys(threads):
-    q, k = (torch.randn(1, 1, length, 64).to("xla") for length in (1, 16384))
+    q, k = (torch.randn(1, 1, length, 64).to("xla") for length in (1, 32768))
     assert counters_of(lambda: F.scaled_dot_product_attention(q, k, k))["tasks"] >= threads
 
 

@@ -42,7 +42,7 @@ def check_packed(function, *arguments):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
-    "m,k,n", [(13, 130, 131), (35, 1100, 200), (64, 2100, 70), (200, 100, 333), (383, 1300, 90)]
+    "m,k,n", [(13, 130, 131), (35, 1100, 200), (65, 2100, 70), (200, 100, 333), (383, 1300, 90)]
 )
 def test_linear_layers(m, k, n, dtype):
     x, weight, bias = (torch.randn(shape, dtype=dtype) for shape in [(m, k), (n, k), (n,)])

@@ -111,6 +111,14 @@ def test_sparse_gradients_train(make_table, make_optimizer, wrap):
     assert_same(got, train(table, make_optimizer(table.parameters())))
 
 
+def test_sparse_momentum_trains_beside_a_sharded_tensor():
+    tarry.shard(torch.ones(8).to("xla"), tarry.Mesh({"all": torch.xla.device_count()}), ("all",))
+    table = nn.Embedding(9, 4, sparse=True)
+    ours = copy.deepcopy(table).to("xla")
+    got, want = (train(t, OPTIMIZERS["momentum"](t.parameters())) for t in (ours, table))
+    assert_same(got, want)
+
+
 def test_a_step_of_sgd_is_one_program():
     table = nn.EmbeddingBag(50, 4, sparse=True).to("xla")
     optimizer = torch.optim.SGD(table.parameters(), 0.1)
