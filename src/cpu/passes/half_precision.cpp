@@ -1,5 +1,6 @@
 #include "cpu/passes/passes.h"
 
+#include "cpu/ops/conv/winograd.h"
 #include "cpu/ops/routines.h"
 #include "cpu/passes/rewrite.h"
 
@@ -60,6 +61,19 @@ Expr adapt_matmul(const ir::Type& type, std::vector<Expr> x) {
   return (sums + x[2].widen()).to(type.dtype);
 }
 
+// Only where 16-bit floats are multiplied as float32 anyway. A widened image can use Winograd's
+// method, and one of few channels is read in place instead of being staged in short pieces.
+bool is_quicker_widened(const Graph& graph, const Node& node, const Target& target) {
+  constexpr int64_t kFewChannels = 4;
+  constexpr int64_t kMinPositions = 128;  // to repay the widening of the weights
+  const ir::Type& x = graph.type(node.operands[0]);
+  const ir::Dims& weights = graph.type(node.operands[node.prim == Prim::Convolution ? 1 : 2]).shape;
+  return graph.sizes == ir::Sizes::Fixed && x.numel() >= kMinPositions * x.shape[1] &&
+         gemm::find_kernel(target, x.dtype, gemm::packing_of(x.dtype)) == nullptr &&
+         (weights[1] <= kFewChannels ||
+          Winograd::suits(ir::WindowAttrs::unpack(node.attrs), {DType::F32, weights}, x.shape));
+}
+
 std::vector<Expr> widen_convolution(const Node& node, std::vector<ir::Type> types,
                                     std::vector<Expr> x) {
   const DType dtype = types[0].dtype;
@@ -85,7 +99,9 @@ Graph adapt_half_matmuls(Graph graph, const Target& target) {
                has_own_matmul(factors, target);
       }
       case Prim::Convolution:
-      case Prim::ConvolutionBackward: return !has_own_convolution(node, layouts_of(graph, node));
+      case Prim::ConvolutionBackward:
+        return !has_own_convolution(node, layouts_of(graph, node)) ||
+               is_quicker_widened(graph, node, target);
       case Prim::Attention:
       case Prim::AttentionBackward:
         return std::ssize(node.operands) == info(node.prim).max_operands &&

@@ -21,7 +21,7 @@ ir::Graph join_matmuls(ir::Graph graph);
 ir::Graph loop_tiny_matmuls(ir::Graph graph);
 
 // A weight that autocast rounds is read in float32, and rounded as it is packed. Convolutions of
-// 16-bit floats with few channels in a group are widened to float32, and so are attention's masks.
+// 16-bit floats are widened to float32 where that is quicker, and so are attention's masks.
 ir::Graph adapt_half_matmuls(ir::Graph graph, const Target& target);
 
 // Stores images with their channels last from one convolution to the next, through all the ops

@@ -146,8 +146,7 @@ class Joiner {
   void find_row_groups() {
     struct Candidates {
       std::vector<ValueId> matmuls;
-      int64_t needed_at =
-          0;  // the first use of any: later matmuls must have their operands by then
+      int64_t needed_at = 0;  // the first use of any, by when later ones must have their operands
     };
     std::map<std::pair<ValueId, ValueId>, Candidates> by_operands;
     const auto close = [&](Candidates& candidates) {

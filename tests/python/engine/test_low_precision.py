@@ -105,6 +105,21 @@ def test_convolutions_of_halves(seed):
     runs_of(convolve, *arguments)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("channels,size,stride", [(3, 7, 2), (32, 3, 1)])
+def test_convolutions_that_some_processors_widen(dtype, channels, size, stride):
+    convolve = functools.partial(F.conv2d, stride=stride, padding=size // 2)
+    shapes = (2, channels, 17, 18), (40, channels, size, size), (40,)
+    arguments = [torch.randn(shape).to(dtype) for shape in shapes]
+    got = results_and_gradients(convolve, arguments, "xla", dtype)
+    exact = results_and_gradients(convolve, arguments, "cpu", torch.float64)
+    for ours, theirs in zip(got, exact, strict=True):
+        assert_rounded(ours, theirs)
+    x, weight = (each.to("xla") for each in arguments[:2])
+    first, *_ = (convolve(x, weight).cpu() for _ in range(5))
+    assert torch.equal(convolve(x, weight.neg_()).cpu(), -first)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_attention_of_halves(seed):
     r = random.Random(seed)

@@ -1,5 +1,4 @@
-// The part of attention's tasks that is not matmuls: their blocks of queries, masks, and the
-// softmax.
+// The part of attention's tasks that is not matmuls: blocks of queries, masks and the softmax.
 #pragma once
 
 #include <algorithm>

@@ -127,12 +127,8 @@ class StripLoader {
 
   BBlock load(int64_t index, Range columns, Range k) {
     if (job_.blocking.b == AccessToB::Packed) {
-      return {panel_at(index, columns.first),
-              &format_,
-              columns.count,
-              p_.zeros_are_added,
-              0,
-              column_sums_};
+      const std::byte* const panels = panel_at(index, columns.first);
+      return {panels, &format_, columns.count, p_.zeros_are_added, 0, column_sums_};
     }
     if (job_.blocking.b == AccessToB::InPlace && columns.count >= job_.method.kernels->lanes)
       return {source_at(index, columns.first, 0), &other_format_, columns.count};
@@ -299,16 +295,11 @@ void run_gemv(const Job& job, const Job::Task& task) {
   const ByteMatrix<std::byte> c = task.c.data != nullptr ? task.c : take_rows(task.columns.count);
   job.plan.widener.to_rows(p.a, p.a.of_batch(job.addresses.a, task.index), task.rows, k, a.data,
                            a.row);
-  GemvKernels::GemvCall call{
-      p.b.at(p.b.of_batch(job.addresses.weights[0], task.index), task.columns.first, k.first),
-      p.b.rows.stride,
-      task.columns.count,
-      k.count,
-      a.data,
-      a.row / size,
-      c.data,
-      c.row / size,
-      p.m()};
+  const std::byte* const b =
+      p.b.at(p.b.of_batch(job.addresses.weights[0], task.index), task.columns.first, k.first);
+  GemvKernels::GemvCall call{b,       p.b.rows.stride, task.columns.count,
+                             k.count, a.data,          a.row / size,
+                             c.data,  c.row / size,    p.m()};
   if (is_k_major(p.b)) {
     job.plan.gemv->dot_rows(&call);
   } else {

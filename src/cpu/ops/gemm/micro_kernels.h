@@ -74,8 +74,8 @@ class MicroKernels : public RoutineKernels {
   void emit(RoutineEmitter& e);
 
   int64_t nr() const { return options.vectors * lanes; }
-  // The function for tiles that are nr wide. If the GEMM
-  // has one row in all, alternate K go to separate accumulators, to hide the latency.
+  // The function for tiles that are nr wide. If the GEMM has one row in all, alternate K go to
+  // separate accumulators, to hide the latency.
   Function for_rows(int64_t rows, bool is_only_row) const {
     return by_height_[variant_for(rows, is_only_row)];
   }
