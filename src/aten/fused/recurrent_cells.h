@@ -66,10 +66,11 @@ class Stepper {
       const X input = at(inputs_, t);
       const X product =
           Arrays::product(state.hidden, weight, layer_.cell == Cell::Gru ? layer_.bias : input);
-      const X saved =
-          products.put(t, layer_.cell == Cell::Lstm ? lstm_gates(product) : std::vector{product});
+      const std::vector<X> parts =
+          layer_.cell == Cell::Lstm ? lstm_gates(product) : std::vector{product};
+      products.put(t, parts);
       memories.put(t, {state.memory});
-      state = advance(input, saved, state.memory);
+      state = advance(input, parts, state.memory);
       outputs.put(t, {state.hidden});
     }
     return {outputs.whole(), products.whole(), memories.whole(), state};
@@ -115,8 +116,8 @@ class Stepper {
             tanh(part(product, 2)), Arrays::sigmoid(part(product, 3))};
   }
 
-  LstmGates lstm(const X& gates, const X& memory) const {
-    LstmGates g{part(gates, 0), part(gates, 1), part(gates, 2), part(gates, 3)};
+  static LstmGates lstm(const std::vector<X>& gates, const X& memory) {
+    LstmGates g{gates[0], gates[1], gates[2], gates[3]};
     g.memory = g.forget * memory + g.in * g.candidate;
     return g;
   }
@@ -127,11 +128,12 @@ class Stepper {
             tanh(part(input, 2) + reset * part(product, 2))};
   }
 
-  State<X> advance(const X& input, const X& product, const X& memory) const {
+  State<X> advance(const X& input, const std::vector<X>& parts, const X& memory) const {
     if (layer_.cell == Cell::Lstm) {
-      const LstmGates g = lstm(product, memory);
+      const LstmGates g = lstm(parts, memory);
       return {g.out * tanh(g.memory), g.memory};
     }
+    const X& product = parts[0];
     X hidden;
     if (layer_.cell == Cell::Gru) {
       const GruGates g = gru(input, product);
@@ -144,7 +146,8 @@ class Stepper {
 
   Retreat retreat(const X& input, const X& product, const X& memory, const State<X>& grad) const {
     if (layer_.cell == Cell::Lstm) {
-      const LstmGates g = lstm(product, memory);
+      const LstmGates g =
+          lstm({part(product, 0), part(product, 1), part(product, 2), part(product, 3)}, memory);
       const X squashed = tanh(g.memory);
       const X total = grad.memory + grad.hidden * g.out * tanh_slope(squashed);
       return {{},
