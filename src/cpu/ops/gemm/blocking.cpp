@@ -157,7 +157,9 @@ void Blocking::keep_rows_in_cache(const Method& method, const Problem& p, const 
   const bool is_streamed = p.m() <= mr && !method.expander && b_is_packed &&
                            k <= (k_per_tile > 0 ? k_per_tile : tile_k(kernel, format, k));
   const int64_t most_panels = kMaxStripColumns / format.width;
-  const int64_t fitting = cache_block_bytes() / kStripsInCacheBlock / panel_bytes;
+  // One slab of rows leaves room for wider strips, and so for fewer tasks.
+  const int64_t widening = p.m() <= kMinSlabRows && k_per_tile > 0 ? 2 : 1;
+  const int64_t fitting = widening * cache_block_bytes() / kStripsInCacheBlock / panel_bytes;
   const int64_t strip_panels =
       is_streamed ? most_panels : std::clamp<int64_t>(fitting, 1, most_panels);
   strip_columns = strip_panels * format.width;
