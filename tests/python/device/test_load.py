@@ -45,7 +45,8 @@ LOOPS = {
     [
         ("steps", 1000),
         pytest.param("steps", 20_000, marks=pytest.mark.sweep),
-        pytest.param("shapes", 5000, marks=pytest.mark.sweep),
+        # The bounded caches take about 1,000 shapes to fill, and the first tenth must fill them.
+        pytest.param("shapes", 10_000, marks=pytest.mark.sweep),
         pytest.param("ops", 1_000_000, marks=pytest.mark.sweep),
     ],
 )
