@@ -69,7 +69,7 @@ bool is_quicker_widened(const Graph& graph, const Node& node, const Target& targ
   const ir::Type& x = graph.type(node.operands[0]);
   const ir::Dims& weights = graph.type(node.operands[node.prim == Prim::Convolution ? 1 : 2]).shape;
   return graph.sizes == ir::Sizes::Fixed && x.numel() >= kMinPositions * x.shape[1] &&
-         gemm::find_kernel(target, x.dtype, gemm::packing_of(x.dtype)) == nullptr &&
+         gemm::find_native_kernel(target, x.dtype) == nullptr &&
          (weights[1] <= kFewChannels ||
           Winograd::suits(ir::WindowAttrs::unpack(node.attrs), {DType::F32, weights}, x.shape));
 }

@@ -80,6 +80,13 @@ def results_and_gradients(function, arguments, device, dtype):
     return [each.detach().cpu() for each in (result, *gradients)]
 
 
+def check_rounded(function, arguments):
+    got = results_and_gradients(function, arguments, "xla", arguments[0].dtype)
+    exact = results_and_gradients(function, arguments, "cpu", torch.float64)
+    for ours, theirs in zip(got, exact, strict=True):
+        assert_rounded(ours, theirs)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_convolutions_of_halves(seed):
     r = random.Random(seed)
@@ -98,10 +105,7 @@ def test_convolutions_of_halves(seed):
         groups=groups,
     )
     arguments = [t.to(HALVES[seed % 2]) for t in (x, weight, torch.randn(outputs * groups))]
-    got = results_and_gradients(convolve, arguments, "xla", arguments[0].dtype)
-    exact = results_and_gradients(convolve, arguments, "cpu", torch.float64)
-    for ours, theirs in zip(got, exact, strict=True):
-        assert_rounded(ours, theirs)
+    check_rounded(convolve, arguments)
     runs_of(convolve, *arguments)
 
 
@@ -111,10 +115,7 @@ def test_convolutions_that_some_processors_widen(dtype, channels, size, stride):
     convolve = functools.partial(F.conv2d, stride=stride, padding=size // 2)
     shapes = (2, channels, 17, 18), (40, channels, size, size), (40,)
     arguments = [torch.randn(shape).to(dtype) for shape in shapes]
-    got = results_and_gradients(convolve, arguments, "xla", dtype)
-    exact = results_and_gradients(convolve, arguments, "cpu", torch.float64)
-    for ours, theirs in zip(got, exact, strict=True):
-        assert_rounded(ours, theirs)
+    check_rounded(convolve, arguments)
     x, weight = (each.to("xla") for each in arguments[:2])
     first, *_ = (convolve(x, weight).cpu() for _ in range(5))
     assert torch.equal(convolve(x, weight.neg_()).cpu(), -first)

@@ -225,8 +225,7 @@ Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& op
   // Keys and values are read many times. If the processor cannot multiply them as they are, they
   // are widened once, as they are packed.
   const ir::DType wide = math_type(dtype);
-  const bool stays_narrow =
-      gemm::find_kernel(kernels.target(), dtype, gemm::packing_of(dtype)) != nullptr;
+  const bool stays_narrow = gemm::find_native_kernel(kernels.target(), dtype) != nullptr;
   gemm::Types types{dtype, dtype, stays_narrow ? dtype : wide, dtype};
   p.of_operands = std::make_shared<const gemm::Plan>(types, kernels);
   types.a = wide;

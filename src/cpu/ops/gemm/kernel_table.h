@@ -57,5 +57,9 @@ std::span<const KernelDescriptor> kernel_table();
 // The quickest kernel for these types on `target`, or null. `a` is U8 for any integers.
 const KernelDescriptor* find_kernel(const Target& target, ir::DType a, Packing b,
                                     bool scales_groups = false);
+// Likewise for two matrices of one float dtype, multiplied without widening.
+inline const KernelDescriptor* find_native_kernel(const Target& target, ir::DType dtype) {
+  return find_kernel(target, dtype, packing_of(dtype));
+}
 
 }  // namespace tarry::cpu::gemm

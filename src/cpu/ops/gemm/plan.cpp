@@ -12,7 +12,7 @@ uint8_t row_of(const KernelDescriptor& kernel) {
 // The quickest for many rows. If A is floats, B may have to be expanded to suit the kernel.
 const KernelDescriptor& best_kernel(const Types& types, Packing packing, const Target& target) {
   if (!is_float(types.a)) return *find_kernel(target, DType::U8, packing, types.is_grouped);
-  const auto* const own = find_kernel(target, types.precision, packing_of(types.precision));
+  const auto* const own = find_native_kernel(target, types.precision);
   return own != nullptr ? *own : *find_kernel(target, DType::F32, Packing::F32);
 }
 
