@@ -10,7 +10,7 @@ BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -na
                CMakeLists.txt
 
 .PHONY: build demo test test-cpp test-python test-backends test-compat sweep conformance sanitize \
-        gpu-compile gpu-check releases wheels rivals cliffs bench lint docs format clean
+        gpu-compile gpu-check releases wheels cliffs bench lint docs format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -63,7 +63,8 @@ test-compat: build
 	CPU_NUM_DEVICES=4 $(PYTEST) tests/compat -m four_devices
 
 .venv/frameworks: .venv/built
-	$(BIN)/pip install --quiet ipykernel lightning nbclient trl
+	$(BIN)/pip install --quiet fastapi ipykernel lightning nbclient openai sentence-transformers \
+	    trl uvicorn
 	touch $@
 
 # The long forms of the seeded tests, and the tests of load, of installing and of other libraries.
@@ -112,25 +113,11 @@ conformance: build
 sanitize: build
 	tools/sanitize.sh
 
-# llama.cpp is compiled for this processor. OpenVINO's only dependency of its own is its telemetry.
+# llama.cpp is compiled for this processor. The last two need nothing more but their telemetry.
 .venv/rivals: .venv/built
-	$(BIN)/pip install --quiet gguf onnx onnxruntime llama-cpp-python
-	$(BIN)/pip install --quiet --no-deps openvino
+	$(BIN)/pip install --quiet ctranslate2 deprecated gguf onnx onnxruntime llama-cpp-python
+	$(BIN)/pip install --quiet --no-deps openvino "zentorch==2.13.*"
 	touch $@
-
-RIVALS = $(BIN)/python bench/rivals.py
-CHAT = $(foreach precision,bf16 int8 int4,llama.cpp:$(precision) captured:$(precision))
-BERT = openvino:bf16 lazy:bf16 frozen:bf16 onnxruntime:int8 lazy:int8 frozen:int8 lazy:f32
-
-rivals: .venv/rivals
-	$(BIN)/python bench/limits.py
-	$(RIVALS) chat $(CHAT) eager:bf16 lazy:bf16 --json build/chat.json
-	$(BIN)/python bench/chart.py build/chat.json build/speed.svg
-	$(RIVALS) chat_large $(CHAT) --rounds 3
-	$(RIVALS) bert1 $(BERT)
-	$(RIVALS) bert8 $(BERT)
-	$(RIVALS) resnet $(foreach precision,bf16 f32,openvino:$(precision) lazy:$(precision) frozen:$(precision))
-	$(RIVALS) train eager:autocast lazy:autocast
 
 .venv/libraries: .venv/built
 	$(BIN)/pip install --quiet diffusers stable-baselines3 torch_geometric torchmetrics
@@ -141,18 +128,8 @@ cliffs: .venv/libraries
 	$(BIN)/python bench/race.py --module user_workloads
 	$(BIN)/python bench/op_cliffs.py $(ARGS)
 
-bench: rivals
-	$(BIN)/python bench/race.py -c eager,inductor,lazy,captured,compiled,frozen,one_thread \
-	    --json build/race.json $(ARGS)
-	$(BIN)/python bench/report.py build/race.json
-	$(BIN)/python bench/scaling.py
-	$(BIN)/python bench/threads.py
-	$(BIN)/python bench/threads.py --predict 16 64
-	$(BIN)/python bench/detector.py
-	$(BIN)/python bench/overheads.py
-	$(BIN)/python bench/guards.py
-	$(BIN)/python bench/serving.py
-	$(BIN)/python bench/ddp.py
+bench: .venv/rivals .venv/libraries
+	$(BIN)/python bench/tables.py $(ARGS)
 
 lint: build
 	$(BIN)/ruff check .

@@ -1,16 +1,13 @@
-"""Draw the figures that `rivals.py chat --json` wrote as the README's chart."""
+"""Draw the figures that `stock.py chat --json` wrote as the README's chart."""
 
-import argparse
-import json
 import statistics
 from html import escape
-from pathlib import Path
 from typing import Any
 
 ENGINES = {
     "eager": ("PyTorch", "#c8ccd0"),
     "llama.cpp": ("llama.cpp", "#80868b"),
-    "captured": ("Tarry", "#1967b3"),
+    "lazy": ("Tarry", "#1967b3"),
 }
 PRECISIONS = ("bf16", "int8", "int4")
 # Each panel's title, its column of the figures, and the tokens that such a time is for.
@@ -51,11 +48,3 @@ def chart(rows: dict[str, Any]) -> str:
     return "\n".join(
         [start, f'<rect width="{WIDTH}" height="{y}" fill="white"/>', *parts, "</svg>\n"]
     )
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path)
-    parser.add_argument("svg", type=Path)
-    args = parser.parse_args()
-    args.svg.write_text(chart(json.loads(args.figures.read_text())))

@@ -102,8 +102,8 @@ def race(name: str, rounds: int, steps: int) -> None:
     stock, ours = (statistics.median(row[i][0] for row in results) * 1e3 for i in range(2))
     ratios = [theirs[0] / tarrys[0] for theirs, tarrys in results]
     print(
-        f"{name}: stock {stock:.0f} ms, Tarry {ours:.0f} ms, {statistics.median(ratios):.2f} times "
-        f"as fast ({min(ratios):.2f} to {max(ratios):.2f}); losses {want:.4f} and {got:.4f}",
+        f"`{name}`: stock {stock:.0f} ms, Tarry {ours:.0f} ms, {statistics.median(ratios):.2f} "
+        f"times as fast ({min(ratios):.2f} to {max(ratios):.2f}); losses {want:.4f} and {got:.4f}",
         flush=True,
     )
 

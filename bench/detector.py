@@ -38,10 +38,12 @@ def main() -> None:
     for turn in range(ROUNDS):
         order = 1 if turn % 2 else -1
         rounds.append([seconds_per_step(step) for step in (plain, watched)[::order]][::order])
-    without, within = (statistics.median(column) for column in zip(*rounds, strict=True))
+    without = statistics.median(a for a, _ in rounds)
     overhead = statistics.median(b / a for a, b in rounds) - 1
-    print(f"mlp_train: {without * 1e6:.0f} us a step, {within * 1e6:.0f} us with the detector")
-    print(f"the detector adds {overhead:.1%} (median of {ROUNDS} paired rounds)")
+    print(
+        f"The recompile detector, on a step of `mlp_train`: "
+        f"{overhead:.1%} more than {without * 1e6:.0f} us"
+    )
 
 
 if __name__ == "__main__":

@@ -99,5 +99,5 @@ class Work(TorchDispatchMode):
 if __name__ == "__main__":
     for each in INSTRUCTIONS:
         if each.is_there(Compiler()):
-            print(f"{each.name:22}{peak_flops(each) / 1e9:6.0f} G operations a second")
-    print(f"{'reading memory':22}{peak_bandwidth() / 1e9:6.0f} GB a second")
+            print(f"{each.name}: {peak_flops(each) / 1e9:.0f} G operations a second")
+    print(f"reading memory: {peak_bandwidth() / 1e9:.0f} GB a second")

@@ -186,7 +186,8 @@ def main() -> int:
         parser.error(f"no entry that is lowered matches {args.pattern!r}")
     within = sum(is_within(each.ours, each.eager) for each in done)
     far = sum(each.ours.ms > 3 * each.eager.ms + 0.3 for each in done)
-    print(f"{within} of {len(done)} cases are within eager's cost, and {far} take over 3 times it")
+    print(f"Cases within eager's cost: {within:,} of {len(done):,}")
+    print(f"Cases that take over three times eager's time: {far}")
     if args.json:
         with open(args.json, "w") as out:
             json.dump(done, out)

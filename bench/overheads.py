@@ -24,7 +24,9 @@ def cached_call() -> None:
     rounds = [(seconds(lambda: ours(x), 200), seconds(lambda: theirs(x), 200)) for _ in range(200)]
     ratio = statistics.median(a / b for a, b in rounds)
     microseconds = statistics.median(a for a, _ in rounds) * 1e6
-    print(f"a cached call of three ops: {microseconds:.1f} us, {ratio:.2f} times Inductor's")
+    print(
+        f"A cached compiled call of three ops: {microseconds:.1f} us, {ratio:.2f} times Inductor's"
+    )
 
 
 def chain(count: int) -> None:

@@ -38,7 +38,10 @@ def compile_seconds(layers: int) -> float:
 def growth() -> None:
     C.set_jit_mode(C.JitMode.always)
     _, few, many = map(compile_seconds, (1, 4, 40))
-    print(f"compiling 40 layers: {many:.2f} s, {many / few:.1f} times as long as 4")
+    print(
+        f"Compiling 40 layers of BERT, forward and backward: "
+        f"{many:.2f} s, {many / few:.1f} times as long as 4"
+    )
 
 
 class Tokens:
@@ -70,13 +73,17 @@ def decoding() -> None:
     planning = (seconds_in("CompileTime") - seconds_in("KernelCompileTime")) / seconds
     rest = 1 - (seconds_in("CompileTime") + seconds_in("ExecuteTime")) / seconds
     print(
-        f"generating 64 tokens: {tokens.kernels[-1] - tokens.kernels[4]} kernels after the fourth; "
+        "GPT-2's first `generate()` of 64 tokens, from an empty cache: "
+        f"{tokens.kernels[-1] - tokens.kernels[4]} kernels compiled after the fourth; "
         f"planning {planning:.1%} of the time, and the model's Python with tracing {rest:.1%}; "
         f"{generate(eager, 64) / seconds:.2f} times eager's speed"
     )
     halves = copy.deepcopy(model).bfloat16()
     ratios = [generate(model, 16) / generate(halves, 16) for _ in range(4)]
-    print(f"generating in bfloat16: {statistics.median(ratios[1:]):.2f} times float32's speed")
+    print(
+        f"Generating 16 tokens in bfloat16: "
+        f"{statistics.median(ratios[1:]):.2f} times float32's speed"
+    )
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def main() -> None:
                 for _ in range(args.rounds)
             ]
             print(
-                f"{name}, {bad_threads} bad: "
+                f"Serving `{name}`{', with one thread failing' * bad_threads}: "
                 f"{statistics.median(a for a, _ in rounds):.0f} a second, "
                 f"{statistics.median(a / b for a, b in rounds):.2f} times eager; "
                 f"{tally['right']} right, {tally['raised']} raised, {tally['wrong']} wrong; "

@@ -93,10 +93,10 @@ def print_prediction(name: str, step: Step, threads: int, alone: float) -> None:
     C.profile_teams(lambda: warm_up(step, threads))
     path, counters = min((profiled(step) for _ in range(ROUNDS)), key=lambda each: each[0])
     print(
-        f"{name:16}{threads:3} threads: {counters['loops']} loops, {counters['tasks']} tasks, "
-        f"{counters['wake_ups']} wake-ups, "
+        f"`{name}` on {threads} threads: speed-up {alone / path:.1f}; {counters['tasks']:,} tasks, "
+        f"{counters['wake_ups']:,} wake-ups, "
         f"balance {counters['mean_time'] / counters['critical_time']:.0%}, "
-        f"scratch {counters['scratch_bytes'] / 1e6:.0f} MB, predicted speed-up {alone / path:.1f}"
+        f"scratch {counters['scratch_bytes'] / 1e6:.0f} MB"
     )
 
 
@@ -110,14 +110,13 @@ def main() -> None:
     warnings.simplefilter("ignore")
     C.set_jit_mode(C.JitMode.always)
     most = torch.get_num_threads()
-    counts = [] if args.predict else sorted({most, *(2**i for i in range(most.bit_length()))} - {1})
+    counts = sorted({most, *(2**i for i in range(most.bit_length()))} - {1})
     for name in args.workloads:
         step = WORKLOADS[name]()
         alone = timed(step, 1)
-        print(f"{name:16}  1 thread:  {alone:8.1f} ms")
-        for threads in counts:
-            ms = timed(step, threads)
-            print(f"{name:16}{threads:3} threads: {ms:8.1f} ms, speed-up {alone / ms:.1f}")
+        if not args.predict:
+            speed_ups = (f"; speed-up {alone / timed(step, n):.1f} on {n}" for n in counts)
+            print(f"`{name}`: {alone:.0f} ms on one thread{''.join(speed_ups)}")
         for threads in args.predict:
             print_prediction(name, step, threads, alone)
 

@@ -1,13 +1,14 @@
 """Chat with a stock Hugging Face model. An empty line or Ctrl-D ends it."""
 
 import argparse
+import logging
 import sys
 import time
-import warnings
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, StaticCache, TextStreamer
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import tarry
 
@@ -35,16 +36,26 @@ class TimedStreamer(TextStreamer):
         return f"[{first - start:.2f} s to the first token{speed}]"
 
 
+def quantize(model: Any, precision: str) -> None:
+    """These recipes are about as accurate as llama.cpp's Q8_0 and Q4_0."""
+    from torchao import quantization as q
+
+    dynamic, shifted = q.Int8DynamicActivationIntxWeightConfig, q.MappingType.ASYMMETRIC
+    head = body = q.Int8WeightOnlyConfig()
+    if precision == "int4":
+        body = dynamic(torch.int4, q.PerGroup(32), weight_mapping_type=shifted)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            q.quantize_(layer, head if layer is model.get_output_embeddings() else body)
+            # Otherwise every layer's weights would be held in both forms until the first prompt.
+            tarry.sync()
+
+
 def load(name: str, precision: str) -> Any:
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    dtype = torch.float32 if precision == "f32" else torch.bfloat16
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to("xla")
     if precision in ("int8", "int4"):
-        from torchao import quantization as q
-
-        groups = q.PerAxis(0) if precision == "int8" else q.PerGroup(32)
-        config = q.Int8DynamicActivationIntxWeightConfig(getattr(torch, precision), groups)
-        q.quantize_(model, config)
-    model.forward = tarry.capture(model.forward)
+        quantize(model, precision)
     return model
 
 
@@ -63,12 +74,14 @@ def main() -> None:
     args = parser.parse_args()
     if not 0 < args.tokens < args.context:
         parser.error("--tokens must be positive, and less than --context")
-    warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
+    transformers.logging.disable_progress_bar()
     sampling = {} if args.greedy else {"do_sample": True, "temperature": 0.6, "top_k": 40}
 
+    # Importing torchao, as Transformers does, logs that its extensions for GPUs cannot be loaded.
+    logging.disable(logging.WARNING)
     tokenizer, model = AutoTokenizer.from_pretrained(args.model), load(args.model, args.precision)
-    # A cache of one size gives every token the same shapes, so all of them replay one program.
-    cache, turns = StaticCache(model.config, max_cache_len=args.context), []
+    logging.disable(logging.NOTSET)
+    turns: list[dict[str, str]] = []
 
     def encode(turns: list[dict[str, str]]) -> Any:
         return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
@@ -85,14 +98,7 @@ def main() -> None:
         while not fits(turns):
             del turns[:2]
         prompt, streamer = encode(turns).to("xla"), TimedStreamer(tokenizer)
-        cache.reset()
-        tokens = model.generate(
-            **prompt,
-            past_key_values=cache,
-            max_new_tokens=args.tokens,
-            streamer=streamer,
-            **sampling,
-        )
+        tokens = model.generate(**prompt, max_new_tokens=args.tokens, streamer=streamer, **sampling)
         answer = tokens[0, prompt.input_ids.shape[1] :].tolist()
         turns.append(
             {"role": "assistant", "content": tokenizer.decode(answer, skip_special_tokens=True)}

@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-Patch = Callable[[Any], None]
+Patch = Callable[[Any], object]
 
 
 class _Finder:

@@ -1,11 +1,14 @@
-"""``python -m tarry explain script.py [args]`` and ``python -m tarry info``"""
+"""``python -m tarry run``, ``explain`` and ``info``"""
 
 import argparse
 import os
 import runpy
+import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+import _tarry
 import tarry
 from tarry._debug.info import info
 
@@ -14,36 +17,77 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tarry")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the versions, hardware and settings, for a bug report")
-    command = commands.add_parser(
-        "explain", help="run a script, and say where its time went and what would save some"
+    run = commands.add_parser(
+        "run", help="run a program as if it, and each of its child processes, imported tarry"
     )
-    command.add_argument(
+    explain = commands.add_parser(
+        "explain", help="run a program, and say where its time went and what would save some"
+    )
+    explain.add_argument(
         "--html", metavar="FILE", type=Path, help="also write the report as a page"
     )
-    command.add_argument("script", type=Path)
-    command.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    for command in (run, explain):
+        command.add_argument(
+            "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
+        )
+        command.add_argument(
+            "script",
+            nargs=argparse.REMAINDER,
+            help="a file or an installed Python command, and its arguments",
+        )
     options = parser.parse_args()
     if options.command == "info":
         print(info())
+    elif options.command == "run":
+        program = _program(run, options)
+        _pass_on_to_children()
+        program()
     else:
-        _explain(command, options)
+        _explain(explain, options)
+
+
+def _program(command: argparse.ArgumentParser, options: argparse.Namespace) -> Callable[[], object]:
+    """Set `sys.argv` and `sys.path` as Python would for it, and return what runs it."""
+    # A `--` ends the module's arguments for argparse, which gives the rest to the script.
+    sys.argv = [*(options.module or []), *options.script]
+    if not sys.argv:
+        command.error("give a script, or -m and a module")
+    name = sys.argv[0]
+    if options.module:
+        return lambda: runpy.run_module(name, run_name="__main__", alter_sys=True)
+    script = name if os.path.isfile(name) else shutil.which(name)
+    if script is None:
+        command.error(f"there is no file {name}")
+    if script != name and not _is_python(Path(script)):
+        command.error(f"{script} is not a Python program")
+    sys.argv[0], sys.path[0] = script, str(Path(script).resolve().parent)
+    return lambda: runpy.run_path(script, run_name="__main__")
+
+
+def _is_python(command: Path) -> bool:
+    """An installed command starts with its interpreter's path, on the second line if it is long."""
+    with command.open("rb") as file:
+        start = file.readline(4096) + file.readline(4096)
+    return start.startswith(b"#!") and b"python" in start
+
+
+def _pass_on_to_children() -> None:
+    folders = [str(Path(_tarry.__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 def _explain(command: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    if not options.script.is_file():
-        command.error(f"there is no file {options.script}")
+    program = _program(command, options)
     # Found out now, and not after the run. The script may also change the directory.
     page = options.html and options.html.absolute()
     if page and (page.is_dir() or not page.parent.is_dir() or not os.access(page.parent, os.W_OK)):
         command.error(f"cannot write {options.html}")
-    if page and page.exists() and page.samefile(options.script):
+    if page and page.exists() and not options.module and page.samefile(sys.argv[0]):
         command.error("--html would overwrite the script")
 
-    sys.argv = [str(options.script), *options.args]
-    sys.path[0] = str(options.script.resolve().parent)
     with tarry.explain() as report:
         try:
-            runpy.run_path(str(options.script), run_name="__main__")
+            program()
         finally:
             print(f"\n{report}", end="")
             if page:

@@ -15,7 +15,16 @@ from tarry._debug import dumps, xla_debug
 from tarry._device import device_module, plugins, steps, workers
 from tarry._device.observers import everyone
 from tarry._distributed import process_group
-from tarry._integrations import accelerate, cpu_models, ipython, lightning, torchao, transformers
+from tarry._integrations import (
+    accelerate,
+    cpu_models,
+    generation,
+    ipython,
+    lightning,
+    sentence_transformers,
+    torchao,
+    transformers,
+)
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -63,7 +72,16 @@ def install() -> None:
     others = adam.fused_adam, registrations_are_counted
     for patch in (*accelerator.PATCHES, *device_patches.PATCHES, *grad_scaler.PATCHES, *others):
         patch.apply()
-    for integration in (accelerate, cpu_models, ipython, lightning, torchao, transformers):
+    for integration in (
+        accelerate,
+        cpu_models,
+        generation,
+        ipython,
+        lightning,
+        sentence_transformers,
+        torchao,
+        transformers,
+    ):
         integration.install()
     process_group.register()
     workers.send_storages_by_value()

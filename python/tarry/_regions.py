@@ -68,11 +68,11 @@ class _Options:
 
 
 @untraced
-def _enter(trie: C.GraphTrie, name: str, full_graph: bool) -> C.Region:
+def _enter(trie: C.GraphTrie, name: str, full_graph: bool, will_repeat: bool = False) -> C.Region:
     if closures.waiting and not C.in_region():
         C.sync()
         closures.run()
-    return C.enter_region(trie, name, full_graph, True)
+    return C.enter_region(trie, name, full_graph, True, will_repeat)
 
 
 @untraced
@@ -94,6 +94,7 @@ class Compiled(Generic[P, R]):
 
     __wrapped__: Callable[P, R]
     _maker = "tarry.compile"
+    _will_repeat = False
 
     def __init__(self, function: Callable[P, R], options: _Options) -> None:
         if isinstance(function, Compiled):
@@ -125,7 +126,12 @@ class Compiled(Generic[P, R]):
         return self._in_region(self.__wrapped__, args, kwargs)
 
     def _in_region(self, function: Callable[..., R], args: Any, kwargs: Any) -> R:
-        region = _enter(self._trie, self._options.name or self.__name__, self._options.full_graph)
+        region = _enter(
+            self._trie,
+            self._options.name or self.__name__,
+            self._options.full_graph,
+            self._will_repeat,
+        )
         try:
             result = function(*args, **kwargs)
         except BaseException as error:

@@ -4,8 +4,10 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/env.h>
 
+#include "aten/fused/cached_attention.h"
 #include "aten/fused/foreach.h"
 #include "aten/fused/grid_sampling.h"
+#include "aten/fused/mark_least.h"
 #include "aten/fused/packed_sequences.h"
 #include "aten/fused/recurrent.h"
 #include "aten/fused/recurrent_steps.h"
@@ -63,6 +65,8 @@ void start_engine(trace::Frontend& frontend, cpu::Jit& jit, runtime::DiskCache& 
   register_packed_sequences();
   register_grid_sampling();
   recurrent::define_ops();
+  define_cached_attention();
+  define_mark_least();
   register_foreach();
   register_lowerings();
   register_recorder();

@@ -26,20 +26,8 @@ class Binder {
         plan_(schedule.plan),
         sample_(sample),
         threads_(threads) {
-    std::map<ValueId, const ScheduledStep*> scatters;  // by result
     for (const ScheduledStep& step : schedule.steps) {
-      const Node& node = graph_.nodes[step.node];
-      if (is_matmul(node)) matmuls_[operand_of(step, 1)].push_back(step.node);
-      if (node.prim == Prim::Scatter) scatters[node.result] = &step;
-      for (size_t i = 1; i < 3 && node.prim == Prim::Attention && step.operands.size() == 4; ++i) {
-        const auto scatter = scatters.find(operand_of(step, i));
-        if (scatter == scatters.end() ||
-            graph_.type(scatter->first).dtype != graph_.type(step.operands[i].value).dtype) {
-          continue;
-        }
-        if (const auto cache = StaticCache::updated_by(graph_, plan_, *scatter->second))
-          caches_.emplace(scatter->first, *cache);
-      }
+      if (is_matmul(graph_.nodes[step.node])) matmuls_[operand_of(step, 1)].push_back(step.node);
     }
   }
 
@@ -128,8 +116,6 @@ class Binder {
       if (is_undoable && home.is_updated_early)
         actions.emplace_back(SaveOperand{result, node.callee, tied, node.attrs[0] + tied});
     }
-    if (const auto cache = caches_.find(node.result); cache != caches_.end())
-      actions.emplace_back(CheckCacheUpdate{cache->second});
     switch (node.prim) {
       case Prim::Undefined: actions.emplace_back(Undefined{buffers.results[0]}); break;
       case Prim::Check: actions.emplace_back(Check{buffers.operands[0]}); break;
@@ -146,10 +132,6 @@ class Binder {
   RoutineCall routine_call(const ScheduledStep& step, CallBuffers buffers, bool is_undoable) {
     const Node& node = graph_.nodes[step.node];
     RoutineCall call{std::move(buffers), routine_for(step), is_undoable};
-    for (size_t i = 1; i < 3 && node.prim == Prim::Attention; ++i) {
-      if (const auto cache = caches_.find(operand_of(step, i)); cache != caches_.end())
-        call.caches.push_back(cache->second);
-    }
     if (weight_count(node) == 0) return call;
     WeightSources& sources = call.weights.emplace(graph_, plan_, step, call.buffers.operands);
     // Many matmuls share a matrix in a recurrent layer. Those that share integers need not share
@@ -195,7 +177,6 @@ class Binder {
   std::span<const runtime::RuntimeScalar> sample_;
   const Threads& threads_;
   std::map<ValueId, std::vector<int>> matmuls_;  // by right-hand matrix: the nodes that use it
-  std::map<ValueId, StaticCache> caches_;        // by the result of the scatter that updates each
   std::map<std::vector<int64_t>, int> routines_;
   StepList list_;
 };

@@ -14,7 +14,7 @@ constexpr int64_t kLibraryCopies = 4;
 Routine prepare(const RoutineSpec& spec, bool sizes_vary, const Host& host, KernelCache& cache) {
   const auto& [node, operands, results] = spec;
   const Threads& threads = host.threads;
-  if (node.prim == Prim::QuantizedMatmul ||
+  if (node.prim == Prim::QuantizedMatmul || node.prim == Prim::GroupedMatmul ||
       (node.prim == Prim::Matmul && has_own_matmul(operands, cache.target())))
     return prepare_matmul(node, operands, results[0], cache, threads);
   if (has_own_convolution(node, operands))
@@ -25,6 +25,8 @@ Routine prepare(const RoutineSpec& spec, bool sizes_vary, const Host& host, Kern
     return {prepare_scatter(node, operands, threads).run, 0, ir::product(operands[2].shape)};
   if (has_own_cumsum(node, operands))
     return {prepare_cumsum(node, operands[0], threads).run, 0, results[0].numel()};
+  if (has_own_sort(node, operands)) return prepare_sort(node, operands[0], results[0], threads);
+  if (node.prim == Prim::MarkLeast) return prepare_mark_least(operands, threads);
   if (node.prim == Prim::Normal) {
     const auto fill = [&threads, type = results[0]](const Routine::Frame& frame) {
       const auto at = [&](int i) { return *reinterpret_cast<const int64_t*>(frame.operands[i]); };

@@ -111,7 +111,6 @@ runtime::MemoryUse Program::memory() const {
 
 BufferRef Program::allocate(Run& run) const {
   BufferRef arena = runtime::allocate(arena_bytes_);
-  run.finite_as.resize(allocations_.size(), ir::DType::Token);
   for (AllocationId id = 0; id < std::ssize(allocations_); ++id) {
     const Allocation& allocation = allocations_[id];
     if (allocation.kind == Allocation::Arena) run.addresses[id] = arena->data() + allocation.offset;
@@ -119,7 +118,6 @@ BufferRef Program::allocate(Run& run) const {
     if (allocation.kind == Allocation::Input) {
       BufferRef& input = run.given.inputs[allocation.input];
       if (allocation.is_written_input()) {
-        run.finite_as[id] = input->finite_as;
         runtime::make_exclusive(input);
         if (allocation.is_updated_early) run.buffers[id] = input;
       }
@@ -170,7 +168,6 @@ std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   }
   donations.succeed();
   run.undo.clear();
-  for (AllocationId id : run.finite_results) run.buffers[id]->finite_as = run.finite_as[id];
   if (run.has_freed_weights) runtime::pool::return_free_pages();
 
   for (AllocationId id : outputs_)

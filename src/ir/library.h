@@ -20,13 +20,14 @@ struct QuantizedAttrs {
   bool row_zeros = false;
   bool zeros_are_added = false;  // then `b` stands for b * scales + zeros
   bool a_is_zero = false;        // a promise, with which only the sums of b's columns are read
+  bool ends = false;             // the last operand, as a GroupedMatmul has it
 
   Dims pack() const {
-    return {scales, zeros, bias, row_scales, row_zeros, zeros_are_added, a_is_zero};
+    return {scales, zeros, bias, row_scales, row_zeros, zeros_are_added, a_is_zero, ends};
   }
   static QuantizedAttrs unpack(const Dims& attrs) {
     return {attrs[0] != 0, attrs[1] != 0, attrs[2] != 0, attrs[3] != 0,
-            attrs[4] != 0, attrs[5] != 0, attrs[6] != 0};
+            attrs[4] != 0, attrs[5] != 0, attrs[6] != 0, attrs[7] != 0};
   }
 };
 
@@ -68,14 +69,23 @@ struct WindowAttrs {
 
 // Operands are (batch, head, position, feature). Results have position before head, except
 // that those of rank 4 are like the operands if `heads_first`.
+//
+// In a RaggedAttention, sequence i has only its first `lengths[i]` keys, and whatever lies beyond
+// them has no effect. If it is `paged`, the queries of all the sequences follow each other in a
+// batch of one, and `query ends` says where those of each end. The keys and values are then a batch
+// of pages, and row i of the block table lists those of sequence i. Its queries are its last
+// positions, and are causal. A query of no sequence gets zeros. All the integers are s32, and are
+// clamped.
 struct AttentionAttrs {
   bool causal = false;
   double scale = 1;
   bool heads_first = false;
+  bool paged = false;
+  int64_t window = 0;  // if it is paged and this is not 0, the most keys that one query sees
 
-  Dims pack() const { return {causal, std::bit_cast<int64_t>(scale), heads_first}; }
+  Dims pack() const { return {causal, std::bit_cast<int64_t>(scale), heads_first, paged, window}; }
   static AttentionAttrs unpack(const Dims& attrs) {
-    return {attrs[0] != 0, std::bit_cast<double>(attrs[1]), attrs[2] != 0};
+    return {attrs[0] != 0, std::bit_cast<double>(attrs[1]), attrs[2] != 0, attrs[3] != 0, attrs[4]};
   }
   Dims order(int rank) const;
 };

@@ -76,14 +76,21 @@ enum class Prim : uint8_t {
   // (a, b, bias?): two matrices, or two batches of them. If `a` is 16-bit floats, the CPU engine
   // may leave `b` or the result in float32.
   Matmul,
-  QuantizedMatmul,      // (a, b, ...): the same with `b` in 8 bits; only the CPU engine makes it
+  QuantizedMatmul,  // (a, b, ...): the same with `b` in 8 bits; only the CPU engine makes it
+  // (a, b, ends): a Matmul for each group. `ends` is s32, and says where each ends: among the rows
+  // of `a` if `b` is a batch, and else along K, in which case the result is a batch.
+  GroupedMatmul,
   Convolution,          // (x, weight, bias?)
   ConvolutionBackward,  // (grad, x, weight) -> the wanted ones of (x, weight) gradients
   Attention,            // (q, k, v, mask?) -> (out, logsumexp)
+  RaggedAttention,      // (q, k, v, lengths, mask?), or (q, k, v, lengths, query ends, block table)
   AttentionBackward,    // (grad, q, k, v, out, logsumexp, mask?) -> (q, k, v) gradients
   MaxPool,              // (x) -> (out, indices)
   MaxPoolBackward,      // (grad, x, indices)
   Sort,                 // (x) -> (values, indices): with NaN greatest
+  // (keys, weights, limits): in each row of f32, marks the keys that a stable sort puts first, as
+  // long as their weights add up to at most the row's limit. The last is never marked.
+  MarkLeast,
   Fft,      // (x): between reals and the first half of their spectrum, as pairs in a last dimension
   Cumsum,   // (x) [dim]
   Scatter,  // (x, index, update) [dim, Combine]: skips indices that are out of range

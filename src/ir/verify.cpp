@@ -45,6 +45,7 @@ class NodeVerifier {
         expect(result() == operand(0), "a scatter keeps its operand's type");
         return indexed(operand(0), operand(2));
       case Prim::Matmul: return matmul();
+      case Prim::GroupedMatmul: return grouped_matmul();
       case Prim::Check: return expect(operand(1) == Type{DType::Bool, {}}, "needs one pred");
       case Prim::Shard:
         return expect(result() == Sharding::with_id(node_.attrs.at(0))->type, "types differ");
@@ -134,6 +135,18 @@ class NodeVerifier {
     };
     expect(is_like(operand(1), b) && is_like(result(), wanted), "types do not match");
     expect(node_.operands.size() == 2 || operand(2) == wanted, "the bias has the wrong type");
+  }
+
+  void grouped_matmul() const {
+    const Type& a = operand(0);
+    const int64_t groups = operand(2).numel();
+    expect(a.rank() == 2 && operand(2) == Type{DType::I32, {groups}}, "needs a matrix and ends");
+    const int64_t n = result().shape.back();
+    const bool divides_rows = operand(1).rank() == 3;
+    const Dims b = divides_rows ? Dims{groups, a.shape[1], n} : Dims{a.shape[1], n};
+    const Dims wanted = divides_rows ? Dims{a.shape[0], n} : Dims{groups, a.shape[0], n};
+    expect(operand(1) == Type{a.dtype, b} && result() == Type{a.dtype, wanted},
+           "types do not match");
   }
 
   const Graph& graph_;

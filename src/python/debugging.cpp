@@ -97,9 +97,24 @@ std::string live_stablehlo(int device) {
 
 py::tuple place_of(trace::Site site) {
   const trace::Place place = tracer().frontend().place(site);
-  if (place.caller == trace::kNoSite) return py::make_tuple(place.file, place.line, py::none());
-  const trace::Place caller = tracer().frontend().place(place.caller);
-  return py::make_tuple(place.file, place.line, py::make_tuple(caller.file, caller.line));
+  py::object caller = py::none();
+  if (place.caller != trace::kNoSite) {
+    const trace::Place users = tracer().frontend().place(place.caller);
+    caller = py::make_tuple(users.file, users.line);
+  }
+  return py::make_tuple(place.file, place.line, caller, place.is_backward);
+}
+
+// Like `[32,64] [64,100]`.
+std::string operand_shapes(const trace::Tape& tape, int entry) {
+  constexpr size_t kMostShown = 3;
+  std::vector<std::string> shapes;
+  for (size_t i = 0; entry >= 0 && i < tape.entries()[entry].signature->operands.size(); ++i) {
+    const ir::Dims& shape = tape.entries()[entry].signature->operands[i].type.layout.shape;
+    if (!shape.empty() && shapes.size() < kMostShown)
+      shapes.push_back(concat('[', join(shape, ","), ']'));
+  }
+  return join(shapes, " ");
 }
 
 py::list excerpt(const trace::Outline& outline, size_t centre) {
@@ -276,8 +291,9 @@ void bind_debugging(py::module_& module) {
            [](const Run& r) {
              py::list steps;
              for (const trace::StepTime& step : r->steps)
-               steps.append(
-                   py::make_tuple(step.name, py::tuple(py::cast(step.sites)), step.nanoseconds));
+               steps.append(py::make_tuple(step.name, py::tuple(py::cast(step.sites)),
+                                           step.nanoseconds,
+                                           operand_shapes(r->tape, step.first_entry)));
              return steps;
            })
       .def("departure", [](const Run& r) { return departure_of(*r); })

@@ -82,12 +82,17 @@ void bind_regions(py::module_& module) {
 
   module.def("in_region", &trace::Tracer::in_region);
   module.def("in_full_graph", [] { return trace::full_graph_region() != nullptr; });
-  module.def("enter_region",
-             [](std::shared_ptr<GraphTrie> trie, std::string name, bool full_graph, bool flushes) {
-               auto region = std::make_shared<Region>(std::move(trie), std::move(name), full_graph);
-               region->flushes = flushes;
-               return std::make_unique<OpenRegion>(std::move(region));
-             });
+  module.def(
+      "enter_region",
+      [](std::shared_ptr<GraphTrie> trie, std::string name, bool full_graph, bool flushes,
+         bool will_repeat) {
+        auto region = std::make_shared<Region>(std::move(trie), std::move(name), full_graph);
+        region->flushes = flushes;
+        region->will_repeat = will_repeat;
+        return std::make_unique<OpenRegion>(std::move(region));
+      },
+      py::arg("trie"), py::arg("name"), py::arg("full_graph"), py::arg("flushes"),
+      py::arg("will_repeat") = false);
 }
 
 }  // namespace tarry::python

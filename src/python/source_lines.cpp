@@ -108,8 +108,8 @@ trace::Place SourceLines::place(trace::Site site) {
 
 trace::Site SourceLines::site_of(const trace::Place& place) {
   const std::scoped_lock lock(mutex_);
-  const auto [entry, added] =
-      sites_.try_emplace({place.function, place.file, place.line, place.caller}, places_.size());
+  const auto [entry, added] = sites_.try_emplace(
+      {place.function, place.file, place.line, place.caller, place.is_backward}, places_.size());
   if (added) places_.push_back(place);
   return entry->second;
 }

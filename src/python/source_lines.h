@@ -46,7 +46,7 @@ class SourceLines {
   // either is enough to read it.
   std::mutex mutex_;
   std::unordered_map<const void*, Code> codes_;
-  std::map<std::tuple<std::string, std::string, int, trace::Site>, trace::Site> sites_;
+  std::map<std::tuple<std::string, std::string, int, trace::Site, bool>, trace::Site> sites_;
   std::vector<trace::Place> places_;
 };
 

@@ -46,7 +46,6 @@ void make_exclusive(BufferRef& buffer) {
   // Reading the count orders nothing, but changing it does. This puts the caller's writes after
   // the reads of a thread that has just dropped its reference.
   BufferRef(buffer).reset();
-  buffer->finite_as.store(ir::DType::Token, std::memory_order_relaxed);
   if (PackedWeights* const stale = buffer->packed_weights()) stale->note_change();
 }
 

@@ -31,9 +31,6 @@ class Buffer {
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
-  // A dtype as which every element is known to be finite, or else Token. A write forgets it.
-  std::atomic<ir::DType> finite_as = ir::DType::Token;
-
  protected:
   Buffer(void* data, size_t size) : data_(static_cast<std::byte*>(data)), size_(size) {}
 

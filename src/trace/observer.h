@@ -28,14 +28,16 @@ enum class Cause : uint8_t {
 
 struct Trigger {
   Cause cause = Cause::Sync;
-  std::string op;    // the op that needs a value
-  std::string name;  // of the region or compiled function, if there is one
+  std::string op;            // the op that needs a value
+  std::string name;          // of the region or compiled function, if there is one
+  bool will_repeat = false;  // a promise that the tape is worth compiling at first sight
 };
 
 struct StepTime {
   std::string name;
   std::vector<Site> sites;
   double nanoseconds = 0;
+  int first_entry = -1;  // of the ops that it does
 };
 
 // One run of a tape. The tape lasts only as long as the call that reports it.

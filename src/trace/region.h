@@ -33,6 +33,7 @@ class Region {
   const bool full_graph;
   // If not, it only watches, and pending work crosses its edges.
   bool flushes = true;
+  bool will_repeat = false;  // as in a Trigger
 
  private:
   void refuse(const TracedOp* got, Frontend& frontend);

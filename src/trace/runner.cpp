@@ -18,13 +18,17 @@ constexpr int kRunsBySegments = 32;
 // Planning an op takes about as long as fusing it saves if it moves this much.
 constexpr int64_t kBytesToRepayPlanning = 32 << 10;
 
-bool repays_planning_at_once(const Tape& tape) {
+// Op by op, moving this much takes about as long as compiling the kernels of a model's layer.
+constexpr int64_t kBytesToRepayCompiling = int64_t{1} << 29;
+constexpr size_t kFewOps = 32;
+
+int64_t bytes_moved(const Tape& tape) {
   int64_t bytes = 0;
   for (const Entry& entry : tape.entries()) {
     for (const Operand& operand : entry.signature->operands) bytes += operand.type.span_bytes();
     for (const TensorType& result : entry.signature->results) bytes += result.span_bytes();
   }
-  return bytes >= kBytesToRepayPlanning * std::ssize(tape.entries());
+  return bytes;
 }
 
 void sample_size(const RunReport& report) {
@@ -105,6 +109,14 @@ void Runner::prepare(RunReport& report) {
   sample_aliases(report);
 }
 
+// Much work repays compiling even if it comes once, provided that it needs few kernels: because its
+// layers repeat, as a long prompt's do, or because its ops are few.
+Runner::Planning Runner::planning_at_first_sight(const Tape& tape) {
+  const int64_t bytes = bytes_moved(tape);
+  if (bytes < kBytesToRepayCompiling) return Planning::None;
+  return tape.entries().size() <= kFewOps ? Planning::Whole : Planning::OnlyBySegments;
+}
+
 // Gives the report a cached program, or else says how to compile one.
 Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   const JitMode mode = jit_mode;
@@ -126,8 +138,9 @@ Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   // Code that may never come again runs op by op. That is no option on an accelerator, whose
   // tensors would have to travel to the host.
   const bool has_known_ops = cache_.repeats(key.structure);
-  const bool must_compile =
-      &backend_for(report) != &host_backend_ || report.trigger.cause == Cause::CompiledCall;
+  const bool must_compile = &backend_for(report) != &host_backend_ ||
+                            report.trigger.cause == Cause::CompiledCall ||
+                            report.trigger.will_repeat;
   const bool pays_off = has_known_ops || graph != nullptr || must_compile;
   const bool has_new_sizes = has_known_ops && graph == nullptr && !must_compile;
   if (graph == nullptr) {
@@ -142,10 +155,13 @@ Runner::Planning Runner::look_up(RunReport& report, const GraphKey& key) {
   }
   report.sample.has_varied = graph->has_varied;
   recompiles_.remember(graph->outline);
-  if (mode == JitMode::Never || (mode == JitMode::Auto && !pays_off)) return Planning::None;
+  if (mode == JitMode::Never) return Planning::None;
+  if (mode == JitMode::Auto && !pays_off) return planning_at_first_sight(report.tape);
   if (!has_new_sizes) return Planning::Whole;
-  return mode == JitMode::Always || repays_planning_at_once(report.tape) ? Planning::BySegments
-                                                                         : Planning::OnlyBySegments;
+  const bool repays_planning =
+      bytes_moved(report.tape) >= kBytesToRepayPlanning * std::ssize(report.tape.entries());
+  return mode == JitMode::Always || repays_planning ? Planning::BySegments
+                                                    : Planning::OnlyBySegments;
 }
 
 // If it cannot, the job runs op by op: a fault of the compiler must not cost the user the step.
@@ -243,6 +259,7 @@ runtime::Monitor Runner::make_monitor(RunReport& report) const {
     const runtime::Stopwatch stopwatch;
     profiled ? profiler_.scope("tarry::kernel " + step.name, body) : body();
     StepTime& time = report.steps.emplace_back(StepTime{step.name, {}, stopwatch.nanoseconds()});
+    if (!step.origins.empty()) time.first_entry = step.origins[0];
     for (int origin : step.origins) {
       const Site site = report.tape.entries()[origin].site;
       if (std::ranges::count(time.sites, site) == 0) time.sites.push_back(site);

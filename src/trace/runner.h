@@ -56,6 +56,7 @@ class Runner {
  private:
   enum class Planning : uint8_t { None, OnlyBySegments, BySegments, Whole };
 
+  static Planning planning_at_first_sight(const Tape& tape);
   Planning look_up(RunReport& report, const GraphKey& key);
   void compile(RunReport& report, const GraphKey& key, Planning planning);
   runtime::Backend& backend_for(const RunReport& report) const;

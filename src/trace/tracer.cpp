@@ -477,7 +477,7 @@ void Tracer::leave(Region& region, bool succeeded) {
   // As in eager, what ran before an exception has taken effect.
   for (Stream& stream : own_streams()) {
     if (open_regions().empty() && region.flushes)
-      flush_stream(stream, {Cause::RegionExit, {}, region.name});
+      flush_stream(stream, {Cause::RegionExit, {}, region.name, region.will_repeat});
   }
   if (!succeeded) return;
   const std::scoped_lock lock(mutex_);

@@ -78,6 +78,10 @@ class KernelTrial {
       for (int64_t k = kernel_.k_step; k <= std::max(17, 3 * kernel_.k_step); k += kernel_.k_step)
         ASSERT_NO_FATAL_FAILURE(run(m, nr, k));
     }
+    const int64_t streams = method_.kernels->streams();
+    if (streams == 1 || layout_ != ALayout::RowMajor) return;
+    for (int64_t n = 1; n <= (2 * streams + 1) * nr; ++n)
+      ASSERT_NO_FATAL_FAILURE(run(1, n, kernel_.k_step * (1 + n % 11), n % 3 * 64));
   }
 
  private:
@@ -91,10 +95,14 @@ class KernelTrial {
       const int64_t column = j % format.width;
       for (int64_t g = 0; g < format.groups; ++g) {
         const double scale = is_dequantised_ ? draw(1, 2) : 1;
-        const double zero = is_dequantised_ ? draw(-3, 3) : 0;
+        const double zero = format.has_zeros ? draw(-3, 3) : 0;
         std::byte* const parameter = panel + g * format.parameter_row() + column * kParameterBytes;
         if (is_dequantised_) put<float>(parameter, scale);
-        if (is_dequantised_) put<float>(parameter + format.zeros_at(), zero);
+        if (format.has_byte_zeros()) {
+          put<int8_t>(panel + format.zeros_at() + g * format.width + column, zero);
+        } else if (format.has_zeros) {
+          put<float>(parameter + format.zeros_at(), zero);
+        }
         for (int64_t k = g * format.group_k; k < (g + 1) * format.group_k; ++k) {
           const int x = format.packing == Packing::U4 ? draw(0, 15) : draw(-128, 127);
           const int64_t i = k % format.kr;
@@ -118,11 +126,17 @@ class KernelTrial {
     }
   }
 
-  void run(int64_t m, int64_t n, int64_t group_k) {
+  void run(int64_t m, int64_t n, int64_t group_k, std::optional<int64_t> stream_distance = {}) {
     const MicroKernels& kernels = *method_.kernels;
     SCOPED_TRACE(concat("m ", m, ", n ", n, ", k ", group_k));
-    const PanelFormat format{kernel_.b,  is_dequantised_, is_dequantised_,         a_is_integers_,
-                             kernel_.kr, kernels.nr(),    is_dequantised_ ? 2 : 1, group_k};
+    const PanelFormat format{.packing = kernel_.b,
+                             .has_scales = is_dequantised_,
+                             .has_zeros = is_dequantised_ && (a_is_integers_ || n % 2 == 0),
+                             .a_is_integers = a_is_integers_,
+                             .kr = kernel_.kr,
+                             .width = kernels.nr(),
+                             .groups = is_dequantised_ ? 2 : 1,
+                             .group_k = group_k};
     const int64_t k = format.k();
     const int64_t panels = ceil_div(n, format.width);
     std::vector<std::byte> packed(panels * format.panel_bytes());
@@ -166,7 +180,7 @@ class KernelTrial {
       Numbers c(c_dtype_, rows * stride);
       for (int64_t i = 0; i < rows * stride; ++i) c.set(i, kUntouched);
       multiply_block(kernels, block, {packed.data(), &format, n, false, 0, column_sums.data()},
-                     {{0, m}, {0, k}, {c.at(0), stride * size}, accumulates});
+                     {{0, m}, {0, k}, {c.at(0), stride * size}, accumulates, 0, stream_distance});
       for (int64_t i = 0; i < rows; ++i) {
         for (int64_t j = 0; j < stride; ++j) {
           const bool is_result = i < m && j < n;

@@ -233,7 +233,7 @@ class Backward:
         forward: C.Recording, tracer: C.CallTracer, results: list[Tensor]
     ) -> None:
         if (site := tracer.python_in_backward) is not None:
-            file, line, _ = C.place_of(site)
+            file, line, *_ = C.place_of(site)
             raise Refused(f"its backward pass would run Python, which it adds at {file}:{line}")
         if any(each.is_leaf for each in results):
             raise Refused("it returns or stores a new leaf that needs a gradient")

@@ -196,6 +196,12 @@ class Captured(Compiled[P, R]):
         return reduced if isinstance(reduced, str) else (capture, (self.__wrapped__,))
 
 
+class CapturedLoopBody(Captured[P, R]):
+    """Each set of its shapes is known to come many times, so it never runs op by op."""
+
+    _will_repeat = True
+
+
 def capture(f: Callable[P, R]) -> Captured[P, R]:
     """Run `f` as one program, and skip its Python wherever that provably changes nothing.
 

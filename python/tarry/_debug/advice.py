@@ -15,6 +15,8 @@ LEAST_SHARE = 0.02
 WATCHED_CALLS = 2
 # Recording fewer ops takes less than the checks of a replay.
 FEWEST_OPS_TO_CAPTURE = 16
+# Padding to a few sizes adds about this share to the running time.
+COST_OF_PADDING = 1 / 8
 
 _STEP_ENDS = (C.Cause.sync, C.Cause.optimizer_step, C.Cause.region_exit)
 
@@ -30,11 +32,14 @@ class _Loop:
 
     flushed_at: str
     grows_a_cache: bool
+    # Its sizes and its steps are then Transformers' own, and not the user's to change.
+    is_generating: bool = False
     runs: int = 0
     sizes: int = 1
     sizes_differ_at: str = ""
     replanning: float = 0
     tracing: float = 0
+    running: float = 0
     is_captured: bool = False
 
 
@@ -45,6 +50,8 @@ class Costs:
         self.before_first_program = 0.0
         self.python = self.planning = self.compiling = self.running = 0.0
         self.captured: set[str] = set()  # the names of functions that `tarry.capture` ran
+        self.why_generating_is_slow: str | None = None
+        self._generating = 0.0  # Python and planning, in Transformers' generation
         self._loops: dict[int, _Loop] = {}
         self._reads: Counter[str] = Counter()
         self._read_seconds: defaultdict[str, float] = defaultdict(float)
@@ -61,6 +68,9 @@ class Costs:
 
         loop = self._loops.setdefault(family, _Loop(short(run.place), run.grows_a_cache))
         loop.runs += 1
+        loop.running += run.run_ns / 1e9
+        loop.is_generating |= _is_generating(run, new_size_at)
+        self._generating += (python + preparing - compiling) * loop.is_generating
         loop.is_captured |= run.name in self.captured
         if new_size_at and loop.runs > 1:
             loop.sizes += 1
@@ -103,7 +113,14 @@ class Costs:
 
     def _all(self) -> Iterator[Advice]:
         for loop in self._loops.values():
-            yield from _about(loop)
+            if not loop.is_generating:
+                yield from _about(loop)
+        if self.why_generating_is_slow:
+            yield Advice(
+                self._generating,
+                "Let `generate` replay its steps. "
+                f"It did not, because {self.why_generating_is_slow}.",
+            )
         for place, count in self._reads.items():
             if count > 1:
                 yield Advice(
@@ -118,18 +135,28 @@ class Costs:
             )
 
 
+def _is_generating(run: C.Run, new_size_at: str | None) -> bool:
+    return any(
+        place.startswith("transformers/generation/")
+        for place in (short(run.place), new_size_at or "")
+    )
+
+
 def _about(loop: _Loop) -> Iterator[Advice]:
     where = f"{loop.sizes_differ_at} had {loop.sizes} sizes"
     if loop.sizes > WATCHED_CALLS and loop.grows_a_cache:
-        wrap = "" if loop.is_captured else ", and wrap the model's forward in tarry.capture"
+        wrap = "" if loop.is_captured else ", and wrap the step in tarry.capture"
         yield Advice(
             loop.replanning + loop.tracing,
-            f'Use a static cache, as with generate(cache_implementation="static"){wrap}. '
+            f"Use a static cache, which is updated in place{wrap}. "
             f"A cache grows at each step: {where}.",
         )
         return
     if loop.sizes > WATCHED_CALLS:
-        yield Advice(loop.replanning, f"Pad the inputs to one size, or to a few: {where}.")
+        yield Advice(
+            loop.replanning - COST_OF_PADDING * loop.running,
+            f"Pad the inputs to one size, or to a few: {where}.",
+        )
     if loop.runs > WATCHED_CALLS * loop.sizes and not loop.is_captured:
         yield Advice(
             loop.tracing,

@@ -92,6 +92,11 @@ class _Watcher(Observer):
         self._report._not_replayed[function, reason] += 1
         self._report._costs.captured.add(function)
 
+    def generated_without_replays(self, function: str, reason: str, can_be_helped: bool) -> None:
+        self._report._not_replayed[function, reason] += 1
+        if can_be_helped:
+            self._report._costs.why_generating_is_slow = reason
+
 
 @contextlib.contextmanager
 def explain() -> Iterator[Report]:

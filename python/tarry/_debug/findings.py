@@ -40,8 +40,9 @@ class Graph:
     shardings: Counter[tuple[str, str]] = field(default_factory=Counter)
     # The bytes of each, by its kind and its line.
     collectives: dict[tuple[str, str], list[int]] = field(default_factory=dict)
-    # Nanoseconds by name and sites, over the runs of the tier that it has reached.
-    kernels: dict[tuple[str, tuple[int, ...]], float] = field(default_factory=dict)
+    # Nanoseconds by name, sites and shapes, over the runs of the tier that it has reached.
+    kernels: dict[tuple[str, tuple[int, ...], str], float] = field(default_factory=dict)
+    _shapes: dict[tuple[str, tuple[int, ...]], str] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -59,17 +60,22 @@ class Graph:
         if run.compiled == self.compiled:
             inputs, outputs, aliased, temporaries = run.memory()
             self.peak_bytes = max(self.peak_bytes, inputs + outputs - aliased + temporaries)
-            for name, sites, nanoseconds in run.steps():
-                self.kernels[name, sites] = self.kernels.get((name, sites), 0) + nanoseconds
+            for name, sites, nanoseconds, shapes in run.steps():
+                # Other sizes count towards the first that was seen.
+                if self.sizes > 1:
+                    shapes = self._shapes.get((name, sites), shapes)
+                self._shapes.setdefault((name, sites), shapes)
+                key = name, sites, shapes
+                self.kernels[key] = self.kernels.get(key, 0) + nanoseconds
 
-    def slowest(self) -> list[tuple[str, str, str]]:
+    def slowest(self) -> list[tuple[str, str, str, str]]:
         rows = []
         total = sum(self.kernels.values()) or 1
         ranked = sorted(self.kernels.items(), key=lambda item: -item[1])
-        for (name, sites), time in ranked[:SLOWEST_KERNELS]:
+        for (name, sites, shapes), time in ranked[:SLOWEST_KERNELS]:
             lines = [short(C.place_of(site)) for site in sites[:LINES_OF_A_KERNEL]]
             lines += ["..."] * (len(sites) > LINES_OF_A_KERNEL)
-            rows.append((f"{time / total:.0%}", name, ", ".join(lines)))
+            rows.append((f"{time / total:.0%}", name, shapes, ", ".join(lines)))
         return rows
 
 
@@ -225,7 +231,7 @@ class Findings:
             *(table for table in (not_replayed, *_spmd_tables(graphs)) if table.rows),
             Table(
                 "Slowest kernels",
-                ("graph", ">share", "kernel", "lines"),
+                ("graph", ">share", "kernel", "shapes", "lines"),
                 list(_kernel_rows(graphs)),
             ),
         ]

@@ -18,8 +18,12 @@ def _line(file: str, line: int) -> str:
 
 def short(place: Place) -> str:
     """Like ``train.py:12``, or ``transformers/cache_utils.py:90 from train.py:12``."""
-    file, line, caller = place
-    return _line(file, line) + (f" from {_line(*caller)}" if caller else "")
+    file, line, caller, is_backward = place
+    return (
+        "backward of " * is_backward
+        + _line(file, line)
+        + (f" from {_line(*caller)}" if caller else "")
+    )
 
 
 def milliseconds(seconds: float) -> str:

@@ -5,8 +5,9 @@ import threading
 from _tarry.native import C
 from _tarry.torch_internals.frames import hidden_from_dynamo, untraced
 
-# A file and a line. If they are a library's, the user's that called it may follow.
-Place = tuple[str, int, tuple[str, int] | None]
+# A file and a line. If they are a library's, the user's that called it may follow. Last comes
+# whether the op is in that line's backward pass.
+Place = tuple[str, int, tuple[str, int] | None, bool]
 
 
 class Observer:
@@ -23,6 +24,9 @@ class Observer:
 
     def ran_python(self, function: str, reason: str) -> None:
         """A call of a captured function could not be replayed."""
+
+    def generated_without_replays(self, function: str, reason: str, can_be_helped: bool) -> None:
+        """A call of Transformers' `generate` or `generate_batch` took its ordinary path."""
 
     def ended_step(self) -> None:
         """There was a sync, an optimizer step or a compiled region."""
@@ -61,6 +65,10 @@ class _Everyone(Observer):
     def ran_python(self, function: str, reason: str) -> None:
         for observer in self.observers:
             observer.ran_python(function, reason)
+
+    def generated_without_replays(self, function: str, reason: str, can_be_helped: bool) -> None:
+        for observer in self.observers:
+            observer.generated_without_replays(function, reason, can_be_helped)
 
     def ended_step(self) -> None:
         for observer in self.observers:

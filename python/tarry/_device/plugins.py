@@ -152,6 +152,11 @@ def load() -> tuple[Plugin | None, int]:
     return _in_use, count
 
 
+def is_in_use() -> bool:
+    """Whether a plugin runs the programs, as opposed to the CPU engine."""
+    return _in_use is not None
+
+
 def take_own_card() -> None:
     """For a rank that was started, or forked, before it was told which it is."""
     if _in_use is None or _in_use.kind == "CPU" or _in_use.native.has_started:

@@ -6,10 +6,22 @@
 
 #include "aten/device/device.h"
 #include "aten/device/host.h"
+#include "runtime/mapped_files.h"
 #include "runtime/metrics.h"
 
 namespace tarry::aten {
 namespace {
+
+// Looking up fewer pages would cost more than copying them.
+constexpr size_t kLeastReleasedBytes = 256 << 10;
+
+// A checkpoint stays mapped until its last tensor goes, and would count as a second copy till then.
+// Only a storage that PyTorch did not allocate can be a file's.
+void release_if_mapped(const at::Tensor& x) {
+  if (x.nbytes() >= kLeastReleasedBytes && x.has_storage() && !x.storage().resizable() &&
+      x.is_non_overlapping_and_dense())
+    runtime::release_file_pages({static_cast<const std::byte*>(x.const_data_ptr()), x.nbytes()});
+}
 
 at::Tensor download(const at::Tensor& tensor, std::string_view op) {
   const runtime::BufferRef value = tracer().value(lazy_storage(tensor), op);
@@ -41,6 +53,7 @@ void copy_to_device(const at::Tensor& to, const at::Tensor& from) {
       borrow(buffer->data(), Meta::of(to)).copy_(from);
     }
     tracer().assign(storage, std::move(buffer));
+    release_if_mapped(from);
   }
   time.add(stopwatch.nanoseconds());
 }

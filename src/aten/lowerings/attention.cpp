@@ -1,8 +1,10 @@
-// The fused attention that `scaled_dot_product_attention` picks when there is no dropout.
+// The fused attention that `scaled_dot_product_attention` picks when there is no dropout, and that
+// of aten/fused/cached_attention.h.
 #include <ATen/ExpandUtils.h>
 
 #include <cmath>
 
+#include "aten/fused/cached_attention.h"
 #include "aten/record/lowering.h"
 #include "ir/library.h"
 
@@ -72,12 +74,36 @@ void backward(Call& call) {
   }
 }
 
+void attend_to_cache(Call& call, const std::vector<Expr>& rest, const AttentionAttrs& attrs) {
+  const Expr q = call.tensor(0);
+  require(is_float(q.dtype()));
+  std::vector<Expr> operands{q, call.tensor(1), call.tensor(2), call.tensor(3)};
+  operands.insert(operands.end(), rest.begin(), rest.end());
+  const ir::Type type{q.dtype(), ir::permuted(q.shape(), attrs.order(4))};
+  call.result(apply(Prim::RaggedAttention, operands, {type}, attrs.pack())[0]);
+}
+
+void cached(Call& call) {
+  require(describes_cached_attention(call.arguments().values));
+  attend_to_cache(call, {call.tensor(4)}, {.scale = call[5].toDouble()});
+}
+
+void paged(Call& call) {
+  require(describes_paged_attention(call.arguments().values) && call.meta(1).stride(3) == 1 &&
+          call.meta(2).stride(3) == 1);
+  attend_to_cache(
+      call, {call.tensor(4), call.tensor(5)},
+      {.causal = true, .scale = call[6].toDouble(), .paged = true, .window = call[7].toInt()});
+}
+
 }  // namespace
 
 void add_attention(Rules& rules) {
   const std::vector<std::string> numbers{"dropout_p", "scale"};
   rules.add("_scaled_dot_product_flash_attention_for_cpu", {forward, numbers});
   rules.add("_scaled_dot_product_flash_attention_for_cpu_backward", {backward, numbers});
+  rules.add("tarry::cached_attention", {cached, {"scale"}});
+  rules.add("tarry::paged_attention", {paged, {"scale"}});
 }
 
 }  // namespace tarry::aten

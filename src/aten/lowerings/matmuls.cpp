@@ -38,6 +38,52 @@ void dot(Call& call) {
   call.result(sum(a.widen() * call.tensor(1).widen(), {0}).to(a.dtype()).reshape({}));
 }
 
+// Eager wants contiguous rows or columns, which are a multiple of 16 bytes apart.
+bool suits_grouped_mm(const at::Tensor& x) {
+  if (x.dim() != 2 && x.dim() != 3) return false;
+  const auto has_lines = [&](int64_t along, int64_t across) {
+    return x.stride(along) == 1 && x.stride(across) >= x.size(along) &&
+           x.stride(across) * x.element_size() % 16 == 0;
+  };
+  return x.stride(-2) == 1 && x.stride(-1) >= x.size(-2) ? has_lines(-2, -1) : has_lines(-1, -2);
+}
+
+// Eager takes ends that go backwards or too far as Python's slices do, which the check leaves to
+// it.
+Expr grouped_product(Call& call) {
+  const Expr a = call.tensor(0);
+  const Expr b = call.tensor(1);
+  require(is_float(a.dtype()) && a.dtype() != DType::F64 && a.dtype() == b.dtype() &&
+          !call.has(3) && (!call.has(4) || known(call[4].toScalarType()) == a.dtype()) &&
+          suits_grouped_mm(call.meta(0)) && suits_grouped_mm(call.meta(1)) &&
+          a.size(-1) == b.size(-2) && call.has(2) == (a.rank() + b.rank() < 6));
+  if (!call.has(2)) {
+    require(a.size(0) == b.size(0));
+    return matmul(a, b);
+  }
+  const Expr ends = call.tensor(2);
+  const int64_t groups = ends.numel();
+  require(ends.type() == ir::Type{DType::I32, {groups}} && (a.rank() == 2 || a.size(0) == groups) &&
+          (b.rank() == 2 || b.size(0) == groups));
+  const int64_t total = a.rank() == 3 ? b.size(1) : a.size(b.rank() == 3 ? 0 : 1);
+  const Expr group = iota(call.builder(), groups);
+  const Expr starts = where(eq(group, 0), 0, gather(ends, 0, group - 1));
+  check_all((starts <= ends) & (ends <= static_cast<double>(total)));
+  const auto product = [&](const Expr& x, const Expr& y, const Dims& shape) {
+    return apply(Prim::GroupedMatmul, {x, y, ends}, {{a.dtype(), shape}})[0];
+  };
+  if (b.rank() == 3) return product(a, b, {a.size(0), b.size(2)});
+  if (a.rank() == 2) return product(a, b, {groups, a.size(0), b.size(1)});
+  return product(b.permute({1, 0}), a.permute({0, 2, 1}), {b.size(1), a.size(1)}).permute({1, 0});
+}
+
+// Eager pads the result's rows to 16 bytes, and such a result is left to it.
+void grouped_mm(Call& call) {
+  const Expr product = grouped_product(call);
+  require(product.size(-1) * size_of(product.dtype()) % 16 == 0);
+  call.result(product);
+}
+
 void int_mm(Call& call) {
   const Expr a = call.tensor(0);
   const Expr b = call.tensor(1);
@@ -127,6 +173,7 @@ void add_matmuls(Rules& rules) {
   }
   rules.add("addmv", {addmv, scales});
   rules.add("dot", dot);
+  rules.add("_grouped_mm", grouped_mm);
   rules.add("_int_mm", int_mm);
   rules.add("_weight_int8pack_mm", weight_int8pack_mm);
   rules.add("_weight_int4pack_mm_for_cpu", weight_int4pack_mm);

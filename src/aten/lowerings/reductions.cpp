@@ -111,6 +111,17 @@ void cumsum(Call& call) {
   call.result(apply(Prim::Cumsum, {x}, {x.type()}, {call.dim(1, x.rank())})[0]);
 }
 
+// See aten/record/random.cpp. Doubles keep the share of an unlikely category.
+void categorical(Call& call) {
+  const Expr weights = call.tensor(0).to(DType::F64);
+  const int64_t last = weights.rank() - 1;
+  const Expr running = apply(Prim::Cumsum, {weights}, {weights.type()}, {last})[0];
+  const Expr total = running.narrow(last, weights.size(last) - 1, 1);
+  check_all((weights >= 0) & (total > 0) & (total < std::numeric_limits<double>::infinity()));
+  const Expr is_passed = (running <= call.tensor(1) * total) & (running < total);
+  call.result(sum(is_passed.to(DType::I32), {last}).to(DType::I64));
+}
+
 }  // namespace
 
 void add_reductions(Rules& rules) {
@@ -120,6 +131,7 @@ void add_reductions(Rules& rules) {
   rules.add("mean.dim", average);
   rules.add("linalg_vector_norm", {vector_norm, {"ord"}});
   rules.add("cumsum", cumsum);
+  rules.add("tarry::categorical", categorical);
   for (const bool root : {false, true}) {
     const std::string name = root ? "std" : "var";
     rules.add(name + ".correction",

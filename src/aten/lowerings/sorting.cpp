@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "aten/fused/mark_least.h"
 #include "aten/lowerings/probed.h"
 #include "ir/library.h"
 
@@ -29,6 +30,13 @@ void topk(Call& call) {
   require(count > 0 && count <= x.size(dim) && x.dtype() != DType::Bool);
   for (const Expr& result : sorted(x, {dim, call[3].toBool(), true, call[4].toBool()}, count))
     call.result(result);
+}
+
+void mark_least(Call& call) {
+  const Expr keys = call.tensor(0);
+  require(describes_mark_least(call.meta(0), call.meta(1), call.meta(2)));
+  call.result(apply(Prim::MarkLeast, {keys, call.tensor(1), call.tensor(2)},
+                    {{DType::Bool, keys.shape()}})[0]);
 }
 
 // Where each of a row of `values` would go in its row of `rows`, in as many rounds as that takes.
@@ -86,6 +94,7 @@ void add_sorting(Rules& rules) {
   rules.add("sort.stable", probed(sort));
   rules.add("searchsorted.Tensor", probed(searchsorted));
   rules.add("topk", topk);
+  rules.add("tarry::mark_least", mark_least);
   rules.add("isin.Tensor_Tensor", isin);
 }
 

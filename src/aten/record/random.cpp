@@ -1,5 +1,6 @@
 // The common random ops, written with three ops of our own that are pure functions of a key and a
 // counter. Every tier then draws the same values. Other random ops are host calls.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
@@ -20,6 +21,8 @@ using torch::jit::Stack;
 
 // Integers are made from the 53 bits of a double, which is unbiased enough up to here.
 constexpr double kWidestRange = 0x1p32;
+// Eager refuses more.
+constexpr int64_t kMostCategories = 1 << 24;
 
 template <auto fill>
 at::Tensor draw_on_host(at::IntArrayRef sizes, const at::Scalar& key, const at::Scalar& counter,
@@ -85,7 +88,7 @@ at::Tensor bernoulli_values(const at::Tensor& self, std::span<const c10::IValue>
   return uniform(self, at::kFloat, generator).lt(p);
 }
 
-// From doubles, so that none is zero, which `multinomial` divides by.
+// From doubles, so that none is zero, which samplers divide by.
 at::Tensor exponential_values(const at::Tensor& self, std::span<const c10::IValue> rest,
                               const Generator& generator) {
   if (!is_real_float(self) || !(rest[0].toDouble() > 0)) return {};
@@ -132,6 +135,32 @@ void permutation(const c10::OperatorHandle& op, Stack* stack) {
   stack->erase(stack->end() - 3, stack->end() - 1);
 }
 
+// Each row's place in its cumulative distribution, of which `draws` has a column.
+at::Tensor choose_on_host(const at::Tensor& weights, const at::Tensor& draws) {
+  TORCH_CHECK((weights.ge(0) & weights.isfinite()).all().item<bool>(),
+              "probability tensor contains either `inf`, `nan` or element < 0");
+  const at::Tensor running = weights.to(at::kDouble).cumsum(-1);
+  const at::Tensor total = running.slice(-1, -1);
+  TORCH_CHECK(total.gt(0).all().item<bool>(),
+              "invalid multinomial distribution (sum of probabilities <= 0)");
+  return (running.le(draws * total) & running.lt(total)).sum(-1, true);
+}
+
+// One sample takes one draw, where eager takes one for each category.
+void multinomial(const c10::OperatorHandle& op, Stack* stack) {
+  const std::span<c10::IValue> arguments = std::span(*stack).last(4);
+  const at::Tensor weights = arguments[0].toTensor();
+  if (arguments[1].toInt() != 1 || !is_real_float(weights) || weights.numel() == 0 ||
+      weights.dim() < 1 || weights.dim() > 2 || weights.size(-1) > kMostCategories)
+    return record(op, stack);
+  const OnDevice guard(weights.get_device());
+  at::Tensor draws =
+      uniform(weights.slice(-1, -1), at::kDouble, arguments[3].toOptional<at::Generator>());
+  torch::jit::drop(*stack, arguments.size());
+  torch::jit::push(*stack, weights, std::move(draws));
+  record(c10::Dispatcher::singleton().findSchemaOrThrow("tarry::categorical", ""), stack);
+}
+
 std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double p,
                                            std::optional<bool> train) {
   TORCH_CHECK(p >= 0 && p <= 1, "dropout probability has to be between 0 and 1, but got ", p);
@@ -153,6 +182,8 @@ void register_random() {
             &draw_on_host<cpu::fill_normal>);
   ours->def("permutation(int[] size, Scalar key, Scalar counter, ScalarType dtype) -> Tensor",
             &permute_on_host);
+  ours->def("categorical(Tensor weights, Tensor draws) -> Tensor");
+  ours->impl("categorical", c10::DispatchKey::CPU, &choose_on_host);
 
   using torch::CppFunction;
   static auto* const library =
@@ -163,6 +194,7 @@ void register_random() {
   library->impl("exponential_", CppFunction::makeFromBoxedFunction<&fill<exponential_values>>());
   library->impl("random_.from", CppFunction::makeFromBoxedFunction<&fill<integer_values>>());
   library->impl("randperm.generator_out", CppFunction::makeFromBoxedFunction<&permutation>());
+  library->impl("multinomial", CppFunction::makeFromBoxedFunction<&multinomial>());
   library->impl("native_dropout", TORCH_FN(dropout));
 }
 

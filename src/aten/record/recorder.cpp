@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "aten/device/device.h"
+#include "aten/record/forward_lines.h"
 #include "aten/record/immediate.h"
 #include "aten/record/lowering.h"
 #include "aten/record/recovery.h"
@@ -226,7 +227,7 @@ trace::Site current_site() {
   if (site_scopes == 0 && (pass < 0 || pass != last_pass))
     site = tracer().frontend().current_site();
   last_pass = pass;
-  return site;
+  return tracer().runner().is_observed() ? with_forward_line(site, pass >= 0) : site;
 }
 
 bool is_bare(const at::Tensor& tensor) {

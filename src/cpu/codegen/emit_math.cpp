@@ -47,13 +47,14 @@ class Math {
   Math(Writer& w, const Target& target) : w_(w), target_(target) {}
 
   Reg exp(const Reg& x) {
-    const Reg low =
-        w_.select(w_.compare("fcmp olt", x, real(kExpUnderflow)), real(kExpUnderflow), x);
-    const auto [fraction, exponent] = split_exp(at_most(low, kExpOverflow));
+    // A multiplication that underflows is slow, and masked scores would make many.
+    const Reg is_zero = w_.compare("fcmp olt", x, real(kExpUnderflow));
+    const auto [fraction, exponent] =
+        split_exp(at_most(w_.select(is_zero, real(0), x), kExpOverflow));
     // The power of two is applied in two steps, since on its own it may be subnormal or infinite.
     const Reg half = w_.op("ashr", exponent, i32(1));
     const Reg partly = mul(fraction, power_of_two(half));
-    return mul(partly, power_of_two(w_.op("sub", exponent, half)));
+    return w_.select(is_zero, real(0), mul(partly, power_of_two(w_.op("sub", exponent, half))));
   }
 
   // For arguments whose result is a normal number.

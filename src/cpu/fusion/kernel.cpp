@@ -16,7 +16,8 @@ using ir::Prim;
 using ir::ValueId;
 
 // A wide kernel takes several vectors at a time. That suits a reduction down the columns of a
-// matrix, where it reads several adjacent cache lines and keeps several sums in flight. A nest of
+// matrix, where it reads several adjacent cache lines and keeps several sums in flight. It also
+// suits erf and tanh, whose long chains of instructions would leave the core waiting. A nest of
 // more than kShortKernel terms would run out of registers.
 constexpr int kWideVectors = 4;
 constexpr size_t kShortKernel = 24;
@@ -80,6 +81,14 @@ class KernelMaker {
     return dense;
   }
 
+  bool has_long_chain() const {
+    return std::ranges::any_of(nest_.terms, [&](const Term& term) {
+      const ir::Prim prim = graph_.producer(term.value).prim;
+      return term.kind == Term::Compute && (prim == ir::Prim::Erf || prim == ir::Prim::Tanh) &&
+             graph_.type(term.value).dtype == ir::DType::F32;
+    });
+  }
+
   void shape_loops(int lanes, std::optional<KernelOptions> options) {
     for (const Loop& loop : order_.loops) launch_.extents.push_back(loop.axis.extent);
     kernel_.row_axes = order_.rows;
@@ -88,7 +97,7 @@ class KernelMaker {
     const int64_t extent = launch_.extents[order_.vector_loop];
     const bool lanes_are_rows = order_.vector_loop < order_.rows;
     kernel_.lanes = extent == 1 ? 1 : lanes;
-    const bool can_be_wide = lanes_are_rows && kernel_.axes > order_.rows &&
+    const bool can_be_wide = lanes_are_rows && (kernel_.axes > order_.rows || has_long_chain()) &&
                              order_.all_contiguous && nest_.terms.size() <= kShortKernel;
     const bool fills_two_wide_steps = extent >= int64_t{2} * kWideVectors * lanes;
     if (can_be_wide && (options ? options->wide && extent > 1 : fills_two_wide_steps))

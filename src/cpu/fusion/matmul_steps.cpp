@@ -202,7 +202,10 @@ class Arranger {
 
 size_t weight_count(const Node& node) {
   if (node.prim != Prim::QuantizedMatmul)
-    return node.prim == Prim::Matmul || node.prim == Prim::Convolution ? 1 : 0;
+    return node.prim == Prim::Matmul || node.prim == Prim::GroupedMatmul ||
+                   node.prim == Prim::Convolution
+               ? 1
+               : 0;
   const auto has = ir::QuantizedAttrs::unpack(node.attrs);
   return 1 + size_t{has.scales} + size_t{has.zeros};
 }

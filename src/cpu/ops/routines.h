@@ -6,7 +6,7 @@
 
 namespace tarry::cpu {
 
-// Matmul, and every QuantizedMatmul.
+// Matmul, and every QuantizedMatmul and GroupedMatmul.
 bool has_own_matmul(const std::vector<ArrayType>& operands, const Target& target);
 Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& operands,
                        const ir::Type& result, KernelCache& kernels, const Threads& threads);
@@ -17,16 +17,23 @@ Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& 
                             const std::vector<ir::Type>& results, bool sizes_vary,
                             KernelCache& kernels, const Threads& threads);
 
-// Scaled dot-product attention, and its gradients.
+// Scaled dot-product attention and its gradients, and every RaggedAttention.
 bool has_own_attention(const ir::Node& node, const std::vector<ArrayType>& operands);
 Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& operands,
                           const std::vector<ir::Type>& results, KernelCache& kernels,
                           const Threads& threads);
 
-// Running sums down the columns of an array, a row at a time. The library's go column by column,
-// and so read a cache line for each element.
+// Running sums along the rows of an array, or down its columns a row at a time. The library's go
+// column by column, and so read a cache line for each element.
 bool has_own_cumsum(const ir::Node& node, const std::vector<ArrayType>& operands);
 Routine prepare_cumsum(const ir::Node& node, const ArrayType& x, const Threads& threads);
+
+// The first few of each row in order, or the whole of short rows.
+bool has_own_sort(const ir::Node& node, const std::vector<ArrayType>& operands);
+Routine prepare_sort(const ir::Node& node, const ArrayType& x, const ir::Type& values,
+                     const Threads& threads);
+
+Routine prepare_mark_least(const std::vector<ArrayType>& operands, const Threads& threads);
 
 // Every Scatter and ScatterInto. The routine updates its result in place, which must already hold
 // operand 0.

@@ -106,6 +106,7 @@ Graph adapt_half_matmuls(Graph graph, const Target& target) {
       case Prim::AttentionBackward:
         return std::ssize(node.operands) == info(node.prim).max_operands &&
                is_half(graph.type(node.operands.back()).dtype);
+      case Prim::RaggedAttention: return is_half(graph.type(node.operands.back()).dtype);
       default: return false;
     }
   };

@@ -6,9 +6,9 @@
 namespace tarry::cpu {
 
 // Quantisation reaches us as ordinary ops: 8-bit integers are converted, a zero point is
-// subtracted, and a scale is applied, with views in between. A Matmul whose right-hand matrix is
-// computed so becomes a QuantizedMatmul, which reads the integers. If the left-hand matrix is too,
-// with one scale for each row, integers are multiplied.
+// subtracted, and a scale is applied, with views in between. A Matmul or GroupedMatmul whose
+// right-hand matrix is computed so becomes a QuantizedMatmul, which reads the integers. If the
+// left-hand matrix is too, with one scale for each row, integers are multiplied.
 ir::Graph find_quantized_matmuls(ir::Graph graph);
 
 // Joins the thin matmuls of a loop over a recurrent cell, where they do not depend on each other.

@@ -201,8 +201,8 @@ bool may_be_dequantized(const Graph& graph, ValueId value, int depth = 0) {
 
 Expr transposed(const Expr& x) { return x.permute(x.rank() == 2 ? Dims{1, 0} : Dims{0, 2, 1}); }
 
-// Null if it is no such product.
-Expr quantized_matmul(const ir::Type& type, const std::vector<Expr>& x) {
+// Null if it is no such product. Only a GroupedMatmul has `ends`.
+Expr quantized_matmul(const ir::Type& type, const std::vector<Expr>& x, const Expr& ends) {
   ir::Builder& builder = x[0].builder();
   const Dequantization a(builder.graph(), x[0].id(), false);
   const Dequantization b(builder.graph(), x[1].id(), true);
@@ -225,7 +225,8 @@ Expr quantized_matmul(const ir::Type& type, const std::vector<Expr>& x) {
                                .bias = adds_bias,
                                .row_scales = multiplies_integers && a.scales,
                                .row_zeros = multiplies_integers && a.zeros,
-                               .zeros_are_added = b.zeros_are_added};
+                               .zeros_are_added = b.zeros_are_added,
+                               .ends = bool(ends)};
   std::vector<Expr> operands{multiplies_integers ? a.array(builder, a.integers) : x[0],
                              transposed(b.array(builder, b.integers))};
   if (has.scales) operands.push_back(transposed(b.array(builder, b.scales, group)));
@@ -233,6 +234,7 @@ Expr quantized_matmul(const ir::Type& type, const std::vector<Expr>& x) {
   if (has.bias) operands.push_back(x[2]);
   if (has.row_scales) operands.push_back(a.array(builder, a.scales, k).to(DType::F32));
   if (has.row_zeros) operands.push_back(a.array(builder, a.zeros, k));
+  if (has.ends) operands.push_back(ends);
   if (x.size() == 2 || adds_bias)
     return apply(Prim::QuantizedMatmul, operands, {type}, has.pack())[0];
   const Expr sums =
@@ -280,13 +282,16 @@ Graph reuse_column_sums(Graph graph) {
 
 Graph find_quantized_matmuls(Graph graph) {
   const auto applies = [&](const Node& node) {
-    return node.prim == Prim::Matmul && graph.type(node.result).dtype != DType::F64 &&
-           may_be_dequantized(graph, node.operands[1]);
+    const ir::Type& type = graph.type(node.result);
+    return (node.prim == Prim::Matmul || (node.prim == Prim::GroupedMatmul && type.rank() == 2)) &&
+           type.dtype != DType::F64 && may_be_dequantized(graph, node.operands[1]);
   };
   if (std::ranges::none_of(graph.nodes, applies)) return graph;
   return reuse_column_sums(
       rewrite(graph, applies, [&](const Node& node, const std::vector<Expr>& x) {
-        const Expr product = quantized_matmul(graph.type(node.result), x);
+        const ir::Type& type = graph.type(node.result);
+        const Expr product = node.prim == Prim::Matmul ? quantized_matmul(type, x, {})
+                                                       : quantized_matmul(type, {x[0], x[1]}, x[2]);
         return product ? std::vector{product} : std::vector<Expr>();
       }));
 }

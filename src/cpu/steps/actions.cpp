@@ -29,8 +29,6 @@ void call_routine(const RoutineCall& call, Run& run, JointWork* joint_work) {
     Routine::Frame frame{pointers.first(buffers.operands.size()),
                          pointers.subspan(buffers.operands.size()), run.results};
     frame.joint_work = joint_work;
-    frame.keys_are_finite =
-        call.caches.size() == 2 && call.caches[0].is_finite(run) && call.caches[1].is_finite(run);
     if (call.is_undoable) frame.undo = &run.undo;
     if (!call.weights) return routine.run(frame);
     RunWeights weights(*call.weights, run, [&call, &run] {
@@ -63,7 +61,6 @@ void Action::run(Run& run) const {
       [&](const Check& x) {
         if (*x.ok.in(run) == std::byte{0}) throw runtime::CheckFailed();
       },
-      [&](const CheckCacheUpdate& x) { x.cache.check_update(run); },
       [&](const HostCall& x) {
         call_with(x.buffers, false, run, [&] {
           run.given.call(*x.op, x.origin, run.pointers, x.first_runtime_scalar, run.results);

@@ -6,7 +6,6 @@
 #include <variant>
 
 #include "cpu/steps/launcher.h"
-#include "cpu/steps/static_caches.h"
 #include "cpu/steps/weights.h"
 
 namespace tarry::cpu {
@@ -48,10 +47,6 @@ struct Check {
   Address ok;
 };
 
-struct CheckCacheUpdate {
-  StaticCache cache;
-};
-
 // What a call of a routine or of the host is given.
 struct CallBuffers {
   std::vector<Address> operands;
@@ -72,7 +67,6 @@ struct RoutineCall {
   CallBuffers buffers;
   int routine;
   bool is_undoable = false;
-  std::vector<StaticCache> caches;  // an attention's keys and values, or else none
   // The rest is for matmuls and forward convolutions: see matmul_steps.h.
   std::optional<WeightSources> weights;
   std::vector<Action> preparation;  // computes the weights, in the runs that need them unpacked
@@ -91,7 +85,7 @@ struct Wavefront {
 
 struct Action
     : std::variant<Launcher, CopyUnwritten, Undefined, Copy, Paste, SaveRegion, SaveOperand, Check,
-                   CheckCacheUpdate, HostCall, RoutineCall, HorizontalFusion, Wavefront> {
+                   HostCall, RoutineCall, HorizontalFusion, Wavefront> {
   using variant::variant;
 
   void run(Run& run) const;

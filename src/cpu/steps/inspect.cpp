@@ -38,7 +38,6 @@ Summary summary_of(const Action& action, const StepList& list) {
       [](const SaveRegion& x) { return Summary{"save", {x.array}}; },
       [](const SaveOperand& x) { return Summary{"save", {x.array}}; },
       [](const Check& x) { return Summary{"check", {x.ok.allocation}}; },
-      [](const CheckCacheUpdate& x) { return Summary{"check cache update", {x.cache.update()}}; },
       [](const HostCall& x) { return summary_of(concat("host call ", x.op->name()), x.buffers); },
       [&](const RoutineCall& x) {
         return summary_of(std::string(info(list.routines.at(x.routine).node.prim).name), x.buffers);

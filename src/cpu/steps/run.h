@@ -34,9 +34,6 @@ struct Run {
   UndoLog undo;  // after `buffers`, which must outlast it
   JointWork joint_work;
   bool has_freed_weights = false;
-  // See static_caches.h. `finite_as` goes by allocation, and starts as the donated input's.
-  std::vector<ir::DType> finite_as;
-  std::vector<AllocationId> finite_results;
 
   // Reused from action to action, to save allocating them.
   std::vector<int64_t> arguments;

@@ -114,7 +114,6 @@ struct Routine {
     Weights* weights = nullptr;               // set for matmuls and forward convolutions
     const Epilogue* epilogue = nullptr;
     JointWork* joint_work = nullptr;  // if set, a matmul may leave its tasks there
-    bool keys_are_finite = false;     // and the values too, of an attention
     UndoLog* undo = nullptr;          // if set, a scatter saves there what it overwrites
   };
   std::function<void(const Frame&)> run;

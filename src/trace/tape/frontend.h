@@ -20,7 +20,8 @@ struct Place {
   std::string function = "?";
   std::string file = "<unknown>";
   int line = 0;
-  Site caller = kNoSite;  // for a line of an installed package, the user's own that led to it
+  Site caller = kNoSite;     // for a line of an installed package, the user's own that led to it
+  bool is_backward = false;  // then it is the forward op's line
 };
 
 enum class Refusal : uint8_t { GraphBreak, GraphLimit };

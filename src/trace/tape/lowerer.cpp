@@ -2,6 +2,7 @@
 
 #include "ir/expr.h"
 #include "ir/passes.h"
+#include "ir/ragged.h"
 
 namespace tarry::trace {
 
@@ -226,15 +227,19 @@ void Lowerer::inline_fragment(const Entry& entry) {
   const Signature& signature = *entry.signature;
   const ir::Graph& fragment = *signature.fragment;
   const auto slots = tape_.operands(entry);
-  const ir::ValueIds outputs = builder_.import(fragment, [&](const ir::Node& node, const auto&) {
-    if (node.prim == Prim::Scalar) return scalar(entry, node.attrs[0], fragment.type(node.result));
-    if (node.prim != Prim::Input) return ir::kNoValue;
-    const int64_t i = node.attrs[0];
-    const TensorType type = signature.operands[i].in_fragment();
-    const ValueId base = storage_as(slots[i], type);
-    const auto [region, shift] = place(entry, i, type);
-    return builder_.view(base, region, shift);
-  });
+  const ir::ValueIds outputs =
+      builder_.import(fragment, [&](const ir::Node& node, const ir::ValueIds& operands) {
+        if (node.prim == Prim::Scalar)
+          return scalar(entry, node.attrs[0], fragment.type(node.result));
+        if (target_ != Target::Host && ir::is_ragged(node.prim))
+          return ir::with_fixed_sizes(builder_, node, operands);
+        if (node.prim != Prim::Input) return ir::kNoValue;
+        const int64_t i = node.attrs[0];
+        const TensorType type = signature.operands[i].in_fragment();
+        const ValueId base = storage_as(slots[i], type);
+        const auto [region, shift] = place(entry, i, type);
+        return builder_.view(base, region, shift);
+      });
 
   const ValueId* output = outputs.begin();
   for (int i = 0; i < std::ssize(slots); ++i) {

@@ -67,7 +67,8 @@ def captured(model):
 
 
 def generate(model, x, **options):
-    options = {"output_logits": True, "return_dict_in_generate": True, **options}
+    # Otherwise `generate` would replay its own step, in place of the model's capture.
+    options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     result = model.generate(x.to(model.device), max_new_tokens=TOKENS, **options)
     return result.sequences.tolist(), torch.stack(result.logits).cpu()
 

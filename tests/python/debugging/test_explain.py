@@ -4,11 +4,13 @@ import time
 import warnings
 from html.parser import HTMLParser
 
+import advice as advised
 import pytest
 import torch
 from support import executions, line_of, run_python
 
 import tarry
+from _tarry.native import C
 
 pytestmark = pytest.mark.usefixtures("empty_caches")
 
@@ -43,7 +45,8 @@ def test_graphs_syncs_and_unlowered_ops_are_counted_by_line(jit):
     assert 15 < float(memory.removesuffix(" KB")) < 24
     assert section(report, "Forced syncs")[0][:2] == ["3", second]
     assert section(report, "Ops without") == [["3", first, "aten::_cummax_helper"]]
-    assert ["aten::_cummax_helper", first] in [row[-2:] for row in section(report, "Slowest")]
+    slowest = ["aten::_cummax_helper", "[1000] [1000] [1000]", first]
+    assert slowest in [row[-3:] for row in section(report, "Slowest")]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +135,47 @@ def test_a_report_opens_with_the_time_and_what_would_save_it():
     assert len(section(padded, "Graphs")) == len(section(padded, "Recompiles")) == 1
 
 
-def test_generating_gets_a_short_report_that_names_the_users_line():
+@pytest.mark.parametrize("words", advised.PROGRAMS)
+def test_following_advice_removes_what_it_was_given_for(words, monkeypatch):
+    """bench/advice.py times the same programs."""
+    C.set_jit_mode(C.JitMode.auto)
+    monkeypatch.setattr("tarry._debug.advice.LEAST_SHARE", 0)
+    monkeypatch.setattr("tarry._debug.advice.MOST_ADVICE", 9)
+    given = []
+    for follows in (False, True):
+        work = advised.PROGRAMS[words](follows)
+        work()
+        with tarry.explain() as report:
+            work()
+        given.append(
+            [each.seconds for each in report._costs.advice() if each.text.startswith(words)]
+        )
+    assert len(given[0]) == 1 and given[1] == []
+
+
+def test_a_backward_kernel_has_its_forward_line_and_its_shapes():
+    x, first, second = (
+        torch.ones(shape, device="xla", requires_grad=True)
+        for shape in ((300, 400), (400, 500), (500, 600))
+    )
+
+    def loss():
+        y = x @ first
+        return (y @ second).sum()
+
+    with tarry.explain() as report:
+        value = loss()
+        tarry.sync()
+        value.backward()
+        tarry.sync()
+    rows = [row[-2:] for row in section(report, "Slowest")]
+    lines = [f"backward of test_explain.py:{line_of(loss) + n}" for n in (1, 2)]
+    assert ["[400,300] [300,500]", lines[0]] in rows and ["[500,300] [300,600]", lines[1]] in rows
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}])
+@pytest.mark.parametrize("ordinary", [False, True])
+def test_generating_gets_a_short_report_that_names_the_users_line(options, ordinary):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = (
@@ -140,15 +183,21 @@ def test_generating_gets_a_short_report_that_names_the_users_line():
     )
 
     def generate(length=5):
-        return model.generate(ones(1, length).long(), max_new_tokens=12, do_sample=False)
+        return model.generate(
+            ones(1, length).long(), max_new_tokens=12, disable_compile=ordinary, **options
+        )
 
     generate(18)
     with tarry.explain() as report:
         generate()
-    assert len(str(report).splitlines()) < 60 and len(advice(report)) <= 3
-    assert "static cache" in "".join(advice(report))
+    assert (
+        len(str(report).splitlines()) < (80 if "num_beams" in options else 60)
+        and len(advice(report)) <= 3
+    )
+    assert not re.search("Pad the|Wrap the|static cache", "".join(advice(report)))
+    assert ("`disable_compile` is set" in str(report)) == ordinary
     assert re.search(rf"transformers/\S+ from test_explain.py:{line_of(generate) + 1}", str(report))
-    assert "strides" not in str(report)
+    assert "num_beams" in options or "strides" not in str(report)
 
 
 def test_a_loop_that_keeps_recompiling_gets_one_warning():

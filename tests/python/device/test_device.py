@@ -2,7 +2,9 @@
 
 import gc
 import io
+import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,3 +239,16 @@ print(x.grad.item(), in_children())
     run = run_python("-c", script, TARRY_JIT="never")
     slopes = [2.0, 4.0, 6.0]
     assert run.stdout == f"2.0 {slopes} 4.0 {slopes}\n2.0 {slopes}\n", run.stderr
+
+
+def test_a_mapped_file_is_not_held_beside_its_copy(tmp_path):
+    def resident_file_bytes():
+        return int(re.search(r"RssFile:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+    want = torch.arange(2**24, dtype=torch.int32)
+    want.numpy().tofile(tmp_path / "weights")
+    mapped = torch.from_file(str(tmp_path / "weights"), size=len(want), dtype=torch.int32)
+    mapped[5000:9000] = want[5000:9000] = -1
+    before, ours = resident_file_bytes(), mapped.to("xla")
+    assert resident_file_bytes() - before < want.nbytes / 4
+    assert torch.equal(mapped, want) and torch.equal(ours.cpu(), want)

@@ -148,6 +148,23 @@ def test_new_sizes_plan_one_layer_for_all(models):
     assert ours.calls.item() == 9
 
 
+def test_much_work_in_layers_is_compiled_at_first_sight():
+    C.set_jit_mode(C.JitMode.auto)
+    C.clear_caches()
+    weights = [torch.full((8,), 0.5).to("xla") for _ in range(8)]
+    for rows, is_compiled in ((10, False), (100_000, True)):
+        x = torch.ones(rows, 8).to("xla")
+
+        def layers(x=x):
+            for weight in weights:
+                for _ in range(4):
+                    x = (x * weight).sin() + 1
+            return x.cpu()
+
+        assert any("fused" in name for name in kernels_of(layers)) == is_compiled
+        C.clear_caches()
+
+
 def test_sizes_that_stay_get_a_whole_plan(models):
     ours, model = models
     inputs = [torch.randint(50, (length,)) for length in [5, 6, *[7] * 40]]

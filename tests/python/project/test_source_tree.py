@@ -26,7 +26,7 @@ CPP_LAYERS = """
 PYTHON_LAYERS = """
     _tarry _tarry/torch_internals _tarry/jit.py _tarry/engine.py _tarry/graph _tarry/backend.py
     tarry/_errors.py tarry/metrics.py tarry/_device tarry/_distributed tarry/_debug tarry/_export
-    tarry/_integrations tarry/_regions.py tarry/_capture tarry
+    tarry/_regions.py tarry/_capture tarry/_integrations tarry
 """
 
 

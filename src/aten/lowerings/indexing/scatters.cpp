@@ -166,9 +166,26 @@ std::vector<Expr> embedding_bag(Call& call, const Layouts& layouts) {
           where(filled, gather(index.along(0, 2), 0, first), 0)};
 }
 
+// Eager takes the range from the values if it is given an empty one, as by default.
+void histc(Call& call) {
+  const Expr x = floats(call, 0).along(0, 1);
+  const int64_t bins = call[1].toInt();
+  require(!is_half(x.dtype()) && bins > 0);
+  call.require_nonzero(3, x.dtype());
+  const Expr low = call.number(2, x.dtype());
+  const Expr high = call.number(3, x.dtype());
+  check_all((low < high) & (high - low < std::numeric_limits<double>::infinity()));
+  const auto count = static_cast<double>(bins);
+  const Expr bin = minimum(((x - low) * count / (high - low)).to(DType::I64), count - 1);
+  const Expr index = where((x >= low) & (x <= high), bin, -1);
+  call.result(scatter(x.constant(0).expand({bins}), 0, index, x.constant(1).expand(x.shape()),
+                      Combine::Add));
+}
+
 }  // namespace
 
 void add_scatters(Rules& rules) {
+  rules.add("histc", histc);
   rules.add("roll", probed(roll));
   rules.add("scatter_reduce.two", scatter_reduce);
   rules.add("index_reduce", index_reduce);

@@ -8,6 +8,7 @@
 
 #include <cmath>
 
+#include "cpu/ops/attention/sequences.h"
 #include "cpu/ops/attention/task.h"
 #include "cpu/support/parallel.h"
 
@@ -16,12 +17,11 @@ namespace {
 
 using attention::kMaxQueries;
 using attention::Problem;
+using attention::Sequence;
 using attention::Share;
 using attention::Task;
 using ir::Dims;
 
-// So few queries would not repay the packing of the keys.
-constexpr int64_t kMaxGemvQueries = 8;
 // A task with fewer keys, or with fewer queries, would be mostly overhead.
 constexpr int64_t kMinKeysPerPart = 256;
 constexpr int64_t kMinQueriesPerPart = 12;
@@ -30,88 +30,153 @@ constexpr int64_t kMinQueriesPerPart = 12;
 constexpr int64_t kPackingAsQueries = 8;
 constexpr int64_t kSoftmaxAsFeatures = 16;
 
-// How each key head is divided among tasks.
+int64_t work_of(const Problem& p, const Sequence& s) {
+  return p.key_heads * (p.group * s.queries + kPackingAsQueries) * s.keys *
+         (p.features + kSoftmaxAsFeatures) / p.softmax_of_gemv->lanes;
+}
+
+// How each key head of `count` equal sequences, which follow each other in the batch, is divided
+// among the tasks of a team.
 struct Split {
-  Split(const Problem& p, const Threads& threads)
-      : heads(p.batch * p.key_heads),
-        work(heads * (p.group * p.queries + kPackingAsQueries) * p.keys *
-             (p.features + kSoftmaxAsFeatures) / p.softmax->lanes),
-        team(team_for(threads, work)) {
+  Split(const Problem& p, const Sequence& first, int64_t count, int64_t team)
+      : sequence(first), key_heads(p.key_heads), heads(count * p.key_heads), team(team) {
     const int64_t splits = splits_per_job(heads, team);
-    if (p.gemv && !p.attrs.causal) keys = std::clamp<int64_t>(p.keys / kMinKeysPerPart, 1, splits);
-    queries =
-        std::min(splits / keys, ceil_div(p.group * p.queries, p.gemv ? 1 : kMinQueriesPerPart));
+    const bool uses_gemv = p.uses_gemv(first);
+    if (uses_gemv && (!p.attrs.causal || (p.attrs.paged && first.queries == 1)))
+      keys = std::clamp<int64_t>(first.keys / kMinKeysPerPart, 1, splits);
+    queries = std::min(splits / keys,
+                       ceil_div(p.group * first.queries, uses_gemv ? 1 : kMinQueriesPerPart));
   }
+  // Of a whole batch, whose sequences have all their keys.
+  Split(const Problem& p, const Threads& threads)
+      : Split(p, {0, p.queries, p.keys}, p.batch,
+              team_for(threads, p.batch * work_of(p, {0, p.queries, p.keys}))) {}
 
   int64_t tasks() const { return heads * queries * keys; }
+  int64_t head_of(int64_t task) const { return task / keys / queries; }
   Share share(int64_t task) const {
-    return {task / keys / queries, task / keys % queries, queries};
+    Share share{sequence, head_of(task) % key_heads, task / keys % queries, queries};
+    share.sequence.batch += head_of(task) / key_heads;
+    return share;
   }
 
-  int64_t heads;
-  int64_t work;
+  Sequence sequence;
+  int64_t key_heads;
+  int64_t heads;  // counted through the sequences
   int64_t team;
   int64_t keys = 1;
   int64_t queries;
 };
 
-// Each part of the keys gives every query an output, and then its logsumexp, as one row. The true
-// output is their mean, weighted by the exponentials of the logsumexps.
+// If the keys are divided, each part of them gives every query an output, and then its logsumexp,
+// as one row. The true output is their mean, weighted by the exponentials of the logsumexps.
 template <class T, class Stored>
-void decode_in_parts(const Problem& p, const Routine::Frame& frame, const Threads& threads,
-                     const Split& split) {
-  const int64_t queries = p.group * p.queries;  // of a key head
-  const int64_t row = conflict_free_stride<T>(p.features + 1);
-  Workspace workspace;
-  T* const memory = workspace.take<T>(split.heads * split.keys * queries * row);
-  const auto rows_of = [&](int64_t head, int64_t part) {
-    return Matrix<T>{memory + (head * split.keys + part) * queries * row, row, 1};
-  };
-  run_tasks(threads, split.team, split.tasks(), [&](int64_t i) {
-    const Share share = split.share(i);
-    Task<T, Stored>(p, frame, share)
-        .decode_part(i % split.keys, split.keys, rows_of(share.key_head, i % split.keys));
-  });
-  const auto merge = [&](int64_t head, int64_t query) {
-    const auto row_in = [&](int64_t part) { return rows_of(head, part).at(query, 0); };
+class Forward {
+ public:
+  Forward(const Problem& p, const Routine::Frame& frame, const Split& split, Workspace& workspace)
+      : split(split),
+        p_(p),
+        frame_(frame),
+        rows_(p.group * split.sequence.queries),
+        row_(conflict_free_stride<T>(p.features + 1)),
+        parts_(split.keys > 1 ? workspace.take<T>(split.heads * split.keys * rows_ * row_)
+                              : nullptr) {}
+
+  void run(int64_t i) const {
+    Task<T, Stored> task(p_, frame_, split.share(i));
+    if (split.keys == 1) return p_.uses_gemv(split.sequence) ? task.decode() : task.forward();
+    task.decode_part(i % split.keys, split.keys, rows_of(split.head_of(i), i % split.keys));
+  }
+
+  // All the tasks must have run.
+  void merge(const Threads& threads) const {
+    if (split.keys == 1) return;
+    run_ranges(threads, split.heads * rows_, static_cast<double>(split.keys * p_.features),
+               [&](int64_t start, int64_t end) {
+                 for (int64_t i = start; i < end; ++i) merge(i / rows_, i % rows_);
+               });
+  }
+
+  const Split split;
+
+ private:
+  Matrix<T> rows_of(int64_t head, int64_t part) const {
+    return {parts_ + (head * split.keys + part) * rows_ * row_, row_, 1};
+  }
+
+  void merge(int64_t head, int64_t row) const {
+    const int64_t features = p_.features;
     T most = -std::numeric_limits<T>::infinity();
     for (int64_t part = 0; part < split.keys; ++part)
-      most = std::max(most, row_in(part)[p.features]);
+      most = std::max(most, *rows_of(head, part).at(row, features));
     // A query whose keys are all hidden gets zeros, as in eager.
     if (std::isinf(most)) most = 0;
-    T* const out = row_in(0);
+    T* const out = rows_of(head, 0).at(row, 0);
     T total = 0;
     for (int64_t part = 0; part < split.keys; ++part) {
-      const T* const from = row_in(part);
-      const T weight = std::exp(from[p.features] - most);
+      const T* const from = rows_of(head, part).at(row, 0);
+      const T weight = std::exp(from[features] - most);
       total += weight;
 #pragma omp simd
-      for (int64_t j = 0; j < p.features; ++j) out[j] = weight * from[j] + (part > 0 ? out[j] : 0);
+      for (int64_t j = 0; j < features; ++j) out[j] = weight * from[j] + (part > 0 ? out[j] : 0);
     }
     if (total == 0) total = 1;
 #pragma omp simd
-    for (int64_t j = 0; j < p.features; ++j) out[j] /= total;
+    for (int64_t j = 0; j < features; ++j) out[j] /= total;
+    const Sequence& s = split.sequence;
     const auto place_in = [&](const auto& result) {
-      return result.of(head / p.key_heads, head % p.key_heads * p.group + query / p.queries,
-                       query % p.queries);
+      return result.of(s.batch + head / p_.key_heads,
+                       head % p_.key_heads * p_.group + row / s.queries,
+                       s.first_query + row % s.queries);
     };
-    p.store(Matrix<T>{out, row, 1}, 1, place_in(p.result<Stored>(frame, 0)));
-    *place_in(p.result<T>(frame, 1)).data = most + std::log(total);
-  };
-  run_ranges(threads, split.heads * queries, static_cast<double>(split.keys * p.features),
-             [&](int64_t start, int64_t end) {
-               for (int64_t i = start; i < end; ++i) merge(i / queries, i % queries);
-             });
-}
+    p_.store(Matrix<T>{out, row_, 1}, 1, place_in(p_.result<Stored>(frame_, 0)));
+    if (frame_.results.size() > 1) *place_in(p_.result<T>(frame_, 1)).data = most + std::log(total);
+  }
+
+  const Problem& p_;
+  const Routine::Frame& frame_;
+  int64_t rows_;  // the queries of a key head
+  int64_t row_;
+  T* parts_;
+};
 
 template <class T, class Stored>
 void forward(const Problem& p, const Routine::Frame& frame, const Threads& threads) {
-  const Split split(p, threads);
-  if (split.keys > 1) return decode_in_parts<T, Stored>(p, frame, threads, split);
-  run_tasks(threads, split.team, split.tasks(), [&](int64_t i) {
-    Task<T, Stored> task(p, frame, split.share(i));
-    p.gemv ? task.decode() : task.forward();
+  Workspace workspace;
+  const Forward<T, Stored> pass(p, frame, Split(p, threads), workspace);
+  run_tasks(threads, pass.split.team, pass.split.tasks(), [&](int64_t i) { pass.run(i); });
+  pass.merge(threads);
+}
+
+// Each sequence is split for its share of the team, and all their tasks are one parallel loop.
+template <class T, class Stored>
+void ragged(const Problem& p, const Routine::Frame& frame, const Threads& threads) {
+  const std::vector<Sequence> sequences = attention::sequences_of(p, frame);
+  int64_t work = 0;
+  int64_t queries = 0;
+  for (const Sequence& s : sequences) {
+    work += work_of(p, s);
+    queries += s.queries;
+  }
+  if (queries < p.batch * p.queries) {
+    std::fill_n(p.result<Stored>(frame, 0).data,
+                p.batch * p.queries * p.key_heads * p.group * p.features, Stored{0});
+  }
+  const int64_t team = team_for(threads, work);
+  Workspace workspace;
+  std::vector<Forward<T, Stored>> passes;
+  std::vector<int64_t> first_tasks{0};
+  passes.reserve(sequences.size());
+  for (const Sequence& s : sequences) {
+    const int64_t share = 1 + team * work_of(p, s) / (work + 1);
+    passes.emplace_back(p, frame, Split(p, s, 1, share), workspace);
+    first_tasks.push_back(first_tasks.back() + passes.back().split.tasks());
+  }
+  run_tasks(threads, team, first_tasks.back(), [&](int64_t task) {
+    const auto i = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
+    passes[i].run(task - first_tasks[i]);
   });
+  for (const Forward<T, Stored>& pass : passes) pass.merge(threads);
 }
 
 // Each task sums its share of the gradients of the keys and of the values, which are results 1 and
@@ -142,14 +207,14 @@ void backward(const Problem& p, const Routine::Frame& frame, const Threads& thre
     Workspace own;
     const auto sums = [&](int64_t result) {
       return parts == 1 && kInPlace == 0 ? Matrix<T>{own.take<T>(size), row, 1}
-                                         : sums_of(share.key_head, share.part, result);
+                                         : sums_of(split.head_of(i), share.part, result);
     };
     const Matrix<T> dk = sums(1);
     const Matrix<T> dv = sums(2);
     Task<T, Stored>(p, frame, share).backward(dk, dv);
     if (parts > 1) return;
-    p.store(dk, p.keys, result_of(share.key_head, 1));
-    p.store(dv, p.keys, result_of(share.key_head, 2));
+    p.store(dk, p.keys, result_of(split.head_of(i), 1));
+    p.store(dv, p.keys, result_of(split.head_of(i), 2));
   });
   if (parts == 1) return;
   const double work_per_key = static_cast<double>(2 * parts * p.features) / 4;
@@ -172,8 +237,9 @@ void backward(const Problem& p, const Routine::Frame& frame, const Threads& thre
 // In the backward pass each task may also sum two gradients of the size of the keys.
 int64_t scratch_elements(const Problem& p, const Threads& threads) {
   const Split split(p, threads);
-  const int64_t matrix = round_up(p.keys, p.kernels().nr()) * attention::accumulator_row<float>(p);
-  const int64_t scores = kMaxQueries * conflict_free_stride<float>(p.keys);
+  const int64_t keys = p.keys * p.most_pages;
+  const int64_t matrix = round_up(keys, p.kernels().nr()) * attention::accumulator_row<float>(p);
+  const int64_t scores = kMaxQueries * conflict_free_stride<float>(keys);
   const int64_t sums = p.is_forward ? 0 : split.queries > 1 ? split.tasks() : split.team;
   return split.team * 3 * (matrix + scores) + sums * 2 * matrix;
 }
@@ -182,7 +248,7 @@ int64_t scratch_elements(const Problem& p, const Threads& threads) {
 // 0, so that it broadcasts. But a single column counts as contiguous.
 std::array<int64_t, 4> strides_of(const Dims& shape, const Dims& strides, int64_t columns) {
   std::array<int64_t, 4> all{};
-  const size_t first = shape.size() == 2 ? 2 : 0;
+  const size_t first = shape.size() <= 2 ? 4 - shape.size() : 0;
   for (size_t d = 0; d < shape.size(); ++d) all[first + d] = shape[d] == 1 ? 0 : strides[d];
   if (columns == 1) all[3] = 1;
   return all;
@@ -191,6 +257,7 @@ std::array<int64_t, 4> strides_of(const Dims& shape, const Dims& strides, int64_
 }  // namespace
 
 bool has_own_attention(const ir::Node& node, const std::vector<ArrayType>& operands) {
+  if (node.prim == ir::Prim::RaggedAttention) return true;
   if (node.prim != ir::Prim::Attention && node.prim != ir::Prim::AttentionBackward) return false;
   const bool has_mask = std::ssize(operands) == info(node.prim).max_operands;
   return !has_mask || operands.back().dtype == math_type(operands[0].dtype);
@@ -199,18 +266,32 @@ bool has_own_attention(const ir::Node& node, const std::vector<ArrayType>& opera
 Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& operands,
                           const std::vector<ir::Type>& results, KernelCache& kernels,
                           const Threads& threads) {
-  const bool is_forward = node.prim == ir::Prim::Attention;
+  const bool is_ragged = node.prim == ir::Prim::RaggedAttention;
+  const bool is_forward = node.prim != ir::Prim::AttentionBackward;
+  const auto attrs = ir::AttentionAttrs::unpack(node.attrs);
   const ir::DType dtype = operands[0].dtype;
   const Dims& q = operands[0].shape;
   const Dims& k = operands[2].shape;
-  Problem p{is_forward, ir::AttentionAttrs::unpack(node.attrs),
-            dtype,      q[0],
-            k[1],       q[1] / k[1],
-            q[2],       k[2],
-            q[3]};
+  Problem p{.is_forward = is_forward,
+            .mask_operand = !is_forward || attrs.paged ? 6U
+                            : is_ragged                ? 4U
+                                                       : 3U,
+            .attrs = attrs,
+            .dtype = dtype,
+            .batch = q[0],
+            .key_heads = k[1],
+            .group = q[1] / k[1],
+            .queries = q[2],
+            .keys = k[2],
+            .features = q[3],
+            .pages = k[0],
+            .sequences = attrs.paged ? operands.back().shape[0] : q[0],
+            .most_pages = attrs.paged ? operands.back().shape[1] : 1};
   for (const ArrayType& x : operands) {
-    p.strides.push_back(
-        strides_of(x.shape, x.strides, p.strides.size() == p.mask_operand() ? p.keys : p.features));
+    const int64_t columns = x.dtype == ir::DType::I32            ? x.shape.back()
+                            : p.strides.size() == p.mask_operand ? p.keys
+                                                                 : p.features;
+    p.strides.push_back(strides_of(x.shape, x.strides, columns));
   }
   for (const ir::Type& type : results) {
     const ir::Strided layout = ir::transposed(type.shape, ir::inverse(p.attrs.order(type.rank())));
@@ -220,8 +301,7 @@ Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& op
       p.strides[0][3] == 1 && p.strides[1][3] == 1 && p.strides[2][3] == 1;
   // Loaded for any number of queries, so that a later size compiles nothing.
   const auto gemv = kernels.routines<GemvKernels>(dtype);
-  if (is_forward && features_are_contiguous && p.group * p.queries <= kMaxGemvQueries)
-    p.gemv = gemv;
+  if (is_forward && features_are_contiguous) p.gemv = gemv;
   // Keys and values are read many times. If the processor cannot multiply them as they are, they
   // are widened once, as they are packed.
   const ir::DType wide = math_type(dtype);
@@ -230,14 +310,13 @@ Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& op
   p.of_operands = std::make_shared<const gemm::Plan>(types, kernels);
   types.a = wide;
   p.of_scores = std::make_shared<const gemm::Plan>(types, kernels);
-  const auto of_gemv = kernels.routines<SoftmaxKernels>(wide);
-  const auto of_tiles = kernels.routines<SoftmaxKernels>(types.precision);
-  p.softmax = p.gemv ? of_gemv : of_tiles;
+  p.softmax_of_gemv = kernels.routines<SoftmaxKernels>(wide);
+  p.softmax_of_tiles = kernels.routines<SoftmaxKernels>(types.precision);
   p.widener = gemm::Packer(dtype, wide, kernels);
   const int64_t scratch_bytes = scratch_elements(p, threads) * size_of(wide);
-  const int64_t work = Split(p, threads).work;
+  const int64_t work = p.batch * work_of(p, {0, p.queries, p.keys * p.most_pages});
   const auto pass = [&]<class T, class Stored>(T, Stored) {
-    return is_forward ? forward<T, Stored> : backward<T, Stored>;
+    return is_ragged ? ragged<T, Stored> : is_forward ? forward<T, Stored> : backward<T, Stored>;
   };
   const auto body = is_half(dtype)            ? pass(float{}, uint16_t{})
                     : dtype == ir::DType::F32 ? pass(float{}, float{})

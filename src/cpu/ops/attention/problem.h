@@ -1,4 +1,4 @@
-// An Attention or AttentionBackward node, and how its work is divided among tasks.
+// An Attention, RaggedAttention or AttentionBackward node, and how its work is divided among tasks.
 #pragma once
 
 #include "cpu/ops/attention/softmax.h"
@@ -9,6 +9,9 @@ namespace tarry::cpu::attention {
 
 // In a block. Its scores are read three times, and should still be in the cache.
 inline constexpr int64_t kMaxQueries = 96;
+
+// So few queries of one key head would not repay the packing of the keys.
+inline constexpr int64_t kMaxGemvQueries = 8;
 
 // An array of (batch, head, position, feature). It has no data if it is an absent mask.
 template <class T>
@@ -23,9 +26,20 @@ struct Heads {
   }
 };
 
+// The queries and keys that attend to each other. Unless they are paged, that is one of the batch.
+struct Sequence {
+  int64_t batch;
+  int64_t queries, keys;
+  int64_t first_query = 0;
+  // Keys are counted from here, since no query's window has the earlier ones.
+  int64_t first_key = 0;
+  int64_t last_key_of_first_query = 0;  // if they are causal
+  Matrix<const int32_t> pages;          // its row of the block table
+};
+
 // All that is known before a run. See ir/prim.h for the order of the operands.
 struct Problem {
-  size_t mask_operand() const { return is_forward ? 3 : 6; }
+  bool uses_gemv(const Sequence& s) const { return gemv && group * s.queries <= kMaxGemvQueries; }
   const gemm::Method& method(const gemm::Plan& plan) const {
     return plan.method(gemm::packing_of(plan.types.precision), kMaxQueries);
   }
@@ -49,14 +63,17 @@ struct Problem {
   }
 
   bool is_forward;
+  size_t mask_operand;  // past the last if there is none
   ir::AttentionAttrs attrs;
   ir::DType dtype;
   int64_t batch, key_heads;
-  int64_t group;  // query heads for each key head
-  int64_t queries, keys, features;
+  int64_t group;                    // query heads for each key head
+  int64_t queries, keys, features;  // `keys` is of one page if they are paged
+  int64_t pages;
+  int64_t sequences, most_pages;                // the shape of the block table
   std::vector<std::array<int64_t, 4>> strides;  // of the operands and then the results
-  std::shared_ptr<const SoftmaxKernels> softmax;
-  std::shared_ptr<const GemvKernels> gemv;  // null unless the keys are read unpacked
+  std::shared_ptr<const SoftmaxKernels> softmax_of_gemv, softmax_of_tiles;
+  std::shared_ptr<const GemvKernels> gemv;  // null unless the keys can be read unpacked
   // For the GEMMs whose A is an operand, and for those whose A is scores.
   std::shared_ptr<const gemm::Plan> of_operands, of_scores;
   gemm::Packer widener;
@@ -64,7 +81,8 @@ struct Problem {
 
 // `parts` tasks share each key head, and take its blocks of queries in turn.
 struct Share {
-  int64_t key_head;  // counted through the batch
+  Sequence sequence;
+  int64_t key_head;
   int64_t part = 0;
   int64_t parts = 1;
 };

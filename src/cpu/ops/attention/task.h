@@ -15,8 +15,8 @@ int64_t accumulator_row(const Problem& p) {
 template <class T, class Stored>
 class Task : QueryBlocks<T, Stored> {
   using Base = QueryBlocks<T, Stored>;
-  using Base::batch_, Base::key_head_, Base::p_, Base::scores_, Base::workspace_;
   using Base::for_blocks, Base::operand, Base::result, Base::rows_in;
+  using Base::key_head_, Base::p_, Base::s_, Base::scores_, Base::workspace_;
 
  public:
   Task(const Problem& p, const Routine::Frame& frame, const Share& share) : Base(p, frame, share) {}
@@ -24,8 +24,8 @@ class Task : QueryBlocks<T, Stored> {
   void forward() {
     const gemm::TileScope scope(p_.kernels());
     const int64_t count = this->keys_to_pack();
-    const Panels keys = pack(own(1), count, p_.features, workspace_);
-    const Panels values = pack(own(2).transposed(), p_.features, count, workspace_);
+    const Panels keys = pack(gathered(1, count), count, p_.features, workspace_);
+    const Panels values = pack(gathered(2, count).transposed(), p_.features, count, workspace_);
     const Matrix<T> spare = new_rows();
     for_blocks([&](const QueryBlock& b) {
       const Matrix<Stored> stored = rows_in(result(0), b);
@@ -55,7 +55,7 @@ class Task : QueryBlocks<T, Stored> {
     const auto attend = [&](QueryBlock b) {
       b.first_key = b.keys * part / parts;
       b.keys = b.keys * (part + 1) / parts - b.first_key;
-      const Matrix<T> out = rows.from(b.head % p_.group * p_.queries + b.start, 0);
+      const Matrix<T> out = rows.from(b.head % p_.group * s_.queries + b.start, 0);
       attend_by_gemv(b, spare, out, out.from(0, p_.features));
       for (int64_t i = 0; i < b.rows; ++i) {
         if (this->saw_nothing(i)) *out.at(i, p_.features) = -std::numeric_limits<T>::infinity();
@@ -63,7 +63,7 @@ class Task : QueryBlocks<T, Stored> {
     };
     // Searching the hidden keys for one that is not finite would cost every part as much as
     // attending to them costs all the parts together.
-    for_blocks(attend, this->frame_.keys_are_finite);
+    for_blocks(attend, false);
   }
 
   // Writes the gradient of the task's queries, and its share of those of the keys and values.
@@ -125,8 +125,33 @@ class Task : QueryBlocks<T, Stored> {
             {columns, x.column}};
   }
   // The task's key head in operand `i`.
-  Matrix<const Stored> own(size_t i) const { return operand(i).of(batch_, key_head_); }
-  Matrix<T> logsumexp_of(const QueryBlock& b) const {
+  Matrix<const Stored> own(size_t i) const { return operand(i).of(s_.batch, key_head_); }
+
+  // Calls `body(done, count, rows)` for each stretch of those keys or values that is in one page.
+  template <class Body>
+  void for_pages(size_t i, int64_t first, int64_t count, const Body& body) const {
+    if (!p_.attrs.paged) return body(0, count, own(i).from(first, 0));
+    for (int64_t done = 0, length = 0; done < count; done += length) {
+      const int64_t key = s_.first_key + first + done;
+      const int64_t page = std::clamp<int64_t>(*s_.pages.at(0, key / p_.keys), 0, p_.pages - 1);
+      length = std::min(count - done, p_.keys - key % p_.keys);
+      body(done, length, operand(i).of(page, key_head_, key % p_.keys));
+    }
+  }
+
+  // The first keys or values, as one matrix.
+  Matrix<const Stored> gathered(size_t i, int64_t count) {
+    if (!p_.attrs.paged) return own(i);
+    const Matrix<Stored> all{workspace_.template take<Stored>(count * p_.features), p_.features, 1};
+    for_pages(i, 0, count, [&](int64_t done, int64_t length, Matrix<const Stored> rows) {
+      for (int64_t j = 0; j < length; ++j)
+        std::copy_n(rows.at(j, 0), p_.features, all.at(done + j, 0));
+    });
+    return all.read();
+  }
+
+  Matrix<T> logsumexp_of(const QueryBlock& b) {
+    if (this->frame_.results.size() == 1) return {unwanted_.data(), 1, 1};
     return rows_in(this->template result<T>(1), b);
   }
 
@@ -182,7 +207,8 @@ class Task : QueryBlocks<T, Stored> {
   // Whole vectors of scores are written, since a masked store is slow.
   void score(Matrix<const Stored> a, const Panels& b, Matrix<T> scores,
              const QueryBlock& block) const {
-    multiply(a, b, scores, {block.rows, whole_vectors(block.keys, p_.softmax->lanes), p_.features});
+    multiply(a, b, scores,
+             {block.rows, whole_vectors(block.keys, this->softmax_.lanes), p_.features});
   }
 
   // out = softmax(scores) @ values, but for the division. The softmax writes its weights in the
@@ -203,18 +229,24 @@ class Task : QueryBlocks<T, Stored> {
 
   void attend_by_gemv(const QueryBlock& b, Matrix<T> spare, Matrix<T> out, Matrix<T> logsumexp) {
     const Matrix<const T> q = widened(rows_in(operand(0), b), b.rows, spare);
-    const Matrix<const Stored> k = own(1).from(b.first_key, 0);
-    const Matrix<const Stored> v = own(2).from(b.first_key, 0);
-    const GemvKernels::GemvCall scoring{k.data, k.row,        b.keys,      p_.features, q.data,
-                                        q.row,  scores_.data, scores_.row, b.rows};
-    p_.gemv->dot_rows(&scoring);
+    for_pages(1, b.first_key, b.keys, [&](int64_t done, int64_t count, Matrix<const Stored> k) {
+      const GemvKernels::GemvCall call{
+          k.data,      k.row, count, p_.features, q.data, q.row, scores_.at(0, done),
+          scores_.row, b.rows};
+      p_.gemv->dot_rows(&call);
+    });
     this->softmax(b, logsumexp, scores_.data, scores_.row, b.keys);
     for (int64_t i = 0; i < b.rows; ++i) std::fill_n(out.at(i, 0), p_.features, T(0));
-    const GemvKernels::GemvCall mixing{v.data,      v.row,    b.keys,  p_.features, scores_.data,
-                                       scores_.row, out.data, out.row, b.rows};
-    p_.gemv->sum_rows(&mixing);
+    for_pages(2, b.first_key, b.keys, [&](int64_t done, int64_t count, Matrix<const Stored> v) {
+      const GemvKernels::GemvCall call{
+          v.data,      v.row,    count,   p_.features, scores_.at(0, done),
+          scores_.row, out.data, out.row, b.rows};
+      p_.gemv->sum_rows(&call);
+    });
     this->normalise(b, out);
   }
+
+  std::array<T, kMaxQueries> unwanted_;  // the logsumexps, if they are no result
 };
 
 }  // namespace tarry::cpu::attention

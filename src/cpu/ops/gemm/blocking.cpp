@@ -126,10 +126,12 @@ Blocking::Blocking(const Plan& plan, const Problem& p, const PanelFormat& format
   }
   const bool strip_stays = plan.reads_in_place && !given.b_is_packed;
   strip_stays ? keep_strip_in_cache(p, format, given.may_keep_b)
-              : keep_rows_in_cache(method, p, format, given.b_is_packed);
+              : keep_rows_in_cache(method, p, format, given.b_is_packed, given.team);
   divide_among(given.team, p, format);
   rows = ceil_div(ceil_div(p.m(), mr), row_blocks) * mr;
-  columns = ceil_div(ceil_div(p.n(), format.width), column_blocks) * format.width;
+  const int64_t tiles_across = ceil_div(p.n(), streams * format.width);
+  column_blocks = std::min(column_blocks, tiles_across);
+  columns = ceil_div(tiles_across, column_blocks) * streams * format.width;
   strip_columns = std::min(strip_columns, columns);
   accumulates_in_result = strip_stays;
   loaded_rows = strip_stays && a == AccessToA::Staged ? slab_rows : rows;
@@ -139,7 +141,7 @@ Blocking::Blocking(const Plan& plan, const Problem& p, const PanelFormat& format
 }
 
 void Blocking::keep_rows_in_cache(const Method& method, const Problem& p, const PanelFormat& format,
-                                  bool b_is_packed) {
+                                  bool b_is_packed, int64_t team) {
   const KernelDescriptor& kernel = method.kernel();
   const int64_t panels = ceil_div(p.n(), format.width);
   const int64_t budget = cache_block_bytes() / (kernel.is_amx() ? 1 : 2);
@@ -165,6 +167,14 @@ void Blocking::keep_rows_in_cache(const Method& method, const Problem& p, const 
   strip_columns = strip_panels * format.width;
   column_blocks =
       ceil_div(panels, k < format.k() ? kDeepBlockColumns / format.width : strip_panels);
+  const bool is_contiguous =
+      a == AccessToA::Staged || (a == AccessToA::Strided && p.a.columns.stride == 1);
+  if (p.m() == 1 && b_is_packed && is_contiguous && method.kernels->streams() > 1 &&
+      format.width == method.kernels->nr() && panels >= team * method.kernels->streams()) {
+    streams = method.kernels->streams();
+    strip_columns = streams * format.width;
+    column_blocks = ceil_div(panels, streams);
+  }
 
   const bool b_stays = panels * format.panel_bytes() <= cache_block_bytes() / 2 && !method.expander;
   const int64_t most_rows = (b_stays ? kSmallBlockBytes : budget) / (k * size);

@@ -59,6 +59,7 @@ struct Blocking {
   int64_t k = 0;           // the most in a block
   int64_t k_per_tile = 0;  // see BlockMatmul
   int64_t mr = 1;
+  int64_t streams = 1;  // the panels of a tile, as in MicroKernels
   int64_t slab_rows = 0;
   int64_t strip_columns = 0;
   int64_t row_blocks = 1;
@@ -69,7 +70,7 @@ struct Blocking {
 
  private:
   void keep_rows_in_cache(const Method& method, const Problem& p, const PanelFormat& format,
-                          bool b_is_packed);
+                          bool b_is_packed, int64_t team);
   void keep_strip_in_cache(const Problem& p, const PanelFormat& format, bool may_keep_b);
   void divide_among(int64_t team, const Problem& p, const PanelFormat& format);
 };

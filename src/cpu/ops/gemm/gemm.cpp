@@ -25,7 +25,7 @@ void run_job(Job&& job, int64_t team, const Threads& threads) {
 
 }  // namespace
 
-Gemm::Gemm(std::shared_ptr<const Plan> given_plan, Problem problem)
+Gemm::Gemm(std::shared_ptr<const Plan> given_plan, Problem problem, bool may_keep_b)
     : plan_(std::move(given_plan)), problem_(std::move(problem)) {
   const Plan& plan = *plan_;
   const Problem& p = problem_;
@@ -40,39 +40,49 @@ Gemm::Gemm(std::shared_ptr<const Plan> given_plan, Problem problem)
     is_worth_keeping &= estimated_cost(plan, p, true) <= cost;
     if (cost < estimated_cost(plan, p, false)) transposed_ = std::move(turned);
   }
-  if (is_worth_keeping) key_ = PackedMatrix::key_for(plan, p);
+  if (may_keep_b && is_worth_keeping) key_ = PackedMatrix::key_for(plan, p);
 }
 
-runtime::BufferRef Gemm::find_kept(const Addresses& addresses, Weights& weights,
-                                   const Threads& threads) const {
+PackedMatrix Gemm::find_kept(const Addresses& addresses, Weights& weights,
+                             const Threads& threads) const {
   const PanelFormat format = plan_->format(problem_.n(), problem_.k(), problem_.groups());
   const auto pack = [&] {
     return PackedMatrix::of(*plan_, problem_, addresses.weights, true, threads).buffer();
   };
-  return weights.find(
+  PackedMatrix kept(weights.find(
       {.key = key_,
        .bytes = PackedMatrix::bytes_for(problem_, format),
        .are_integers = is_integer(format.packing),
        .are_narrowed = size_of(problem_.b.dtype) * int64_t{8} > bits_of(format.packing),
        .pack = std::cref(pack),
-       .unpacker = [this](size_t i) { return PackedMatrix::unpacker_for(*plan_, problem_, i); }});
+       .unpacker = [this](size_t i) { return PackedMatrix::unpacker_for(*plan_, problem_, i); }}));
+  if (!kept) weights.load();
+  return kept;
 }
 
 void Gemm::run(const Addresses& addresses, const Routine::Frame& frame,
                const Threads& threads) const {
+  Weights* const weights = frame.weights;
+  const bool may_keep_b = weights != nullptr && may_keep(*weights);
+  // GEMV gains too little from packing to pay for it each time, or in memory.
+  const bool uses_gemv = suits_gemv(*plan_, problem_) &&
+                         (!may_keep_b || problem_.batch > 1 || !weights->is_free_to_keep());
+  PackedMatrix kept(nullptr);
+  if (may_keep_b && !uses_gemv) {
+    kept = find_kept(addresses, *weights, threads);
+  } else if (weights != nullptr) {
+    weights->load();
+  }
+  multiply(addresses, std::move(kept), may_keep_b, uses_gemv, frame, threads);
+}
+
+void Gemm::multiply(const Addresses& addresses, PackedMatrix kept, bool may_keep_b, bool uses_gemv,
+                    const Routine::Frame& frame, const Threads& threads) const {
   const Plan& plan = *plan_;
   const Problem& problem = problem_;
-  Weights* const weights = frame.weights;
-  Blocking::Given given{.team = team_for(threads, work_)};
-  given.may_keep_b = weights != nullptr && weights->may_be_kept() && !key_.empty();
-  // GEMV gains too little from packing to pay for it each time, or in memory.
-  given.uses_gemv = suits_gemv(plan, problem) &&
-                    (!given.may_keep_b || problem.batch > 1 || !weights->is_free_to_keep());
-  given.k_parts = k_parts_for(plan, problem, given.uses_gemv, given.team);
-  PackedMatrix kept(given.may_keep_b && !given.uses_gemv ? find_kept(addresses, *weights, threads)
-                                                         : nullptr);
-  given.b_is_packed = static_cast<bool>(kept);
-  if (!kept && weights != nullptr) weights->load();
+  const int64_t team = team_for(threads, work_);
+  Blocking::Given given{team, k_parts_for(plan, problem, uses_gemv, team), uses_gemv,
+                        static_cast<bool>(kept), may_keep_b};
 
   // Weights that are not kept may lie in memory that the next GEMM of a group reuses.
   if (kept && frame.joint_work != nullptr && given.k_parts == 1) {

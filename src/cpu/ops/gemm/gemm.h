@@ -5,32 +5,39 @@
 //   blocking.h             chooses how to read the operands, and the sizes of the blocks;
 //   packed_matrix.h        packs B into panels, and staged_rows.h copies rows of A;
 //   macro_kernel.h         multiplies two blocks;
-//   output.h               turns the accumulators into results.
+//   output.h               turns the accumulators into results;
+//   grouped.h              runs a batch whose GEMMs have sizes that only a run knows.
 #pragma once
 
-#include "cpu/ops/gemm/plan.h"
-#include "cpu/ops/gemm/problem.h"
+#include "cpu/ops/gemm/packed_matrix.h"
 
 namespace tarry::cpu::gemm {
 
 // A problem, with all that can be decided about it before a run.
 class Gemm {
  public:
-  Gemm(std::shared_ptr<const Plan> plan, Problem problem);
+  Gemm(std::shared_ptr<const Plan> plan, Problem problem, bool may_keep_b = true);
 
   // Of the frame it takes the weights, the epilogue and the joint work, which may each be null.
   // With an epilogue, the result must be dense and row-major. This object must outlast the joint
   // work.
   void run(const Addresses& addresses, const Routine::Frame& frame, const Threads& threads) const;
 
+  // The two halves of `run`. The first gives the packed B that `weights` keep, if there is one, and
+  // otherwise loads them.
+  PackedMatrix find_kept(const Addresses& addresses, Weights& weights,
+                         const Threads& threads) const;
+  void multiply(const Addresses& addresses, PackedMatrix kept, bool may_keep_b, bool uses_gemv,
+                const Routine::Frame& frame, const Threads& threads) const;
+
+  const std::shared_ptr<const Plan>& plan() const { return plan_; }
+  const Problem& problem() const { return problem_; }
+  bool may_keep(const Weights& weights) const { return weights.may_be_kept() && !key_.empty(); }
   int64_t work() const { return work_; }  // in vector instructions
   // An upper estimate of what `run` allocates.
   int64_t scratch_bytes(int64_t team) const;
 
  private:
-  runtime::BufferRef find_kept(const Addresses& addresses, Weights& weights,
-                               const Threads& threads) const;
-
   std::shared_ptr<const Plan> plan_;
   Problem problem_;
   // B @ A', which packs A and reads B where it lies. It is there only if it is quicker than packing

@@ -160,6 +160,7 @@ class StripLoader {
   PrefetchStream stream_after(const Job::Task& task, Range columns, Range k) const {
     const Blocking& blocking = job_.blocking;
     const bool is_packed = blocking.b == AccessToB::Packed;
+    if (blocking.streams > 1) return {};
     if (!is_packed && (p_.m() > kFewRows || !p_.b.is_regular())) return {};
     if (!is_packed && columns.end() == p_.n() && k.end() == task.k.end()) return {};
     const int64_t panel = format_.panel_bytes();
@@ -254,6 +255,8 @@ class Worker {
     PrefetchStream prefetch = b_.stream_after(task, columns, k);
     const bool needs_storing =
         task.c.data == nullptr || (blocking_.k_parts == 1 && job_.output.has_work_in_place());
+    std::optional<int64_t> stream_distance;
+    if (blocking_.streams > 1) stream_distance = prefetch_distance(job_.format.packing);
     const bool loads_slabs = blocking_.loaded_rows < task.rows.count;
     for (int64_t i = 0; i < task.rows.count; i += blocking_.slab_rows) {
       const Range slab{task.rows.first + i, std::min(blocking_.slab_rows, task.rows.count - i)};
@@ -264,8 +267,10 @@ class Worker {
         for (int64_t r = 0; r < slab.count; ++r)
           std::memset(target.from(r).data, 0, b.panels() * job_.format.parameter_row());
       } else {
-        multiply_block(kernels_, a, read,
-                       {rows, k, target, k.first > task.k.first, blocking_.k_per_tile}, &prefetch);
+        multiply_block(
+            kernels_, a, read,
+            {rows, k, target, k.first > task.k.first, blocking_.k_per_tile, stream_distance},
+            &prefetch);
       }
       if (k.end() == task.k.end() && needs_storing)
         job_.output.store(target, task.index, slab, columns, a_.terms(rows.first), b);
@@ -342,8 +347,8 @@ Job::Task Job::task(int64_t number) const {
   const auto next_digit = [&](int64_t base) {
     return base == 1 ? 0 : std::exchange(number, number / base) % base;
   };
-  const Range columns = part_of_range(problem.n(), format.width, next_digit(blocking.column_blocks),
-                                      blocking.column_blocks);
+  const Range columns = part_of_range(problem.n(), blocking.streams * format.width,
+                                      next_digit(blocking.column_blocks), blocking.column_blocks);
   const Range rows =
       part_of_range(problem.m(), blocking.mr, next_digit(blocking.row_blocks), blocking.row_blocks);
   const int64_t part = next_digit(blocking.k_parts);

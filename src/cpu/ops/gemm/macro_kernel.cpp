@@ -1,5 +1,7 @@
 #include "cpu/ops/gemm/macro_kernel.h"
 
+#include <utility>
+
 namespace tarry::cpu::gemm {
 namespace {
 
@@ -13,7 +15,8 @@ int64_t k_per_step(const KernelDescriptor& kernel) { return std::max(kernel.k_st
 // For a kernel that takes any shape. `call` describes A, C and the first panel. The panels of one
 // call have the same width and the same prefetching.
 void multiply_panels(const MicroKernels& kernels, const ABlock& a, const BBlock& b, TileCall& call,
-                     int64_t panels, PrefetchStream& prefetch) {
+                     PrefetchStream& prefetch) {
+  const int64_t panels = b.panels();
   const std::byte* const first_panel = call.elements;
   const int64_t width = b.format->width;
   const int64_t whole = panels * width == b.columns ? panels : panels - 1;
@@ -32,21 +35,40 @@ void multiply_panels(const MicroKernels& kernels, const ABlock& a, const BBlock&
   call.elements = first_panel;
 }
 
+// Takes as many panels as the streaming function can, moves `call` past them, and gives their
+// columns.
+int64_t multiply_streams(const MicroKernels& kernels, const BBlock& b, TileCall& call) {
+  const int64_t tile = kernels.streams() * kernels.nr();
+  const int64_t panels = b.columns / tile * kernels.streams();
+  if (panels == 0) return 0;
+  const int64_t others = std::exchange(call.panels, panels) - panels;
+  call.columns = tile;
+  kernels.for_streams()(&call);
+  for (const std::byte** part : {&call.elements, &call.scales, &call.zeros}) {
+    if (*part != nullptr) *part += panels * call.panel_bytes;
+  }
+  call.c += panels * kernels.nr() * size_of(kernels.kernel.accumulator());
+  call.panels = others;
+  return panels * kernels.nr();
+}
+
 }  // namespace
 
 TileCall BBlock::call_for(Range k) const {
   const bool is_grouped = format->groups > 1;
-  const int64_t group_at = is_grouped ? k.first / format->group_k * format->parameter_row() : 0;
+  const int64_t group = is_grouped ? k.first / format->group_k : 0;
   return {.elements = data + format->elements_at(k.first - first_k),
           .panels = panels(),
           .panel_bytes = format->panel_bytes(),
           .k = is_grouped ? format->group_k : k.count,
           .b_row = format->lane_row(),
           .groups = is_grouped ? k.count / format->group_k : 1,
-          .scales = format->has_scales ? data + group_at : nullptr,
-          .zeros = format->has_zeros ? data + format->zeros_at() + group_at : nullptr,
+          .scales = format->has_scales ? data + group * format->parameter_row() : nullptr,
+          .zeros =
+              format->has_zeros ? data + format->zeros_at() + group * format->zeros_row() : nullptr,
           .zeros_are_added = zeros_are_added,
-          .offset = format->offset};
+          .offset = format->offset -
+                    (format->has_byte_zeros() && format->zeros_were_unsigned ? INT8_MIN : 0)};
 }
 
 int64_t step_count(const KernelDescriptor& kernel, int64_t rows, int64_t panels, int64_t k) {
@@ -65,7 +87,7 @@ void multiply_block(const MicroKernels& kernels, const ABlock& a, const BBlock& 
                     const BlockMatmul& matmul, PrefetchStream* prefetch) {
   const KernelDescriptor& kernel = kernels.kernel;
   const PanelFormat& format = *b.format;
-  const auto& [rows, k, c, accumulates, given_k] = matmul;
+  const auto& [rows, k, c, accumulates, given_k, stream_distance] = matmul;
   const int64_t k_per_tile = given_k > 0 ? given_k : tile_k(kernel, format, k.count);
   PrefetchStream nothing;
   PrefetchStream& stream = prefetch != nullptr ? *prefetch : nothing;
@@ -76,7 +98,7 @@ void multiply_block(const MicroKernels& kernels, const ABlock& a, const BBlock& 
     call.a_step = a.step;
     call.c_row = c.row;
     call.accumulates = accumulates || at > 0;
-    const int64_t panels = call.panels;
+    int64_t columns = b.columns;
     for (int64_t i = rows.first; i < rows.end(); i += call.rows) {
       call.a = a.data + i * a.row + at * a.step;
       call.c = c.from(i - rows.first).data;
@@ -85,11 +107,16 @@ void multiply_block(const MicroKernels& kernels, const ABlock& a, const BBlock& 
         call.row_offsets = a.row_offsets + i;
         call.k_offsets = a.k_offsets + at;
       }
+      if (stream_distance) {
+        call.stream_distance = *stream_distance;
+        columns -= multiply_streams(kernels, b, call);
+        if (columns <= 0) continue;
+      }
       if (kernel.takes_any_shape()) {
         // A last tile of two rows would have too few accumulators to hide their latency.
         if (const int64_t left = rows.end() - i; left > kernel.mr && left <= kernel.mr + 2)
           call.rows -= 2;
-        multiply_panels(kernels, a, b, call, panels, stream);
+        multiply_panels(kernels, a, {.format = b.format, .columns = columns}, call, stream);
         continue;
       }
       if (kernels.options.scales_groups) {

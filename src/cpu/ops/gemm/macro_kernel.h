@@ -86,6 +86,8 @@ struct BlockMatmul {
   ByteMatrix<std::byte> c;
   bool accumulates = false;
   int64_t k_per_tile = 0;  // if 0, `tile_k` chooses it
+  // If set, A is the only row of its GEMM, and B is packed and in memory. See TileCall.
+  std::optional<int64_t> stream_distance;
 };
 
 // The thread must hold a TileScope.

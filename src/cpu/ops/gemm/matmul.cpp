@@ -1,7 +1,7 @@
-// The Matmul and QuantizedMatmul nodes, as GEMMs.
+// The Matmul, QuantizedMatmul and GroupedMatmul nodes, as GEMMs.
 #include "cpu/ops/routines.h"
 
-#include "cpu/ops/gemm/gemm.h"
+#include "cpu/ops/gemm/grouped.h"
 #include "ir/library.h"
 
 namespace tarry::cpu {
@@ -21,6 +21,12 @@ gemm::Strides strides_of(const ArrayType& x) {
   return {matrices.batch_stride, matrices.rows.stride, matrices.columns.stride};
 }
 
+ir::QuantizedAttrs attrs_of(const ir::Node& node) {
+  if (node.prim == ir::Prim::QuantizedMatmul) return ir::QuantizedAttrs::unpack(node.attrs);
+  if (node.prim == ir::Prim::GroupedMatmul) return {.ends = true};
+  return {.bias = node.operands.size() == 3};
+}
+
 }  // namespace
 
 bool has_own_matmul(const std::vector<ArrayType>& operands, const Target& target) {
@@ -32,11 +38,11 @@ bool has_own_matmul(const std::vector<ArrayType>& operands, const Target& target
 
 Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& operands,
                        const ir::Type& result, KernelCache& kernels, const Threads& threads) {
-  const ir::QuantizedAttrs has = node.prim == ir::Prim::QuantizedMatmul
-                                     ? ir::QuantizedAttrs::unpack(node.attrs)
-                                     : ir::QuantizedAttrs{.bias = operands.size() == 3};
+  const ir::QuantizedAttrs has = attrs_of(node);
   gemm::Problem problem{
-      .batch = result.rank() == 3 ? result.shape[0] : 1,
+      .batch = has.ends             ? operands.back().shape[0]
+               : result.rank() == 3 ? result.shape[0]
+                                    : 1,
       .a = matrices_of(operands[0]),
       .b = matrices_of(operands[1]).transposed(),
       .result = matrices_of({result.dtype, result.shape, ir::row_major_strides(result.shape)}),
@@ -59,7 +65,10 @@ Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& opera
 
   const auto gemm = std::make_shared<const gemm::Gemm>(
       std::make_shared<const gemm::Plan>(types, kernels), std::move(problem));
-  auto run = [gemm, has, weights, threads = &threads](const Routine::Frame& frame) {
+  const auto divided = result.rank() == 2 ? gemm::Divided::Rows : gemm::Divided::K;
+  const int64_t ends_stride = operands.back().strides[0];
+  auto run = [gemm, has, weights, divided, ends_stride,
+              threads = &threads](const Routine::Frame& frame) {
     size_t i = 1 + weights;
     const auto next_if = [&](bool is_there) { return is_there ? frame.operands[i++] : nullptr; };
     const gemm::Addresses addresses{frame.operands[0],
@@ -68,7 +77,10 @@ Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& opera
                                     next_if(has.bias),
                                     reinterpret_cast<const float*>(next_if(has.row_scales)),
                                     reinterpret_cast<const uint8_t*>(next_if(has.row_zeros))};
-    gemm->run(addresses, frame, *threads);
+    if (!has.ends) return gemm->run(addresses, frame, *threads);
+    gemm::run_groups(*gemm, divided,
+                     {reinterpret_cast<const int32_t*>(frame.operands[i]), ends_stride}, addresses,
+                     *frame.weights, *threads);
   };
   return {.run = std::move(run),
           .scratch_bytes = gemm->scratch_bytes(threads.count()),

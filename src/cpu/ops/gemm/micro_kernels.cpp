@@ -6,6 +6,11 @@
 #include "cpu/ops/gemm/panel_reader.h"
 
 namespace tarry::cpu::gemm {
+namespace {
+
+constexpr int kMostStreams = 4;
+
+}  // namespace
 
 void MicroKernels::emit(RoutineEmitter& e) {
   lane_bits_ = std::countr_zero(static_cast<unsigned>(e.lanes));
@@ -27,7 +32,16 @@ void MicroKernels::emit(RoutineEmitter& e) {
   }
   for (int v = 1; v < options.vectors && kernel.takes_any_shape(); ++v)
     define(narrow_.at(v - 1), {kernel.mr, v, a, true});
-  if (!kernel.is_amx()) return;
+  if (!kernel.is_amx()) {
+    // Half of the registers are left for decoding. Kernels that scale groups need more, and already
+    // read three streams.
+    const int sums = options.vectors * chains_for(kernel, 1, options.vectors);
+    if (!options.is_indexed && !options.scales_groups)
+      streams_ = std::min(e.target.vector_registers / 2 / sums, kMostStreams);
+    if (streams_ > 1)
+      define(streaming_, {.rows = 1, .vectors = streams_ * options.vectors, .panels = streams_});
+    return;
+  }
   e.define("amx_configure", configure_, [&] { emit_amx_configuration(e); });
   e.define("amx_release", release_, [&] { emit_amx_release(e); });
 }
@@ -46,17 +60,15 @@ void Expander::emit(RoutineEmitter& e) {
     };
     b.for_panels([&](const Reg& start) {
       const Writer::Variable to = e.variable(start);
-      b.for_groups([&](const Reg&) {
-        b.load_decoding();
-        b.for_steps([&](int count) {
-          for (int k = 0; k < count; k += per_lane) {
-            for (int v = 0; v < options_.vectors; ++v) {
-              e.store(e.get(to), lane(k, v));
-              e.set(to, e.past(e.get(to), e.target.vector_bytes));
-            }
+      const auto expand = [&](int count) {
+        for (int k = 0; k < count; k += per_lane) {
+          for (int v = 0; v < options_.vectors; ++v) {
+            e.store(e.get(to), lane(k, v));
+            e.set(to, e.past(e.get(to), e.target.vector_bytes));
           }
-        });
-      });
+        }
+      };
+      b.for_groups([&](const Reg&) { b.with_decoding([&] { b.for_steps(expand); }); });
     });
   });
 }

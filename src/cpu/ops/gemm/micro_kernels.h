@@ -23,6 +23,8 @@ struct TileCall {
   // Each kUnrolledK of K, or each step of AMX's, brings this much into L2 for later tiles.
   const std::byte* prefetch = nullptr;
   int64_t prefetch_bytes = 0;
+  // A tile of several panels instead prefetches each this far ahead, unless this is 0.
+  int64_t stream_distance = 0;
 
   // If the kernel takes any shape, each tile is `rows` x `columns`. The rows of B are still read in
   // whole vectors.
@@ -92,6 +94,12 @@ class MicroKernels : public RoutineKernels {
     return is_usual ? contiguous_[i] : by_height_[i];
   }
 
+  // For a GEMM of one row, whose B comes from memory. A core reads several streams more quickly
+  // than one, so each tile is this many whole panels. The sums are those of `for_rows`, bit for
+  // bit.
+  int64_t streams() const { return streams_; }
+  Function for_streams() const { return streaming_; }
+
   const KernelDescriptor& kernel;
   const Options options;
 
@@ -110,6 +118,8 @@ class MicroKernels : public RoutineKernels {
   std::array<Function, 4> by_height_{};
   std::array<Function, 3> narrow_{};      // by the width in vectors, less one
   std::array<Function, 4> contiguous_{};  // by height, for contiguous rows of A and a packed B
+  int streams_ = 1;
+  Function streaming_ = nullptr;
   Function configure_ = nullptr;
   Function release_ = nullptr;
 };

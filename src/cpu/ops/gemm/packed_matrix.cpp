@@ -152,6 +152,23 @@ void take_column_sums(const Plan& plan, const PanelFormat& format, int64_t k, in
   }
 }
 
+// Calls `body(packed, plain)` with both places of each zero point of some columns, as bytes.
+template <class Body>
+void for_byte_zeros(const PanelFormat& format, const Operand& source, std::byte* plain,
+                    Range columns, std::byte* panels, const Body& body) {
+  for (int64_t j = 0; j < columns.count; ++j) {
+    std::byte* const packed =
+        panels + j / format.width * format.panel_bytes() + format.zeros_at() + j % format.width;
+    std::byte* const row = source.at(plain, columns.first + j, 0);
+    for (int64_t g = 0; g < format.groups; ++g)
+      body(packed[g * format.width], row[g * source.columns.stride]);
+  }
+}
+
+std::byte sign_flip(const PanelFormat& format) {
+  return format.zeros_were_unsigned ? std::byte{0x80} : std::byte{0};
+}
+
 // The inverse of packing, for one of the weights.
 struct Unpacker {
   enum Part : uint8_t { Elements, Scales, Zeros };
@@ -159,6 +176,14 @@ struct Unpacker {
   void operator()(const runtime::BufferRef& buffer, std::byte* plain) const {
     const PackedMatrix matrix(buffer);
     const PanelFormat& format = matrix.format();
+    if (part == Zeros && format.has_byte_zeros()) {
+      for (int64_t index = 0; index < distinct_matrices(problem); ++index) {
+        for_byte_zeros(format, source, source.of_batch(plain, index), {0, source.rows.size},
+                       matrix.panels(problem, index),
+                       [&](std::byte packed, std::byte& to) { to = packed ^ sign_flip(format); });
+      }
+      return;
+    }
     const Transposer& transposer =
         part == Elements ? packer.lane_transposer() : *parameter_transposer;
     const int64_t row_bytes = part == Elements ? format.lane_row() : format.parameter_row();
@@ -254,8 +279,13 @@ void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& fo
                      {to + start, format.width, bytes});
   };
   if (problem.scales) pack_floats(plan.scale_packer, *problem.scales, weights[1], 0);
-  if (problem.zeros && format.has_zeros)
+  if (problem.zeros && format.has_byte_zeros()) {
+    for_byte_zeros(format, *problem.zeros, problem.zeros->of_batch(weights.back(), index), columns,
+                   to,
+                   [&](std::byte& packed, std::byte from) { packed = from ^ sign_flip(format); });
+  } else if (problem.zeros && format.has_zeros) {
     pack_floats(plan.zero_packer, *problem.zeros, weights.back(), format.zeros_at());
+  }
   (format.packing == Packing::U4 ? pack_nibbles : pack_elements)(
       plan, problem.b, problem.b.of_batch(weights[0], index), columns, k, format, to);
   if (format.has_column_sums()) take_column_sums(plan, format, problem.k(), panels, to);
@@ -333,7 +363,13 @@ const PanelFormat& PackedMatrix::format() const {
 
 std::byte* PackedMatrix::panels(const Problem& problem, int64_t index) const {
   const int64_t matrix = distinct_matrices(problem) > 1 ? index : 0;
-  return buffer_->data() + kHeaderBytes + matrix * matrix_bytes(problem, format());
+  return buffer_->data() + kHeaderBytes + start_ + matrix * matrix_bytes(problem, format());
+}
+
+PackedMatrix PackedMatrix::part(const Problem& problem, int64_t index) const {
+  PackedMatrix part(buffer_);
+  if (buffer_) part.start_ = panels(problem, index) - panels(problem, 0);
+  return part;
 }
 
 }  // namespace tarry::cpu::gemm

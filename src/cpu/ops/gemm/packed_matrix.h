@@ -32,9 +32,12 @@ class PackedMatrix {
   const runtime::BufferRef& buffer() const { return buffer_; }
   const PanelFormat& format() const;
   std::byte* panels(const Problem& problem, int64_t index) const;
+  // The B of one GEMM of the batch, for a problem that is only that GEMM.
+  PackedMatrix part(const Problem& problem, int64_t index) const;
 
  private:
   runtime::BufferRef buffer_;
+  int64_t start_ = 0;  // in bytes
 };
 
 }  // namespace tarry::cpu::gemm

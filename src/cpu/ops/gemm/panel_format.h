@@ -1,7 +1,8 @@
 // How B is packed. A panel holds `width` of the N columns of the result, for the whole of K. A lane
 // is the next `kr` elements along K for one of those columns, which is what a dot-product
 // instruction takes at once. A panel is a list of rows, each with an entry for every column:
-//   a row of scales for each group, then a row of zero points for each, both as float32;
+//   a row of scales for each group, as float32;
+//   a row of zero points for each, as float32, or as int8 if A is integers and there are groups;
 //   a row of int32 column sums, if A is integers and there is one group;
 //   the rows of lanes.
 // Each group is padded along K to whole steps of the kernels.
@@ -9,6 +10,7 @@
 
 #include <cstdint>
 
+#include "cpu/support/blocks.h"
 #include "ir/type.h"
 
 namespace tarry::cpu::gemm {
@@ -47,6 +49,7 @@ struct PanelFormat {
   bool has_scales = false;
   bool has_zeros = false;
   bool a_is_integers = false;
+  bool zeros_were_unsigned = false;  // then as bytes they are 128 less
   int64_t kr = 1;
   int64_t width = 0;
   int64_t groups = 1;
@@ -57,6 +60,8 @@ struct PanelFormat {
   int64_t unpacked_row = 0;
 
   bool has_column_sums() const { return a_is_integers && groups == 1; }
+  bool has_byte_zeros() const { return has_zeros && a_is_integers && groups > 1; }
+  int64_t zeros_row() const { return has_byte_zeros() ? width : parameter_row(); }
   int64_t k() const { return groups * group_k; }
   // The integer that pads a group: a byte of zero, as the packing has it.
   int64_t padding() const { return packing == Packing::U4 ? offset & 15 : 0; }
@@ -64,7 +69,9 @@ struct PanelFormat {
   int64_t lane_row() const { return unpacked_row != 0 ? unpacked_row : bytes_of(kr); }
   // Where each part of a panel starts, in bytes. The scales come first.
   int64_t zeros_at() const { return has_scales ? groups * parameter_row() : 0; }
-  int64_t column_sums_at() const { return zeros_at() + (has_zeros ? groups * parameter_row() : 0); }
+  int64_t column_sums_at() const {
+    return zeros_at() + (has_zeros ? round_up(groups * zeros_row(), parameter_row()) : 0);
+  }
   int64_t elements_at(int64_t first_k = 0) const {
     if (unpacked_row != 0) return first_k * unpacked_row;
     return column_sums_at() + (has_column_sums() ? parameter_row() : 0) + bytes_of(first_k);

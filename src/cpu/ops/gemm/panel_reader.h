@@ -20,9 +20,10 @@ class PanelReader {
   // Within a group: vector `v` of its scales, or of its zero points, which must not be null.
   Reg scales(int v) { return parameters(offsetof(TileCall, scales), v); }
   Reg zeros(int v) { return parameters(offsetof(TileCall, zeros), v); }
+  Reg byte_zeros(int v);  // widened to 32 bits
   Reg has(size_t member) { return e_.is_set(e_.reread(member, "ptr")); }
-  // Must come before `floats`, in each group.
-  void load_decoding();
+  // Within a group: emits `body`, which may call `floats`, for each way in which that may decode.
+  void with_decoding(const std::function<void()>& body);
 
   // Within a step: the address of vector `v` in row `row` of lanes, and that vector.
   Reg address(int row, int v);
@@ -33,15 +34,21 @@ class PanelReader {
   Reg floats(int k, int v);
 
  private:
-  // An element is (integer - zero) * scale + addend.
+  // An element is (integer - zero) * scale + addend. Without a `zero` it is only scaled.
   struct Decoding {
     Reg zero, scale, addend;
   };
 
+  void load_decoding();
+  // One byte of each lane, as its top byte, with zeros below.
+  Reg at_top(const Reg& x, int byte);
   Reg parameters(size_t member, int v);
   // Covers `k` elements, which are at least one step and a whole number of steps.
   void walk(int step, const Reg& k, const std::function<void()>& body);
   void prefetch();
+  void prefetch_own_panels(int step);
+  // Where the tile's vector `v` lies, given the row of its first panel.
+  Reg vector_in(const Reg& row, int v);
 
   RoutineEmitter& e_;
   const KernelDescriptor& kernel_;

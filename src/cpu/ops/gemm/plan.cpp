@@ -59,6 +59,7 @@ Plan::Plan(const Types& types, KernelCache& cache)
              .has_scales = types.scales.has_value(),
              .has_zeros = types.zeros.has_value(),
              .a_is_integers = !is_float(types.a),
+             .zeros_were_unsigned = types.zeros == DType::U8,
              .kr = method(packing, 1).kernel().kr,
              .width = wide_.for_many_rows.kernels->nr(),
              .offset = types.b == DType::U8 ? INT8_MIN : 0};

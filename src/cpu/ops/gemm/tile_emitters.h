@@ -14,8 +14,11 @@ struct TileShape {
   Addressing a = Addressing::Contiguous;
   bool b_is_strided = false;  // if not, its rows are as long as the tile is wide
   bool scales_groups = false;
+  int panels = 1;  // among which the vectors are divided
 };
 
+// Into how many independent sums a vector kernel divides each element of a tile.
+int chains_for(const KernelDescriptor& kernel, int rows, int vectors_in_panel);
 void emit_vector_tile(RoutineEmitter& e, const KernelDescriptor& kernel, const TileShape& shape);
 
 // An AMX register has this many rows of 64 bytes.

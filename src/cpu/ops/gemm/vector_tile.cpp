@@ -102,7 +102,7 @@ class TileEmitter {
         shape_(shape),
         rows_(shape.rows),
         vectors_(shape.vectors),
-        chains_(is(Instruction::Fma) && rows_ == 1 && vectors_ < kAccumulatorsInFlight ? 2 : 1),
+        chains_(chains_for(kernel, rows_, vectors_ / shape.panels)),
         element_(element_of(kernel.accumulator())),
         a_(e, shape),
         b_(e, kernel, shape),
@@ -157,10 +157,8 @@ class TileEmitter {
       for_accumulators(prefetch, false);
     }
     for (const Writer::Variable& each : accumulators_) e_.set(each, zero(element_));
-    b_.for_groups([&](const Reg&) {
-      if (is(Instruction::Fma)) b_.load_decoding();
-      steps();
-    });
+    b_.for_groups(
+        [&](const Reg&) { is(Instruction::Fma) ? b_.with_decoding([&] { steps(); }) : steps(); });
     const auto add_to_sum = [&](int r, int v, const Reg& x) {
       e_.set(sum(r, v), e_.op(element_ == "i32" ? "add" : "fadd", e_.get(sum(r, v)), x));
     };
@@ -234,8 +232,7 @@ class TileEmitter {
     e_.when(b_.has(offsetof(TileCall, zeros)), [&] {
       const Reg offset = e_.cast("trunc", e_.reread(offsetof(TileCall, offset), "i64"), "i32");
       for (int v = 0; v < vectors_; ++v) {
-        const Reg factor =
-            e_.op("sub", e_.op("sub", i32(0), offset), e_.cast("fptosi", b_.zeros(v), "i32"));
+        const Reg factor = e_.op("sub", e_.op("sub", i32(0), offset), b_.byte_zeros(v));
         for (int r = 0; r < rows_; ++r) e_.set(sum(r, v), e_.op("mul", totals[r], factor));
       }
     });
@@ -261,15 +258,16 @@ class TileEmitter {
 
   // Multiplies one lane from each row of A by the same range of K in B.
   void multiply(int lane) {
+    // Only several rows need all of B's vectors in registers at once.
     std::vector<Reg> b;
-    for (int v = 0; v < vectors_; ++v) b.push_back(b_vector(lane, v));
+    for (int v = 0; v < vectors_ && rows_ > 1; ++v) b.push_back(b_vector(lane, v));
     const std::vector<Reg> places = a_.addresses(lane);
     for (int r = 0; r < rows_; ++r) {
       const Reg a =
           e_.splat(e_.load(places[r], is(Instruction::Fma) ? element_ : "i32", 1), e_.lanes);
       for (int v = 0; v < vectors_; ++v) {
         const Writer::Variable& total = sum(r, v, lane % chains_);
-        e_.set(total, dot(e_.get(total), a, b[v]));
+        e_.set(total, dot(e_.get(total), a, rows_ > 1 ? b[v] : b_vector(lane, v)));
       }
     }
     e_.keep_order();
@@ -349,6 +347,11 @@ class TileEmitter {
 };
 
 }  // namespace
+
+// The other kernels hide the latency of a lone row by taking several panels.
+int chains_for(const KernelDescriptor& kernel, int rows, int vectors_in_panel) {
+  return kernel.takes_any_shape() && rows == 1 && vectors_in_panel < kAccumulatorsInFlight ? 2 : 1;
+}
 
 void emit_vector_tile(RoutineEmitter& e, const KernelDescriptor& kernel, const TileShape& shape) {
   TileEmitter(e, kernel, shape).emit();
