@@ -5,7 +5,6 @@ from html import escape
 from typing import Any
 
 ENGINES = {
-    "eager": ("PyTorch", "#c8ccd0"),
     "llama.cpp": ("llama.cpp", "#80868b"),
     "lazy": ("Tarry", "#1967b3"),
 }

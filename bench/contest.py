@@ -37,8 +37,8 @@ def milliseconds(function: Callable[[], Any], calls: int = 1) -> float:
 def keep_freed_memory() -> None:
     """Tune malloc for a rival, as PyTorch's guide advises.
 
-    It must have its weights by then,
-    or they would lie in malloc's heap, from which llama.cpp reads more slowly.
+    It must have its weights by then, or they would lie in malloc's heap, from which llama.cpp
+    reads more slowly.
     """
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

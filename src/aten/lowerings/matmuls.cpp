@@ -48,8 +48,7 @@ bool suits_grouped_mm(const at::Tensor& x) {
   return x.stride(-2) == 1 && x.stride(-1) >= x.size(-2) ? has_lines(-2, -1) : has_lines(-1, -2);
 }
 
-// Eager takes ends that go backwards or too far as Python's slices do, which the check leaves to
-// it.
+// Ends that go backwards or too far are left to eager, which takes them as Python's slices do.
 Expr grouped_product(Call& call) {
   const Expr a = call.tensor(0);
   const Expr b = call.tensor(1);

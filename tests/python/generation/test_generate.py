@@ -1,10 +1,12 @@
 """Transformers' `generate` replays its steps, with nothing but the import, as it runs in eager."""
 
 import copy
+import functools
 import gc
 import threading
 import weakref
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -17,6 +19,7 @@ from language_models import (
     small_model,
 )
 from support import ON_XLA, clear_metrics, count, kernels_of, replays
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.auto import modeling_auto
 
 import tarry
@@ -224,6 +227,61 @@ def test_hooks_see_the_shapes_that_they_would_have():
 
     model, ours = on_both("llama")
     assert shapes(ours) == shapes(model)
+
+
+def attention_without_a_mask(module, q, k, v, mask, **options):
+    return sdpa_attention_forward(module, q, k, v, None, **options)
+
+
+def with_own_attention(model):
+    hf.AttentionInterface.register("unmasked", attention_without_a_mask)
+    model.set_attn_implementation("unmasked")
+
+
+def with_patched_layer(model):
+    layer = model.model.layers[0].self_attn
+    stock = layer.forward
+
+    @functools.wraps(stock)
+    def forward(**arguments):
+        return stock(**arguments | dict(attention_mask=None))
+
+    layer.forward = forward
+
+
+def with_wrapped_layer(model):
+    class Wrapper(torch.nn.Sequential):
+        def forward(self, **arguments):
+            return self[0](**arguments | dict(attention_mask=None))
+
+    model.model.layers[0].self_attn = Wrapper(model.model.layers[0].self_attn)
+
+
+@pytest.mark.parametrize("change", [with_own_attention, with_patched_layer, with_wrapped_layer])
+def test_code_that_ignores_the_mask_sees_no_spare_room(change):
+    models = on_both("llama")
+    for model in models:
+        change(model)
+    assert_generates_as_eager(models, prompt(models[0]))
+    assert replays() == 0
+
+
+def test_an_adapter_still_replays(python_runs):
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(small_model("llama"), config).eval()
+    assert_generates_as_eager((model, copy.deepcopy(model).to("xla")), prompt(model))
+    assert len(python_runs) == 2, python_runs
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "longrope"])
+def test_rotary_frequencies_that_follow_the_length(kind):
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 100.0}
+    if kind == "longrope":
+        rope |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+        rope |= {"original_max_position_embeddings": 12}
+    models = on_both("llama", rope_parameters=rope, max_position_embeddings=12)
+    for _ in range(2):
+        assert_generates_as_eager(models, prompt(models[0]), max_new_tokens=20)
 
 
 def test_a_model_that_changes_between_calls():

@@ -1,6 +1,7 @@
 """Replays a model's step for one new token."""
 
 import contextvars
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,9 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.modules import module as modules
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
 from tarry._capture.wrapper import CapturedLoopBody
 from tarry._integrations.generation import caches
+
+_STOCK_PACKAGES = ("transformers", "kernels", "accelerate", "torch", "tarry")
 
 _captures: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -27,23 +31,46 @@ def captured_for(model: Any, function: Callable[..., Any]) -> Callable[..., Any]
     return own[function]  # type: ignore[no-any-return]
 
 
+def _wrapped_by(function: Any) -> Iterator[Any]:
+    """Yield the plain functions that a call passes through, whatever names they have taken."""
+    while function is not None:
+        plain = getattr(function, "func", function)
+        if hasattr(plain, "__code__"):
+            yield plain
+        elif not hasattr(function, "__wrapped__") and inspect.isfunction(type(plain).__call__):
+            yield type(plain).__call__
+        function = getattr(function, "__wrapped__", None)
+
+
 def _is_stock(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("transformers.")
+    return all(
+        each.__globals__.get("__name__", "").partition(".")[0] in _STOCK_PACKAGES
+        for each in _wrapped_by(function)
+    )
 
 
-def _hooks_of(model: Any) -> Iterator[Any]:
-    yield from modules._global_forward_hooks.values()
-    yield from modules._global_forward_pre_hooks.values()
-    for each in model.modules():
-        yield from each._forward_hooks.values()
-        yield from each._forward_pre_hooks.values()
+def _takes_mask_or_cache(module: Any) -> bool:
+    forwards = module.forward, *(vars(kind).get("forward") for kind in type(module).__mro__)
+    return any(
+        name in each.__code__.co_varnames + each.__code__.co_consts
+        for forward in forwards
+        for each in _wrapped_by(forward)
+        for name in ("attention_mask", "cache", "past_key_values")
+    )
 
 
 def foreign_code_in(model: Any) -> str | None:
     """Other code than Transformers' may rely on the shapes of the masks and keys that it sees."""
-    if not _is_stock(type(model).forward):
-        return f"{type(model).__name__} has a `forward` of its own"
-    return None if all(map(_is_stock, _hooks_of(model))) else "the model has forward hooks"
+    hooks = [*modules._global_forward_hooks.values(), *modules._global_forward_pre_hooks.values()]
+    for each in model.modules():
+        hooks += *each._forward_hooks.values(), *each._forward_pre_hooks.values()
+        if not _is_stock(each.forward) and any(map(_takes_mask_or_cache, each.modules())):
+            return f"{type(each).__name__} has a `forward` of its own"
+        if isinstance(each, PreTrainedModel):
+            name = each.config._attn_implementation
+            if name not in ("sdpa", "eager") or not _is_stock(ALL_ATTENTION_FUNCTIONS.get(name)):
+                return f'its attention, "{name}", is not Transformers\' "sdpa" or "eager"'
+    return None if all(map(_is_stock, hooks)) else "the model has forward hooks"
 
 
 def decode(
