@@ -102,8 +102,11 @@ class LlamaCpp:
     def _forget(self) -> None:
         self._lib.llama_memory_clear(self._lib.llama_get_memory(self._context), False)
 
-    def generate(self, prompts: list[list[int]], count: int) -> None:
+    def generate(self, prompts: list[list[int]], count: int, streamer: Any = None) -> None:
+        """`streamer` is given what Transformers would give it: the prompts, then each step's."""
         self._forget()
+        put = streamer.put if streamer else lambda _: None
+        put(prompts)
         tokens = [
             (token, sequence, position, position == len(prompt) - 1)
             for sequence, prompt in enumerate(prompts)
@@ -112,6 +115,7 @@ class LlamaCpp:
         for step in range(count):
             rows = enumerate(self._decode(tokens))
             tokens = [(int(row.argmax()), i, len(prompts[i]) + step, True) for i, row in rows]
+            put(tokens)
 
     def logits(self, text: list[int]) -> np.ndarray:
         self._forget()

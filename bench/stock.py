@@ -142,17 +142,33 @@ def reduce_precision(task: str, model: Any, precision: str) -> None:
     q.quantize_(model, config(torch.int8, q.PerAxis(0)), lambda _, name: name == "lm_head")
 
 
-def timed_generation(
-    inputs: Inputs, generate: Callable[[list[list[int]], int], Any]
-) -> contest.Round:
-    def one_round() -> dict[str, float]:
+class Clock(transformers.generation.BaseStreamer):
+    """Notes when the prompt is given, and then when each token comes."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def timed_generation(inputs: Inputs, generate: Callable[..., Any]) -> contest.Round:
+    def one_batch() -> dict[str, float]:
         first = milliseconds(lambda: generate(inputs.prompts(), 1))
         whole = milliseconds(lambda: generate(inputs.prompts(), inputs.new_tokens + 1))
-        if inputs.task == "serve":
-            return {"ms": whole, "step ms": (whole - first) / inputs.new_tokens}
-        return {"prompt ms": first, "token ms": (whole - first) / inputs.new_tokens}
+        return {"ms": whole, "step ms": (whole - first) / inputs.new_tokens}
 
-    return one_round
+    # One call gives both figures: two calls' prompts can differ by more than all the tokens take.
+    def one_call() -> dict[str, float]:
+        prompts, clock, start = inputs.prompts(), Clock(), time.perf_counter()
+        generate(prompts, inputs.new_tokens + 1, clock)
+        first, rest = clock.times[1] - start, time.perf_counter() - clock.times[1]
+        return {"prompt ms": 1e3 * first, "token ms": 1e3 * rest / inputs.new_tokens}
+
+    return one_batch if inputs.task == "serve" else one_call
 
 
 def timed_embedding(inputs: Inputs, embed: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Built:
@@ -178,9 +194,9 @@ def pytorch(engine: str, model: Any, inputs: Inputs) -> Built:
         output = model(**{name: torch.as_tensor(x).to(device) for name, x in arguments.items()})
         return getattr(output, "logits", output).float().cpu().numpy()
 
-    def generate(prompts: list[list[int]], count: int) -> None:
+    def generate(prompts: list[list[int]], count: int, clock: Clock) -> None:
         counts = {"max_new_tokens": count, "min_new_tokens": count}
-        model.generate(torch.tensor(prompts).to(device), **counts, **options).cpu()
+        model.generate(torch.tensor(prompts).to(device), streamer=clock, **counts, **options).cpu()
 
     def generate_batch(prompts: list[list[int]], count: int) -> None:
         config = transformers.GenerationConfig(

@@ -48,9 +48,9 @@ BERT = "openvino:bf16 lazy:bf16 frozen:bf16 onnxruntime:int8 lazy:int8 frozen:in
 FLOATS = "openvino:f32 autotuned:f32 zentorch:f32 lazy:f32 frozen:f32"
 # Those that take --json.
 RACES = {
-    "chat": f"stock.py chat {beside_llama_cpp(*PRECISIONS)} --rounds 3",
-    "long": f"stock.py long {beside_llama_cpp('bf16')} --rounds 3",
-    "experts": f"stock.py experts {beside_llama_cpp('bf16')} --rounds 3",
+    "chat": f"stock.py chat {beside_llama_cpp(*PRECISIONS)} --rounds 9",
+    "long": f"stock.py long {beside_llama_cpp('bf16')}",
+    "experts": f"stock.py experts {beside_llama_cpp('bf16')}",
     "quantised experts": f"stock.py experts {beside_llama_cpp('int8', 'int4')} --rounds 3",
     "serve": f"stock.py serve {beside_llama_cpp('bf16')} --rounds 3",
     "embed": "stock.py embed openvino:bf16 lazy:bf16 lazy:f32 onnxruntime:int8 lazy:int8",

@@ -1,13 +1,14 @@
 """What `generate()` costs besides the model's steps, on SmolLM2-135M in bfloat16."""
 
+import itertools
 import os
 import statistics
 import tempfile
-import time
 from typing import Any
 
 import stock
 import torch
+from stock import Clock
 
 import tarry
 from _tarry import cache
@@ -17,22 +18,8 @@ TOKENS = 100
 SAMPLING = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2}
 
 
-class Clock:
-    """A streamer that notes when the prompt and each token come."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-    def token_ms(self) -> float:
-        return 1e3 * statistics.median(
-            b - a for a, b in zip(self.times[1:], self.times[2:], strict=False)
-        )
+def token_ms(clock: Clock) -> float:
+    return 1e3 * statistics.median(b - a for a, b in itertools.pairwise(clock.times[1:]))
 
 
 def timed(model: Any, ids: list[int], tokens: int, **options: Any) -> Clock:
@@ -60,7 +47,7 @@ def main() -> None:
         "The same with no top-k": SAMPLING | {"top_k": 0},
     }
     rounds = [
-        {name: timed(model, ids[:256], TOKENS, **ways[name]).token_ms() for name in ways}
+        {name: token_ms(timed(model, ids[:256], TOKENS, **ways[name])) for name in ways}
         for _ in range(6)
     ][1:]
     for name in list(ways)[1:]:
