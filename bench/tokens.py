@@ -52,7 +52,7 @@ def main() -> None:
     ][1:]
     for name in list(ways)[1:]:
         extra = statistics.median(each[name] - each[""] for each in rounds)
-        print(f"{name}: {extra:.2f} ms a token more than greedy search")
+        print(f"{name}: {extra:z.2f} ms a token more than greedy search")
     before, times = running_ms(), timed(model, ids[:256], TOKENS).times
     outside = 1e3 * (times[-1] - times[0]) - (running_ms() - before)
     print(f"All but the programs, with the prompt's Python: {outside / TOKENS:.2f} ms a token")
