@@ -103,7 +103,7 @@ void PanelReader::prefetch_own_panels(int step) {
 
 Reg PanelReader::vector_in(const Reg& row, int v) {
   const int in_panel = shape_.vectors / shape_.panels;
-  const Reg place = e_.past(row, int64_t{v % in_panel} * e_.target.vector_bytes);
+  Reg place = e_.past(row, int64_t{v % in_panel} * e_.target.vector_bytes);
   if (v < in_panel) return place;
   return e_.past(place,
                  e_.op("mul", e_.number(offsetof(TileCall, panel_bytes)), integer(v / in_panel)));
