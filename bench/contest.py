@@ -37,7 +37,7 @@ def milliseconds(function: Callable[[], Any], calls: int = 1) -> float:
 def keep_freed_memory() -> None:
     """Tune malloc for a rival, as PyTorch's guide advises.
 
-    It must have its weights by then, or they would lie in malloc's heap, from which llama.cpp
+    llama.cpp must have its weights by then, or they would lie in malloc's heap, from which it
     reads more slowly.
     """
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)

@@ -7,7 +7,6 @@ its best, as in race.py. The ratio is the median of the rounds' ratios.
 """
 
 import argparse
-import ctypes
 import multiprocessing
 import os
 import statistics
@@ -16,9 +15,10 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+import contest
 import torch
 import torch.distributed as dist
-from race import M_MMAP_MAX, M_TRIM_THRESHOLD, TOLERANCE
+from race import TOLERANCE
 from torch.nn.parallel import DistributedDataParallel
 from workloads import Training, bert_config, resnet18
 
@@ -49,8 +49,7 @@ def serve(backend: str, rank: int, name: str, folder: str, pipe: Connection) -> 
     if backend == "xla":
         import tarry  # noqa: F401
     else:
-        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        contest.keep_freed_memory()
     dist.init_process_group(backend, f"file://{folder}/{backend}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
     (model, inputs), device = WORKLOADS[name](), DEVICES[backend]
