@@ -16,20 +16,29 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd 
 
 find_package(Threads REQUIRED)
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/ir/*.cpp src/runtime/*.cpp src/cpu/*.cpp
-     src/hlo/*.cpp src/pjrt/*.cpp src/trace/*.cpp)
-add_library(tarry_core STATIC ${core_sources})
-target_include_directories(tarry_core PUBLIC src)
-target_link_libraries(tarry_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# The engine is all that a compiled model needs.
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/ir/*.cpp src/runtime/*.cpp src/cpu/*.cpp
+     src/compiled/*.cpp)
+add_library(tarry_engine STATIC ${engine_sources})
+target_include_directories(tarry_engine PUBLIC src)
+target_compile_options(tarry_engine PRIVATE -ffunction-sections -fdata-sections)
+target_link_libraries(tarry_engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set(standard_headers <algorithm> <functional> <map> <memory> <mutex> <optional> <span> <string>
                      <unordered_map> <vector>)
+target_precompile_headers(tarry_engine PRIVATE ${standard_headers})
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/hlo/*.cpp src/pjrt/*.cpp src/trace/*.cpp
+     src/aot/*.cpp)
+add_library(tarry_core STATIC EXCLUDE_FROM_ALL ${core_sources})
+target_link_libraries(tarry_core PUBLIC tarry_engine)
 target_precompile_headers(tarry_core PRIVATE ${standard_headers})
 
+include(cmake/libtarry.cmake)
 if(TARRY_EXTENSION)
   include(cmake/extension.cmake)
 endif()
 if(TARRY_TESTS)
-  target_compile_definitions(tarry_core PUBLIC _GLIBCXX_ASSERTIONS)
+  target_compile_definitions(tarry_engine PUBLIC _GLIBCXX_ASSERTIONS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()

@@ -33,6 +33,11 @@ class Plugin:
     def configure(self, options: Mapping[str, object], absent_platform: str = "") -> None: ...
     def devices(self) -> tuple[int, str]: ...
 
+class NamedArgument:
+    def __init__(
+        self, name: str, operand: int = -1, numbers: Any = None, text: str | None = None
+    ) -> None: ...
+
 class HostFunction:
     def __init__(
         self,
@@ -42,8 +47,45 @@ class HostFunction:
         written: list[bool],
         returned: list[torch.Tensor],
         has_effect: bool,
+        arguments: list[NamedArgument] | None,
     ) -> None: ...
     def record(self, given: list[torch.Tensor]) -> list[torch.Tensor]: ...
+
+MAX_SIZE: int
+MAX_SYMBOLS: int
+
+def targets() -> list[tuple[str, bool]]: ...
+
+class Dimension:
+    def __init__(
+        self, symbol: int = -1, scale: int = 1, offset: int = 0, formula: int = -1
+    ) -> None: ...
+
+class RecordedModel: ...
+
+class ModelDescription:
+    def __init__(self, state: list[torch.Tensor], sees_storage: bool) -> None: ...
+    def add_symbol(self, least: int, most: int, example: int) -> None: ...
+    def formula(self, function: str, operands: list[int], constant: int) -> int: ...
+    def add_condition(self, text: str, formula: int) -> None: ...
+    def add_hint(self, formula: int) -> None: ...
+    def add_parameter(
+        self, name: str, dtype: torch.dtype, shape: list[Dimension], value: Dimension | None
+    ) -> None: ...
+    def add_result(self, name: str) -> None: ...
+    def record(
+        self,
+        arguments: list[torch.Tensor],
+        trace: Callable[[list[torch.Tensor]], list[torch.Tensor]],
+    ) -> RecordedModel: ...
+    def compile(
+        self,
+        record: Callable[[list[int]], RecordedModel | tuple[str, bool]],
+        describe: Callable[[list[int]], str],
+        targets: list[str],
+        load_compiler: Callable[[str], Any],
+        descriptor: int,
+    ) -> list[str]: ...
 
 class Replayer:
     def __init__(

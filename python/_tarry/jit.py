@@ -14,13 +14,17 @@ import llvmlite.binding as llvm
 import torch
 
 _AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl")
-# For testing the code of processors that have less than the host: what each name asks of it.
+_DOTS = ("avx2", *_AVX512, "avx512vnni", "avx512bf16")
+# What each target of src/compiled/targets.cpp asks of a processor. Tests also use them, for the
+# code of processors that have less than the host.
 _X86_LEVELS = {
     "x86-64-v2": (),
     "x86-64-v3": ("avx2",),
     "x86-64-v3+vnni": ("avx2", "avxvnni"),
     "x86-64-v4": ("avx2", *_AVX512),
-    "x86-64-v4+dots": ("avx2", *_AVX512, "avx512vnni", "avx512bf16"),
+    "x86-64-v4+vnni": ("avx2", *_AVX512, "avx512vnni"),
+    "x86-64-v4+dots": _DOTS,
+    "x86-64-v4+amx": (*_DOTS, "amx-tile", "amx-bf16", "amx-int8"),
 }
 # Linux's number for `arch_prctl`, and its arguments that ask for the use of AMX's registers.
 _REQUEST_AMX = (158, 0x1023, 18)
@@ -34,19 +38,28 @@ def host_features() -> set[str]:
     return {name for name, is_there in llvm.get_host_cpu_features().items() if is_there}
 
 
+def _may_use_amx() -> bool:
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_AMX)) == 0)
+
+
 def can_run(level: str) -> bool:
     is_known = platform.machine() == "x86_64" and level in _X86_LEVELS
     return is_known and host_features().issuperset(_X86_LEVELS[level])
 
 
 class Compiler:
-    def __init__(self, level: str | None = None) -> None:
+    """Code that `is_for_a_file` is never loaded here, so it may be for any processor."""
+
+    def __init__(
+        self, level: str | None = None, is_for_a_file: bool = False, tunes_for_host: bool = False
+    ) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         features = host_features()
         cpu, flags = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        self._tuning = f' "tune-cpu"="{cpu}"' if tunes_for_host else ""
         if level:
-            if not can_run(level):
+            if not is_for_a_file and not can_run(level):
                 raise ValueError(f"This processor cannot run code for {level!r}")
             features = set(_X86_LEVELS[level])
             cpu, flags = level.partition("+")[0], ",".join(f"+{each}" for each in sorted(features))
@@ -59,7 +72,7 @@ class Compiler:
         self.has_amx = (
             self.has_bfloat16_dots
             and features >= {"amx-bf16", "amx-int8"}
-            and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_AMX)) == 0
+            and (is_for_a_file or _may_use_amx())
         )
         self.library_has_bfloat16 = "bf16" in features
         if self.vector_bytes == 16:
@@ -70,7 +83,7 @@ class Compiler:
         self._machine = target.create_target_machine(
             cpu, flags, opt=2, reloc="pic", codemodel="small"
         )
-        self.identity = f"LLVM {llvm.llvm_version_info} {target.triple} {cpu} {flags}"
+        self.identity = f"LLVM {llvm.llvm_version_info} {target.triple} {cpu} {flags}{self._tuning}"
         # llvmlite never frees a pass manager, so there is only one.
         self._passes = llvm.create_new_module_pass_manager()
         self._passes.add_sroa_pass()
@@ -83,6 +96,7 @@ class Compiler:
         self.has_sleef = hasattr(self._torch, f"Sleef_expd{self.vector_bytes // 8}_u10")
 
     def optimise(self, text: str) -> Any:
+        text = text.replace(") nounwind {\n", f") nounwind{self._tuning} {{\n")
         # A context keeps every type and constant that it has seen.
         module = llvm.parse_assembly(text, llvm.create_context())
         module.triple = self._machine.triple

@@ -1,6 +1,7 @@
-"""``python -m tarry run``, ``explain`` and ``info``"""
+"""``python -m tarry run``, ``explain``, ``compile`` and ``info``"""
 
 import argparse
+import importlib
 import os
 import runpy
 import shutil
@@ -35,15 +36,45 @@ def main() -> None:
             nargs=argparse.REMAINDER,
             help="a file or an installed Python command, and its arguments",
         )
+    compile = commands.add_parser(
+        "compile", help="compile a bundle to one file, which runs without Python"
+    )
+    compile.add_argument("bundle", help="a folder that `save` wrote")
+    compile.add_argument("-o", "--output", metavar="FILE", required=True)
+    compile.add_argument(
+        "--target",
+        action="extend",
+        nargs="+",
+        help="processors, such as x86-64-v3 x86-64-v4, of which the loader picks the best; by default, this one",
+    )
+    compile.add_argument(
+        "--import",
+        dest="modules",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="a module that defines the bundle's custom ops",
+    )
     options = parser.parse_args()
     if options.command == "info":
         print(info())
+    elif options.command == "compile":
+        _compile(options)
     elif options.command == "run":
         program = _program(run, options)
         _pass_on_to_children()
         program()
     else:
         _explain(explain, options)
+
+
+def _compile(options: argparse.Namespace) -> None:
+    try:
+        for module in options.modules:
+            importlib.import_module(module)
+        tarry.load(options.bundle).compile(options.output, options.target or "native")
+    except (ModuleNotFoundError, NotImplementedError, OSError, ValueError) as error:
+        sys.exit(f"python -m tarry compile: {error}")
 
 
 def _program(command: argparse.ArgumentParser, options: argparse.Namespace) -> Callable[[], object]:

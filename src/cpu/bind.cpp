@@ -118,7 +118,7 @@ class Binder {
     }
     switch (node.prim) {
       case Prim::Undefined: actions.emplace_back(Undefined{buffers.results[0]}); break;
-      case Prim::Check: actions.emplace_back(Check{buffers.operands[0]}); break;
+      case Prim::Check: actions.emplace_back(Check{buffers.operands[0], node.origin}); break;
       case Prim::HostCall:
         actions.emplace_back(HostCall{std::move(buffers),
                                       std::static_pointer_cast<const runtime::HostOp>(node.callee),

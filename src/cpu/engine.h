@@ -2,7 +2,7 @@
 //   passes/     rewrite the graph into forms that suit this engine;
 //   fusion/     groups nodes into loop nests, plans memory, and describes a kernel for each nest;
 //   bind.h      turns that schedule into the typed steps of steps/, and step_passes.h fuses those;
-//   link.h      gives the steps their code: kernels from codegen/, and routines from ops/;
+//   link.h      prepares their routines, from ops/, and codegen/ compiles their kernels;
 //   program.h   holds the steps, and runs them.
 #pragma once
 

@@ -16,13 +16,15 @@ constexpr int64_t kFragmentation = 2;
 
 }  // namespace
 
-Program::Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs,
-                 std::vector<ProgramStep> steps, Linked code, const Threads& threads)
-    : allocations_(plan.allocations),
-      arena_bytes_(plan.arena_bytes),
+Program::Program(std::vector<Allocation> allocations, size_t arena_bytes,
+                 std::vector<AllocationId> outputs, std::vector<ProgramStep> steps, Linked code,
+                 const Threads& threads)
+    : allocations_(std::move(allocations)),
+      arena_bytes_(arena_bytes),
       steps_(std::move(steps)),
       needs_(steps_.size()),
       code_(std::move(code)),
+      outputs_(std::move(outputs)),
       threads_(threads) {
   for (size_t s = 0; s < steps_.size(); ++s) {
     std::erase_if(steps_[s].actions,
@@ -34,7 +36,6 @@ Program::Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs
     if (allocation.kind == Allocation::Dynamic && allocation.last_step < std::ssize(steps_))
       needs_[allocation.last_step].released.push_back(id);
   }
-  for (ir::ValueId output : outputs) outputs_.push_back(plan.allocation_of[output]);
   estimate_bytes_to_finish();
   plan_teams();
 }
@@ -111,10 +112,15 @@ runtime::MemoryUse Program::memory() const {
 
 BufferRef Program::allocate(Run& run) const {
   BufferRef arena = runtime::allocate(arena_bytes_);
+  for (size_t i = 0; i < run.given.outputs.size(); ++i) {
+    if (run.given.outputs[i] && allocations_[outputs_[i]].kind == Allocation::Output)
+      run.adopt(outputs_[i], run.given.outputs[i]);
+  }
   for (AllocationId id = 0; id < std::ssize(allocations_); ++id) {
     const Allocation& allocation = allocations_[id];
     if (allocation.kind == Allocation::Arena) run.addresses[id] = arena->data() + allocation.offset;
-    if (allocation.kind == Allocation::Output) run.adopt(id, runtime::allocate(allocation.bytes));
+    if (allocation.kind == Allocation::Output && !run.buffers[id])
+      run.adopt(id, runtime::allocate(allocation.bytes));
     if (allocation.kind == Allocation::Input) {
       BufferRef& input = run.given.inputs[allocation.input];
       if (allocation.is_written_input()) {

@@ -11,8 +11,9 @@ namespace tarry::cpu {
 
 class Program final : public runtime::Executable {
  public:
-  Program(const MemoryPlan& plan, const std::vector<ir::ValueId>& outputs,
-          std::vector<ProgramStep> steps, Linked code, const Threads& threads);
+  Program(std::vector<Allocation> allocations, size_t arena_bytes,
+          std::vector<AllocationId> outputs, std::vector<ProgramStep> steps, Linked code,
+          const Threads& threads);
 
   std::vector<runtime::BufferRef> run(const runtime::Arguments& arguments) const override;
   runtime::MemoryUse memory() const override;

@@ -23,13 +23,13 @@ using KernelAndLaunch = std::pair<Kernel, Launch>;
 
 // Gives the best kernel for the nest, or for a small nest any that is compiled already.
 KernelAndLaunch choose_for_fixed_sizes(const ir::Graph& graph, const Nest& nest, bool staged,
-                                       const Target& target, KernelCache& known) {
+                                       const Target& target, KernelCache* known) {
   KernelAndLaunch best = make_kernel(graph, nest, staged, target);
-  if (best.second.work > kSmallNest || known.has(best.first)) return best;
+  if (known == nullptr || best.second.work > kSmallNest || known->has(best.first)) return best;
   for (int loop = 0; loop < best.first.axes; ++loop) {
     for (const bool wide : {false, true}) {
       KernelAndLaunch other = make_kernel(graph, nest, staged, target, KernelOptions{loop, wide});
-      if (known.has(other.first)) return other;
+      if (known->has(other.first)) return other;
     }
   }
   return best;
@@ -97,9 +97,9 @@ void verify_after(std::string_view pass, const std::function<void()>& verify) {
   }
 }
 
-Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit,
-                   KernelCache& known)
-    : graph(run_passes(std::move(source), jit.target())),
+Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, const Target& target,
+                   KernelCache* known)
+    : graph(run_passes(std::move(source), target)),
       steps(arrange_around_matmuls(graph, fuse(graph))),
       plan(plan_memory(graph, steps, donatable)) {
   kernels.reserve(steps.size());
@@ -110,11 +110,17 @@ Schedule::Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& ji
     const bool staged = plan.staging[s] >= 0;
     auto [kernel, launch] =
         graph.sizes == ir::Sizes::Fixed
-            ? choose_for_fixed_sizes(graph, nest, staged, jit.target(), known)
-            : choose_for_varying_sizes(graph, nest, staged, jit.target(), known, for_other_sizes);
+            ? choose_for_fixed_sizes(graph, nest, staged, target, known)
+            : choose_for_varying_sizes(graph, nest, staged, target, *known, for_other_sizes);
     kernels.push_back(std::move(kernel));
     launches.push_back(std::move(launch));
   }
+}
+
+std::vector<AllocationId> Schedule::outputs() const {
+  std::vector<AllocationId> homes;
+  for (const ir::ValueId output : graph.outputs) homes.push_back(plan.allocation_of[output]);
+  return homes;
 }
 
 runtime::StepInfo describe(const ir::Graph& graph, const ScheduledStep& step) {

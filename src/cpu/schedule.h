@@ -16,8 +16,12 @@ inline std::atomic<bool> verifies_passes = false;
 void verify_after(std::string_view pass, const std::function<void()>& verify);
 
 struct Schedule {
-  // `known` is asked which kernels are compiled already, and gets no new ones.
-  Schedule(ir::Graph source, const std::vector<bool>& donatable, Jit& jit, KernelCache& known);
+  // `known` is asked which kernels are compiled already, and gets no new ones. It may be null if
+  // the sizes are fixed.
+  Schedule(ir::Graph source, const std::vector<bool>& donatable, const Target& target,
+           KernelCache* known);
+
+  std::vector<AllocationId> outputs() const;
 
   ir::Graph graph;  // after the passes
   std::vector<ScheduledStep> steps;

@@ -1,6 +1,7 @@
 #include "cpu/step_passes.h"
 
 #include "cpu/ops/routines.h"
+#include "cpu/steps/grouping.h"
 #include "cpu/steps/inspect.h"
 
 namespace tarry::cpu {
@@ -10,34 +11,15 @@ namespace {
 struct Context {
   std::vector<ProgramStep>& steps;
   const Schedule& schedule;
-  const Threads& threads;
 
   RoutineCall& call_in(size_t s) const { return std::get<RoutineCall>(steps[s].actions.back()); }
-
-  // Appends the actions of step `from` to `to`. Its source lines and donated inputs go to `into`.
-  void move(size_t from, size_t into, std::vector<Action>& to) const {
-    std::ranges::move(std::exchange(steps[from].actions, {}), std::back_inserter(to));
-    if (from == into) return;
-    std::ranges::copy(steps[from].info.origins, std::back_inserter(steps[into].info.origins));
-    std::ranges::copy(std::exchange(steps[from].donated, {}),
-                      std::back_inserter(steps[into].donated));
-  }
-
-  // Makes step `first` one action of type Group, whose parts are the actions of `members`.
-  template <class Group>
-  void group(const std::vector<size_t>& members, std::string_view kind) const {
-    Group all;
-    for (const size_t s : members) move(s, members[0], all.parts);
-    steps[members[0]].actions.emplace_back(std::move(all));
-    append(steps[members[0]].info.name, " and ", members.size() - 1, " more", kind);
-  }
 };
 
 // The nests that compute a matmul's weights can then be skipped while those are packed.
 void fuse_weight_preparation(const Context& c) {
   for (size_t s = 0; s < c.steps.size(); ++s) {
     for (size_t i = s - c.schedule.steps[s].preparing_steps; i < s; ++i)
-      c.move(i, s, c.call_in(s).preparation);
+      move_actions(c.steps, i, s, c.call_in(s).preparation);
   }
 }
 
@@ -53,7 +35,7 @@ void fuse_epilogues(const Context& c) {
       continue;
     }
     std::vector<Action> nest;
-    c.move(s, s - 1, nest);
+    move_actions(c.steps, s, s - 1, nest);
     c.call_in(s - 1).epilogue = std::get<Launcher>(std::move(nest.front()));
     append(c.steps[s - 1].info.name, " and ", c.steps[s].info.name);
   }
@@ -65,55 +47,24 @@ void fuse_horizontally(const Context& c) {
     if (c.schedule.steps[s].nest) continue;
     members.push_back(s);
     if (fuses_with_next_matmul(c.schedule.graph, c.schedule.steps, s)) continue;
-    if (members.size() > 1) c.group<HorizontalFusion>(members, " of the same input");
+    if (members.size() > 1) group_steps<HorizontalFusion>(c.steps, members, " of the same input");
     members.clear();
   }
 }
 
-// A wavefront goes on while each nest reads an array that the nest before stores, and that is too
-// large for the caches.
-void form_wavefronts(const Context& c) {
-  const auto can_join = [&](size_t s) {
-    const auto is_row_loop = [](const Action& action) {
-      const auto* const nest = std::get_if<Launcher>(&action);
-      return nest != nullptr ? nest->can_join_wavefront()
-                             : std::holds_alternative<CopyUnwritten>(action);
-    };
-    return s < c.steps.size() && !c.steps[s].actions.empty() &&
-           std::ranges::all_of(c.steps[s].actions, is_row_loop);
-  };
-  const auto feeds_next = [&](size_t s) {
-    const std::vector<AllocationId>& home = c.schedule.plan.allocation_of;
-    return std::ranges::any_of(c.schedule.steps[s].nest.value().stores, [&](const Store& store) {
-      return outgrows_caches(c.threads, c.schedule.graph.type(store.value).bytes()) &&
-             std::ranges::any_of(c.schedule.steps[s + 1].nest.value().terms, [&](const Term& term) {
-               return term.reads_memory() && home[term.value] == home[store.value];
-             });
-    });
-  };
-  std::vector<size_t> members;
-  for (size_t s = 0; s < c.steps.size(); ++s) {
-    members.push_back(s);
-    if (can_join(s) && can_join(s + 1) && feeds_next(s)) continue;
-    if (members.size() > 1) c.group<Wavefront>(members, "");
-    members.clear();
-  }
-}
-
-constexpr std::array<std::pair<std::string_view, void (*)(const Context&)>, 4> kPasses{{
+constexpr std::array<std::pair<std::string_view, void (*)(const Context&)>, 3> kPasses{{
     {"fuse_weight_preparation", fuse_weight_preparation},
     {"fuse_epilogues", fuse_epilogues},
     {"fuse_horizontally", fuse_horizontally},
-    {"form_wavefronts", form_wavefronts},
 }};
 
 }  // namespace
 
-void fuse_steps(StepList& list, const Schedule& schedule, const Threads& threads) {
-  verify_after("bind", [&] { verify(list, schedule.plan); });
+void fuse_steps(StepList& list, const Schedule& schedule) {
+  verify_after("bind", [&] { verify(list, schedule.plan.allocations); });
   for (const auto& [name, pass] : kPasses) {
-    pass({list.steps, schedule, threads});
-    verify_after(name, [&] { verify(list, schedule.plan); });
+    pass({list.steps, schedule});
+    verify_after(name, [&] { verify(list, schedule.plan.allocations); });
   }
 }
 

@@ -6,6 +6,6 @@
 
 namespace tarry::cpu {
 
-void fuse_steps(StepList& list, const Schedule& schedule, const Threads& threads);
+void fuse_steps(StepList& list, const Schedule& schedule);
 
 }  // namespace tarry::cpu

@@ -1,7 +1,6 @@
 // Hashing of the word sequences that key every cache.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <string_view>
@@ -14,14 +13,17 @@ inline uint64_t mix(uint64_t state, uint64_t word) {
   return state ^ (state >> 29);
 }
 
-// The same in every process.
+// The same in every process and every release, since compiled models store it.
 inline uint64_t hash_bytes(std::string_view bytes) {
   uint64_t state = mix(1, bytes.size());
-  for (size_t i = 0; i < bytes.size(); i += 8) {
+  const auto add = [&](size_t count) {
     uint64_t word = 0;
-    std::memcpy(&word, bytes.data() + i, std::min<size_t>(8, bytes.size() - i));
+    std::memcpy(&word, bytes.data(), count);
     state = mix(state, word);
-  }
+    bytes.remove_prefix(count);
+  };
+  while (bytes.size() >= sizeof state) add(sizeof state);
+  if (!bytes.empty()) add(bytes.size());
   return state;
 }
 

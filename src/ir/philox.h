@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "ir/hash.h"
+
 namespace tarry::ir::philox {
 
 inline constexpr int kRounds = 10;
@@ -20,6 +22,17 @@ inline uint64_t bits(uint32_t key, uint64_t counter) {
     right = static_cast<uint32_t>(product);
   }
   return uint64_t{left} << 32 | right;
+}
+
+struct Start {
+  uint32_t key;
+  uint64_t counter;
+};
+
+// The key has only 32 bits, so the seed also picks where the counters start.
+inline Start start_of(uint64_t seed) {
+  const uint64_t scrambled = mix(mix(1, seed), 2);
+  return {static_cast<uint32_t>(scrambled), mix(scrambled, 3)};
 }
 
 // In [0, 1), from the leading bits.

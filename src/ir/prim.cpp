@@ -1,5 +1,6 @@
 #include "ir/prim.h"
 
+#include <algorithm>
 #include <array>
 #include <climits>
 
@@ -95,6 +96,12 @@ static_assert(kPrims.size() == static_cast<size_t>(Prim::HostCall) + 1);
 }  // namespace
 
 const PrimInfo& info(Prim prim) { return kPrims[static_cast<size_t>(prim)]; }
+
+std::optional<Prim> prim_named(std::string_view name) {
+  const auto* const found = std::ranges::find(kPrims, name, &PrimInfo::name);
+  return found == kPrims.end() ? std::nullopt
+                               : std::optional(static_cast<Prim>(found - kPrims.begin()));
+}
 
 Prim combiner(Prim reduction) {
   switch (reduction) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace tarry::ir {
@@ -123,6 +124,7 @@ struct PrimInfo {
 };
 
 const PrimInfo& info(Prim prim);
+std::optional<Prim> prim_named(std::string_view name);
 
 inline bool is_comparison(Prim prim) { return prim >= Prim::Eq && prim <= Prim::Le; }
 

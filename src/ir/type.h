@@ -10,6 +10,7 @@
 
 namespace tarry::ir {
 
+// Compiled models and the C API store these numbers.
 enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, Token };
 
 int size_of(DType dtype);

@@ -4,6 +4,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "cpu/support/host.h"
+#include "runtime/disk_cache.h"
 #include "trace/tape/dry_run.h"
 #include "trace/tracer.h"
 
@@ -19,6 +20,7 @@ struct Folders {
 trace::Frontend& make_frontend(Folders folders);
 // Takes the place of PyTorch's own setting.
 void set_precision(ir::Precision precision);
+runtime::DiskCache& disk_cache();
 // `load_compiler()` gives a `_tarry.jit.Compiler`, and is called when the first kernel needs one.
 cpu::Jit& make_jit(py::object load_compiler);
 
@@ -26,6 +28,7 @@ cpu::Jit& make_jit(py::object load_compiler);
 void take_back_skipped_updates();
 
 void bind_setup(py::module_& module);
+void bind_compiling(py::module_& module);
 void bind_fused(py::module_& module);
 void bind_host_functions(py::module_& module);
 void bind_process_group(py::module_& module);

@@ -20,8 +20,8 @@ class HostFunction final : public trace::Signature,
   // Only the layouts of the tensors count.
   HostFunction(std::string name, py::object function, const std::vector<at::Tensor>& given,
                const std::vector<bool>& written, const std::vector<at::Tensor>& returned,
-               bool has_effect)
-      : function_(hold(std::move(function))) {
+               bool has_effect, std::optional<std::vector<runtime::NamedArgument>> arguments)
+      : function_(hold(std::move(function))), arguments_(std::move(arguments)) {
     op_name = std::move(name);
     fingerprint = op_id = hash_bytes(op_name);
     effectful = has_effect;
@@ -99,19 +99,47 @@ class HostFunction final : public trace::Signature,
   }
 
   std::vector<std::string> settings(const runtime::RuntimeScalar*) const override { return {}; }
+  std::optional<std::vector<runtime::NamedArgument>> named_arguments() const override {
+    return arguments_;
+  }
 
  private:
   std::shared_ptr<PyObject> function_;
+  std::optional<std::vector<runtime::NamedArgument>> arguments_;
   std::vector<Meta> operand_metas_;
   std::vector<Meta> result_metas_;
 };
 
+// `numbers` is one, or a list. The widest kind among them gives the dtype.
+runtime::NamedArgument named_argument(std::string name, int operand, const py::object& numbers,
+                                      std::optional<std::string> text) {
+  runtime::NamedArgument argument{
+      .name = std::move(name), .operand = operand, .text = std::move(text)};
+  if (numbers.is_none()) return argument;
+  const bool is_list = py::isinstance<py::list>(numbers);
+  const auto all = is_list ? numbers.cast<std::vector<py::object>>() : std::vector{numbers};
+  const auto is_float = [](const py::object& x) { return py::isinstance<py::float_>(x); };
+  const auto is_bool = [](const py::object& x) { return py::isinstance<py::bool_>(x); };
+  const ir::DType dtype = std::ranges::any_of(all, is_float)                  ? ir::DType::F64
+                          : !all.empty() && std::ranges::all_of(all, is_bool) ? ir::DType::Bool
+                                                                              : ir::DType::I64;
+  argument.type = {dtype, is_list ? ir::Dims{std::ssize(all)} : ir::Dims()};
+  for (const py::object& x : all)
+    argument.numbers.push_back(dtype == ir::DType::F64 ? std::bit_cast<int64_t>(x.cast<double>())
+                                                       : x.cast<int64_t>());
+  return argument;
+}
+
 }  // namespace
 
 void bind_host_functions(py::module_& module) {
+  py::class_<runtime::NamedArgument>(module, "NamedArgument")
+      .def(py::init(&named_argument), py::arg("name"), py::arg("operand") = -1,
+           py::arg("numbers") = py::none(), py::arg("text") = py::none());
   py::class_<HostFunction, std::shared_ptr<HostFunction>>(module, "HostFunction")
       .def(py::init<std::string, py::object, const std::vector<at::Tensor>&,
-                    const std::vector<bool>&, const std::vector<at::Tensor>&, bool>())
+                    const std::vector<bool>&, const std::vector<at::Tensor>&, bool,
+                    std::optional<std::vector<runtime::NamedArgument>>>())
       .def("record", [](const HostFunction& function, const std::vector<at::Tensor>& given) {
         return without_gil([&] { return function.record(given); });
       });

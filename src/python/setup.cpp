@@ -7,19 +7,16 @@
 #include "python/plugin.h"
 
 namespace tarry::python {
-namespace {
 
-runtime::DiskCache& disk() {
+runtime::DiskCache& disk_cache() {
   static auto* const instance = new runtime::DiskCache;
   return *instance;
 }
 
-}  // namespace
-
 void bind_setup(py::module_& module) {
   py::class_<Plugin, std::unique_ptr<Plugin, py::nodelete>>(module, "Plugin")
       .def(py::init([](std::string path, std::string build) {
-        return new Plugin(std::move(path), disk(), std::move(build));
+        return new Plugin(std::move(path), disk_cache(), std::move(build));
       }))
       .def(
           "configure",
@@ -36,7 +33,7 @@ void bind_setup(py::module_& module) {
   module.def("start_engine", [](std::vector<std::string> libraries,
                                 std::vector<std::string> packages, py::object load_compiler) {
     aten::start_engine(make_frontend({std::move(libraries), std::move(packages)}),
-                       make_jit(std::move(load_compiler)), disk());
+                       make_jit(std::move(load_compiler)), disk_cache());
     // Before it makes a stand-in, PyTorch would look for the device's Python module.
     torch::utils::set_requires_device_init(aten::kDeviceType, false);
   });
@@ -56,7 +53,7 @@ void bind_setup(py::module_& module) {
   module.def("set_precision", &set_precision);
   module.def("has_accelerator", [] { return aten::tracer().runner().has_accelerator(); });
   module.def("set_cache", [](const py::bytes& folder, std::string version, bool read_only) {
-    disk().configure({std::string(folder), std::move(version), read_only});
+    disk_cache().configure({std::string(folder), std::move(version), read_only});
   });
 }
 

@@ -17,6 +17,15 @@ namespace tarry::runtime {
 // A run-time scalar: an offset, an integer, or the bits of a double.
 using RuntimeScalar = int64_t;
 
+// One argument of a custom op, or one tensor of a list. It is None if it has none of the three.
+struct NamedArgument {
+  std::string name;
+  int operand = -1;
+  std::optional<ir::Type> type;  // of a number or a list of them, which are s64, f64 or pred
+  ir::Dims numbers;              // each as its bits
+  std::optional<std::string> text;
+};
+
 // The callee of every HostCall.
 class HostOp : public ir::Callee {
  public:
@@ -27,7 +36,9 @@ class HostOp : public ir::Callee {
 };
 
 struct CheckFailed : std::runtime_error {
-  CheckFailed() : std::runtime_error("a run-time check failed") {}
+  explicit CheckFailed(int origin = -1)
+      : std::runtime_error("a run-time check failed"), origin(origin) {}
+  int origin;  // of the check's node, if that is known
 };
 
 // The device or its compiler failed, as opposed to the user's program.
@@ -71,6 +82,8 @@ struct Arguments {
   // Optional. Tells the caller at once that an input has been replaced by another buffer with the
   // same contents, so that it can let the old one go.
   std::function<void(int input)> replaced;
+  // Optional, by output: memory of its size, in which the program may compute it.
+  std::span<const BufferRef> outputs;
 
   void call(const HostOp& op, int origin, std::span<std::byte* const> storages,
             int64_t first_runtime_scalar, std::span<BufferRef> results) const {

@@ -25,7 +25,7 @@ class StepsTest : public testing::Test {
 
   std::string fault() const {
     try {
-      verify(list_, plan());
+      verify(list_, plan().allocations);
       return "none";
     } catch (const InternalError& error) {
       const std::string message = error.what();

@@ -226,8 +226,15 @@ class Function:
     ) -> tuple[str, list[int], list[int], bool] | None:
         """Return the text, the tensors that are parameters and written, and whether a seed follows.
 
-        Parameters are row-major. The graph gets those in `orders` with their dimensions so ordered
-        in memory, since its views may need that.
+        Parameters are row-major, as for `recorder`.
+        """
+        return self._replayer_of(self.recorder(orders), self._whole).stablehlo(arguments)
+
+    def recorder(self, orders: dict[int, tuple[int, ...]]) -> control.Body:
+        """Return a function that records the whole graph on row-major stand-ins.
+
+        The graph gets those in `orders` with their dimensions so ordered in memory, since its views
+        may need that.
         """
 
         def record(given: list[Any]) -> list[Any]:
@@ -242,7 +249,7 @@ class Function:
                     given[i].copy_(copy)
             return outputs
 
-        return self._replayer_of(record, self._whole).stablehlo(arguments)
+        return record
 
     def _starts_eager(self, node: Node) -> bool:
         """A program on the device draws from the device's generator alone."""

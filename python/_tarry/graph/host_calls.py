@@ -28,6 +28,25 @@ def _filled(template: Any, tensors: list[torch.Tensor]) -> Any:
     return mapped(template, Ref, lambda ref: tensors[ref.index])
 
 
+def _named(name: str, value: Any) -> list[C.NamedArgument]:
+    if isinstance(value, Ref):
+        return [C.NamedArgument(name, operand=value.index)]
+    is_list = isinstance(value, list | tuple)
+    if all(isinstance(each, int | float) for each in (value if is_list else [value])):
+        return [C.NamedArgument(name, numbers=list(value) if is_list else value)]
+    if is_list:
+        return [each for i, item in enumerate(value) for each in _named(f"{name}[{i}]", item)]
+    return [C.NamedArgument(name, text=None if value is None else str(value))]
+
+
+def _named_arguments(op: Any, args: Any, kwargs: Any) -> list[C.NamedArgument] | None:
+    """What a compiled model gives its host's function, unless the op is one that it cannot call."""
+    if not isinstance(op, OpOverload):
+        return None
+    given = operators.named_arguments(op, args, kwargs)
+    return [each for parameter, value in given for each in _named(parameter.name, value)]
+
+
 @dataclass
 class _Call:
     op: Callable[..., Any]
@@ -79,7 +98,8 @@ class HostCall:
         ]
         flags = [any(tensor is each for each in written) for tensor in given]
         call = _Call(op, template)
-        function = C.HostFunction(name, call, given, flags, returned, self._node.is_effect)
+        named = _named_arguments(op, *template)
+        function = C.HostFunction(name, call, given, flags, returned, self._node.is_effect, named)
         return function, _numbered(layouts, Layout)
 
     def _layouts(self, name: str, given: list[torch.Tensor], template: Any) -> Any:

@@ -75,7 +75,7 @@ _CALLS = {
 }
 
 
-def _tree(node: ast.expr, symbols: dict[str, int]) -> Any:
+def _tree(node: ast.expr, symbols: dict[str, str]) -> Any:
     """Raise KeyError for a function, an operator or a symbol that is not known."""
 
     def call(name: str, *arguments: ast.expr) -> Any:
@@ -85,7 +85,7 @@ def _tree(node: ast.expr, symbols: dict[str, int]) -> Any:
         case ast.Constant(int() | float() as value) if math.isfinite(value):
             return value
         case ast.Name(name) if name in symbols:
-            return name
+            return symbols[name]
         case ast.BinOp(base, ast.Pow(), ast.Constant(int(n)) as exponent) if n <= _MAX_EXPONENT:
             return call("Pow", base, exponent)
         case ast.BinOp(_, ast.Add(), _):
@@ -110,6 +110,14 @@ def _tree(node: ast.expr, symbols: dict[str, int]) -> Any:
     raise KeyError(ast.unparse(node))
 
 
+def parse(text: str, symbols: dict[str, str]) -> Any:
+    """Return the tree of some Python, with its symbols renamed, or None if it has no tree."""
+    try:
+        return _tree(ast.parse(text, mode="eval").body, symbols)
+    except KeyError:
+        return None
+
+
 def encode(guards: list[str], examples: dict[str, int]) -> list[Condition]:
     """`guards` are in Python, and `examples` has the value of each symbol that a call binds.
 
@@ -121,7 +129,7 @@ def encode(guards: list[str], examples: dict[str, int]) -> list[Condition]:
     for text, equals in (*((each, None) for each in guards), *((each, each) for each in compound)):
         syntax = ast.parse(text, mode="eval").body
         try:
-            tree = _tree(syntax, examples)
+            tree = _tree(syntax, {name: name for name in examples})
         except KeyError:
             named = {each.id for each in ast.walk(syntax) if isinstance(each, ast.Name)}
             is_traceable = equals is None and not compound and "L" not in named
@@ -163,15 +171,15 @@ def most_bits(tree: Any, limit: int) -> int:
     return largest + len(parts).bit_length()
 
 
-def _evaluate(tree: Any, symbols: dict[str, int]) -> Any:
+def evaluate(tree: Any, symbols: dict[str, Any]) -> Any:
     if isinstance(tree, list):
-        return _FUNCTIONS[tree[0]](*(_evaluate(part, symbols) for part in tree[1:]))
+        return _FUNCTIONS[tree[0]](*(evaluate(part, symbols) for part in tree[1:]))
     return symbols[tree] if isinstance(tree, str) else tree
 
 
 def holds(tree: Any, symbols: dict[str, int]) -> bool:
     try:
-        return bool(_evaluate(tree, symbols))
+        return bool(evaluate(tree, symbols))
     except KeyError:
         # A version 1 bundle may have a condition on a stride, which no call binds.
         return True

@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -159,6 +159,25 @@ class Exported:
             >>> program.save("relu")
         """
         self._save(folder, ((), {}), with_text=True)
+
+    def compile(self, path: str | os.PathLike[str], target: str | Iterable[str] = "native") -> None:
+        """Write one file with machine code and the module's present state, which libtarry runs.
+
+        Args:
+            path: Where to write it. Only an earlier compiled model is replaced.
+            target: One or more kinds of processor, such as ``"x86-64-v3"``. The loader picks the
+                best. By default it is this one.
+
+        Example:
+            >>> program = tarry.export(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)))
+            >>> program.compile("relu.tarry")
+            >>> import tarry_runtime
+            >>> tarry_runtime.Model("relu.tarry")(torch.tensor([-1.0, 1.0]).numpy())[0].tolist()
+            [0.0, 1.0]
+        """
+        from tarry._export import compiling
+
+        compiling.write(path, self._functions.model, self._module._state(), target)
 
     def _save(self, folder: str | os.PathLike[str], example: Any, with_text: bool) -> None:
         model = copy.copy(self._functions.model)

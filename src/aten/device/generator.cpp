@@ -7,7 +7,6 @@
 #include <cstring>
 
 #include "aten/device/device.h"
-#include "ir/hash.h"
 #include "ir/philox.h"
 #include "trace/tape/dry_run.h"
 
@@ -77,9 +76,8 @@ Draws reserve(const std::optional<at::Generator>& generator, int64_t count) {
   const std::scoped_lock lock(source.mutex());
   const uint64_t offset = source.get_offset();
   source.set_offset(offset + count);
-  // The key has only 32 bits, so the seed also picks where the counters start.
-  const uint64_t scrambled = mix(mix(1, source.current_seed()), 2);
-  return {static_cast<uint32_t>(scrambled), static_cast<int64_t>(mix(scrambled, 3) + offset)};
+  const ir::philox::Start start = ir::philox::start_of(source.current_seed());
+  return {start.key, static_cast<int64_t>(start.counter + offset)};
 }
 
 at::Generator host_generator(Draws draws) {

@@ -1,6 +1,7 @@
 #include "aten/record/probe.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/ones.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
@@ -14,6 +15,7 @@
 #include "ir/text.h"
 #include "runtime/lru.h"
 #include "runtime/out_of_memory.h"
+#include "trace/tape/dry_run.h"
 #include "trace/tape/recording.h"
 
 namespace tarry::aten {
@@ -21,6 +23,7 @@ namespace {
 
 // From here on, filling an operand takes longer than a system call or a flush.
 constexpr size_t kLargeBytes = 1 << 20;
+constexpr size_t kHugeBytes = 64 << 20;
 // A model of fixed sizes has met them all after this many steps.
 constexpr int kSettlingSteps = 2;
 constexpr size_t kRememberedCalls = 4096;
@@ -47,6 +50,17 @@ at::Tensor stand_in(const Meta& meta, bool ones) {
     std::memset(flat.mutable_data_ptr(), 0, flat.nbytes());
   }
   return tensor_on(flat.storage(), meta, 0);
+}
+
+size_t operand_bytes(const Arguments& arguments) {
+  size_t bytes = 0;
+  for (const at::Tensor* operand : arguments.operands) bytes += operand->nbytes();
+  return bytes;
+}
+
+bool is_too_large_to_run(const Arguments& arguments) {
+  const trace::DryRun* const dry_run = trace::DryRun::current();
+  return dry_run != nullptr && dry_run->has_any_sizes && operand_bytes(arguments) >= kHugeBytes;
 }
 
 bool may_break_the_graph() {
@@ -83,6 +97,7 @@ std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
 }  // namespace
 
 std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal) {
+  if (is_too_large_to_run(arguments)) return nullptr;
   // Zeros are valid indices, and ones are valid divisors and weights.
   std::exception_ptr first;
   for (bool ones : {false, true}) {
@@ -97,10 +112,10 @@ std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_
 }
 
 bool is_too_costly_to_probe(const Arguments& arguments) {
-  size_t bytes = 0;
-  for (const at::Tensor* operand : arguments.operands) bytes += operand->nbytes();
   // A random op would draw other numbers.
-  if (bytes < kLargeBytes || arguments.draw_scalar >= 0 || !may_break_the_graph()) return false;
+  if (operand_bytes(arguments) < kLargeBytes || arguments.draw_scalar >= 0 ||
+      !may_break_the_graph())
+    return false;
   struct History {
     int64_t last_step = -1;
     int steps = 0;  // in which the op has had new sizes
@@ -135,8 +150,12 @@ std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
                                                const Arguments& arguments) {
   const HostScope scope;
   std::vector<at::Tensor> operands;
-  for (const at::Tensor* operand : arguments.operands)
-    operands.push_back(stand_in(Meta::of(*operand), false));
+  for (const at::Tensor* x : arguments.operands) {
+    operands.push_back(
+        is_too_large_to_run(arguments)
+            ? at::empty_strided(x->sizes(), x->strides(), x->options().device(at::kMeta))
+            : stand_in(Meta::of(*x), false));
+  }
   torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
   stack.resize(op.schema().arguments().size());
   Op::of(op).call_on_host(stack);

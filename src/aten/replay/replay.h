@@ -22,6 +22,15 @@ class Replay {
   // Is given stand-ins for the tensors, and returns tensors, which may be undefined.
   using Trace = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
+  struct Result {
+    int slot = -1;      // -1 if undefined
+    int argument = -1;  // that it is
+    int repeats = -1;   // an earlier result that it is
+    Meta meta;
+    int64_t offset = 0;
+    bool on_host = false;
+  };
+
   // `device` is -1 if every tensor is the CPU's. Otherwise `on_host` says which results are.
   Replay(const Storages& arguments, const Trace& trace, int device,
          const std::vector<bool>& on_host);
@@ -43,16 +52,11 @@ class Replay {
   // The results, and then the new value of each argument that is written.
   trace::Listing stablehlo(std::vector<int>& written) const;
 
- private:
-  struct Result {
-    int slot = -1;      // -1 if undefined
-    int argument = -1;  // that it is
-    int repeats = -1;   // an earlier result that it is
-    Meta meta;
-    int64_t offset = 0;
-    bool on_host = false;
-  };
+  const std::shared_ptr<const trace::Tape>& tape() const { return tape_; }
+  const std::vector<Result>& results() const { return results_; }
+  int64_t draws() const { return draws_; }
 
+ private:
   // A runtime scalar of the tape that is an offset into an argument's storage.
   struct OffsetScalar {
     int scalar;

@@ -35,17 +35,14 @@ std::string KernelCache::object_of(const std::string& llvm_ir, int64_t functions
   return object;
 }
 
-void KernelCache::link(const RoutineEmitter& emitter, RoutineKernels& kernels) {
+Module KernelCache::link(const RoutineEmitter& emitter, uint64_t) {
   require_memory_for_llvm();
-  const Module module =
-      jit_.load({object_of(emitter.module(), std::ssize(emitter.names()))}, emitter.names());
-  emitter.bind(module);
-  kernels = {emitter.lanes, module.code};
+  return jit_.load({object_of(emitter.module(), std::ssize(emitter.names()))}, emitter.names());
 }
 
 void KernelCache::clear() {
   codes_.clear();
-  routines_.clear();
+  forget_routines();
 }
 
 std::vector<Code> KernelCache::load(const std::vector<Kernel>& kernels) {

@@ -4,12 +4,13 @@
 
 namespace tarry::cpu {
 
-RoutineEmitter::RoutineEmitter(ir::DType stored, const Target& target)
+RoutineEmitter::RoutineEmitter(ir::DType stored, const Target& target, bool writes_code)
     : target(target),
       stored(stored),
       dtype(math_type(stored)),
       element(element_of(dtype)),
-      lanes(target.vector_bytes / size_of(dtype)) {}
+      lanes(target.vector_bytes / size_of(dtype)),
+      writes_code(writes_code) {}
 
 void RoutineEmitter::bind(const Module& module) const {
   for (size_t i = 0; i < setters_.size(); ++i) setters_[i](module.functions[i]);

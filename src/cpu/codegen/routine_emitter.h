@@ -15,6 +15,9 @@ namespace tarry::cpu {
 // A set of such functions, which are compiled together. A subclass holds the pointers to them, and
 // defines them in `void emit(RoutineEmitter&)`.
 struct RoutineKernels {
+  // Whether packing weights calls them. They must then use no instruction of one processor's alone.
+  static constexpr bool kServesPacking = false;
+
   int64_t lanes = 0;
   std::shared_ptr<void> code;
 };
@@ -24,7 +27,8 @@ class RoutineEmitter : public Writer {
   using Masked = std::function<void(const Reg& index, const Reg& mask)>;
 
   // `stored` is the dtype in memory. Arithmetic is in `dtype`, which is float32 for 16-bit floats.
-  RoutineEmitter(ir::DType stored, const Target& target);
+  // Unless it `writes_code`, it only lists the functions.
+  RoutineEmitter(ir::DType stored, const Target& target, bool writes_code = true);
 
   // Emits a function. `bind` later stores its address in `slot`.
   template <class Arguments>
@@ -33,6 +37,7 @@ class RoutineEmitter : public Writer {
     names_.push_back(concat(name, '_', name_of(stored)));
     setters_.emplace_back(
         [&slot](void* address) { slot = reinterpret_cast<void (*)(const Arguments*)>(address); });
+    if (!writes_code) return;
     begin_function(names_.back(), "ptr noalias %arguments");
     members_.clear();
     body();
@@ -91,6 +96,7 @@ class RoutineEmitter : public Writer {
   const ir::DType dtype;
   const std::string_view element;  // LLVM's name for `dtype`
   const int lanes;
+  const bool writes_code;
 
  private:
   std::map<size_t, Reg> members_;

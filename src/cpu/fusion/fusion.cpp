@@ -5,6 +5,7 @@
 #include <memory_resource>
 
 #include "cpu/fusion/recompute.h"
+#include "ir/choices.h"
 #include "ir/text.h"
 
 namespace tarry::cpu {
@@ -102,7 +103,7 @@ class Fuser {
     const ValueId base = part.prim == Prim::Gather ? graph_.strip_views(part.operands[0])
                                                    : graph_.strip_aliases(part.operands[0]);
     return overwritten_[base] < position && graph_.values[part.result].node < overwritten_[base] &&
-           2 * graph_.type(part.result).bytes() < graph_.type(base).bytes();
+           ir::choose(2 * graph_.type(part.result).bytes() < graph_.type(base).bytes());
   }
 
   // If the user takes strides, a view is read where it lies. Otherwise it is stored first.
@@ -218,9 +219,10 @@ class Fuser {
       if (use.step != step) return false;
       evaluations += space.evaluations(term(use).access);
     }
-    if (evaluations <= graph_.type(value).numel()) return true;
-    return graph_.sizes == ir::Sizes::Fixed &&
-           (space.iterations() <= kTinyNest || evaluations * kAmortised <= space.iterations());
+    const bool is_amortised =
+        space.iterations() <= kTinyNest || evaluations * kAmortised <= space.iterations();
+    return ir::choose(evaluations <= graph_.type(value).numel() ||
+                      (graph_.sizes == ir::Sizes::Fixed && is_amortised));
   }
 
   bool try_inline(const Node& node) {

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "cpu/fusion/loop_order.h"
+#include "ir/choices.h"
 #include "runtime/free_list.h"
 
 namespace tarry::cpu {
@@ -55,9 +56,7 @@ class KernelMaker {
     launch_.arguments.reserve(2 * nest.terms.size());
     by_term_.assign(nest.terms.size() * order_.unrolled.axis.extent, -1);
     for (size_t s = 0; s < nest.stores.size(); ++s) add_store(s, staged && s == 0);
-    int64_t cost = std::ssize(kernel_.stores);
-    for (const Instruction& instruction : kernel_.body) cost += info(instruction.prim).cost;
-    launch_.work = ir::product(launch_.extents) / lanes * cost;
+    launch_.work = work_of(kernel_, launch_.extents, target);
   }
 
   std::pair<Kernel, Launch> result() && { return {std::move(kernel_), std::move(launch_)}; }
@@ -99,15 +98,12 @@ class KernelMaker {
     kernel_.lanes = extent == 1 ? 1 : lanes;
     const bool can_be_wide = lanes_are_rows && (kernel_.axes > order_.rows || has_long_chain()) &&
                              order_.all_contiguous && nest_.terms.size() <= kShortKernel;
-    const bool fills_two_wide_steps = extent >= int64_t{2} * kWideVectors * lanes;
+    const bool fills_two_wide_steps = ir::choose(extent >= int64_t{2} * kWideVectors * lanes);
     if (can_be_wide && (options ? options->wide && extent > 1 : fills_two_wide_steps))
       kernel_.lanes *= kWideVectors;
-    if (!lanes_are_rows) {
-      ir::Dims columns(launch_.extents.begin() + order_.rows, launch_.extents.end());
-      columns.back() = static_cast<int64_t>(runtime::round_up(columns.back(), lanes));
-      kernel_.has_scratch =
-          options.value_or(KernelOptions()).scratch && ir::product(columns) <= kScratchColumns;
-    }
+    // A compiled model looks again whether the row fits, at the sizes that it is given.
+    kernel_.has_scratch = !lanes_are_rows && options.value_or(KernelOptions()).scratch &&
+                          ir::choose(fits_scratch(kernel_, launch_.extents));
   }
 
   int add_argument(int64_t value) {
@@ -120,7 +116,8 @@ class KernelMaker {
   int stride_code(int64_t stride, int axis) {
     if (stride == 0) return kZeroStride;
     if (axis == kernel_.vector_axis && stride == 1) return kUnitStride;
-    if (axis == kernel_.vector_axis && stride == 2 && graph_.sizes != ir::Sizes::VaryingAndTiny)
+    if (axis == kernel_.vector_axis && graph_.sizes != ir::Sizes::VaryingAndTiny &&
+        ir::choose_if(stride == 2))
       return kDoubleStride;
     return add_argument(stride);
   }
@@ -251,6 +248,18 @@ std::vector<int64_t> Kernel::key() const {
   }
   for (const Store& s : stores) key.insert(key.end(), {s.instruction, s.pattern, s.argument});
   return key;
+}
+
+bool fits_scratch(const Kernel& kernel, const ir::Dims& extents) {
+  ir::Dims columns(extents.begin() + kernel.row_axes, extents.end());
+  columns.back() = static_cast<int64_t>(runtime::round_up(columns.back(), kernel.lanes));
+  return ir::product(columns) <= kScratchColumns;
+}
+
+int64_t work_of(const Kernel& kernel, const ir::Dims& extents, const Target& target) {
+  int64_t cost = std::ssize(kernel.stores);
+  for (const Instruction& instruction : kernel.body) cost += info(instruction.prim).cost;
+  return ir::product(extents) / (target.vector_bytes / kLaneBytes) * cost;
 }
 
 std::pair<Kernel, Launch> make_kernel(const ir::Graph& graph, const Nest& nest, bool staged,

@@ -86,6 +86,15 @@ struct Launch {
   bool runs_on_blocks = false;
 };
 
+// Whether a row fits the scratch of kernel_abi.h. The kernel must have a column axis.
+bool fits_scratch(const Kernel& kernel, const ir::Dims& extents);
+int64_t work_of(const Kernel& kernel, const ir::Dims& extents, const Target& target);
+
+// The stride that an entry of a Pattern stands for.
+inline int64_t stride_in(const Launch& launch, int code) {
+  return code >= 0 ? launch.arguments[code] : code == kZeroStride ? 0 : code == kUnitStride ? 1 : 2;
+}
+
 // Choices that the extents otherwise make. Overriding them lets a nest use another nest's kernel.
 struct KernelOptions {
   int vectorised = -1;  // which loop: see `order_loops`

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "ir/choices.h"
+
 namespace tarry::cpu {
 namespace {
 
@@ -91,6 +93,7 @@ LoopOrder order_loops(const std::vector<Axis>& axes, const std::vector<Access>& 
     least = cost;
   }
   if (vectorised >= 0 && loops.at(vectorised).axis.extent > 1) best = vectorised;
+  best = std::min(ir::choose(best), static_cast<int>(loops.size()) - 1);
   order.vector_loop = (best < order.rows ? order.rows : static_cast<int>(loops.size())) - 1;
   std::rotate(loops.begin() + best, loops.begin() + best + 1,
               loops.begin() + order.vector_loop + 1);

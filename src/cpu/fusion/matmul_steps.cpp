@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "ir/choices.h"
 #include "ir/library.h"
 
 namespace tarry::cpu {
@@ -48,10 +49,12 @@ class LineageFinder {
   std::optional<Lineage> result() && {
     std::vector<ValueId>& inputs = lineage_.inputs;
     if (inputs.empty()) return {};
-    const auto largest =
-        std::ranges::max_element(inputs, {}, [&](ValueId x) { return graph_.type(x).bytes(); });
-    lineage_.signature.push_back(largest - inputs.begin());
-    std::iter_swap(inputs.begin(), largest);
+    const auto bytes = [&](ValueId x) { return graph_.type(x).bytes(); };
+    const int64_t largest =
+        std::min(ir::choose(std::ranges::max_element(inputs, {}, bytes) - inputs.begin()),
+                 std::ssize(inputs) - 1);
+    lineage_.signature.push_back(largest);
+    std::swap(inputs[0], inputs[largest]);
     return std::move(lineage_);
   }
 
@@ -121,7 +124,8 @@ class Arranger {
       const auto w = ir::WindowAttrs::unpack(node.attrs);
       if (!w.channels_last || w.transposed || w.groups > 1) return matmul;
     }
-    if (type.bytes() < kLeastEpilogueBytes || graph_.sizes != ir::Sizes::Fixed) return matmul;
+    if (ir::choose(type.bytes() < kLeastEpilogueBytes) || graph_.sizes != ir::Sizes::Fixed)
+      return matmul;
     for (int s = matmul + 1; s < std::ssize(steps_); ++s) {
       // A write may be to one of the matmul's operands, which would then have to be copied.
       std::optional<Nest>& nest = steps_[s].nest;

@@ -4,6 +4,7 @@
 
 #include "cpu/fusion/matmul_steps.h"
 #include "cpu/support/host.h"
+#include "ir/choices.h"
 #include "runtime/free_list.h"
 #include "runtime/pool.h"
 
@@ -54,7 +55,7 @@ class Planner {
         allocation.kind = Allocation::Output;
     }
     find_weights();
-    pack_arena();
+    plan_.arena_bytes = pack_arena(plan_.allocations, steps_.size());
     return std::move(plan_);
   }
 
@@ -144,8 +145,8 @@ class Planner {
     const int64_t update_bytes = graph_.type(node.operands[1]).bytes();
     const bool reads_elsewhere = !reads_only_where_it_stores(nest, old, nest.stores[0]);
     // Staging copies the update, and moving copies the rest of the array. The smaller copy wins.
-    if (!may_overwrite(old, graph_.updates_small_part(node)) ||
-        (reads_elsewhere && 2 * update_bytes >= graph_.type(old).bytes())) {
+    if (!may_overwrite(old, ir::choose(graph_.updates_small_part(node))) ||
+        (reads_elsewhere && ir::choose(2 * update_bytes >= graph_.type(old).bytes()))) {
       relocate(node.result, old);
       last_read_[old] = last_read_[old] == now_ ? -1 : last_read_[old];
       return;
@@ -203,7 +204,7 @@ class Planner {
       const auto readers = std::ranges::count(
           step.operands, old, [&](const StridedOperand& operand) { return root_[operand.value]; });
       // If another operand reads the same memory, the call would see its own writes.
-      if (readers == 1 && may_overwrite(old, graph_.updates_small_part(node, i))) {
+      if (readers == 1 && may_overwrite(old, ir::choose(graph_.updates_small_part(node, i)))) {
         take_over(value, old);
       } else {
         allocate(value);
@@ -237,30 +238,6 @@ class Planner {
     }
   }
 
-  // Goes through the allocations, which are in the order of their first steps. Each gets the free
-  // range that fits it best, or else the end of the arena.
-  void pack_arena() {
-    runtime::FreeList free;
-    std::vector<std::vector<const Allocation*>> dying(steps_.size());
-    const auto size_of = [](const Allocation& allocation) {
-      return runtime::round_up(std::max<size_t>(allocation.bytes, 1), runtime::kAlignment);
-    };
-    int freed_until = 0;
-    for (Allocation& allocation : plan_.allocations) {
-      if (allocation.kind != Allocation::Arena) continue;
-      for (; freed_until < allocation.first_step; ++freed_until) {
-        for (const Allocation* dead : dying[freed_until]) free.give(dead->offset, size_of(*dead));
-      }
-      if (const auto offset = free.take(size_of(allocation))) {
-        allocation.offset = *offset;
-      } else {
-        allocation.offset = plan_.arena_bytes - free.take_ending_at(plan_.arena_bytes);
-        plan_.arena_bytes = allocation.offset + size_of(allocation);
-      }
-      dying[allocation.last_step].push_back(&allocation);
-    }
-  }
-
   const Graph& graph_;
   const std::vector<ScheduledStep>& steps_;
   const std::vector<bool>& donatable_;
@@ -274,6 +251,32 @@ class Planner {
 };
 
 }  // namespace
+
+// Goes through the allocations, which are in the order of their first steps. Each gets the free
+// range that fits it best, or else the end of the arena.
+size_t pack_arena(std::span<Allocation> allocations, size_t steps) {
+  size_t arena_bytes = 0;
+  runtime::FreeList free;
+  std::vector<std::vector<const Allocation*>> dying(steps);
+  const auto size_of = [](const Allocation& allocation) {
+    return runtime::round_up(std::max<size_t>(allocation.bytes, 1), runtime::kAlignment);
+  };
+  int freed_until = 0;
+  for (Allocation& allocation : allocations) {
+    if (allocation.kind != Allocation::Arena) continue;
+    for (; freed_until < allocation.first_step; ++freed_until) {
+      for (const Allocation* dead : dying[freed_until]) free.give(dead->offset, size_of(*dead));
+    }
+    if (const auto offset = free.take(size_of(allocation))) {
+      allocation.offset = *offset;
+    } else {
+      allocation.offset = arena_bytes - free.take_ending_at(arena_bytes);
+      arena_bytes = allocation.offset + size_of(allocation);
+    }
+    dying[allocation.last_step].push_back(&allocation);
+  }
+  return arena_bytes;
+}
 
 MemoryPlan plan_memory(const Graph& graph, const std::vector<ScheduledStep>& steps,
                        const std::vector<bool>& donatable) {

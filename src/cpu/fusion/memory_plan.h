@@ -42,6 +42,9 @@ struct MemoryPlan {
   size_t arena_bytes = 0;
 };
 
+// Gives each allocation of the arena its offset, and returns the arena's size.
+size_t pack_arena(std::span<Allocation> allocations, size_t steps);
+
 // Until every check and host call has run, only small parts of inputs are overwritten, by undoable
 // steps. A result that updates an operand (`Graph::tied_operand`), but could not take over its
 // allocation, starts as a copy of it.

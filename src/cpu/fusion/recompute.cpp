@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/choices.h"
+
 namespace tarry::cpu {
 namespace {
 
@@ -90,7 +92,7 @@ std::vector<RecomputeCost> recompute_costs(const ir::Graph& graph) {
       efforts[value] = effort_of_view(graph, node, efforts[node.operands[0]]);
     } else if (is_fusible && !stored[value]) {
       const Effort effort = effort_of_computing(graph, node, efforts);
-      costs[value] = classify(graph.type(value), effort);
+      costs[value] = ir::choose(classify(graph.type(value), effort));
       // Capped at what is surely too much, since long chains would otherwise overflow.
       efforts[value] = {std::min(effort.cost, kTooCostly),
                         std::min(effort.bytes_read, 2 * graph.type(value).bytes())};

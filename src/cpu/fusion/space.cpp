@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/choices.h"
+
 namespace tarry::cpu {
 namespace {
 
@@ -24,7 +26,7 @@ Space::Space(const ir::Dims& shape, const ir::Dims& order, ir::Sizes sizes)
     axes_.push_back({shape[dim]});
   }
   if (sizes != ir::Sizes::VaryingAndTiny && axes_.size() > 1)
-    axes_.back().unrolled = axes_.back().extent <= ir::kTinyExtent;
+    axes_.back().unrolled = ir::choose_if(axes_.back().extent <= ir::kTinyExtent);
   accesses_.push_back({ir::Dims(axes_.size())});
 }
 
@@ -99,7 +101,7 @@ bool Space::is_per_row(AccessId access) const {
 bool Space::divide(AccessId per_row, bool take_unrolled) {
   const int64_t rows = iterations() / ignored(per_row, true);
   const bool too_few = sizes_vary_ ? rows == 1 : rows < kMinRows && iterations() > kSmallSpace;
-  if (too_few) return false;
+  if (ir::choose(too_few)) return false;
   for (size_t a = 0; a < axes_.size(); ++a) {
     if (accesses_[per_row].strides[a] != 0 || (axes_[a].unrolled && !take_unrolled)) continue;
     axes_[a].column = true;

@@ -63,11 +63,14 @@ Routine routine_for(int64_t matrices, int64_t rows, int64_t columns, const Threa
 bool has_own_cumsum(const ir::Node& node, const std::vector<ArrayType>& operands) {
   if (node.prim != ir::Prim::Cumsum) return false;
   const ArrayType& x = operands[0];
-  const int64_t columns = columns_of(node, x);
   return (x.dtype == DType::F32 || x.dtype == DType::F64 || x.dtype == DType::I32 ||
           x.dtype == DType::I64) &&
-         ir::Strided{x.shape, x.strides}.is_contiguous() &&
-         (columns == 1 || columns >= kLeastColumns);
+         ir::Strided{x.shape, x.strides}.is_contiguous();
+}
+
+bool is_narrow_cumsum(const ir::Node& node, const ArrayType& x) {
+  const int64_t columns = columns_of(node, x);
+  return columns > 1 && columns < kLeastColumns;
 }
 
 Routine prepare_cumsum(const ir::Node& node, const ArrayType& x, const Threads& threads) {

@@ -114,8 +114,11 @@ bool has_own_sort(const ir::Node& node, const std::vector<ArrayType>& operands) 
   const ArrayType& x = operands[0];
   const auto attrs = ir::SortAttrs::unpack(node.attrs);
   return (x.dtype == DType::F32 || x.dtype == DType::I64) && attrs.dim + 1 == std::ssize(x.shape) &&
-         ir::Strided{x.shape, x.strides}.is_contiguous() &&
-         (attrs.partial || x.shape.back() <= kLongestWholeRow);
+         ir::Strided{x.shape, x.strides}.is_contiguous();
+}
+
+bool is_long_sort(const ir::Node& node, const ArrayType& x) {
+  return !ir::SortAttrs::unpack(node.attrs).partial && x.shape.back() > kLongestWholeRow;
 }
 
 Routine prepare_sort(const ir::Node& node, const ArrayType& x, const ir::Type& values,

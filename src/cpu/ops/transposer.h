@@ -8,6 +8,8 @@ namespace tarry::cpu {
 
 class Transposer : public RoutineKernels {
  public:
+  static constexpr bool kServesPacking = true;
+
   // to[j, i] = from[i, j], where the rows of both are contiguous.
   struct TransposeCall {
     const void* from;

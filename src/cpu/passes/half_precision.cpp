@@ -3,6 +3,7 @@
 #include "cpu/ops/conv/winograd.h"
 #include "cpu/ops/routines.h"
 #include "cpu/passes/rewrite.h"
+#include "ir/choices.h"
 
 namespace tarry::cpu {
 namespace {
@@ -101,7 +102,7 @@ Graph adapt_half_matmuls(Graph graph, const Target& target) {
       case Prim::Convolution:
       case Prim::ConvolutionBackward:
         return !has_own_convolution(node, layouts_of(graph, node)) ||
-               is_quicker_widened(graph, node, target);
+               ir::choose(is_quicker_widened(graph, node, target));
       case Prim::Attention:
       case Prim::AttentionBackward:
         return std::ssize(node.operands) == info(node.prim).max_operands &&

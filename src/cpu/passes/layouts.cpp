@@ -14,6 +14,7 @@
 #include "cpu/ops/conv/winograd.h"
 #include "cpu/ops/routines.h"
 #include "cpu/passes/rewrite.h"
+#include "ir/choices.h"
 #include "ir/library.h"
 
 namespace tarry::cpu {
@@ -90,7 +91,7 @@ class LayoutAnalysis {
   // A view stores nothing, and simply follows its base.
   bool should_permute(const Node& node) {
     return node.result_count > 0 && permuted_[node.result] && node.prim != Prim::View &&
-           gain_[group_of(node.result)] > 0;
+           ir::choose(gain_[group_of(node.result)] > 0);
   }
 
   // How the value would lie if its group were rewritten.

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ir/choices.h"
 #include "ir/expr.h"
 #include "ir/passes.h"
 
@@ -111,8 +112,9 @@ class Joiner {
     const ValueId inner = untransposed(value).first;
     const Node* node = matmul_node(inner);
     return node != nullptr && node->operands.size() == 2 && uses_[value] == 1 &&
-           uses_[inner] == 1 && graph_.type(node->operands[0]).shape[1] <= kThin &&
-           graph_.type(value).numel() >= kSmallestMatrix;
+           uses_[inner] == 1 &&
+           ir::choose(graph_.type(node->operands[0]).shape[1] <= kThin &&
+                      graph_.type(value).numel() >= kSmallestMatrix);
   }
 
   // An addition with an `alpha` is an Fma.
@@ -157,8 +159,9 @@ class Joiner {
       candidates = {};
     };
     for (const Node& node : graph_.nodes) {
-      if (matmul_node(node.result) == nullptr || graph_.type(node.result).shape[0] > kThin ||
-          graph_.type(node.operands[1]).numel() < kSmallestMatrix) {
+      if (matmul_node(node.result) == nullptr ||
+          ir::choose(graph_.type(node.result).shape[0] > kThin ||
+                     graph_.type(node.operands[1]).numel() < kSmallestMatrix)) {
         continue;
       }
       // A bias must be the same for every row.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cpu/passes/rewrite.h"
+#include "ir/choices.h"
 
 namespace tarry::cpu {
 namespace {
@@ -31,7 +32,7 @@ constexpr int64_t kMinTerms = 16;
 bool is_tiny(const ir::Graph& graph, const ir::Node& node) {
   const int64_t results = graph.type(node.result).numel();
   return graph.sizes != ir::Sizes::VaryingAndTiny && results > 1 &&
-         graph.type(node.operands[0]).numel() <= ir::kTinyExtent * results;
+         ir::choose_if(graph.type(node.operands[0]).numel() <= ir::kTinyExtent * results);
 }
 
 // Such an array was written by threads that divided its rows. If they now divided its columns, each
@@ -45,6 +46,8 @@ bool is_down_tall_array(const ir::Graph& graph, const ir::Node& node) {
 // The outermost reduced dimension that is long enough to split, or -1 if none should be.
 int64_t dim_to_split(const ir::Graph& graph, const ir::Node& node) {
   const ir::Type& operand = graph.type(node.operands[0]);
+  // The parts and the remainder of one size are not those of another.
+  if (ir::Choices::active != nullptr) return -1;
   if (is_down_tall_array(graph, node)) return 0;
   const int64_t least = graph.sizes == ir::Sizes::Fixed ? kLongReduction : kVeryLongReduction;
   if (graph.type(node.result).numel() >= kFewResults || operand.numel() < least) return -1;
@@ -102,13 +105,16 @@ Expr split_in_parts(ir::Prim prim, const Expr& x, const Dims& dims, int64_t dim,
 }  // namespace
 
 ir::Graph reshape_reductions(ir::Graph graph) {
+  const auto chosen_outer_dims = [&](const ir::Node& node) {
+    return std::min(ir::choose(outer_dims(graph, node)), std::ssize(node.attrs));
+  };
   const auto applies = [&](const ir::Node& node) {
     return node.family() == ir::Family::Reduction &&
-           (is_tiny(graph, node) || dim_to_split(graph, node) >= 0 || outer_dims(graph, node) > 0);
+           (is_tiny(graph, node) || dim_to_split(graph, node) >= 0 || chosen_outer_dims(node) > 0);
   };
   return rewrite(graph, applies, [&](const ir::Node& node, const std::vector<Expr>& x) {
     if (is_tiny(graph, node)) return std::vector{unroll(node.prim, x[0], node.attrs)};
-    if (const int64_t count = outer_dims(graph, node); count > 0) {
+    if (const int64_t count = chosen_outer_dims(node); count > 0) {
       const auto split = node.attrs.begin() + count;
       const Expr inner = reduce(node.prim, x[0], {split, node.attrs.end()});
       return std::vector{reduce(node.prim, inner, {node.attrs.begin(), split})};

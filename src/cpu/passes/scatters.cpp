@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "cpu/passes/rewrite.h"
+#include "ir/choices.h"
 #include "ir/library.h"
 
 namespace tarry::cpu {
@@ -39,7 +40,8 @@ const Node* sparse_term(const Graph& graph, ValueId x) {
   const bool is_update = node.prim == Prim::Write ||
                          (node.prim == Prim::Scatter && adds(node) && !is_half(type.dtype));
   return is_update && type.dtype == graph.type(x).dtype && is_zeros(graph, node.operands[0]) &&
-                 kSparseTermDivisor * graph.type(node.operands[1]).numel() <= type.numel()
+                 ir::choose(kSparseTermDivisor * graph.type(node.operands[1]).numel() <=
+                            type.numel())
              ? &node
              : nullptr;
 }

@@ -1,6 +1,7 @@
 #include "cpu/passes/passes.h"
 
 #include "cpu/passes/rewrite.h"
+#include "ir/choices.h"
 
 namespace tarry::cpu {
 namespace {
@@ -19,8 +20,9 @@ ir::Graph loop_tiny_matmuls(ir::Graph graph) {
     if (node.prim != ir::Prim::Matmul) return false;
     const ir::Type& a = graph.type(node.operands[0]);
     const int64_t columns = graph.type(node.result).shape.back();
-    return a.rank() == 3 && a.shape[0] >= kMinMatrices &&
-           (a.shape[2] == 1 || a.shape[1] * a.shape[2] * columns <= kMaxMultiplications);
+    return a.rank() == 3 && ir::choose(a.shape[0] >= kMinMatrices &&
+                                       (a.shape[2] == 1 ||
+                                        a.shape[1] * a.shape[2] * columns <= kMaxMultiplications));
   };
   return rewrite(graph, applies, [&](const ir::Node& node, const std::vector<Expr>& x) {
     const ir::Type& type = graph.type(node.result);

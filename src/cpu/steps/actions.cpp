@@ -59,7 +59,7 @@ void Action::run(Run& run) const {
             .save(at[x.array], run.undo);
       },
       [&](const Check& x) {
-        if (*x.ok.in(run) == std::byte{0}) throw runtime::CheckFailed();
+        if (*x.ok.in(run) == std::byte{0}) throw runtime::CheckFailed(x.origin);
       },
       [&](const HostCall& x) {
         call_with(x.buffers, false, run, [&] {

@@ -45,6 +45,7 @@ struct SaveOperand {
 // Fails the program unless the byte at `ok` is true.
 struct Check {
   Address ok;
+  int origin = -1;
 };
 
 // What a call of a routine or of the host is given.

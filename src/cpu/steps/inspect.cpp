@@ -15,10 +15,8 @@ struct Summary {
 };
 
 Summary summary_of(const Launcher& x) {
-  Summary summary{concat("kernel ", x.kernel, " [", join(x.grid.extents, ", "), ']')};
-  for (size_t i = 0; i < x.addresses.size(); ++i)
-    (x.is_stored[i] ? summary.writes : summary.reads).push_back(x.addresses[i].allocation);
-  return summary;
+  return {concat("kernel ", x.kernel, " [", join(x.grid.extents, ", "), ']'), x.allocations(false),
+          x.allocations(true)};
 }
 
 Summary summary_of(std::string name, const CallBuffers& x) {
@@ -69,7 +67,7 @@ void print(std::string& out, const std::string& indent, const Action& action,
 // Follows which allocations hold a value.
 class Verifier {
  public:
-  Verifier(const StepList& list, const MemoryPlan& plan) : list_(list), all_(plan.allocations) {}
+  Verifier(const StepList& list, const std::vector<Allocation>& all) : list_(list), all_(all) {}
 
   void run() {
     for (; step_ < std::ssize(list_.steps); ++step_) {
@@ -165,6 +163,13 @@ std::string to_string(const StepList& list, const MemoryPlan& plan) {
   return out;
 }
 
-void verify(const StepList& list, const MemoryPlan& plan) { Verifier(list, plan).run(); }
+void verify(const StepList& list, const std::vector<Allocation>& allocations) {
+  Verifier(list, allocations).run();
+}
+
+Accesses accesses_of(const Action& action, const StepList& list) {
+  Summary summary = summary_of(action, list);
+  return {std::move(summary.reads), std::move(summary.writes)};
+}
 
 }  // namespace tarry::cpu

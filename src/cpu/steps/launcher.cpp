@@ -16,13 +16,7 @@ constexpr int64_t kShortRangeBytes = 256;
 // A row of the wavefront is one index of the outermost axis.
 RowLoop::Footprint footprint_of(const Launch& launch, const Pattern& pattern, int argument,
                                 ir::DType dtype, bool writes) {
-  const auto stride = [&](size_t axis) -> int64_t {
-    const int code = pattern[axis];
-    return code >= 0             ? launch.arguments[code]
-           : code == kZeroStride ? 0
-           : code == kUnitStride ? 1
-                                 : 2;
-  };
+  const auto stride = [&](size_t axis) { return stride_in(launch, pattern[axis]); };
   int64_t span = 1;
   for (size_t a = 1; a < pattern.size(); ++a) span += (launch.extents[a] - 1) * stride(a);
   return {argument, span * size_of(dtype), stride(0) * size_of(dtype), writes};
@@ -101,6 +95,14 @@ Launcher::Launcher(const Threads& threads, int number, const Kernel& kernel, Lau
   };
   if (std::ranges::none_of(footprints, is_large)) footprints.clear();
   aligned_size = size_to_align(kernel, launch);
+}
+
+std::vector<AllocationId> Launcher::allocations(bool stored) const {
+  std::vector<AllocationId> found;
+  for (size_t i = 0; i < addresses.size(); ++i) {
+    if (is_stored[i] == stored) found.push_back(addresses[i].allocation);
+  }
+  return found;
 }
 
 KernelFunction Launcher::fill(std::vector<int64_t>& arguments, const Run& run) const {

@@ -13,6 +13,7 @@
 namespace tarry::cpu {
 
 struct Launcher {
+  Launcher() = default;
   // `kernel` is the one with this number. `addresses` has an entry for each of the launch's
   // pointers.
   Launcher(const Threads& threads, int number, const Kernel& kernel, Launch given,
@@ -25,7 +26,10 @@ struct Launcher {
   // them.
   KernelFunction fill(std::vector<int64_t>& arguments, const Run& run) const;
 
-  int kernel;
+  // Those that it stores to, or else those that it loads from.
+  std::vector<AllocationId> allocations(bool stored) const;
+
+  int kernel = 0;
   int specialised = -1;  // a kernel for the runs in which the guards hold
   Specialisation::Guards guards;
   Launch launch;

@@ -5,11 +5,13 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/codegen/kernel_cache.h"
+#include "cpu/fusion/kernel.h"
 #include "cpu/fusion/memory_plan.h"
 #include "cpu/support/byte_ranges.h"
 #include "cpu/support/joint_work.h"
+#include "cpu/support/kernel_abi.h"
 #include "cpu/support/undo_log.h"
+#include "ir/text.h"
 #include "runtime/backend.h"
 
 namespace tarry::cpu {

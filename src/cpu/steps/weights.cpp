@@ -98,6 +98,10 @@ RunWeights::Request RunWeights::request_for(const Packing& packing, bool is_seco
 }
 
 BufferRef RunWeights::find(const Packing& packing) {
+  for (const StoredCopy& stored : sources_.stored) {
+    if (std::ranges::equal(stored.key, packing.key)) return stored.copy;
+  }
+  ensure(!sources_.is_only_stored, "the model lacks the packed weights of a matmul");
   const bool is_second_copy = are_loaded_;
   const Request request = request_for(packing, is_second_copy);
   if (are_cached_ && !input(sources_.inputs[0]).is_on_host() && !cache().is_replaced_by(request))

@@ -6,8 +6,15 @@
 
 namespace tarry::cpu {
 
+// A packed copy that a compiled model has in its file.
+struct StoredCopy {
+  runtime::PackedWeights::Key key;  // as in Weights::Packing
+  runtime::BufferRef copy;
+};
+
 // What is known of the weights when the program is compiled.
 struct WeightSources {
+  WeightSources() = default;
   // `addresses` are those of all the matmul's operands.
   WeightSources(const ir::Graph& graph, const MemoryPlan& plan, const ScheduledStep& matmul,
                 std::span<const Address> addresses);
@@ -27,6 +34,8 @@ struct WeightSources {
   // If many matmuls of the program have this matrix, it stays packed within a run at least.
   ir::ValueId shared = ir::kNoValue;
   bool is_last_use = false;  // of that matrix
+  std::span<const StoredCopy> stored;
+  bool is_only_stored = false;  // then the plain weights may be missing
 };
 
 class RunWeights final : public Weights {
@@ -38,6 +47,7 @@ class RunWeights final : public Weights {
   bool is_free_to_keep() const override;
   runtime::BufferRef find(const Packing& packing) override;
   void load() override;
+  bool must_be_packed() const override { return sources_.is_only_stored; }
 
  private:
   using Request = runtime::PackedWeights::Request;

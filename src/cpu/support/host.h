@@ -91,6 +91,10 @@ class Weights {
   virtual runtime::BufferRef find(const Packing& packing) = 0;
   // Gives the weights valid addresses in the frame. `find` does that before it calls `pack`.
   virtual void load() = 0;
+  // Whether the routine must use a packed copy, since a compiled model stores no other.
+  virtual bool must_be_packed() const { return false; }
+  // Whether the routine is to stop once it has called `find`. It may then have no other operands.
+  virtual bool is_only_being_packed() const { return false; }
 };
 
 // The loop nest that follows a matmul, to be run on each block of its result while that is in the

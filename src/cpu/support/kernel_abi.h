@@ -2,12 +2,18 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 namespace tarry::cpu {
 
 // `arguments` holds the addresses, strides and scalars. `bounds` holds the start and the end of
 // each axis, for this task. `scratch` is the calling thread's own.
 using KernelFunction = void (*)(const int64_t* arguments, const int64_t* bounds, void* scratch);
+
+struct Code {
+  KernelFunction function = nullptr;
+  std::shared_ptr<void> module;  // keeps the function loaded
+};
 
 // Scratch is a few slots. In each, one stage of a row can save a value of up to 8 bytes for every
 // column, which a later stage then need not compute again.

@@ -4,21 +4,16 @@
 #include <sched.h>
 
 #include <atomic>
-#include <thread>
 #include <utility>
 
+#include "cpu/support/spin.h"
 #include "runtime/headroom.h"
-#include "runtime/metrics.h"
 #include "runtime/topology.h"
 
 namespace tarry::cpu {
 namespace {
 
 using runtime::Topology;
-
-// In nanoseconds. A waiting thread spins, then yields its core to any other, and then sleeps.
-constexpr double kSpinTime = 50e3;
-constexpr double kYieldTime = 1e6;
 
 std::atomic<int> running_programs = 0;
 thread_local int busy_scopes = 0;
@@ -32,22 +27,6 @@ thread_local int busy_scopes = 0;
 int share_for(int size) {
   const Topology& machine = Topology::of_this_process();
   return share_of(size, running_programs, std::clamp(size, machine.cores(), machine.cpus()));
-}
-
-// Returns false if `is_ready` is still false after `limit` nanoseconds.
-template <class Ready>
-bool spin_until(const Ready& is_ready, double limit) {
-  constexpr int kSpinsPerLook = 32;  // at the clock
-  for (const runtime::Stopwatch waited;;) {
-    for (int i = 0; i < kSpinsPerLook; ++i) {
-      if (is_ready()) return true;
-#ifdef __x86_64__
-      __builtin_ia32_pause();
-#endif
-    }
-    if (waited.nanoseconds() >= limit) return false;
-    if (waited.nanoseconds() > kSpinTime) std::this_thread::yield();
-  }
 }
 
 class Team {

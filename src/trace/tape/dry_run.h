@@ -31,10 +31,11 @@ class DryRun {
   void add_input(LazyStorage& storage);
 
   const std::shared_ptr<Tape> tape = std::make_shared<Tape>();
-  int64_t draws = 0;                   // random numbers reserved so far; counters start at 0
-  bool is_quiet = false;               // its ops are not the user's, and are not counted
-  bool fixes_numbers = false;          // see Signature::has_fixed_scalars
-  Site site = kNoSite;                 // if set, the line of every op
+  int64_t draws = 0;           // random numbers reserved so far; counters start at 0
+  bool is_quiet = false;       // its ops are not the user's, and are not counted
+  bool fixes_numbers = false;  // see Signature::has_fixed_scalars
+  bool has_any_sizes = false;  // even ones at which no op could run, so large ops are not probed
+  Site site = kNoSite;         // if set, the line of every op
   std::optional<std::string> refusal;  // why an op was last refused
 
  private:

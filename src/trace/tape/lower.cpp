@@ -17,6 +17,16 @@ ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime
   return std::move(lowerer).finish(outputs);
 }
 
+ir::Graph lower_for_compiled_model(const Tape& tape, const std::vector<int>& results) {
+  Lowerer lowerer(tape, Lowerer::Target::Compiled, {});
+  std::vector<bool> wanted(tape.slots().size());
+  for (const int slot : results) wanted[slot] = true;
+  lowerer.add_entries(wanted, true);
+  std::vector<ir::ValueId> outputs;
+  for (const int slot : results) outputs.push_back(lowerer.output(slot));
+  return std::move(lowerer).finish(outputs);
+}
+
 ir::Graph lower_standalone(const Tape& tape, const std::vector<Root>& inputs,
                            const std::vector<Root>& results, bool with_effects,
                            const Sample& sample, bool takes_seed) {

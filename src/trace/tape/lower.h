@@ -16,6 +16,10 @@ ir::Graph lower(const Tape& tape, const std::vector<bool>& wanted, const runtime
                 bool with_effects = true, const Sample& sample = {},
                 std::vector<Assumption>* assumptions = nullptr);
 
+// The graph of a compiled model, from a dry run. Input i is slot i, and the outputs are the last
+// values of the `results`, which are slots. Scalars 0 and 1 are the generator's key and counter.
+ir::Graph lower_for_compiled_model(const Tape& tape, const std::vector<int>& results);
+
 // A graph that stands without the tape, for dumps and exports: its runtime scalars are constants,
 // and its inputs and `results` have the shapes of tensors and not those of flat storages. An input
 // takes its shape from the one of `inputs` that covers it, or else from its first use, with the

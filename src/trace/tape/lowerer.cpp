@@ -19,6 +19,13 @@ ir::Dims stored_shape(const ir::Strided& layout) {
                                 : ir::permuted(layout.shape, ir::memory_order(layout.strides));
 }
 
+// No lowering takes such an op, and a compiled model has no host to call.
+bool gives_only_empty_tensors(const Entry& entry) {
+  const std::vector<const TensorType*> outputs = entry.signature->outputs();
+  return !entry.signature->external && !outputs.empty() &&
+         std::ranges::all_of(outputs, [](const TensorType* x) { return x->span_bytes() == 0; });
+}
+
 }  // namespace
 
 TensorType in_ir(const TensorType& type) {
@@ -33,7 +40,7 @@ Lowerer::Lowerer(const Tape& tape, Target target, const Sample& sample)
       slots_(tape.slots()),
       current_(slots_.size(), ir::kNoValue) {
   if (sample_.runtime_scalars.empty()) sample_.runtime_scalars = tape.runtime_scalars();
-  if (target == Target::Host) sample_.placement = {};
+  if (is_for_cpu_engine()) sample_.placement = {};
   if (target == Target::Accelerator) find_shapes();
 }
 
@@ -55,7 +62,7 @@ void Lowerer::add_entries(const std::vector<bool>& wanted, bool with_effects) {
   const std::vector<bool> needed = tape_.needed_entries(wanted, with_effects);
   builder_.reserve(kUsualNodesPerOp * needed.size());
   std::vector<TapeLoop> loops;
-  if (target_ != Target::Host && !tape_.iteration_marks.empty() && seed_ == ir::kNoValue) {
+  if (!is_for_cpu_engine() && !tape_.iteration_marks.empty() && seed_ == ir::kNoValue) {
     std::vector<bool> inlined;
     for (const Entry& entry : tape_.entries()) inlined.push_back(is_inlined(entry));
     loops = find_loops(tape_, sample_, wanted, needed, inlined);
@@ -68,7 +75,7 @@ void Lowerer::add_entries(const std::vector<bool>& wanted, bool with_effects) {
       add_loop(*loop, needed);
       e += loop->count * loop->period - 1;
       ++loop;
-    } else if (needed[e]) {
+    } else if (needed[e] && !(target_ == Target::Compiled && gives_only_empty_tensors(entry))) {
       is_inlined(entry) ? inline_fragment(entry) : call_host(entry);
     }
   }
@@ -132,7 +139,7 @@ bool Lowerer::is_inlined(const Entry& entry) const {
 
 // The type of a storage's whole value, for an op that sees it as `use`.
 ir::Type Lowerer::whole(int slot, const TensorType& use) const {
-  if (target_ != Target::Host && use.fills(bytes_of(slot)))
+  if (!is_for_cpu_engine() && use.fills(bytes_of(slot)))
     return {*use.dtype, stored_shape(use.layout)};
   const TensorType* const other = slot < std::ssize(shapes_) ? shapes_[slot] : nullptr;
   if (other != nullptr && other->dtype == use.dtype)
@@ -183,7 +190,7 @@ std::pair<ir::Strided, ValueId> Lowerer::place(const Entry& entry, int64_t i,
   // Loops take such rows of their data one after another.
   const bool is_rows =
       slots_[slot].is_input && type.layout.is_contiguous() && sample_.placement.of(slot) == nullptr;
-  const bool is_fixed = target_ == Target::Standalone ||
+  const bool is_fixed = has_constant_scalars() ||
                         (target_ == Target::Accelerator && !is_rows && sample_.may_assume(index));
   const bool counts = loop_ != nullptr &&
                       loop_->steps[index - tape_.entries()[loop_->first].first_runtime_scalar] != 0;
@@ -194,7 +201,7 @@ std::pair<ir::Strided, ValueId> Lowerer::place(const Entry& entry, int64_t i,
 
 ValueId Lowerer::runtime_scalar(int64_t index, const ir::Type& type, bool is_fixed) {
   const ValueId first =
-      target_ == Target::Standalone || is_fixed
+      has_constant_scalars() || is_fixed
           ? builder_.add(Prim::Constant, {}, type, {sample_.runtime_scalars[index]})
           : builder_.add(Prim::Scalar, {}, type, {index});
   const uint64_t step =
@@ -210,6 +217,12 @@ ValueId Lowerer::scalar(const Entry& entry, int64_t index, const ir::Type& type)
   const ValueId value =
       runtime_scalar(entry.first_runtime_scalar + std::ssize(signature.operands) + index, type,
                      signature.has_fixed_scalars);
+  if (const int64_t part = index - signature.draw_scalar;
+      target_ == Target::Compiled && signature.draw_scalar >= 0 && (part == 0 || part == 1)) {
+    // A dry run's key is 0, and its counters start at 0.
+    const ir::Expr start(builder_, builder_.add(Prim::Scalar, {}, type, {part}));
+    return (start + ir::Expr(builder_, value)).id();
+  }
   if (seed_ == ir::kNoValue || signature.draw_scalar < 0) return value;
   if (index == signature.draw_scalar) return seed_;
   if (index != signature.draw_scalar + 1) return value;
@@ -231,7 +244,7 @@ void Lowerer::inline_fragment(const Entry& entry) {
       builder_.import(fragment, [&](const ir::Node& node, const ir::ValueIds& operands) {
         if (node.prim == Prim::Scalar)
           return scalar(entry, node.attrs[0], fragment.type(node.result));
-        if (target_ != Target::Host && ir::is_ragged(node.prim))
+        if (!is_for_cpu_engine() && ir::is_ragged(node.prim))
           return ir::with_fixed_sizes(builder_, node, operands);
         if (node.prim != Prim::Input) return ir::kNoValue;
         const int64_t i = node.attrs[0];

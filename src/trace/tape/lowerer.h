@@ -15,6 +15,7 @@ class Lowerer {
     Host,         // storages are flat, and every runtime scalar is an argument
     Accelerator,  // storages have shapes and shardings, and some runtime scalars are assumed
     Standalone,   // likewise, and every runtime scalar is a constant
+    Compiled,     // storages are flat, and the only runtime scalars are those of the generator
   };
 
   Lowerer(const Tape& tape, Target target, const Sample& sample);
@@ -34,6 +35,10 @@ class Lowerer {
 
  private:
   int64_t bytes_of(int slot) const { return slots_[slot].bytes; }
+  bool is_for_cpu_engine() const { return target_ == Target::Host || target_ == Target::Compiled; }
+  bool has_constant_scalars() const {
+    return target_ == Target::Standalone || target_ == Target::Compiled;
+  }
   bool is_inlined(const Entry& entry) const;
   void find_shapes();
   ir::Type whole(int slot, const TensorType& use) const;

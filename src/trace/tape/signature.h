@@ -82,6 +82,9 @@ class Signature : public runtime::HostOp {
   // by its type.
   virtual std::vector<std::string> settings(const runtime::RuntimeScalar* scalars) const = 0;
 
+  // Those of a custom op, in the order of its schema. Other ops give nothing.
+  virtual std::optional<std::vector<runtime::NamedArgument>> named_arguments() const { return {}; }
+
   // The results, and then the written operands.
   std::vector<const TensorType*> outputs() const {
     std::vector<const TensorType*> types;

@@ -264,7 +264,7 @@ bool has_own_attention(const ir::Node& node, const std::vector<ArrayType>& opera
 }
 
 Routine prepare_attention(const ir::Node& node, const std::vector<ArrayType>& operands,
-                          const std::vector<ir::Type>& results, KernelCache& kernels,
+                          const std::vector<ir::Type>& results, RoutineCache& kernels,
                           const Threads& threads) {
   const bool is_ragged = node.prim == ir::Prim::RaggedAttention;
   const bool is_forward = node.prim != ir::Prim::AttentionBackward;

@@ -322,7 +322,7 @@ bool is_depthwise(const ir::WindowAttrs& w, const ArrayType& weights) {
 }
 
 Methods methods_for(const ir::WindowAttrs& w, const ArrayType& weights, const Dims& input,
-                    bool sizes_vary, KernelCache& cache, const Threads& threads) {
+                    bool sizes_vary, RoutineCache& cache, const Threads& threads) {
   Methods methods{cache.routines<Transposer>(weights.dtype)};
   if (is_depthwise(w, weights)) {
     methods.depthwise = cache.routines<DepthwiseKernels>(weights.dtype);
@@ -412,7 +412,7 @@ bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& ope
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
                             const std::vector<ir::Type>& results, bool sizes_vary,
-                            KernelCache& kernels, const Threads& threads) {
+                            RoutineCache& kernels, const Threads& threads) {
   const auto w = ir::WindowAttrs::unpack(node.attrs);
   const bool is_forward = node.prim == ir::Prim::Convolution;
   const ArrayType& weights = operands[is_forward ? 1 : 2];

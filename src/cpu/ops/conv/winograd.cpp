@@ -58,6 +58,8 @@ class Convolution {
   }
 
   bool run() {
+    if (weights_.weights != nullptr && weights_.weights->is_only_being_packed())
+      return find_packed() != nullptr && !has_failed();
     if (grid_.count > outputs_) {
       run_with_shared_weights();
     } else {
@@ -160,6 +162,8 @@ class Convolution {
     packing.pack = [&, bytes = packing.bytes] {
       runtime::BufferRef copy = runtime::allocate(bytes);
       auto* const memory = reinterpret_cast<float*>(copy->data());
+      // Whatever its gaps held would otherwise go into a compiled model's file.
+      if (weights_.weights->is_only_being_packed()) std::fill_n(memory, size, 0.F);
       transform_all(memory);
       memory[size] = static_cast<float>(holes_);
       return copy;

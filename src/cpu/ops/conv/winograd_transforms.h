@@ -8,6 +8,8 @@ namespace tarry::cpu {
 
 class WinogradTransforms : public RoutineKernels {
  public:
+  static constexpr bool kServesPacking = true;
+
   // A sequence of patches, whose channels are adjacent. Strides are in elements.
   struct Patches {
     const float* data;

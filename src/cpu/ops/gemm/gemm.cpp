@@ -6,6 +6,8 @@
 namespace tarry::cpu::gemm {
 namespace {
 
+using Lifetime = PackedMatrix::Lifetime;
+
 // For `team_for`, in the time of one vector instruction: the multiply-adds that a lane does, and
 // the bytes of the operands that arrive from memory.
 constexpr int64_t kMultiplyAddsPerWork = 4;
@@ -17,7 +19,8 @@ constexpr double kMinSaving = 0.03;
 
 void run_job(Job&& job, int64_t team, const Threads& threads) {
   if (job.blocking.b == AccessToB::Packed && !job.packed)
-    job.packed = PackedMatrix::of(job.plan, job.problem, job.addresses.weights, false, threads);
+    job.packed =
+        PackedMatrix::of(job.plan, job.problem, job.addresses.weights, Lifetime::OneRun, threads);
   run_team(threads, team, job.tasks,
            [&job](Tasks& tasks) { job.run([&tasks] { return tasks.next(); }); });
   job.add_parts(threads);
@@ -32,22 +35,23 @@ Gemm::Gemm(std::shared_ptr<const Plan> given_plan, Problem problem, bool may_kee
   const int64_t multiply_adds = p.m() * p.n() / plan.finisher->lanes / kMultiplyAddsPerWork;
   work_ = p.batch * p.k() *
           (multiply_adds + ceil_div(std::max(p.m(), p.n()) * size_of(p.b.dtype), kBytesPerWork));
-  bool is_worth_keeping = !plan.reads_in_place || p.n() * p.k() >= kMinKeptElements;
+  is_worth_keeping_ = may_keep_b && (!plan.reads_in_place || p.n() * p.k() >= kMinKeptElements);
   if (plan.reads_in_place && p.a.dtype == p.b.dtype && p.m() > 1) {
     Problem turned = p.transposed();
     const bool is_gemv = p.n() == 1 && suits_gemv(plan, turned);
     const double cost = is_gemv ? 0 : estimated_cost(plan, turned, false) / (1 - kMinSaving);
-    is_worth_keeping &= estimated_cost(plan, p, true) <= cost;
+    is_worth_keeping_ &= estimated_cost(plan, p, true) <= cost;
     if (cost < estimated_cost(plan, p, false)) transposed_ = std::move(turned);
   }
-  if (may_keep_b && is_worth_keeping) key_ = PackedMatrix::key_for(plan, p);
+  if (may_keep_b) key_ = PackedMatrix::key_for(plan, p);
 }
 
 PackedMatrix Gemm::find_kept(const Addresses& addresses, Weights& weights,
                              const Threads& threads) const {
   const PanelFormat format = plan_->format(problem_.n(), problem_.k(), problem_.groups());
   const auto pack = [&] {
-    return PackedMatrix::of(*plan_, problem_, addresses.weights, true, threads).buffer();
+    const Lifetime lifetime = weights.is_only_being_packed() ? Lifetime::Stored : Lifetime::Kept;
+    return PackedMatrix::of(*plan_, problem_, addresses.weights, lifetime, threads).buffer();
   };
   PackedMatrix kept(weights.find(
       {.key = key_,
@@ -66,10 +70,12 @@ void Gemm::run(const Addresses& addresses, const Routine::Frame& frame,
   const bool may_keep_b = weights != nullptr && may_keep(*weights);
   // GEMV gains too little from packing to pay for it each time, or in memory.
   const bool uses_gemv = suits_gemv(*plan_, problem_) &&
-                         (!may_keep_b || problem_.batch > 1 || !weights->is_free_to_keep());
+                         (!may_keep_b || (!weights->must_be_packed() &&
+                                          (problem_.batch > 1 || !weights->is_free_to_keep())));
   PackedMatrix kept(nullptr);
   if (may_keep_b && !uses_gemv) {
     kept = find_kept(addresses, *weights, threads);
+    if (weights->is_only_being_packed()) return;
   } else if (weights != nullptr) {
     weights->load();
   }

@@ -32,7 +32,9 @@ class Gemm {
 
   const std::shared_ptr<const Plan>& plan() const { return plan_; }
   const Problem& problem() const { return problem_; }
-  bool may_keep(const Weights& weights) const { return weights.may_be_kept() && !key_.empty(); }
+  bool may_keep(const Weights& weights) const {
+    return weights.may_be_kept() && (is_worth_keeping_ || weights.must_be_packed());
+  }
   int64_t work() const { return work_; }  // in vector instructions
   // An upper estimate of what `run` allocates.
   int64_t scratch_bytes(int64_t team) const;
@@ -44,7 +46,8 @@ class Gemm {
   // B.
   std::optional<Problem> transposed_;
   int64_t work_;
-  runtime::PackedWeights::Key key_;  // of a packed B. It is empty if none is worth keeping.
+  bool is_worth_keeping_;            // a packed B
+  runtime::PackedWeights::Key key_;  // of that. It is empty if none may be kept.
 };
 
 }  // namespace tarry::cpu::gemm

@@ -62,6 +62,7 @@ void run_groups(const Gemm& whole, Divided divided, Matrix<const int32_t> ends,
   const PackedMatrix kept =
       keeps_b ? whole.find_kept(addresses, weights, threads) : PackedMatrix(nullptr);
 
+  if (weights.is_only_being_packed()) return;
   const int64_t row_bytes = p.n() * size_of(p.result.dtype);
   std::deque<Group> groups;
   JointWork work;

@@ -37,7 +37,7 @@ bool has_own_matmul(const std::vector<ArrayType>& operands, const Target& target
 }
 
 Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& operands,
-                       const ir::Type& result, KernelCache& kernels, const Threads& threads) {
+                       const ir::Type& result, RoutineCache& kernels, const Threads& threads) {
   const ir::QuantizedAttrs has = attrs_of(node);
   gemm::Problem problem{
       .batch = has.ends             ? operands.back().shape[0]

@@ -292,11 +292,16 @@ void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& fo
 }
 
 PackedMatrix PackedMatrix::of(const Plan& plan, const Problem& problem,
-                              std::span<std::byte* const> weights, bool is_kept,
+                              std::span<std::byte* const> weights, Lifetime lifetime,
                               const Threads& threads) {
-  const PanelFormat format = is_kept ? smallest_format(plan, problem, weights)
-                                     : plan.format(problem.n(), problem.k(), problem.groups());
+  const PanelFormat format = lifetime != Lifetime::OneRun
+                                 ? smallest_format(plan, problem, weights)
+                                 : plan.format(problem.n(), problem.k(), problem.groups());
   PackedMatrix matrix(runtime::allocate(bytes_for(problem, format)));
+  // Whatever its gaps held would otherwise go into a compiled model's file.
+  if (lifetime == Lifetime::Stored)
+    std::fill_n(matrix.buffer_->data(), matrix.buffer_->size(), std::byte{0});
+  static_assert(std::has_unique_object_representations_v<PanelFormat>);
   new (matrix.buffer_->data()) PanelFormat(format);
   const int64_t matrices = distinct_matrices(problem);
   const int64_t n = problem.n();

@@ -15,12 +15,15 @@ void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& fo
 // The whole of B, for every GEMM of a batch, in a buffer that also holds its format.
 class PackedMatrix {
  public:
+  enum class Lifetime : uint8_t { OneRun, Kept, Stored };
+
   explicit PackedMatrix(runtime::BufferRef buffer) : buffer_(std::move(buffer)) {}
 
-  // If `is_kept`, the values are looked at first, to find the smallest format that holds them.
-  // That changes no result.
+  // Unless it is for one run, the values are looked at first, to find the smallest format that
+  // holds them. That changes no result.
   static PackedMatrix of(const Plan& plan, const Problem& problem,
-                         std::span<std::byte* const> weights, bool is_kept, const Threads& threads);
+                         std::span<std::byte* const> weights, Lifetime lifetime,
+                         const Threads& threads);
   // The most that `of` allocates.
   static int64_t bytes_for(const Problem& problem, const PanelFormat& format);
   // All that `of` depends on, besides the values.

@@ -123,7 +123,7 @@ void ConversionKernels::emit(RoutineEmitter& e) {
            [&] { ConversionEmitter(e, options.to).interleave(options.kr); });
 }
 
-Packer::Packer(DType from, DType to, KernelCache& cache, int64_t kr)
+Packer::Packer(DType from, DType to, RoutineCache& cache, int64_t kr)
     : element_bytes_(size_of(to)),
       lane_bytes_(kr > 0 ? kr * element_bytes_ : std::max<int64_t>(element_bytes_, 4)),
       kernels_(cache.routines<ConversionKernels>(

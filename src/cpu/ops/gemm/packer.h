@@ -2,7 +2,7 @@
 // converts its elements on the way. Between int8 and uint8, that adds or subtracts 128.
 #pragma once
 
-#include "cpu/codegen/kernel_cache.h"
+#include "cpu/codegen/routine_cache.h"
 #include "cpu/ops/gemm/operand.h"
 #include "cpu/ops/transposer.h"
 
@@ -11,6 +11,8 @@ namespace tarry::cpu::gemm {
 // The generated loops, from the emitter's stored dtype to `to`. Offsets are in elements.
 class ConversionKernels : public RoutineKernels {
  public:
+  static constexpr bool kServesPacking = true;
+
   struct Options {
     ir::DType to;
     uint8_t kr;
@@ -48,7 +50,7 @@ class Packer {
 
   Packer() = default;
   // A lane is `kr` elements of `to`. By default it is 32 bits, or one element if that is more.
-  Packer(ir::DType from, ir::DType to, KernelCache& cache, int64_t kr = 0);
+  Packer(ir::DType from, ir::DType to, RoutineCache& cache, int64_t kr = 0);
 
   // Makes each row contiguous. `to_row` is in bytes, and a multiple of a lane. The last lane of a
   // row may be overwritten with zeros where `k` does not fill it.

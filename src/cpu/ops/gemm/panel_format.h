@@ -50,6 +50,7 @@ struct PanelFormat {
   bool has_zeros = false;
   bool a_is_integers = false;
   bool zeros_were_unsigned = false;  // then as bytes they are 128 less
+  std::array<uint8_t, 3> unused{};   // so that it has no padding
   int64_t kr = 1;
   int64_t width = 0;
   int64_t groups = 1;

@@ -18,7 +18,7 @@ const KernelDescriptor& best_kernel(const Types& types, Packing packing, const T
 
 }  // namespace
 
-Plan::Plan(const Types& types, KernelCache& cache)
+Plan::Plan(const Types& types, RoutineCache& cache)
     : types(types),
       accumulators(is_float(types.a)  ? Accumulators::Floats
                    : types.is_grouped ? Accumulators::ScaledGroups

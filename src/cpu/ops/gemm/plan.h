@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "cpu/codegen/kernel_cache.h"
+#include "cpu/codegen/routine_cache.h"
 #include "cpu/ops/gemm/finisher.h"
 #include "cpu/ops/gemm/gemv.h"
 #include "cpu/ops/gemm/micro_kernels.h"
@@ -39,7 +39,7 @@ struct Method {
 // A plan holds the code for every size, so a GEMM of other sizes compiles nothing.
 class Plan {
  public:
-  Plan(const Types& types, KernelCache& cache);
+  Plan(const Types& types, RoutineCache& cache);
 
   // How a B of N x K is packed, if its values are not looked at first.
   PanelFormat format(int64_t n, int64_t k, int64_t groups = 1) const;
