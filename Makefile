@@ -1,16 +1,17 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+comma := ,
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CXX_FILES = $(shell find src tests -name '*.cpp' -o -name '*.h')
+CXX_FILES = $(shell find src tests examples -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -name __pycache__) \
                CMakeLists.txt
 
-.PHONY: build demo test test-cpp test-python test-backends test-compat sweep conformance sanitize \
-        gpu-compile gpu-check releases wheels cliffs bench lint docs format clean
+.PHONY: build demo test test-cpp test-python test-backends test-compat test-libtarry sweep \
+        conformance sanitize fuzz gpu-compile gpu-check releases wheels cliffs bench lint docs format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -31,7 +32,7 @@ demo: build
 	$(BIN)/python examples/train_bert.py $(ARGS)
 
 test: build
-	@for part in cpp python backends compat; do \
+	@for part in cpp python backends compat libtarry; do \
 	  start=$$(date +%s); $(MAKE) --no-print-directory test-$$part || exit; \
 	  echo "make test-$$part took $$(($$(date +%s) - start)) s"; \
 	done
@@ -62,6 +63,24 @@ test-compat: build
 	$(PYTEST) tests/compat
 	CPU_NUM_DEVICES=4 $(PYTEST) tests/compat -m four_devices
 
+# $(1) is the folder, $(2) the sanitizers, and $(3) more for CMake.
+sanitized = cmake -S . -B $(1) -G Ninja -DTARRY_EXTENSION=OFF -DTARRY_LIBTARRY_TESTS=ON $(3) \
+    "-DCMAKE_C_FLAGS=-fsanitize=address" \
+    "-DCMAKE_CXX_FLAGS=-g1 -D_GLIBCXX_ASSERTIONS -fsanitize=$(2) -fno-sanitize-recover=all"
+
+test-libtarry: build
+	$(call sanitized,build/asan,address$(comma)undefined)
+	cmake --build build/asan --target api_test fuzz_loader generate
+	$(PYTEST) tests/libtarry $(ARGS)
+
+# It needs Clang 19 or later, with its run-time libraries. ARGS go to libFuzzer.
+CLANG ?= clang++
+fuzz: build
+	$(call sanitized,build/fuzz,fuzzer-no-link$(comma)address$(comma)undefined -O1,-DCMAKE_CXX_COMPILER=$(CLANG))
+	cmake --build build/fuzz --target fuzz_loader
+	cd tests/python && $(BIN)/python random_sizes.py 0 12 --keep ../../build/fuzz/corpus
+	cd build/fuzz && tests/libtarry/fuzz_loader corpus -max_len=400000 -max_total_time=600 $(ARGS)
+
 .venv/frameworks: .venv/built
 	$(BIN)/pip install --quiet fastapi ipykernel lightning nbclient openai sentence-transformers \
 	    trl uvicorn
@@ -75,6 +94,7 @@ seeds = $(if $(TENTH),$$(($(1) * $(TENTH) / 10)) $$(($(1) * ($(TENTH) + 1) / 10)
 sweep: .venv/frameworks $(if $(TENTH),,build/cuda-plugin)
 	$(SWEEP) --sweep $(if $(TENTH),-m sweep) $(ARGS)
 	$(SWEEP) --sweep tests/compat
+	$(SWEEP) --sweep tests/libtarry -m sweep
 	TARRY_ASYNC=1 $(SWEEP) -m every_backend
 	TARRY_BACKEND=pjrt $(SWEEP) -m pjrt_in_sweep
 	$(if $(TENTH),,$(COMPILE_FOR_H100) -m sweep)
@@ -115,7 +135,8 @@ sanitize: build
 
 # llama.cpp is compiled for this processor. The last two need nothing more but their telemetry.
 .venv/rivals: .venv/built
-	$(BIN)/pip install --quiet ctranslate2 deprecated gguf onnx onnxruntime llama-cpp-python
+	$(BIN)/pip install --quiet ctranslate2 deprecated gguf onnx onnxruntime onnxscript \
+	    llama-cpp-python
 	$(BIN)/pip install --quiet --no-deps openvino "zentorch==2.13.*"
 	touch $@
 

@@ -17,7 +17,7 @@ def flags_by_file(folders: list[Path]) -> dict[Path, list[str]]:
     for folder in folders:
         for entry in json.loads((folder / "compile_commands.json").read_text()):
             file = Path(entry["file"])
-            is_ours = any(file.is_relative_to(ROOT / part) for part in ("src", "tests"))
+            is_ours = any(file.is_relative_to(ROOT / part) for part in ("src", "tests", "examples"))
             if not is_ours and file.parent.name != "Unity":
                 continue
             words = shlex.split(entry["command"])

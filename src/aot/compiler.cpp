@@ -195,7 +195,7 @@ class Compiler {
     };
     const auto visit = [&](const auto& self, const cpu::Action& action) -> void {
       const auto* const call = std::get_if<cpu::RoutineCall>(&action);
-      auto [reads, writes] = accesses_of(action, plan.list);
+      auto [reads, writes] = accesses_of(action);
       if (only_packed.contains(call)) {
         reads.erase(reads.begin() + 1, reads.begin() + 1 + std::ssize(call->weights->operands));
       } else {

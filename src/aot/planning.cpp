@@ -1,7 +1,10 @@
 #include "aot/planning.h"
 
+#include <set>
+
 #include "cpu/bind.h"
 #include "cpu/link.h"
+#include "cpu/passes/passes.h"
 #include "cpu/step_passes.h"
 #include "trace/tape/lower.h"
 
@@ -28,12 +31,13 @@ class PlanMaker {
       donatable.push_back(slot < recorded_.sources.size() && tape_.slots()[slot].written);
       plan_.inputs.push_back(source_of(slot));
     }
-    cpu::Schedule schedule(std::move(graph), donatable, target, nullptr);
+    cpu::Schedule schedule(cpu::avoid_the_library(std::move(graph)), donatable, target, nullptr);
     plan_.list = cpu::bind(schedule, {}, threads);
     fuse_steps(plan_.list, schedule);
     for (const cpu::RoutineSpec& spec : plan_.list.routines) {
-      if (!has_own_routine(spec, target)) refuse(spec.node.origin);
+      if (!has_own_routine(spec, target)) refused_.insert(spec.node.origin);
     }
+    refuse_if_any();
     plan_.results = schedule.outputs();
     plan_.allocations = std::move(schedule.plan.allocations);
     plan_.draws = recorded_.draws;
@@ -48,8 +52,16 @@ class PlanMaker {
   std::string describe(int origin) const {
     return concat(tape_.entries().at(origin).signature->name(), " at ", place_of(origin));
   }
-  [[noreturn]] void refuse(int origin) const {
-    throw Refusal(describe(origin) + " would need ATen's kernel", false);
+
+  // Names each op once, at its first line.
+  void refuse_if_any() const {
+    std::set<std::string> names;
+    std::vector<std::string> ops;
+    for (const int origin : refused_) {
+      if (names.insert(tape_.entries().at(origin).signature->name()).second)
+        ops.push_back(describe(origin));
+    }
+    if (!ops.empty()) throw Refusal(join(ops, " and ") + " would need ATen's kernels", false);
   }
 
   std::vector<int> result_slots() {
@@ -77,7 +89,10 @@ class PlanMaker {
     const trace::Entry& entry = tape_.entries().at(origin);
     const trace::Signature& signature = *entry.signature;
     std::optional<std::vector<runtime::NamedArgument>> arguments = signature.named_arguments();
-    if (!arguments) refuse(origin);
+    if (!arguments) {
+      refused_.insert(origin);
+      return;
+    }
     const auto tensor = [&](const trace::TensorType& type, int64_t offset, bool is_written) {
       if (!type.dtype || type.layout.shape.size() > compiled::kMaxRank) {
         throw Refusal(concat(describe(origin), " has a tensor of dtype ", type.dtype_name, " and ",
@@ -112,6 +127,7 @@ class PlanMaker {
   trace::Frontend& frontend_;
   Arrays& arrays_;
   Plan plan_;
+  std::set<int> refused_;  // origins
 };
 
 }  // namespace

@@ -54,7 +54,7 @@ bool is_self_contained(const Plan& plan, const cpu::RoutineCall& call) {
     return x.kind == Allocation::Input ? !x.is_written_input() : written.contains(id);
   };
   for (const cpu::Action& action : call.preparation) {
-    const cpu::Accesses accesses = accesses_of(action, plan.list);
+    const cpu::Accesses accesses = accesses_of(action);
     if (!std::ranges::all_of(accesses.reads, is_there)) return false;
     written.insert(accesses.writes.begin(), accesses.writes.end());
   }
@@ -154,7 +154,7 @@ void WeightPacker::pack(const Plan& plan, const cpu::RoutineCall& call,
             : zeros.emplace_back(compiled::map_pages(x.bytes, PROT_READ | PROT_WRITE)).get();
   };
   for (const cpu::Action& action : call.preparation) {
-    const cpu::Accesses accesses = accesses_of(action, plan.list);
+    const cpu::Accesses accesses = accesses_of(action);
     std::ranges::for_each(accesses.reads, provide);
     std::ranges::for_each(accesses.writes, provide);
     if (const auto* const nest = std::get_if<cpu::Launcher>(&action))

@@ -12,7 +12,9 @@ using ir::Prim;
 constexpr int64_t kLibraryCopies = 4;
 
 bool is_quicker_in_library(const RoutineSpec& spec) {
-  return (spec.node.prim == Prim::Sort && is_long_sort(spec.node, spec.operands[0])) ||
+  return (can_convolve(spec.node, spec.operands) &&
+          !has_own_convolution(spec.node, spec.operands)) ||
+         (spec.node.prim == Prim::Sort && is_long_sort(spec.node, spec.operands[0])) ||
          (spec.node.prim == Prim::Cumsum && is_narrow_cumsum(spec.node, spec.operands[0]));
 }
 
@@ -57,7 +59,7 @@ bool has_own_routine(const RoutineSpec& spec, const Target& target) {
     case Prim::Normal: return true;
     case Prim::Matmul: return has_own_matmul(operands, target);
     default:
-      return has_own_convolution(node, operands) || has_own_attention(node, operands) ||
+      return can_convolve(node, operands) || has_own_attention(node, operands) ||
              has_own_cumsum(node, operands) || has_own_sort(node, operands);
   }
 }

@@ -12,6 +12,7 @@ import torch
 
 from _tarry import engine
 from _tarry.graph.function import CPU, Function, sees_storage
+from _tarry.graph.nodes import Node
 from _tarry.native import DEVICE, C
 from _tarry.refusal import Refused
 from _tarry.torch_internals import operators
@@ -88,6 +89,11 @@ def _output_names(spec: pytree.TreeSpec, prefix: str = "") -> Iterator[str]:
         yield from _output_names(child, f"{prefix}.{key}" if prefix else str(key))
 
 
+def _described(node: Node) -> str:
+    _, file, line = node.place
+    return f"{operators.name(node.target)} at {file}:{line}"
+
+
 class _Recorder:
     def __init__(self, model: Model, state: list[torch.Tensor], sizes: DynamicSizes) -> None:
         self._model, self._state, self._sizes = model, state, sizes
@@ -111,8 +117,7 @@ class _Recorder:
         except Refused as refusal:
             if refusal.position < 0:
                 return str(refusal), False
-            _, file, line = self._model.graph.nodes[refusal.position].place
-            return f"{refusal}, at {file}:{line}", False
+            return f"in {_described(self._model.graph.nodes[refusal.position])}, {refusal}", False
         except (ArithmeticError, AssertionError, IndexError, RuntimeError, ValueError) as error:
             return str(error).partition("\n")[0], True
 
@@ -132,10 +137,7 @@ class _Recorder:
 def _refuse_ops_that_need_values(model: Model) -> None:
     for node in model.graph.all_nodes():
         if node.is_eager:
-            _, file, line = node.place
-            raise Refused(
-                f"{operators.name(node.target)} at {file}:{line} needs values while the model runs"
-            )
+            raise Refused(f"{_described(node)} needs values while the model runs")
 
 
 def _check_replaceable(path: Path, shown_as: object) -> None:

@@ -1,7 +1,5 @@
 // The fused attention that `scaled_dot_product_attention` picks when there is no dropout, and that
 // of aten/fused/cached_attention.h.
-#include <ATen/ExpandUtils.h>
-
 #include <cmath>
 
 #include "aten/fused/cached_attention.h"
@@ -47,10 +45,7 @@ struct Attention {
 void forward(Call& call) {
   Attention a(call, 0, 3);
   // The output is laid out like the query.
-  const at::Tensor& query = call.meta(0);
-  const Dims strides = query.is_non_overlapping_and_dense()
-                           ? query.strides().vec()
-                           : at::infer_dense_strides(query.sizes(), query.strides());
+  const Dims strides = strides_like(call.meta(0));
   a.attrs.heads_first = strides[1] > strides[2];
   const std::vector<Expr> results =
       apply(Prim::Attention, {a.q, a.k, a.v, a.mask},

@@ -106,7 +106,8 @@ Expr batched(Call& call, int i, int space) {
   const Expr x = call.tensor(i);
   Dims shape = x.shape();
   if (x.rank() == space + 1) {
-    require(call.meta(i).is_contiguous());
+    // Eager may keep the channels last in the result of a volume that has no batch.
+    require(space == 2 || call.meta(i).is_contiguous());
     shape.insert(shape.begin(), 1);
   }
   return x.reshape(shape);

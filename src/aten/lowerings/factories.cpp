@@ -77,8 +77,7 @@ void cat(Call& call) {
 void triangle(Call& call, bool upper) {
   const Expr x = call.tensor(0);
   const int64_t diagonal = call[1].toInt();
-  require(x.rank() >= 2 && call.meta(0).is_contiguous() &&
-          std::abs(static_cast<double>(diagonal)) < 0x1p53);
+  require(x.rank() >= 2 && std::abs(static_cast<double>(diagonal)) < 0x1p53);
   const Expr above =
       iota(call.builder(), x.size(-1)) - iota(call.builder(), x.size(-2)).along(0, 2);
   const auto edge = static_cast<double>(diagonal);

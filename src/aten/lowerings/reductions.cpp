@@ -40,6 +40,12 @@ Expr accumulated(Call& call, int dtype_at) {
 }
 
 void fold(Call& call, Prim prim, const Reduced& r, int dtype_at) {
+  if (call.meta(0).numel() == 0 && call.meta(0).is_floating_point() && !call.has(dtype_at)) {
+    require(ir::product(r.shape) > 0);
+    const Expr identity =
+        call.constant(known(call.meta(0).scalar_type()), prim == Prim::ReduceSum ? 0 : 1);
+    return call.result(identity.expand(r.shape));
+  }
   const Expr x = accumulated(call, dtype_at);
   call.result(reduce(prim, x.widen(), r.dims).to(x.dtype()).reshape(r.shape));
 }

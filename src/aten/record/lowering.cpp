@@ -1,5 +1,7 @@
 #include "aten/record/lowering.h"
 
+#include <ATen/ExpandUtils.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -74,6 +76,11 @@ Expr Call::pairs(int i) {
   require(type.dtype.has_value());
   return {builder_,
           builder_.add(Prim::Input, {}, {*type.dtype, type.layout.shape}, {item(i).index})};
+}
+
+Dims strides_like(const at::Tensor& x) {
+  return x.is_non_overlapping_and_dense() ? x.strides().vec()
+                                          : at::infer_dense_strides(x.sizes(), x.strides());
 }
 
 DType accurate_type(DType dtype) {

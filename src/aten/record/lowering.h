@@ -33,6 +33,9 @@ DType known(at::ScalarType dtype);
 // none.
 DType accurate_type(DType dtype);
 
+// Those of `empty_like`.
+Dims strides_like(const at::Tensor& x);
+
 // One call being lowered. Arguments go by their place in the schema.
 class Call {
  public:

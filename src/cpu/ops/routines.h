@@ -13,6 +13,8 @@ Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& opera
 
 // Convolutions in one to three dimensions, and their gradients.
 bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& operands);
+// With those whose groups are so thin that the library is quicker.
+bool can_convolve(const ir::Node& node, const std::vector<ArrayType>& operands);
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,
                             const std::vector<ir::Type>& results, bool sizes_vary,
                             RoutineCache& kernels, const Threads& threads);

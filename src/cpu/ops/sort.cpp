@@ -113,8 +113,8 @@ bool has_own_sort(const ir::Node& node, const std::vector<ArrayType>& operands) 
   if (node.prim != ir::Prim::Sort) return false;
   const ArrayType& x = operands[0];
   const auto attrs = ir::SortAttrs::unpack(node.attrs);
-  return (x.dtype == DType::F32 || x.dtype == DType::I64) && attrs.dim + 1 == std::ssize(x.shape) &&
-         ir::Strided{x.shape, x.strides}.is_contiguous();
+  return (x.dtype == DType::F32 || x.dtype == DType::F64 || x.dtype == DType::I64) &&
+         attrs.dim + 1 == std::ssize(x.shape) && ir::Strided{x.shape, x.strides}.is_contiguous();
 }
 
 bool is_long_sort(const ir::Node& node, const ArrayType& x) {
@@ -123,7 +123,9 @@ bool is_long_sort(const ir::Node& node, const ArrayType& x) {
 
 Routine prepare_sort(const ir::Node& node, const ArrayType& x, const ir::Type& values,
                      const Threads& threads) {
-  const auto prepare = x.dtype == DType::F32 ? routine_for<float> : routine_for<int64_t>;
+  const auto prepare = x.dtype == DType::F32   ? routine_for<float>
+                       : x.dtype == DType::F64 ? routine_for<double>
+                                               : routine_for<int64_t>;
   return prepare(ir::SortAttrs::unpack(node.attrs), ir::product(x.shape) / x.shape.back(),
                  x.shape.back(), values.shape.back(), threads);
 }

@@ -47,4 +47,8 @@ ir::Graph share_repeated_heads(ir::Graph graph);
 // parallel, and the second combines them.
 ir::Graph reshape_reductions(ir::Graph graph);
 
+// For a compiled model, which has no library, and before all those: rewrites the sorts, running
+// sums, poolings and matmuls that the engine's routines would not take as they are.
+ir::Graph avoid_the_library(ir::Graph graph);
+
 }  // namespace tarry::cpu

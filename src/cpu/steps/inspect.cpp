@@ -7,41 +7,31 @@ namespace {
 
 using Ids = std::vector<AllocationId>;
 
-// Of one action, without the actions inside it.
-struct Summary {
-  std::string name;
-  Ids reads;
-  Ids writes;
-};
-
-Summary summary_of(const Launcher& x) {
-  return {concat("kernel ", x.kernel, " [", join(x.grid.extents, ", "), ']'), x.allocations(false),
-          x.allocations(true)};
+Accesses accesses_of_call(const CallBuffers& x) {
+  Accesses accesses{{}, x.updated};
+  for (const Address& operand : x.operands) accesses.reads.push_back(operand.allocation);
+  accesses.writes.insert(accesses.writes.end(), x.results.begin(), x.results.end());
+  return accesses;
 }
 
-Summary summary_of(std::string name, const CallBuffers& x) {
-  Summary summary{std::move(name), {}, x.updated};
-  for (const Address& operand : x.operands) summary.reads.push_back(operand.allocation);
-  summary.writes.insert(summary.writes.end(), x.results.begin(), x.results.end());
-  return summary;
+Accesses accesses_of_nest(const Launcher& x) { return {x.allocations(false), x.allocations(true)}; }
+
+std::string name_of_nest(const Launcher& x) {
+  return concat("kernel ", x.kernel, " [", join(x.grid.extents, ", "), ']');
 }
 
-Summary summary_of(const Action& action, const StepList& list) {
+std::string name_of(const Action& action, const StepList& list) {
+  using Name = std::string;
   return match(
-      action, [](const Launcher& x) { return summary_of(x); },
-      [](const CopyUnwritten& x) { return Summary{"copy unwritten", {x.from}, {x.to}}; },
-      [](const Undefined& x) { return Summary{"undefined", {}, {x.array}}; },
-      [](const Copy& x) { return Summary{"copy", {x.from}, {x.to}}; },
-      [](const Paste& x) { return Summary{"paste", {x.from}, {x.to}}; },
-      [](const SaveRegion& x) { return Summary{"save", {x.array}}; },
-      [](const SaveOperand& x) { return Summary{"save", {x.array}}; },
-      [](const Check& x) { return Summary{"check", {x.ok.allocation}}; },
-      [](const HostCall& x) { return summary_of(concat("host call ", x.op->name()), x.buffers); },
-      [&](const RoutineCall& x) {
-        return summary_of(std::string(info(list.routines.at(x.routine).node.prim).name), x.buffers);
-      },
-      [](const HorizontalFusion&) { return Summary{"horizontal fusion"}; },
-      [](const Wavefront&) { return Summary{"wavefront"}; });
+      action, [](const Launcher& x) { return name_of_nest(x); },
+      [](const CopyUnwritten&) { return Name("copy unwritten"); },
+      [](const Undefined&) { return Name("undefined"); }, [](const Copy&) { return Name("copy"); },
+      [](const Paste&) { return Name("paste"); }, [](const SaveRegion&) { return Name("save"); },
+      [](const SaveOperand&) { return Name("save"); }, [](const Check&) { return Name("check"); },
+      [](const HostCall& x) { return concat("host call ", x.op->name()); },
+      [&](const RoutineCall& x) { return Name(info(list.routines.at(x.routine).node.prim).name); },
+      [](const HorizontalFusion&) { return Name("horizontal fusion"); },
+      [](const Wavefront&) { return Name("wavefront"); });
 }
 
 const Launcher* epilogue_of(const Action& action) {
@@ -49,19 +39,20 @@ const Launcher* epilogue_of(const Action& action) {
   return call != nullptr && call->epilogue ? &*call->epilogue : nullptr;
 }
 
-void print(std::string& out, const std::string& indent, const Summary& summary) {
+void print(std::string& out, const std::string& indent, const std::string& name,
+           const Accesses& accesses) {
   const auto listed = [](const Ids& ids) { return concat('$', join(ids, ", $")); };
-  append(out, indent, summary.writes.empty() ? "" : listed(summary.writes) + " = ", summary.name,
-         summary.reads.empty() ? "" : concat(" (", listed(summary.reads), ')'), '\n');
+  append(out, indent, accesses.writes.empty() ? "" : listed(accesses.writes) + " = ", name,
+         accesses.reads.empty() ? "" : concat(" (", listed(accesses.reads), ')'), '\n');
 }
 
 void print(std::string& out, const std::string& indent, const Action& action,
            const StepList& list) {
-  print(out, indent, summary_of(action, list));
+  print(out, indent, name_of(action, list), accesses_of(action));
   const std::string inner = indent + "  ";
   for (const Action& part : action.parts()) print(out, inner, part, list);
   if (const Launcher* nest = epilogue_of(action))
-    print(out, inner + "epilogue: ", summary_of(*nest));
+    print(out, inner + "epilogue: ", name_of_nest(*nest), accesses_of_nest(*nest));
 }
 
 // Follows which allocations hold a value.
@@ -85,25 +76,25 @@ class Verifier {
  private:
   void follow(const Action& action) {
     for (const Action& part : action.parts()) follow(part);
-    const Summary summary = summary_of(action, list_);
+    const Accesses accesses = accesses_of(action);
     // An action reads all its operands until it ends, and so does one whose epilogue has begun.
-    read(summary.reads);
-    write(summary.writes);
+    read(accesses.reads);
+    write(accesses.writes);
     if (const Launcher* nest = epilogue_of(action)) {
-      const Summary epilogue = summary_of(*nest);
+      const Accesses epilogue = accesses_of_nest(*nest);
       read(epilogue.reads);
       write(epilogue.writes);
       read(epilogue.reads);
       for (const AllocationId id : epilogue.writes)
-        require(std::ranges::count(summary.reads, id) == 0, id,
+        require(std::ranges::count(accesses.reads, id) == 0, id,
                 "is an operand, but its epilogue writes it");
     }
-    read(summary.reads);
+    read(accesses.reads);
     if (!std::holds_alternative<HorizontalFusion>(action)) return;
     // The tasks of a part may wait for the last part. By then, only its weights are packed.
     for (const Action& part : action.parts()) {
       const auto& call = std::get<RoutineCall>(part);
-      Ids reads = summary_of(part, list_).reads;
+      Ids reads = accesses_of(part).reads;
       reads.erase(reads.begin() + 1, reads.begin() + 1 + std::ssize(call.weights.value().operands));
       read(reads);
       read(call.buffers.results);
@@ -167,9 +158,20 @@ void verify(const StepList& list, const std::vector<Allocation>& allocations) {
   Verifier(list, allocations).run();
 }
 
-Accesses accesses_of(const Action& action, const StepList& list) {
-  Summary summary = summary_of(action, list);
-  return {std::move(summary.reads), std::move(summary.writes)};
+Accesses accesses_of(const Action& action) {
+  return match(
+      action, [](const Launcher& x) { return accesses_of_nest(x); },
+      [](const CopyUnwritten& x) { return Accesses{{x.from}, {x.to}}; },
+      [](const Undefined& x) { return Accesses{{}, {x.array}}; },
+      [](const Copy& x) { return Accesses{{x.from}, {x.to}}; },
+      [](const Paste& x) { return Accesses{{x.from}, {x.to}}; },
+      [](const SaveRegion& x) { return Accesses{{x.array}}; },
+      [](const SaveOperand& x) { return Accesses{{x.array}}; },
+      [](const Check& x) { return Accesses{{x.ok.allocation}}; },
+      [](const HostCall& x) { return accesses_of_call(x.buffers); },
+      [](const RoutineCall& x) { return accesses_of_call(x.buffers); },
+      [](const HorizontalFusion&) { return Accesses{}; },
+      [](const Wavefront&) { return Accesses{}; });
 }
 
 }  // namespace tarry::cpu

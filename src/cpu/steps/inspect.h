@@ -17,6 +17,6 @@ struct Accesses {
   std::vector<AllocationId> reads;
   std::vector<AllocationId> writes;
 };
-Accesses accesses_of(const Action& action, const StepList& list);
+Accesses accesses_of(const Action& action);
 
 }  // namespace tarry::cpu

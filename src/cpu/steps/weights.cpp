@@ -97,6 +97,12 @@ RunWeights::Request RunWeights::request_for(const Packing& packing, bool is_seco
   return request;
 }
 
+bool RunWeights::is_stored(PackedKind kind) const {
+  return std::ranges::any_of(sources_.stored, [&](const StoredCopy& stored) {
+    return !stored.key.empty() && stored.key[0] == static_cast<int64_t>(kind);
+  });
+}
+
 BufferRef RunWeights::find(const Packing& packing) {
   for (const StoredCopy& stored : sources_.stored) {
     if (std::ranges::equal(stored.key, packing.key)) return stored.copy;

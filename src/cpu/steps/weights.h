@@ -47,6 +47,7 @@ class RunWeights final : public Weights {
   bool is_free_to_keep() const override;
   runtime::BufferRef find(const Packing& packing) override;
   void load() override;
+  bool is_stored(PackedKind kind) const override;
   bool must_be_packed() const override { return sources_.is_only_stored; }
 
  private:

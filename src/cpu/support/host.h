@@ -91,6 +91,8 @@ class Weights {
   virtual runtime::BufferRef find(const Packing& packing) = 0;
   // Gives the weights valid addresses in the frame. `find` does that before it calls `pack`.
   virtual void load() = 0;
+  // Whether a compiled model's file has a copy of that kind.
+  virtual bool is_stored(PackedKind) const { return false; }
   // Whether the routine must use a packed copy, since a compiled model stores no other.
   virtual bool must_be_packed() const { return false; }
   // Whether the routine is to stop once it has called `find`. It may then have no other operands.

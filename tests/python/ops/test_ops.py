@@ -174,6 +174,9 @@ CASES = {
     "cat_last": (lambda x: torch.cat([x, x], 1), LAST),
     "slices": (lambda x: (x[1:, ::3] * 2, x[2] + 1, F.pad(x, (1, 2)), x.repeat(2, 1)), X),
     "flip": (lambda x: x.flip((0, -1)), IMAGES),
+    "flip_of_views": (lambda x: (x.flip(1), x[:, ::2].flip(2), x.mT.flip((0, 3))), LAST),
+    "triangles_of_views": (lambda x: (x.T.tril(), x[:, ::2].triu(2), x[0].expand(3, -1).tril()), X),
+    "max_pool_of_a_view": (lambda x: F.max_pool2d(x[0].permute(2, 0, 1), 2), IMAGES),
     "triangles": (lambda x: (x.tril(), x.triu(2)), X),
     "factories": (
         lambda x: (
@@ -285,3 +288,7 @@ def test_a_slice_is_written_from_one_that_overlaps_it(length, start, count, dtyp
         return x
 
     check(shift, torch.arange(length).to(dtype), grad=False)
+
+
+def test_sums_and_products_of_nothing_are_lowered():
+    check(lambda x: (x[:, :0].sum(1), x[:0].sum(), x[:0].prod(0)), X, grad=False)

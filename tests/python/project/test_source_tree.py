@@ -19,11 +19,13 @@ CPP_LAYERS = """
     ir hlo runtime pjrt
     cpu/support cpu/fusion cpu/codegen cpu/ops
     cpu/ops/gemm cpu/ops/conv cpu/ops/attention cpu/passes cpu/steps cpu
-    trace/tape trace/debug trace
+    compiled libtarry
+    trace/tape trace/debug trace aot
     aten/device aten/record aten/replay aten/fused aten/lowerings aten/distributed aten
     python
 """
 PYTHON_LAYERS = """
+    tarry_runtime
     _tarry _tarry/torch_internals _tarry/jit.py _tarry/engine.py _tarry/graph _tarry/backend.py
     tarry/_errors.py tarry/metrics.py tarry/_device tarry/_distributed tarry/_debug tarry/_export
     tarry/_regions.py tarry/_capture tarry/_integrations tarry

@@ -65,7 +65,6 @@ void scatter_elements(Call& call, bool add) {
 
 void flip(Call& call) {
   Expr x = call.tensor(0);
-  require(call.meta(0).is_contiguous());
   std::vector<bool> flipped(x.rank());
   for (int64_t given : call[1].toIntVector()) {
     const int64_t dim = c10::maybe_wrap_dim(given, x.rank(), false);
@@ -74,7 +73,7 @@ void flip(Call& call) {
     const Expr backwards = static_cast<double>(x.size(dim) - 1) - iota(call.builder(), x.size(dim));
     x = gather(x, dim, backwards.along(dim, x.rank()));
   }
-  call.result(x);
+  call.result(x, strides_like(call.meta(0)));
 }
 
 // Eager skips indices that are out of range here, as a scatter does.

@@ -397,17 +397,22 @@ struct Prepared {
 
 }  // namespace
 
-bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& operands) {
+bool can_convolve(const ir::Node& node, const std::vector<ArrayType>& operands) {
   const bool is_forward = node.prim == ir::Prim::Convolution;
   if (!is_forward && node.prim != ir::Prim::ConvolutionBackward) return false;
   const auto w = ir::WindowAttrs::unpack(node.attrs);
   const ArrayType& weights = operands[is_forward ? 1 : 2];
   const bool bias_is_contiguous = !is_forward || operands.size() == 2 ||
                                   operands[2].strides[0] == 1 || operands[2].shape[0] == 1;
-  const bool has_thin_groups =
-      w.groups > 1 && std::min(weights.shape[0] / w.groups, weights.shape[1]) < kMinChannels;
-  return bias_is_contiguous &&
-         (is_depthwise(w, weights) ? !is_half(weights.dtype) : !has_thin_groups);
+  return bias_is_contiguous && !(is_depthwise(w, weights) && is_half(weights.dtype));
+}
+
+bool has_own_convolution(const ir::Node& node, const std::vector<ArrayType>& operands) {
+  if (!can_convolve(node, operands)) return false;
+  const auto w = ir::WindowAttrs::unpack(node.attrs);
+  const ArrayType& weights = operands[node.prim == ir::Prim::Convolution ? 1 : 2];
+  return w.groups == 1 || is_depthwise(w, weights) ||
+         std::min(weights.shape[0] / w.groups, weights.shape[1]) >= kMinChannels;
 }
 
 Routine prepare_convolution(const ir::Node& node, const std::vector<ArrayType>& operands,

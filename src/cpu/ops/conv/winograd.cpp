@@ -29,6 +29,8 @@ constexpr int64_t kBlockSize = kPlanes * kBlockPlane;
 
 // Most masks hide the same taps of every filter, and this finds them before any work is done.
 bool first_filter_has_holes(const In& weights) {
+  // Stored weights passed this test when they were packed, and a read would map their plain form.
+  if (weights.weights != nullptr && weights.weights->is_stored(PackedKind::Winograd)) return false;
   const Dims& strides = weights.layout.strides;
   int64_t zeros = 0;
   for (int64_t tap = 0; tap < kTaps; ++tap)

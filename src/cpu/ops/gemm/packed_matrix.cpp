@@ -152,6 +152,27 @@ void take_column_sums(const Plan& plan, const PanelFormat& format, int64_t k, in
   }
 }
 
+// The same without that kernel, which a compiled model may have for another processor than this.
+void add_up_columns(const PanelFormat& format, int64_t k, int64_t panels, std::byte* data) {
+  constexpr int64_t kLaneBytes = 4;
+  for (std::byte* panel = data; panel < data + panels * format.panel_bytes();
+       panel += format.panel_bytes()) {
+    auto* const sums = reinterpret_cast<int32_t*>(panel + format.column_sums_at());
+    std::fill_n(sums, format.width, 0);
+    for (int64_t i = 0; i < k; ++i) {
+      const int64_t within = i % format.kr;
+      const auto* const row =
+          reinterpret_cast<const int8_t*>(panel + format.elements_at(i - within));
+      const int64_t shift = within / kLaneBytes * 4;
+      for (int64_t j = 0; j < format.width; ++j) {
+        sums[j] += format.packing == Packing::U4
+                       ? row[j * kLaneBytes + within % kLaneBytes] >> shift & kLargestNibble
+                       : row[j * format.kr + within];
+      }
+    }
+  }
+}
+
 // Calls `body(packed, plain)` with both places of each zero point of some columns, as bytes.
 template <class Body>
 void for_byte_zeros(const PanelFormat& format, const Operand& source, std::byte* plain,
@@ -261,11 +282,9 @@ struct Unpacker {
   std::shared_ptr<const Transposer> parameter_transposer;
 };
 
-}  // namespace
-
-void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& format,
-                 std::span<std::byte* const> weights, int64_t index, Range columns, Range k,
-                 std::byte* to) {
+void pack_all_but_sums(const Plan& plan, const Problem& problem, const PanelFormat& format,
+                       std::span<std::byte* const> weights, int64_t index, Range columns, Range k,
+                       std::byte* to) {
   const int64_t panels = ceil_div(columns.count, format.width);
   const int64_t bytes = format.panel_bytes();
   if (k.end() > problem.k()) {
@@ -288,7 +307,16 @@ void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& fo
   }
   (format.packing == Packing::U4 ? pack_nibbles : pack_elements)(
       plan, problem.b, problem.b.of_batch(weights[0], index), columns, k, format, to);
-  if (format.has_column_sums()) take_column_sums(plan, format, problem.k(), panels, to);
+}
+
+}  // namespace
+
+void pack_panels(const Plan& plan, const Problem& problem, const PanelFormat& format,
+                 std::span<std::byte* const> weights, int64_t index, Range columns, Range k,
+                 std::byte* to) {
+  pack_all_but_sums(plan, problem, format, weights, index, columns, k, to);
+  if (format.has_column_sums())
+    take_column_sums(plan, format, problem.k(), ceil_div(columns.count, format.width), to);
 }
 
 PackedMatrix PackedMatrix::of(const Plan& plan, const Problem& problem,
@@ -311,8 +339,13 @@ PackedMatrix PackedMatrix::of(const Plan& plan, const Problem& problem,
   run_tasks(threads, team, matrices * parts, [&](int64_t task) {
     const int64_t j = part_start(n, format.width, task % parts, parts);
     const int64_t end = part_start(n, format.width, task % parts + 1, parts);
-    pack_panels(plan, problem, format, weights, task / parts, {j, end - j}, {0, format.k()},
-                matrix.panels(problem, task / parts) + j / format.width * format.panel_bytes());
+    std::byte* const to =
+        matrix.panels(problem, task / parts) + j / format.width * format.panel_bytes();
+    const bool is_stored = lifetime == Lifetime::Stored;
+    (is_stored ? pack_all_but_sums : pack_panels)(plan, problem, format, weights, task / parts,
+                                                  {j, end - j}, {0, format.k()}, to);
+    if (is_stored && format.has_column_sums())
+      add_up_columns(format, problem.k(), ceil_div(end - j, format.width), to);
   });
   return matrix;
 }

@@ -1,0 +1,124 @@
+"""Dynamic dimensions of compiled models."""
+
+import numpy as np
+import pytest
+import random_sizes
+import torch
+import torch.nn.functional as F
+from compiled_models import Call, assert_agrees, compiled, exported
+from torch import nn
+from torch.export import Dim
+
+import tarry_runtime
+
+
+@pytest.mark.parametrize("first", range(0, 12, 4))
+def test_random_programs_agree_at_many_sizes(first):
+    assert sum(map(random_sizes.check, range(first, first + 4))) > 100
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(12, 412, 5))
+def test_more_random_programs_agree_at_many_sizes(first):
+    assert sum(map(random_sizes.check, range(first, first + 5))) > 0
+
+
+def test_every_size_of_a_range_is_served(tmp_path):
+    layer = nn.TransformerEncoderLayer(32, 4, 48, batch_first=True).eval()
+    module = Call(
+        lambda m, x: m.layer(x + m.positions[: x.shape[1]]).mean(1),
+        layer=layer,
+        positions=torch.randn(40, 32),
+    )
+    dynamic = [{0: Dim("batch", min=1, max=9), 1: Dim("length", min=1, max=40)}]
+    model = compiled(tmp_path, module, torch.ones(2, 5, 32), dynamic=dynamic)
+    assert model.inputs[0].shape == (range(1, 10), range(1, 41), 32)
+    assert model.outputs[0].shape[1] == 32 and isinstance(model.outputs[0].shape[0], range)
+    for batch in range(1, 10):
+        for length in range(1, 41):
+            assert_agrees(model, module, torch.randn(batch, length, 32))
+
+
+def test_an_image_may_have_any_height_and_width(tmp_path):
+    module = nn.Sequential(
+        *(nn.Conv2d(3, 16, 7, 2, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *(nn.Conv2d(16, 16, 3, 1, 1), nn.Conv2d(16, 32, 3, 2, 1), nn.Conv2d(32, 20, 1)),
+        nn.AdaptiveAvgPool2d(1),
+    ).eval()
+    dynamic = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    model = compiled(tmp_path, module, torch.ones(1, 3, 50, 70), dynamic=dynamic)
+    for height, width in [*((h, 81 - h) for h in range(17, 65)), (64, 64), (224, 224), (17, 300)]:
+        assert_agrees(model, module, torch.randn(1, 3, height, width))
+
+
+def test_a_row_may_outgrow_the_scratch(tmp_path):
+    module = Call(
+        lambda m, x: F.layer_norm(x.exp(), x.shape[1:]).softmax(1) + x.var(1, keepdim=True)
+    )
+    model = compiled(tmp_path, module, torch.ones(2, 9), dynamic=[{1: Dim("n", min=3)}])
+    for length in 3, 32768, 32769, 3_000_000:
+        assert_agrees(model, module, torch.randn(2, length))
+
+
+def test_sizes_may_be_empty(tmp_path):
+    module = Call(
+        lambda m, past, x: (m.linear(x), torch.cat([past, x]) * 2), linear=nn.Linear(4, 3)
+    )
+    dynamic = [{0: Dim("past")}, {0: Dim("new")}]
+    model = compiled(tmp_path, module, torch.ones(3, 4), torch.ones(5, 4), dynamic=dynamic)
+    for past, new in (0, 0), (0, 7), (7, 0), (1, 0):
+        assert_agrees(model, module, torch.randn(past, 4), torch.randn(new, 4))
+
+
+def test_integers_may_be_dynamic_inputs_and_outputs(tmp_path):
+    module = Call(lambda m, x, n, scale: (x.repeat(n) * scale / n**0.5, x.shape[0] + n, None))
+    model = compiled(tmp_path, module, torch.ones(3), 4, 2.5, dynamic=[None, Dim.DYNAMIC, None])
+    assert [each.dtype for each in model.inputs] == ["float32", "int64"]
+    for n in 1, 2, 50:
+        repeated, total = model(np.ones(3, "f"), n)
+        np.testing.assert_allclose(repeated, np.full(3 * n, 2.5 / n**0.5), rtol=1e-6)
+        assert total == 3 + n
+
+
+def test_sizes_are_checked_against_each_other(tmp_path):
+    module = Call(lambda m, x, y, z: x[1:].sum() + y.view(-1, 2).sum(1) + z.view(-1, 3).sum())
+    n = Dim("n", min=3, max=20)
+    examples = torch.ones(6), torch.ones(10), torch.ones(9)
+    model = compiled(
+        tmp_path, module, *examples, dynamic=[{0: n + 1}, {0: 2 * n}, {0: Dim.DYNAMIC}]
+    )
+    assert_agrees(model, module, torch.randn(21), torch.randn(40), torch.randn(300))
+    for sizes, message in [
+        (
+            (22, 42, 9),
+            "'arguments_0' is 22, but expected at least 4 and at most 21",
+        ),
+        ((3, 4, 9), "is 3, but expected at least 4"),
+        (
+            (6, 12, 9),
+            "is 12, but expected 10 to go with .*'arguments_0'",
+        ),
+        ((6, 10, 10), r"expected .*% 3.*, but .*'arguments_2' is 10"),
+    ]:
+        with pytest.raises(tarry_runtime.Error, match=message):
+            model(*(np.ones(size, "f") for size in sizes))
+
+
+def test_a_size_at_which_eager_raises_is_an_error(tmp_path):
+    module = Call(lambda m, x: x.amax(0) + x[1])
+    model = compiled(tmp_path, module, torch.ones(4, 2), dynamic=[{0: Dim.DYNAMIC}])
+    with pytest.raises(
+        tarry_runtime.Error, match=r"no program for these sizes: if .* is 1, then .*out of range"
+    ):
+        model(np.ones((1, 2), "f"))
+
+
+def test_too_many_symbols_are_refused(tmp_path):
+    module = Call(lambda m, *xs: sum(x.sum() for x in xs))
+    program = exported(
+        module, *(torch.ones(2 + i) for i in range(7)), dynamic=[{0: Dim.DYNAMIC}] * 7
+    )
+    with pytest.raises(
+        NotImplementedError, match="7 independent dynamic sizes, and the limit is 6"
+    ):
+        program.compile(tmp_path / "model")
