@@ -90,7 +90,7 @@ def main(serve: Callable[..., None], tasks: list[str], usage: str) -> int:
             f"{key} {statistics.median(each[key] for each in row['rounds']):8.1f}"
             for key in row["rounds"][0]
         ]
-        rest = f"start {row['start s']:6.1f} s  error {row['error']:.4f}"
+        rest = f"start {row['start s']:6.2f} s  error {row['error']:.4f}"
         print(f"{args.task:11}{name:18}", *times, rest, "" if row["agrees"] else "WRONG")
     if args.json:
         with open(args.json, "w") as out:

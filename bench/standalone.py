@@ -68,7 +68,9 @@ class Task(nn.Module):
         if self.task == "resnet":
             return self.inner(x.to(self.inner.dtype))[0].float()
         if self.task == "whisper":
-            return self.inner(x.to(self.inner.dtype), decoder_input_ids=y, use_cache=False)[0].float()
+            return self.inner(x.to(self.inner.dtype), decoder_input_ids=y, use_cache=False)[
+                0
+            ].float()
         if self.task == "smollm":
             return self.inner(x, use_cache=False, logits_to_keep=1)[0].float()
         return self.inner(x, attention_mask=y)[0].float()
@@ -77,7 +79,9 @@ class Task(nn.Module):
 def inputs_of(task: str, batch: int = 1) -> Inputs:
     torch.manual_seed(0)
     if task == "resnet":
-        return (nn.functional.interpolate(torch.randn(batch, 3, 14, 14), size=224, mode="bilinear"),)
+        return (
+            nn.functional.interpolate(torch.randn(batch, 3, 14, 14), size=224, mode="bilinear"),
+        )
     ids = transformers.AutoTokenizer.from_pretrained(MODELS[task])(TEXT).input_ids
     tokens = torch.tensor([ids[:128]] * batch)
     if task == "whisper":
@@ -96,7 +100,9 @@ def file(model: Task, inputs: Inputs, folder: str) -> Loader:
     import tarry
     import tarry_runtime
 
-    program = torch.export.export(model, inputs_of(model.task, 2), dynamic_shapes=dynamic_shapes(model.task))
+    program = torch.export.export(
+        model, inputs_of(model.task, 2), dynamic_shapes=dynamic_shapes(model.task)
+    )
     tarry.export(program).compile(f"{folder}/model.tarry")
 
     def load() -> Callable[[], np.ndarray]:
@@ -148,7 +154,9 @@ def onnxruntime(model: Task, inputs: Inputs, folder: str, precision: str) -> Loa
 
     def load() -> Callable[[], np.ndarray]:
         level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = ort.InferenceSession(f"{folder}/optimised.onnx", options(graph_optimization_level=level))
+        session = ort.InferenceSession(
+            f"{folder}/optimised.onnx", options(graph_optimization_level=level)
+        )
         feed = {name: each.numpy() for name, each in zip(names, inputs, strict=True)}
         return lambda: session.run(None, feed)[0]
 
@@ -164,7 +172,11 @@ def in_a_new_process(inputs: Inputs, folder: str) -> dict[str, float]:
     start = milliseconds(lambda: subprocess.run([*command, "-o", folder], check=True), 5)
     report = subprocess.check_output([*command, "--repeat", "1"], text=True)
     (peak,) = re.findall(r"peak memory: (\S+) MB", report)
-    return {"start s": start / 1e3, "peak MB": float(peak), "file MB": os.path.getsize(command[1]) / 1e6}
+    return {
+        "start s": start / 1e3,
+        "peak MB": float(peak),
+        "file MB": os.path.getsize(command[1]) / 1e6,
+    }
 
 
 @torch.no_grad()
@@ -200,7 +212,9 @@ def serve(task: str, contender: str, folder: str, pipe: Connection) -> None:
     error = max(error_of(run()) for _ in range(5))
     agrees = error <= allowed or contender == "onnxruntime:int8"
     calls = max(3, int(300 / milliseconds(run)))
-    contest.take_turns(pipe, row | {"error": error, "agrees": agrees}, lambda: {"ms": milliseconds(run, calls)})
+    contest.take_turns(
+        pipe, row | {"error": error, "agrees": agrees}, lambda: {"ms": milliseconds(run, calls)}
+    )
 
 
 if __name__ == "__main__":

@@ -2,10 +2,11 @@
 """Measure every table of the docs on this machine, and write them there.
 
     tables.py               # all, which takes over an hour
-    tables.py chat embed    # only these runs, if the others' figures are from this machine
+    tables.py chat embed    # only these runs
 
 A table lies between `<!-- table: NAME -->` and `<!-- end -->`. Each run's figures are kept in
-build/figures, with the machine's description.
+build/figures, with the machine's description. The page of compiled models is written once all its
+runs are from this machine, and so are the others together.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,19 @@ def beside_llama_cpp(*precisions: str) -> str:
 
 BERT = "openvino:bf16 lazy:bf16 frozen:bf16 onnxruntime:int8 lazy:int8 frozen:int8"
 FLOATS = "openvino:f32 autotuned:f32 zentorch:f32 lazy:f32 frozen:f32"
+COMPILED_PAGE = DOCS / "compiled-models.md"
+# By precision: the engines, and the tasks.
+SHIPPED = {
+    "f32": ("file lazy captured aoti onnxruntime", "minilm bert resnet whisper smollm"),
+    "bf16": ("file lazy captured aoti", "minilm resnet smollm"),
+    "int8": ("file lazy captured onnxruntime", "minilm smollm"),
+}
+COMPILED_RACES = {
+    f"compiled-{task}-{precision}": f"standalone.py {task} --rounds 9 "
+    + " ".join(f"{engine}:{precision}" for engine in engines.split())
+    for precision, (engines, tasks) in SHIPPED.items()
+    for task in tasks.split()
+}
 # Those that take --json.
 RACES = {
     "chat": f"stock.py chat {beside_llama_cpp(*PRECISIONS)} --rounds 9",
@@ -61,6 +75,7 @@ RACES = {
     "float32": "race.py -c eager,inductor,lazy,captured,compiled,frozen --rounds 3",
     "libraries": "race.py --module user_workloads",
     "others": "race.py --module more_workloads -c eager,lazy,compiled --rounds 3",
+    **COMPILED_RACES,
 }
 # Those that print lines of `what: figure`.
 LISTS = {
@@ -171,6 +186,31 @@ def by_precision(*runs: str) -> Table:
     return table
 
 
+def compiled_speeds() -> Table:
+    engines = SHIPPED["f32"][0].split()
+    table = [["Model", "Precision", "File", "Device", "Captured", "AOTInductor", "ONNX Runtime"]]
+    for run in COMPILED_RACES:
+        _, task, precision = run.split("-")
+        rows = [figures_of(run).get(f"{engine}:{precision}") for engine in engines]
+        own = median(rows[0], "ms")
+        cells = [f"{median(row, 'ms') / own:.2f}" if row else "" for row in rows[1:]]
+        if precision == "int8":
+            cells[-1] += f" ({error_of(rows[-1])}, to our {error_of(rows[0])})"
+        table.append([f"`{task}`", precision, f"{milliseconds(own)} ms", *cells])
+    return table
+
+
+def compiled_costs() -> Table:
+    table = [["Model", "Compiling", "First answer", "ONNX Runtime", "Weights", "File", "Peak"]]
+    for task in SHIPPED["f32"][1].split():
+        rows = figures_of(f"compiled-{task}-f32")
+        ours, theirs = rows["file:f32"], rows["onnxruntime:f32"]
+        starts = (f"{row['start s']:.3f} s" for row in (ours, theirs))
+        sizes = (f"{ours[f'{what} MB']:.0f} MB" for what in ("weights", "file", "peak"))
+        table.append([f"`{task}`", f"{ours['build s']:.0f} s", *starts, *sizes])
+    return table
+
+
 def listed(name: str) -> Callable[[], Table]:
     return lambda: [["What", "Measured"], *figures_of(name)]
 
@@ -185,6 +225,9 @@ TABLES: dict[str, Callable[[], Table]] = {name: listed(name) for name in LISTS} 
         *machine(),
         *([f"Limit of {a}", b] for a, b in figures_of("limits")),
     ],
+    "machine": lambda: [["What", "Is"], *machine()],
+    "compiled speeds": compiled_speeds,
+    "compiled costs": compiled_costs,
     "generating": generating,
     "stock calls": lambda: by_precision("embed", "speech"),
     "rivals": lambda: by_precision("bert1", "bert8", "resnet"),
@@ -208,15 +251,14 @@ def markdown(table: Table) -> str:
     return "".join([titles, "|---" * len(table[0]) + "|\n", *rows])
 
 
-def write() -> None:
+def write(pages: Iterable[Path]) -> None:
     def filled(match: re.Match[str]) -> str:
         return f"<!-- table: {match[1]} -->\n{markdown(TABLES[match[1]]())}<!-- end -->"
 
-    for page in DOCS.glob("*.md"):
+    for page in pages:
         page.write_text(
             re.sub(r"(?s)<!-- table: (.+?) -->.*?<!-- end -->", filled, page.read_text())
         )
-    (DOCS / "speed.svg").write_text(chart.chart(figures_of("chat")))
 
 
 def main() -> None:
@@ -232,9 +274,14 @@ def main() -> None:
     FIGURES.mkdir(parents=True, exist_ok=True)
     for name in asked or runs:
         measure(name)
-    if missing := [name for name in runs if not is_measured_here(name)]:
-        sys.exit(f"The docs are unchanged. Yet to run on this machine: {', '.join(missing)}")
-    write()
+    missing = [name for name in runs if not is_measured_here(name)]
+    if COMPILED_RACES.keys().isdisjoint(missing):
+        write([COMPILED_PAGE])
+    if COMPILED_RACES.keys() >= set(missing):
+        write(set(DOCS.glob("*.md")) - {COMPILED_PAGE})
+        (DOCS / "speed.svg").write_text(chart.chart(figures_of("chat")))
+    if missing:
+        sys.exit(f"Some pages are unchanged. Yet to run on this machine: {', '.join(missing)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Builds a manylinux_2_28 wheel for this Python and its PyTorch, and runs the demo from it.
+"""Builds a manylinux_2_28 wheel for this Python and its PyTorch, and tries it out.
 
 The wheel goes to dist/torch-RELEASE. It needs micromamba, for conda-forge's compiler and sysroot.
 """
@@ -15,6 +15,13 @@ ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "wheels"
 # These come with PyTorch, whose own OpenMP threads the engine must share.
 PYTORCHS = ("libc10.so", "libtorch*.so", "libgomp*")
+COMPILE_AND_RUN = """
+import sys, tarry, tarry_runtime, torch
+layer, x = torch.nn.Linear(512, 512), torch.randn(64, 512)
+tarry.export(torch.export.export(layer, (x,))).compile(sys.argv[1])
+(y,) = tarry_runtime.Model(sys.argv[1])(x.numpy())
+torch.testing.assert_close(torch.from_numpy(y), layer(x))
+"""
 
 
 def run(*command: object, **environment: str) -> None:
@@ -64,6 +71,8 @@ def try_out(wheel: Path) -> None:
     run(python, "-c", f"import tarry; assert len({runtimes}) == 1, {runtimes}")
     # With no compiler on the path, and nothing compiled before.
     run(python, ROOT / "examples" / "train_bert.py", PATH="", TARRY_CACHE_DIR=os.devnull)
+    run(python, "-c", COMPILE_AND_RUN, model := folder / "model.tarry", PATH="")
+    run(folder / "bin" / "tarry-run", model, "--describe")
     shutil.rmtree(folder)
 
 

@@ -136,11 +136,12 @@ class Instance:
 
 
 def _as_input(value: Any, expected: TensorInfo) -> _arrays.Array:
-    array = np.require(np.asarray(value), requirements="CA")
+    array = np.require(np.asarray(value), requirements=("C", "A"))
     subject = f"The input {expected.name!r}"
     if _arrays.number_of(array.dtype) is None or array.ndim > c.MAX_RANK:
         raise TypeError(
-            f"{subject} has dtype {array.dtype} and rank {array.ndim}, but expected {expected.dtype}"
+            f"{subject} has dtype {array.dtype} and rank {array.ndim}, "
+            f"but expected {expected.dtype}"
         )
     if expected.is_written and not (array is value and array.flags.writeable):
         raise ValueError(

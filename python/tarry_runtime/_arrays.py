@@ -26,7 +26,7 @@ def number_of(dtype: np.dtype[Any]) -> int | None:
 def tensors_of(arrays: Sequence[Array]) -> "ctypes.Array[c.Tensor]":
     """The arrays must be row-major, and of the C API's dtypes and ranks."""
     return (c.Tensor * len(arrays))(
-        *((x.ctypes.data, number_of(x.dtype), x.ndim, x.shape) for x in arrays)
+        *(c.Tensor(x.ctypes.data, number_of(x.dtype), x.ndim, x.shape) for x in arrays)
     )
 
 

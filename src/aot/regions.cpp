@@ -182,7 +182,8 @@ class Growth {
     }
     // The ends of a range are often special, as where a slice takes the whole of a table.
     for (int i = 0; i < 2 && direction * (refused - reached()) > 1; ++i) {
-      if (reaches(symbol, direction, refused -= direction)) return;
+      refused -= direction;
+      if (reaches(symbol, direction, refused)) return;
     }
     while (direction * (refused - reached()) > 1) {
       const auto [low, high] = std::minmax({refused, reached()});
@@ -249,7 +250,8 @@ class Growth {
       const Fit::Verdict verdict = check(point);
       in_a_row = verdict == Fit::Predicted ? in_a_row + 1 : verdict == Fit::Refitted ? 0 : in_a_row;
       refused += verdict == Fit::OtherStructure ? 1 : 0;
-      if (verdict == Fit::NoFormula || ++checked > kMostChecks ||
+      ++checked;
+      if (verdict == Fit::NoFormula || checked > kMostChecks ||
           refused > (is_small ? 0 : 2 + checked / 4))
         return false;
     }

@@ -125,7 +125,7 @@ void File::verify(const std::vector<BlobId>& blobs, const cpu::Threads& threads)
     for (int64_t start = 0; start < bytes; start += kPieceBytes)
       pieces.push_back({offsets_[blob] + start, std::min(kPieceBytes, bytes - start)});
   }
-  constexpr double kWorkPerPiece = kPieceBytes / 8;
+  constexpr double kWorkPerPiece = kPieceBytes / 8.0;
   cpu::run_ranges(threads, std::ssize(pieces), kWorkPerPiece, [&](int64_t start, int64_t end) {
     std::vector<std::byte> buffer(kPieceBytes);
     for (Piece& piece : std::span(pieces).subspan(start, end - start)) {

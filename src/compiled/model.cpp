@@ -49,20 +49,19 @@ std::vector<BlobId> blobs_of(const Build& build) {
 
 const Build& verified_best_build(const File& file, const cpu::Threads& threads) {
   const std::vector<Build>& builds = file.manifest.builds;
-  std::string_view own;
-  for (const NamedTarget& target : all_targets()) {
+  const std::span<const NamedTarget> targets = all_targets();
+  for (const NamedTarget& target : targets) {
     const auto build = std::ranges::find(builds, target.name, &Build::target);
-    if (!target.runs_here()) continue;
-    if (own.empty()) own = target.name;
-    if (build == builds.end()) continue;
+    if (build == builds.end() || !target.runs_here()) continue;
     file.verify(blobs_of(*build), threads);
     return *build;
   }
+  const auto own = std::ranges::find_if(targets, [](const auto& x) { return x.runs_here(); });
   std::vector<std::string> names;
   for (const Build& build : builds) names.push_back(build.target);
   throw Error(Error::Processor, "it was compiled for ", join(names, " and "),
               ", which this processor cannot run",
-              own.empty() ? "" : concat(". Compile it with --target ", own));
+              own == targets.end() ? "" : concat(". Compile it with --target ", own->name));
 }
 
 std::vector<size_t> moved_bytes(const Plan& plan) {

@@ -106,7 +106,8 @@ double milliseconds_of(const Work& work) {
 double peak_megabytes() {
   std::ifstream status("/proc/self/status");
   double kibibytes = 0;
-  for (std::string word; status >> word && word != "VmHWM:";) {}
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
   status >> kibibytes;
   return kibibytes * 1024 / 1e6;
 }

@@ -1,4 +1,4 @@
-"""Runs a graph on fake tensors whose sizes are symbols, to learn how all its sizes depend on them."""
+"""Runs a graph on fake tensors whose sizes are symbols, to learn how its sizes depend on them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

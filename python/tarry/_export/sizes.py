@@ -29,7 +29,8 @@ class DynamicSizes:
         self._places: dict[str, tuple[str, Size]] = {}  # where each first appears
         for each in model.inputs:
             is_tensor = isinstance(each, TensorInput)
-            for dim, size in enumerate(each.shape if is_tensor else [each.value]):
+            sizes = each.shape if isinstance(each, TensorInput) else [each.value]
+            for dim, size in enumerate(sizes):
                 if isinstance(size, Size):
                     self._examples[size.symbol] = (size.example - size.offset) // size.scale
                     place = f"dimension {dim} of {each.name!r}" if is_tensor else repr(each.name)

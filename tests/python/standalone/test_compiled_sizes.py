@@ -89,15 +89,9 @@ def test_sizes_are_checked_against_each_other(tmp_path):
     )
     assert_agrees(model, module, torch.randn(21), torch.randn(40), torch.randn(300))
     for sizes, message in [
-        (
-            (22, 42, 9),
-            "'arguments_0' is 22, but expected at least 4 and at most 21",
-        ),
+        ((22, 42, 9), "'arguments_0' is 22, but expected at least 4 and at most 21"),
         ((3, 4, 9), "is 3, but expected at least 4"),
-        (
-            (6, 12, 9),
-            "is 12, but expected 10 to go with .*'arguments_0'",
-        ),
+        ((6, 12, 9), "is 12, but expected 10 to go with .*'arguments_0'"),
         ((6, 10, 10), r"expected .*% 3.*, but .*'arguments_2' is 10"),
     ]:
         with pytest.raises(tarry_runtime.Error, match=message):
