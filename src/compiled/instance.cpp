@@ -10,11 +10,9 @@ namespace {
 
 using runtime::BufferRef;
 
-// The caller's memory, for as long as a run lasts.
-class BorrowedBuffer final : public runtime::Buffer {
- public:
-  explicit BorrowedBuffer(const TensorView& x) : Buffer(x.data, x.type.bytes()) {}
-};
+BufferRef borrow(const TensorView& x) {
+  return std::make_shared<runtime::BorrowedBuffer>(x.data, x.type.bytes());
+}
 
 void check_outputs(const Manifest& manifest, const Plan& plan,
                    std::span<const TensorView> outputs) {
@@ -77,7 +75,7 @@ void Instance::run(std::span<const TensorView> arguments, std::span<const Tensor
       return plan.results[x.result] == plan.results[result];
     };
     if (result >= 0 && std::ranges::none_of(plan.updates, is_same))
-      homes[result] = std::make_shared<BorrowedBuffer>(outputs[i]);
+      homes[result] = borrow(outputs[i]);
   }
   // Allocated now, since nothing may fail once the program has changed its inputs.
   std::vector<BufferRef> spares;
@@ -86,7 +84,7 @@ void Instance::run(std::span<const TensorView> arguments, std::span<const Tensor
   std::vector<BufferRef> inputs(plan.inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Source& source = plan.inputs[i];
-    if (source.is_argument) inputs[i] = std::make_shared<BorrowedBuffer>(arguments[source.index]);
+    if (source.is_argument) inputs[i] = borrow(arguments[source.index]);
   }
   // The program updates a buffer in place only if it is that buffer's one owner.
   const auto exchange_arrays = [&] {

@@ -14,18 +14,10 @@
 namespace tarry::compiled {
 namespace {
 
-// Read-only memory that the model keeps mapped.
-class MappedBuffer final : public runtime::Buffer {
- public:
-  explicit MappedBuffer(const std::byte* data, size_t bytes, std::shared_ptr<void> owner = nullptr)
-      : Buffer(const_cast<std::byte*>(data), bytes), owner_(std::move(owner)) {}
-
-  runtime::PackedWeights* packed_weights() override { return &packed_; }
-
- private:
-  std::shared_ptr<void> owner_;
-  runtime::PackedWeights packed_{true};
-};
+runtime::BufferRef frozen(const std::byte* data, size_t bytes) {
+  return std::make_shared<runtime::BorrowedBuffer>(data, bytes,
+                                                   std::make_shared<runtime::PackedWeights>(true));
+}
 
 int thread_count(int wanted) {
   if (wanted < 0 || wanted > Model::kMaxThreads)
@@ -84,15 +76,15 @@ Model::Model(const std::string& path, int threads)
       formulas_(manifest().formulas),
       code_(build_, file_.blob(build_.code), find_target(build_.target)->target) {
   const auto mapped = [&](BlobId blob) {
-    return std::make_shared<MappedBuffer>(file_.blob(blob).data(), file_.blob(blob).size());
+    return frozen(file_.blob(blob).data(), file_.blob(blob).size());
   };
   for (size_t i = 0; i < build_.arrays.size(); ++i) {
     const Array& array = manifest().arrays[i];
-    const std::shared_ptr<std::byte> zeros =
-        array.is_zeros ? map_pages(array.bytes, PROT_READ) : nullptr;
-    arrays_.push_back(build_.arrays[i] != kNoBlob
-                          ? mapped(build_.arrays[i])
-                          : std::make_shared<MappedBuffer>(zeros.get(), array.bytes, zeros));
+    // An array that is unused, or only stored packed, has no memory.
+    const std::byte* const zeros =
+        array.is_zeros ? zeros_.emplace_back(map_pages(array.bytes, PROT_READ)).get() : nullptr;
+    arrays_.push_back(build_.arrays[i] != kNoBlob ? mapped(build_.arrays[i])
+                                                  : frozen(zeros, array.bytes));
   }
   for (const StoredWeights& weights : build_.weights) {
     std::vector<cpu::StoredCopy>& copies = stored_weights_.emplace_back();

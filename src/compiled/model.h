@@ -49,6 +49,7 @@ class Model {
   File file_;
   const Build& build_;
   Formulas formulas_;
+  std::vector<std::shared_ptr<std::byte>> zeros_;  // the pages of the arrays that are zeros
   std::vector<runtime::BufferRef> arrays_;
   std::vector<std::vector<cpu::StoredCopy>> stored_weights_;
 

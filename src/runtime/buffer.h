@@ -13,7 +13,7 @@ class Buffer;
 class PackedWeights;
 using BufferRef = std::shared_ptr<Buffer>;
 
-// A subclass owns the memory.
+// A subclass owns the memory, or borrows it.
 class Buffer {
  public:
   Buffer(const Buffer&) = delete;
@@ -37,6 +37,19 @@ class Buffer {
  private:
   std::byte* data_;
   size_t size_;
+};
+
+// Memory that its owner keeps for as long as this is used. Weights that the owner will not change
+// have `frozen`, for their packed copies.
+class BorrowedBuffer final : public Buffer {
+ public:
+  BorrowedBuffer(const std::byte* data, size_t bytes, std::shared_ptr<PackedWeights> frozen = {})
+      : Buffer(const_cast<std::byte*>(data), bytes), frozen_(std::move(frozen)) {}
+
+  PackedWeights* packed_weights() override { return frozen_.get(); }
+
+ private:
+  std::shared_ptr<PackedWeights> frozen_;
 };
 
 // Uninitialised. Throws OutOfMemory.

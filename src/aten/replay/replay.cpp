@@ -16,19 +16,8 @@
 namespace tarry::aten {
 namespace {
 
+using runtime::BorrowedBuffer;
 using runtime::BufferRef;
-
-// The caller's own memory, for as long as the call lasts.
-class BorrowedBuffer final : public runtime::Buffer {
- public:
-  BorrowedBuffer(std::byte* data, size_t bytes, std::shared_ptr<runtime::PackedWeights> frozen)
-      : Buffer(data, bytes), frozen_(std::move(frozen)) {}
-
-  runtime::PackedWeights* packed_weights() override { return frozen_.get(); }
-
- private:
-  std::shared_ptr<runtime::PackedWeights> frozen_;
-};
 
 bool is_borrowed(const BufferRef& buffer) {
   return dynamic_cast<const BorrowedBuffer*>(buffer.get()) != nullptr;
