@@ -193,10 +193,12 @@ def compiled_speeds() -> Table:
         _, task, precision = run.split("-")
         rows = [figures_of(run).get(f"{engine}:{precision}") for engine in engines]
         own = median(rows[0], "ms")
-        cells = [f"{median(row, 'ms') / own:.2f}" if row else "" for row in rows[1:]]
-        if precision == "int8":
-            cells[-1] += f" ({error_of(rows[-1])}, to our {error_of(rows[0])})"
-        table.append([f"`{task}`", precision, f"{milliseconds(own)} ms", *cells])
+        cells = [f"{median(row, 'ms') / own:.2f}" if row else "" for row in rows]
+        cells[0] = f"{milliseconds(own)} ms"
+        for i, (engine, row) in enumerate(zip(engines, rows, strict=True)):
+            if row and precision != "f32" and engine not in ("lazy", "captured"):
+                cells[i] += f" ({error_of(row)})"
+        table.append([f"`{task}`", precision, *cells])
     return table
 
 
