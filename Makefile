@@ -118,7 +118,7 @@ gpu-check:
 	PATH="$(subst $(BIN):,,$(PATH))" PYTHON=$(PYTHON) tools/gpu_check.sh
 
 .venv/packaging: .venv/ready
-	$(BIN)/pip install --quiet auditwheel patchelf uv
+	$(BIN)/pip install --quiet auditwheel patchelf uv wheel
 	touch $@
 
 releases: .venv/packaging

@@ -54,6 +54,16 @@ def build() -> Path:
     return wheel
 
 
+def without_rpaths(wheel: Path) -> Path:
+    """conda's compiler names its own folder in each binary, and a user's loader would search it."""
+    shutil.rmtree(unpacked := WORK / "unpacked", ignore_errors=True)
+    run(sys.executable, "-m", "wheel", "unpack", wheel, "--dest", unpacked)
+    (folder,) = unpacked.iterdir()
+    run("patchelf", "--remove-rpath", *folder.rglob("*.so"), *folder.glob("*.data/scripts/*"))
+    run(sys.executable, "-m", "wheel", "pack", folder, "--dest-dir", wheel.parent)
+    return wheel
+
+
 def audited(wheel: Path) -> Path:
     folder = ROOT / "dist" / f"torch-{metadata.version('torch').partition('+')[0]}"
     tag = f"manylinux_2_28_{platform.machine()}"
@@ -77,5 +87,5 @@ def try_out(wheel: Path) -> None:
 
 
 if __name__ == "__main__":
-    try_out(wheel := audited(build()))
+    try_out(wheel := audited(without_rpaths(build())))
     print(wheel.relative_to(ROOT))
