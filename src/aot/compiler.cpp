@@ -13,10 +13,6 @@ namespace {
 
 using namespace compiled;
 
-// A range is often unbounded only for want of a bound. So an op that cannot be compiled only from
-// this size on fails the runs that have such a size, and not the whole model.
-constexpr int64_t kUnusualSize = 1 << 16;
-
 // A variant, with what its build has yet to make of it.
 struct Draft {
   Variant variant;
@@ -81,7 +77,11 @@ class Compiler {
       refusal != refusals.end() ? note_refusal(draft, refusal->second)
                                 : note_plans(draft, region.fit);
     };
-    if (!divide_into_regions(space_, plan, add)) {
+    const Coverage coverage = divide_into_regions(space_, plan, add);
+    if (coverage == Coverage::UsualSizes)
+      warnings_.insert(
+          concat("those of ", kUnusualSize, " or more need too many different programs"));
+    if (coverage == Coverage::TooManyRegions) {
       throw Refusal(
           concat(
               "its dynamic sizes need more than ", kMaxRegions,
@@ -102,8 +102,16 @@ class Compiler {
   void note_plans(Draft& draft, const Fit& fit) {
     draft.variant.formulas = fit.formulas().all();
     draft.variant.patches = fit.patches();
+    draft.variant.refusal = "they are too large";
     for (const Sizes& sizes : fit.sizes()) {
-      Plan plan = decode_plan(draft.words, draft.variant, sizes);
+      Plan plan;
+      try {
+        plan = decode_plan(draft.words, draft.variant, sizes);
+      } catch (const Error& error) {
+        if (error.cause != Error::Argument) throw;
+        continue;  // A temporary would pass the limit of an array's size.
+      }
+      if (!std::exchange(draft.variant.refusal, {}).empty()) draft.start = sizes;
       note_results(plan);
       const std::vector<cpu::RoutineCall*> calls = actions_of<cpu::RoutineCall>(plan);
       for (size_t i = 0; i < calls.size(); ++i) {

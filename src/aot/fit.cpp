@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 namespace tarry::aot {
@@ -15,6 +16,7 @@ __extension__ using Wide = __int128;
 
 // The bits of any float that a size could give are at least this.
 constexpr int64_t kLeastFloatBits = int64_t{1} << 28;
+constexpr double kFloatTolerance = 1e-6;
 constexpr size_t kMaxTerms = 3;
 // Sums of three terms are sought among only this many.
 constexpr size_t kFewTerms = 32;
@@ -104,6 +106,9 @@ class Search {
   compiled::Formulas formulas;
 
  private:
+  // Gives the formula of a float's bits, if they are those that are sought.
+  using IfRight = std::function<std::optional<FormulaId>(FormulaId value)>;
+
   std::optional<Column> column_of(FormulaId formula) {
     Column column;
     for (size_t k = 0; k < sizes_.size(); ++k) {
@@ -183,37 +188,80 @@ class Search {
     return formulas.add(product);
   }
 
-  // A float that the graph computes from sizes, or a count, or the reciprocal of a count.
+  // A float that the graph computes from sizes, or one that a lowering does.
   std::optional<FormulaId> as_float_bits(const Column& column) {
     const bool is_single =
         std::ranges::all_of(column, [](int64_t x) { return x == (x & UINT32_MAX); });
-    const auto if_right = [&](FormulaId value) -> std::optional<FormulaId> {
+    const IfRight if_right = [&](FormulaId value) -> std::optional<FormulaId> {
       const FormulaId bits = formulas.add({is_single ? "bits32" : "bits64", {value}});
       if (column_of(bits) == column) return bits;
       // A constant of float32 is held as a double.
       const FormulaId widened = formulas.add({"bits64", {formulas.add({"float32", {value}})}});
       return column_of(widened) == column ? std::optional(widened) : std::nullopt;
     };
-    const FormulaId one = formulas.integer(1);
     for (const FormulaId known : given_.all) {
-      for (const FormulaId value : {known, formulas.add({"truediv", {one, known}})}) {
+      for (const FormulaId value :
+           {known, reciprocal(known), reciprocal(formulas.add({"sqrt", {known}}))}) {
         if (const std::optional<FormulaId> found = if_right(value)) return found;
       }
     }
+    std::vector<double> values;
+    for (const int64_t bits : column) {
+      values.push_back(is_single ? std::bit_cast<float>(static_cast<uint32_t>(bits))
+                                 : std::bit_cast<double>(bits));
+    }
+    const std::optional<FormulaId> ratio = as_ratio(values, if_right);
+    return ratio ? ratio : as_count(values, if_right);
+  }
+
+  FormulaId reciprocal(FormulaId x) { return formulas.add({"truediv", {formulas.integer(1), x}}); }
+
+  // Such as the scale of a resized image. Each side is a factor, one less than that, or a constant.
+  std::optional<FormulaId> as_ratio(const std::vector<double>& values, const IfRight& if_right) {
+    std::vector<Term> sides = factors_;
+    for (Term less : factors_) {
+      for (int64_t& x : less.column) --x;
+      sides.push_back({formulas.add({"sub", {less.formula, formulas.integer(1)}}), less.column});
+    }
+    const auto try_ratio = [&](const Term& a, const Term& b) -> std::optional<FormulaId> {
+      for (size_t k = 0; k < values.size(); ++k) {
+        const double ratio = static_cast<double>(a.column[k]) / static_cast<double>(b.column[k]);
+        if (!(std::abs(ratio / values[k] - 1) < kFloatTolerance)) return {};
+      }
+      const auto single = [&](const Term& x) { return formulas.add({"float32", {x.formula}}); };
+      const std::optional<FormulaId> found =
+          if_right(formulas.add({"truediv", {a.formula, b.formula}}));
+      return found ? found : if_right(formulas.add({"truediv", {single(a), single(b)}}));
+    };
+    const auto constant = [&](double near) {
+      const int64_t x = std::abs(near) < 0x1p62 ? std::llround(near) : 0;
+      return Term{formulas.integer(x), Column(values.size(), x)};
+    };
+    for (const Term& side : sides) {
+      const auto size = static_cast<double>(side.column[0]);
+      if (const auto found = try_ratio(side, constant(size / values[0]))) return found;
+      if (const auto found = try_ratio(constant(size * values[0]), side)) return found;
+    }
+    for (const Term& a : sides) {
+      for (const Term& b : sides) {
+        if (const auto found = try_ratio(a, b)) return found;
+      }
+    }
+    return {};
+  }
+
+  // Any integer that has a formula, or its reciprocal.
+  std::optional<FormulaId> as_count(const std::vector<double>& values, const IfRight& if_right) {
     for (const bool is_reciprocal : {false, true}) {
       Column counts;
-      for (const int64_t bits : column) {
-        const double x = is_single ? std::bit_cast<float>(static_cast<uint32_t>(bits))
-                                   : std::bit_cast<double>(bits);
+      for (const double x : values) {
         const double count = is_reciprocal ? 1 / x : x;
         if (std::abs(count) >= 1 && std::abs(count) < 0x1p62) counts.push_back(std::llround(count));
       }
-      if (counts.size() < column.size()) continue;
+      if (counts.size() < values.size()) continue;
       const std::optional<FormulaId> count = as_integer(counts);
       if (!count) continue;
-      if (const auto found =
-              if_right(is_reciprocal ? formulas.add({"truediv", {one, *count}}) : *count))
-        return found;
+      if (const auto found = if_right(is_reciprocal ? reciprocal(*count) : *count)) return found;
     }
     return {};
   }

@@ -2,7 +2,8 @@
 //
 // Such a number is an extent, a stride, an offset or a count of bytes. It is nearly always a
 // constant times some of the extents of the model's tensors, and otherwise has a factor that is a
-// short sum of those. Few formulas are so simple, so a dozen plans determine one.
+// short sum of those. A float is mostly a ratio of two. Few formulas are so simple, so a dozen
+// plans determine one.
 #pragma once
 
 #include "compiled/archive.h"

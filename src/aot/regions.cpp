@@ -25,6 +25,13 @@ constexpr int kMostChecks = 48;
 // A region of this many points is checked at them all.
 constexpr double kFewPoints = 16;
 constexpr int kRandomPoints = 8192;
+constexpr size_t kMaxUnusualRegions = 64;
+// If this many sizes of a wide range each need a region of their own, so will the rest.
+constexpr size_t kMaxLoneSizes = 16;
+
+bool is_unusual(const Point& point) {
+  return std::ranges::any_of(point.sizes, [](int64_t size) { return size >= kUnusualSize; });
+}
 
 class Growth {
  public:
@@ -118,6 +125,14 @@ class Growth {
       if (verdicts_.contains(point.sizes)) continue;
       ++tried;
       taken += takes(point) ? 1 : 0;
+    }
+    // If the start has a rare remainder, random neighbours seldom share it.
+    for (Sizes next = start_.sizes; taken == 0 && tried < 3 * kNeighbours; ++tried) {
+      ++next[symbol];
+      const std::optional<Point> point = space_.settle(next, symbol, 1, &box_);
+      if (!point) break;
+      next = point->sizes;
+      taken += takes(*point) ? 1 : 0;
     }
     if (taken == 0) limits_[symbol] = box_[symbol];
   }
@@ -311,6 +326,12 @@ class Uncovered {
     });
   }
 
+  void remove_unusual() {
+    std::erase_if(points_, is_unusual);
+    for (std::set<int64_t>& marks : marks_)
+      marks.erase(marks.lower_bound(kUnusualSize), marks.end());
+  }
+
   void remove(const Box& box) {
     boxes_.push_back(box);
     std::erase_if(points_, [&](const Point& point) { return contains(box, point); });
@@ -356,24 +377,34 @@ class Uncovered {
 
 }  // namespace
 
-bool divide_into_regions(const SizeSpace& space, const Planner& plan,
-                         const std::function<void(const Region&)>& found) {
+Coverage divide_into_regions(const SizeSpace& space, const Planner& plan,
+                             const std::function<void(const Region&)>& found) {
   std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): files are to be reproducible
+  const auto grow = [&](const Point& start) {
+    for (const double reach : kReaches) {
+      if (std::optional<Region> region = Growth(space, plan, start, reach, random).run())
+        return *std::move(region);
+    }
+    return Growth(space, plan, start, 1, random).run().value();
+  };
   Uncovered uncovered(space, random);
+  std::vector<std::set<int64_t>> lone_sizes(space.symbols.size());
+  size_t unusual = 0;
   for (size_t count = 0; const std::optional<Point> start = uncovered.next(); ++count) {
-    if (count == kMaxRegions) return false;
-    const auto grow = [&] {
-      for (const double reach : kReaches) {
-        if (std::optional<Region> region = Growth(space, plan, *start, reach, random).run())
-          return *std::move(region);
-      }
-      return Growth(space, plan, *start, 1, random).run().value();
-    };
-    const Region region = grow();
+    if (count == kMaxRegions) return Coverage::TooManyRegions;
+    const Region region = grow(*start);
     uncovered.remove(region.box);
     found(region);
+    unusual += is_unusual(*start) ? 1 : 0;
+    if (unusual >= kMaxUnusualRegions) uncovered.remove_unusual();
+    for (size_t i = 0; i < lone_sizes.size() && !is_unusual(*start); ++i) {
+      const auto [least, most] = space.symbols[i];
+      if (region.box[i].least == region.box[i].most && std::cmp_greater(most - least, kMaxRegions))
+        lone_sizes[i].insert(region.box[i].least);
+      if (lone_sizes[i].size() > kMaxLoneSizes) return Coverage::TooManyRegions;
+    }
   }
-  return true;
+  return unusual < kMaxUnusualRegions ? Coverage::Whole : Coverage::UsualSizes;
 }
 
 }  // namespace tarry::aot

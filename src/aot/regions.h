@@ -18,6 +18,9 @@
 namespace tarry::aot {
 
 inline constexpr size_t kMaxRegions = 512;
+// A range is often unbounded only for want of a bound. So what cannot be compiled only from this
+// size on fails the runs that have such a size, and not the whole model.
+inline constexpr int64_t kUnusualSize = 1 << 16;
 
 struct Region {
   Box box;
@@ -26,9 +29,10 @@ struct Region {
 
 using Planner = std::function<compiled::ArchiveWriter(const Sizes&)>;
 
-// Calls `found` for each region, in the order in which a run is to try them. Returns false if the
-// sizes need more than kMaxRegions.
-bool divide_into_regions(const SizeSpace& space, const Planner& plan,
-                         const std::function<void(const Region&)>& found);
+enum class Coverage : uint8_t { Whole, UsualSizes, TooManyRegions };
+
+// Calls `found` for each region, in the order in which a run is to try them.
+Coverage divide_into_regions(const SizeSpace& space, const Planner& plan,
+                             const std::function<void(const Region&)>& found);
 
 }  // namespace tarry::aot

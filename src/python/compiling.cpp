@@ -50,7 +50,7 @@ class ModelDescription {
     tensors.insert(tensors.end(), arguments.begin(), arguments.end());
     const aten::Storages storages(tensors, sees_storage_);
     const auto on_stand_ins = [&](const std::vector<at::Tensor>& stand_ins) {
-      trace::DryRun::current()->has_any_sizes = true;
+      trace::DryRun::current()->has_any_sizes = !model_.manifest.symbols.empty();
       return trace(stand_ins).cast<std::vector<at::Tensor>>();
     };
     std::optional<aten::Replay> replay;

@@ -93,8 +93,7 @@ Expr evenly_spaced(Call& call, int out_at) {
   const Expr end = call.number(1, dtype);
   const Expr step = (end - start) / static_cast<double>(count - 1);
   const Expr i = iota(call.builder(), count);
-  const int64_t half = count / 2;
-  return where(i < static_cast<double>(half), start + step * i.to(dtype),
+  return where(i + i < static_cast<double>(count - 1), start + step * i.to(dtype),
                end - step * (static_cast<double>(count - 1) - i).to(dtype));
 }
 

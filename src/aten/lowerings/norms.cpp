@@ -163,7 +163,8 @@ void batch_norm(Call& call) {
   }
   if (!training || !call.has(3)) return;
   const Expr momentum = call.number(6, x.dtype());
-  const Expr unbiased = spread * (c.count() / (c.count() - 1));
+  const Expr count = x.constant(c.count());
+  const Expr unbiased = spread * (count / (count - 1));
   call.update(3, c.as_vector(momentum * centre + (1 - momentum) * c.vector(3)));
   call.update(4, c.as_vector(momentum * unbiased + (1 - momentum) * c.vector(4)));
 }

@@ -23,7 +23,6 @@ namespace {
 
 // From here on, filling an operand takes longer than a system call or a flush.
 constexpr size_t kLargeBytes = 1 << 20;
-constexpr size_t kHugeBytes = 64 << 20;
 // A model of fixed sizes has met them all after this many steps.
 constexpr int kSettlingSteps = 2;
 constexpr size_t kRememberedCalls = 4096;
@@ -40,7 +39,12 @@ c10::Storage untouched_zeros(size_t bytes) {
           c10::GetCPUAllocator(), true};
 }
 
-at::Tensor stand_in(const Meta& meta, bool ones) {
+enum class Contents : uint8_t { Zeros, Ones, None };
+
+at::Tensor stand_in(const Meta& meta, Contents contents) {
+  if (contents == Contents::None)
+    return at::empty_strided(meta.sizes, meta.strides, at::dtype(meta.dtype).device(at::kMeta));
+  const bool ones = contents == Contents::Ones;
   const auto bytes = static_cast<size_t>(meta.type().span_bytes());
   if (!ones && bytes >= kLargeBytes) return tensor_on(untouched_zeros(bytes), meta, 0);
   const at::Tensor flat = at::empty({ir::Strided{meta.sizes, meta.strides}.span()}, meta.dtype);
@@ -52,17 +56,6 @@ at::Tensor stand_in(const Meta& meta, bool ones) {
   return tensor_on(flat.storage(), meta, 0);
 }
 
-size_t operand_bytes(const Arguments& arguments) {
-  size_t bytes = 0;
-  for (const at::Tensor* operand : arguments.operands) bytes += operand->nbytes();
-  return bytes;
-}
-
-bool is_too_large_to_run(const Arguments& arguments) {
-  const trace::DryRun* const dry_run = trace::DryRun::current();
-  return dry_run != nullptr && dry_run->has_any_sizes && operand_bytes(arguments) >= kHugeBytes;
-}
-
 bool may_break_the_graph() {
   const trace::Runner& runner = tracer().runner();
   return trace::DryRun::current() == nullptr && trace::Recording::current() == nullptr &&
@@ -70,11 +63,11 @@ bool may_break_the_graph() {
          runner.device_backend().is_on_host();
 }
 
-std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
+std::shared_ptr<Signature> probe(const Arguments& arguments, Contents contents) {
   auto signature = std::make_shared<Signature>(arguments);
   const HostScope scope;
   std::vector<at::Tensor> operands;
-  for (const Meta& meta : signature->operand_metas) operands.push_back(stand_in(meta, ones));
+  for (const Meta& meta : signature->operand_metas) operands.push_back(stand_in(meta, contents));
   torch::jit::Stack stack = signature->arguments.fill(operands, arguments.scalars.data());
   arguments.op.call_on_host(stack);
 
@@ -97,12 +90,18 @@ std::shared_ptr<Signature> probe(const Arguments& arguments, bool ones) {
 }  // namespace
 
 std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal) {
-  if (is_too_large_to_run(arguments)) return nullptr;
+  if (trace::DryRun::plans_any_sizes()) {
+    try {
+      return probe(arguments, Contents::None);
+    } catch (const c10::NotImplementedError&) {
+      throw trace::CaptureRefused(arguments.op.name + " would need ATen's kernels");
+    }
+  }
   // Zeros are valid indices, and ones are valid divisors and weights.
   std::exception_ptr first;
-  for (bool ones : {false, true}) {
+  for (const Contents contents : {Contents::Zeros, Contents::Ones}) {
     try {
-      return probe(arguments, ones);
+      return probe(arguments, contents);
     } catch (const std::exception&) {
       if (!first) first = std::current_exception();
     }
@@ -112,10 +111,10 @@ std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_
 }
 
 bool is_too_costly_to_probe(const Arguments& arguments) {
+  size_t bytes = 0;
+  for (const at::Tensor* operand : arguments.operands) bytes += operand->nbytes();
   // A random op would draw other numbers.
-  if (operand_bytes(arguments) < kLargeBytes || arguments.draw_scalar >= 0 ||
-      !may_break_the_graph())
-    return false;
+  if (bytes < kLargeBytes || arguments.draw_scalar >= 0 || !may_break_the_graph()) return false;
   struct History {
     int64_t last_step = -1;
     int steps = 0;  // in which the op has had new sizes
@@ -150,12 +149,9 @@ std::vector<std::optional<Meta>> probe_results(const c10::OperatorHandle& op,
                                                const Arguments& arguments) {
   const HostScope scope;
   std::vector<at::Tensor> operands;
-  for (const at::Tensor* x : arguments.operands) {
-    operands.push_back(
-        is_too_large_to_run(arguments)
-            ? at::empty_strided(x->sizes(), x->strides(), x->options().device(at::kMeta))
-            : stand_in(Meta::of(*x), false));
-  }
+  const Contents contents = trace::DryRun::plans_any_sizes() ? Contents::None : Contents::Zeros;
+  for (const at::Tensor* operand : arguments.operands)
+    operands.push_back(stand_in(Meta::of(*operand), contents));
   torch::jit::Stack stack = ArgumentTemplate(arguments).fill(operands, arguments.scalars.data());
   stack.resize(op.schema().arguments().size());
   Op::of(op).call_on_host(stack);

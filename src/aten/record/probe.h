@@ -3,6 +3,8 @@
 // Unlike a Meta kernel, this gives eager's own strides and eager's own refusals, and calls no
 // Python. It costs one extra run of the op for each new signature, and no memory for the parts of
 // the stand-ins that the op only reads or does not touch.
+//
+// A compiled model is planned at sizes that no memory could hold, and so takes the Meta kernel.
 #pragma once
 
 #include <memory>
@@ -12,7 +14,8 @@
 
 namespace tarry::aten {
 
-// Null if the kernel refuses, which may be for the shapes or only for the stand-in values.
+// Null if the kernel refuses, which may be for the shapes or only for the stand-in values. What a
+// Meta kernel refuses is for the shapes, and is thrown.
 std::shared_ptr<Signature> try_probe(const Arguments& arguments, std::exception_ptr& refusal);
 
 // Whether to run this call at once instead, which is so if it is large and the op's sizes keep

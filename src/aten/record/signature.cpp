@@ -10,6 +10,7 @@
 #include "aten/record/lowering.h"
 #include "aten/record/probe.h"
 #include "ir/hash.h"
+#include "trace/tape/dry_run.h"
 
 namespace tarry::aten {
 namespace {
@@ -20,6 +21,10 @@ constexpr size_t kFirstSweep = 1024;
 class Table {
  public:
   static Table& instance() {
+    static auto* const table = new Table;
+    return *table;
+  }
+  static Table& of_meta_kernels() {
     static auto* const table = new Table;
     return *table;
   }
@@ -117,7 +122,9 @@ void Signature::rethrow(const std::exception_ptr& error, const std::string& note
 
 std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
                                               std::exception_ptr& refusal) {
-  if (auto known = Table::instance().find(arguments.key)) return known;
+  // A Meta kernel may give other strides than eager, so the device must not find its signatures.
+  Table& table = trace::DryRun::plans_any_sizes() ? Table::of_meta_kernels() : Table::instance();
+  if (auto known = table.find(arguments.key)) return known;
   const bool lowering_probes = arguments.op.rule != nullptr && arguments.op.rule->probes;
   if (lowering_probes && is_too_costly_to_probe(arguments)) return immediate(arguments);
   std::shared_ptr<Signature> signature;
@@ -128,7 +135,7 @@ std::shared_ptr<const Signature> signature_of(const Arguments& arguments,
   if (!signature) signature = try_probe(arguments, refusal);
   if (!signature) return nullptr;
   if (arguments.op.checks_values) signature->index_ranges = index_ranges(arguments);
-  return Table::instance().insert(arguments.key, signature);
+  return table.insert(arguments.key, signature);
 }
 
 void mark_immediate(const Arguments& arguments) {

@@ -19,6 +19,13 @@ DryRun::~DryRun() { innermost = outer_; }
 
 DryRun* DryRun::current() { return innermost; }
 
+bool DryRun::plans_any_sizes() {
+  for (const DryRun* each = innermost; each != nullptr; each = each->outer_) {
+    if (each->has_any_sizes) return true;
+  }
+  return false;
+}
+
 void DryRun::add_input(LazyStorage& storage) {
   storage.future = std::make_shared<FutureBuffer>();
   tape->slot_of(storage);

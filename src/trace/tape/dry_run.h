@@ -26,16 +26,18 @@ class DryRun {
 
   // The innermost on this thread, or null.
   static DryRun* current();
+  // Whether this thread is within a dry run that `has_any_sizes`.
+  static bool plans_any_sizes();
 
   // Gives a new storage the next slot, as an input whose value each replay will supply.
   void add_input(LazyStorage& storage);
 
   const std::shared_ptr<Tape> tape = std::make_shared<Tape>();
-  int64_t draws = 0;           // random numbers reserved so far; counters start at 0
-  bool is_quiet = false;       // its ops are not the user's, and are not counted
-  bool fixes_numbers = false;  // see Signature::has_fixed_scalars
-  bool has_any_sizes = false;  // even ones at which no op could run, so large ops are not probed
-  Site site = kNoSite;         // if set, the line of every op
+  int64_t draws = 0;                   // random numbers reserved so far; counters start at 0
+  bool is_quiet = false;               // its ops are not the user's, and are not counted
+  bool fixes_numbers = false;          // see Signature::has_fixed_scalars
+  bool has_any_sizes = false;          // even ones at which no op could run, so no kernel is tried
+  Site site = kNoSite;                 // if set, the line of every op
   std::optional<std::string> refusal;  // why an op was last refused
 
  private:

@@ -51,6 +51,37 @@ def test_an_image_may_have_any_height_and_width(tmp_path):
         assert_agrees(model, module, torch.randn(1, 3, height, width))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.norm(x),
+        lambda m, x: F.interpolate(x, (16, 12)),
+        lambda m, x: F.interpolate(x, (16, 12), mode="area"),
+        lambda m, x: F.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=True),
+        lambda m, x: F.interpolate(F.max_pool2d(x, 2), x.shape[2:]),
+        # Its result is huge where its operand is small.
+        lambda m, x: F.interpolate(m.positions, x.shape[2:], mode="bicubic"),
+        lambda m, x: F.scaled_dot_product_attention(x, x, x) + x.var((2, 3), keepdim=True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*is 1, then")
+def test_an_op_may_compute_with_the_sizes(tmp_path, function):
+    module = Call(function, norm=nn.BatchNorm2d(4), positions=torch.randn(1, 4, 7, 7))
+    dynamic = [{2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    model = compiled(tmp_path, module, torch.ones(2, 4, 22, 18), dynamic=dynamic)
+    for size in (9, 9), (16, 12), (32, 24), (33, 61), (100, 14), (224, 224), (7, 7):
+        assert_agrees(model, module, torch.randn(2, 4, *size), atol=2e-4, rtol=2e-4)
+
+
+def test_huge_sizes_that_need_too_many_programs_are_left_out(tmp_path):
+    module = Call(lambda m, x: torch.searchsorted(x.sort()[0], x))
+    dynamic = [dict.fromkeys(range(3), Dim.DYNAMIC)]
+    with pytest.warns(UserWarning, match="those of 65536 or more need too many"):
+        model = compiled(tmp_path, module, torch.ones(2, 3, 9), dynamic=dynamic)
+    for length in 2, 17, 1024, 60_000:
+        assert_agrees(model, module, torch.randn(2, 2, length))
+
+
 def test_a_row_may_outgrow_the_scratch(tmp_path):
     module = Call(
         lambda m, x: F.layer_norm(x.exp(), x.shape[1:]).softmax(1) + x.var(1, keepdim=True)
@@ -105,6 +136,17 @@ def test_a_size_at_which_eager_raises_is_an_error(tmp_path):
         tarry_runtime.Error, match=r"no program for these sizes: if .* is 1, then .*out of range"
     ):
         model(np.ones((1, 2), "f"))
+
+
+@pytest.mark.filterwarnings("error:.*no program")
+def test_a_size_that_eagers_kernel_refuses_gets_no_warning(tmp_path):
+    model = compiled(tmp_path, nn.AvgPool1d(2), torch.ones(3, 8), dynamic=[{1: Dim.DYNAMIC}])
+    assert_agrees(model, nn.AvgPool1d(2), torch.randn(3, 5))
+
+
+def test_an_op_without_a_meta_kernel_is_refused_by_name(tmp_path):
+    with pytest.raises(NotImplementedError, match=r"aten::cummax at \S+:\d+.* would need ATen"):
+        compiled(tmp_path, Call(lambda m, x: x.cummax(0)), torch.ones(3), dynamic=[[Dim.DYNAMIC]])
 
 
 def test_too_many_symbols_are_refused(tmp_path):
