@@ -5,6 +5,8 @@
 #include <functional>
 #include <numeric>
 
+#include "ir/hash.h"
+
 namespace tarry::aot {
 namespace {
 
@@ -21,10 +23,36 @@ constexpr size_t kMaxTerms = 3;
 // Sums of three terms are sought among only this many.
 constexpr size_t kFewTerms = 32;
 
+// Some random sums of a column's changes from its first plan, modulo 2^64.
+using Sketch = std::array<uint64_t, kMaxTerms + 1>;
+
+Sketch sketch_of(const Column& column) {
+  Sketch sketch{};
+  for (size_t i = 0; i < sketch.size(); ++i) {
+    for (size_t k = 0; k < column.size(); ++k)
+      sketch[i] += mix(mix(1, i), k) * (static_cast<uint64_t>(column[k]) - column[0]);
+  }
+  return sketch;
+}
+
 struct Term {
   FormulaId formula;
   Column column;
+  Sketch sketch = sketch_of(column);
 };
+
+// It is 0 if one term is a sum of multiples of the others, so most that are not cost only this.
+uint64_t determinant(std::span<const Term*> terms) {
+  if (terms.size() == 1) return terms[0]->sketch[0];
+  uint64_t total = 0;
+  for (size_t j = 0; j < terms.size(); ++j) {
+    std::swap(terms[0], terms[j]);
+    const uint64_t part = terms[0]->sketch[terms.size() - 1] * determinant(terms.subspan(1));
+    total += j == 0 ? part : -part;
+    std::swap(terms[0], terms[j]);
+  }
+  return total;
+}
 
 bool is_constant(const Column& x) { return std::ranges::count(x, x[0]) == std::ssize(x); }
 
@@ -132,9 +160,13 @@ class Search {
   }
 
   std::optional<FormulaId> sum_of(std::vector<const Term*>& chosen, size_t first, size_t count,
-                                  const Column& wanted) {
+                                  const Term& wanted) {
     if (chosen.size() == count) {
-      const std::optional<Column> found = coefficients(chosen, wanted);
+      chosen.push_back(&wanted);
+      const bool may_add_up = determinant(chosen) == 0;
+      chosen.pop_back();
+      if (!may_add_up) return {};
+      const std::optional<Column> found = coefficients(chosen, wanted.column);
       if (!found) return {};
       compiled::Formula sum{"Add", {formulas.integer(found->back())}};
       for (size_t j = 0; j < count; ++j)
@@ -157,7 +189,7 @@ class Search {
     for (const int64_t x : column) divisor = x == INT64_MIN ? 1 : std::gcd(divisor, x);
     if (is_constant(column)) return formulas.integer(column[0]);
     for (const int64_t scale : {divisor, int64_t{1}}) {
-      const Column reduced = quotient(column, Column(column.size(), scale)).value();
+      const Term reduced{-1, quotient(column, Column(column.size(), scale)).value()};
       for (size_t count = 1; count <= kMaxTerms; ++count) {
         std::vector<const Term*> chosen;
         const std::optional<FormulaId> sum = sum_of(chosen, 0, count, reduced);

@@ -27,7 +27,7 @@ constexpr double kFewPoints = 16;
 constexpr int kRandomPoints = 8192;
 constexpr size_t kMaxUnusualRegions = 64;
 // If this many sizes of a wide range each need a region of their own, so will the rest.
-constexpr size_t kMaxLoneSizes = 16;
+constexpr size_t kMaxLoneSizes = 48;
 
 bool is_unusual(const Point& point) {
   return std::ranges::any_of(point.sizes, [](int64_t size) { return size >= kUnusualSize; });
