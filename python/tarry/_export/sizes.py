@@ -1,5 +1,6 @@
 """An exported model's dynamic sizes, as the symbols and formulas of a compiled one."""
 
+import re
 import struct
 from typing import Any
 
@@ -157,10 +158,10 @@ def _follow(graph: Graph, symbolic: SymbolicSizes, inputs: list[Any]) -> list[An
         is_void = isinstance(call, operators.OpOverload) and not operators.schema(call).returns
         values.append(None if is_void or operators.name(call) == "print" else call(*args, **kwargs))
         # The windows of an adaptive pool depend on a quotient that no tensor's size shows.
-        if "adaptive_" in operators.name(call):
+        if pool := re.match(r"aten::_?adaptive_\w+_pool(\d)d", operators.name(call)):
             pooled = next(iter(leaves(values[-1], torch.Tensor)))
-            for before, after in zip(args[0].shape, pooled.shape, strict=False):
-                symbolic.note(before // torch.sym_max(after, 1))
+            for dim in range(-int(pool[1]), 0):
+                symbolic.note(args[0].shape[dim] // torch.sym_max(pooled.shape[dim], 1))
     for value in leaves(values, (torch.Tensor, torch.SymInt, torch.SymFloat)):
         symbolic.note(value)
     outputs: list[Any] = mapped(graph.outputs, Ref, given)
