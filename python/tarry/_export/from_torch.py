@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from _tarry.graph import effects, from_fx
 from _tarry.graph.nodes import Graph, Node, Ref, mapped
 from _tarry.torch_internals import exported
+from _tarry.torch_internals.exported import guards
 from tarry._export import conditions, memory, subclasses, writes
 from tarry._export.model import Model, Size, State, TensorInput, ValueInput
 from tarry._export.program import Exported
@@ -32,7 +33,7 @@ def _size(size: Any) -> Any:
     symbol = min(expression.free_symbols, key=str)
     line = expression.as_poly(symbol) if len(expression.free_symbols) == 1 else None
     if line is None or line.degree() != 1 or not all(c.is_Integer for c in line.all_coeffs()):
-        return Size(exported.python_text(expression), 1, 0, int(example))
+        return Size(guards.python_text(expression), 1, 0, int(example))
     return Size(str(symbol), int(line.LC()), int(line.TC()), int(example))
 
 
@@ -54,7 +55,7 @@ def _order(example: torch.Tensor) -> tuple[int, ...] | None:
 def _conditions(program: torch.export.ExportedProgram, examples: list[Any]) -> list[Any]:
     sizes = [_size(size) for each in examples for size in getattr(each, "shape", [each])]
     symbols = {s.symbol: (s.example - s.offset) // s.scale for s in sizes if isinstance(s, Size)}
-    return conditions.encode(exported.size_guards(program, examples), symbols)
+    return conditions.encode(guards.size_guards(program, examples), symbols)
 
 
 def _input(name: str, example: Any) -> TensorInput | ValueInput:

@@ -9,8 +9,9 @@ import torch
 from _tarry.graph.nodes import Graph, Ref, leaves, mapped
 from _tarry.native import C
 from _tarry.refusal import Refused
-from _tarry.torch_internals import exported, operators
-from _tarry.torch_internals.symbolic import SymbolicSizes
+from _tarry.torch_internals import operators
+from _tarry.torch_internals.exported import guards
+from _tarry.torch_internals.exported.symbolic import SymbolicSizes
 from tarry._export import conditions
 from tarry._export.model import Model, Size, TensorInput
 
@@ -134,7 +135,7 @@ class DynamicSizes:
         with symbolic.running():
             _follow(self._model.graph, symbolic, [*fakes, *self.arguments(sizes, "cpu")])
         trees = (
-            conditions.parse(exported.python_text(each), symbolic.names)
+            conditions.parse(guards.python_text(each), symbolic.names)
             for each in symbolic.expressions
         )
         return [tree for tree in trees if tree is not None]
