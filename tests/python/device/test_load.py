@@ -17,10 +17,10 @@ def resident():
     tarry.sync(wait=True)
     ctypes.CDLL(None).malloc_trim(0)  # what malloc holds free is no leak
     return int(open("/proc/self/statm").read().split()[1])
-count = int(sys.argv[1])
+warm_up, count = map(int, sys.argv[1:])
 {setup}
 for i in range(count):
-    if i == count // 10:
+    if i == warm_up:
         warm = resident()
     {step}
 print(resident() / warm)
@@ -41,18 +41,18 @@ LOOPS = {
 
 
 @pytest.mark.parametrize(
-    "loop,count",
+    "loop,warm_up,count",
     [
-        ("steps", 1000),
-        pytest.param("steps", 20_000, marks=pytest.mark.sweep),
-        # The bounded caches take about 1,000 shapes to fill, and the first tenth must fill them.
-        pytest.param("shapes", 10_000, marks=pytest.mark.sweep),
-        pytest.param("ops", 1_000_000, marks=pytest.mark.sweep),
+        ("steps", 100, 1000),
+        pytest.param("steps", 2000, 20_000, marks=pytest.mark.sweep),
+        # The bounded caches take several thousand shapes to fill.
+        pytest.param("shapes", 10_000, 20_000, marks=pytest.mark.sweep),
+        pytest.param("ops", 100_000, 1_000_000, marks=pytest.mark.sweep),
     ],
 )
-def test_memory_stays_flat(loop, count):
+def test_memory_stays_flat(loop, warm_up, count):
     setup, step = LOOPS[loop]
-    result = run_python("-c", RESIDENT.format(setup=setup, step=step), str(count))
+    result = run_python("-c", RESIDENT.format(setup=setup, step=step), str(warm_up), str(count))
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) < 1.05
 
