@@ -70,6 +70,8 @@ SizeSpace::Point SizeSpace::at(Sizes sizes) const {
   Point point{std::move(sizes)};
   for (const FormulaId id : coordinates_)
     point.coordinates.push_back(integer_of(values[id]).value_or(kUndefined));
+  for (const FormulaId id : factors_.atoms)
+    point.atoms.push_back(integer_of(values[id]).value_or(0));
   point.is_valid = std::ranges::all_of(
       conditions_, [&](FormulaId id) { return integer_of(values[id]).value_or(0) != 0; });
   for (size_t i = 0; i < symbols.size(); ++i)
@@ -124,6 +126,12 @@ Box SizeSpace::whole() const {
   for (size_t i = 0; i < symbols.size(); ++i)
     box.push_back({coordinates_[i], symbols[i].least, symbols[i].most});
   return box;
+}
+
+double count_of_sizes(std::span<const compiled::Bound> bounds) {
+  double count = 1;
+  for (const compiled::Bound& x : bounds) count *= static_cast<double>(x.most - x.least + 1);
+  return count;
 }
 
 bool contains(const Box& box, const SizeSpace::Point& point, size_t first) {

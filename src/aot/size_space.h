@@ -20,8 +20,9 @@ class SizeSpace {
   struct Point {
     Sizes sizes;
     std::vector<int64_t> coordinates;
-    bool is_valid = false;      // within the ranges and the conditions
-    bool is_too_large = false;  // for its tensors to fit any memory
+    std::vector<int64_t> atoms;  // see Factors
+    bool is_valid = false;       // within the ranges and the conditions
+    bool is_too_large = false;   // for its tensors to fit any memory
   };
 
   // `hints` are the extents and sizes of the model's tensors, and the numbers that it computes from
@@ -51,6 +52,9 @@ class SizeSpace {
   std::vector<compiled::FormulaId> conditions_;
   std::vector<compiled::FormulaId> coordinates_;
 };
+
+// The combinations of sizes that these bounds of symbols allow.
+double count_of_sizes(std::span<const compiled::Bound> bounds);
 
 // From coordinate `first` on.
 bool contains(const Box& box, const SizeSpace::Point& point, size_t first = 0);

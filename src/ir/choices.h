@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <source_location>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 namespace tarry::ir {
@@ -28,6 +29,18 @@ class Choices {
       active->is_recorded_ = true;
       active = nullptr;
     }
+  };
+
+  // For work that is cached, and so is done for only one of the plans that use it.
+  class Pause {
+   public:
+    Pause() = default;
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    ~Pause() { active = paused_; }
+
+   private:
+    Choices* const paused_ = std::exchange(active, nullptr);
   };
 
   static inline thread_local Choices* active = nullptr;

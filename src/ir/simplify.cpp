@@ -62,7 +62,7 @@ ValueId Builder::simplify_partial_write(const Node& node) {
       graph_.strip_aliases(old.operands[0]) != graph_.strip_aliases(node.operands[0])) {
     return kNoValue;
   }
-  const Composition both = compose(graph_.region(inner), graph_.region(old));
+  const Composition both = compose_if_chosen(graph_.region(inner), graph_.region(old));
   if (both.outcome != Composition::Affine || !both.result.is_injective()) return kNoValue;
   return write(node.operands[0], inner.operands[1], both.result, Graph::shift(node));
 }
@@ -79,7 +79,7 @@ ValueId Builder::simplify_view(const Node& node, const Type& result) {
   // Wherever it points, a view of a repeated element is that element.
   if (graph_.type(base).numel() == 1) return view(base, {outer.shape, Dims(outer.shape.size())});
   if (shift != kNoValue) return graph_.is_alias(source) ? view(base, outer, shift) : kNoValue;
-  const Composition both = compose(outer, graph_.region(source));
+  const Composition both = compose_if_chosen(outer, graph_.region(source));
   if (both.outcome != Composition::Affine) return kNoValue;
   return view(base, both.result, Graph::shift(source));
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/choices.h"
+
 namespace tarry::ir {
 namespace {
 
@@ -18,7 +20,10 @@ bool reaches(const Strided& view, size_t dim, int64_t distance) {
   if (distance == 0) return true;
   if (dim == view.shape.size()) return false;
   const int64_t stride = view.strides[dim];
-  for (int64_t steps : {distance / stride, distance / stride + 1}) {
+  const int64_t whole = std::min(distance / stride, view.shape[dim]);
+  // Sizes with another quotient may have any remainder, so no plan for many sizes spans two.
+  if (stride > 1 && whole < view.shape[dim] && choose(whole) != whole) return true;
+  for (int64_t steps : {whole, whole + 1}) {
     if (steps < view.shape[dim] && reaches(view, dim + 1, distance - steps * stride)) return true;
   }
   return false;
@@ -141,6 +146,13 @@ Composition compose(const Strided& outer, const Strided& inner) {
     if (furthest >= base) return {};
   }
   return {Composition::Affine, std::move(result)};
+}
+
+Composition compose_if_chosen(const Strided& outer, const Strided& inner) {
+  Composition both = compose(outer, inner);
+  // A view of one dimension composes at every size.
+  if (Choices::active == nullptr || coalesce(inner).shape.size() <= 1) return both;
+  return choose_if(both.outcome != Composition::NotAffine) ? both : Composition{};
 }
 
 bool may_overlap(const Strided& a, const Strided& b) {

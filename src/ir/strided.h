@@ -54,6 +54,8 @@ struct Composition {
 
 // `outer` addresses the row-major elements of `inner`. Gives the view that does both at once.
 Composition compose(const Strided& outer, const Strided& inner);
+// The same, for a caller that can do without. It is NotAffine if that was the choice (choices.h).
+Composition compose_if_chosen(const Strided& outer, const Strided& inner);
 
 // False only if the two surely share no position.
 bool may_overlap(const Strided& a, const Strided& b);

@@ -34,6 +34,15 @@ def compiled(folder, module, *examples, dynamic=None, target="native"):
     return tarry_runtime.Model(folder / "model.tarry")
 
 
+def allows(program, *arguments):
+    """Whether the sizes are within what exporting assumed."""
+    try:
+        program._functions.model.flatten(arguments, {})
+    except ValueError:
+        return False
+    return True
+
+
 def to_numpy(x):
     if not isinstance(x, torch.Tensor):
         return x

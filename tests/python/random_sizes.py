@@ -6,6 +6,7 @@ The values are small integers, so that results are exact in any order of summati
 import argparse
 import itertools
 import random
+import re
 import sys
 import tempfile
 import warnings
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from compiled_models import Call, assert_agrees, exported
+from compiled_models import Call, allows, assert_agrees, exported
 from torch.export import Dim
 
 import tarry_runtime
@@ -26,6 +27,10 @@ STEPS = """
     x.flatten(0, 1)[None]
     x.flatten(1)[..., None]
     x.reshape(x.shape[2], x.shape[0], x.shape[1])
+    x.transpose(0, 1).reshape(x.shape)
+    x.transpose(1, 2).reshape(x.shape)
+    x.permute(2, 1, 0).reshape(x.shape[1], x.shape[2], x.shape[0])[:, :, :1]
+    x.transpose(1, 2).flatten()[x.shape[1] - 1 :][None, :1, None]
     x[:, ::2]
     x[::{k}, :, ::2]
     x[:, -1:]
@@ -34,6 +39,7 @@ STEPS = """
     x[:, : torch.sym_min(x.shape[1], 3 * {k})]
     x.flip(1)
     x.roll({k}, 1)
+    x.roll(-(x.shape[1] // 2), 1)
     x.repeat(1, 2, 1)
     x.repeat_interleave(2, 0)
     x[:, :1].expand(-1, {y}.shape[1], -1)
@@ -52,6 +58,8 @@ STEPS = """
     x.contiguous().cumsum(1) % 7
     x.contiguous().sort(2).values
     x.tril({k} - 2)
+    x.triu(x.shape[0] - x.shape[1])
+    x.diagonal(0, 0, 1)[None]
     (x[..., :8] @ x[..., :8].mT)[..., :50] % 7
     (x[:, :8].mT @ x[:, :8])[..., :50] % 7
     (x.sum(2, keepdim=True) % 7 * m.weight[0] @ m.weight) % 7
@@ -92,11 +100,18 @@ def module_of(source):
     return Call(names["function"], weight=weight, count=torch.zeros(()))
 
 
+def largest_value(source, x):
+    """In elements. No value is computed, since one could fill the memory."""
+    every = ", ".join(re.findall(r"(t\d+) =", source))
+    module = module_of(re.sub(r"return .*", f"return {every}", source)).to("meta")
+    return max(each.numel() for each in module(x.to("meta")))
+
+
 def check(seed, keep=None):
     """Return how many sizes were compared, which is 0 if PyTorch cannot export the program."""
     r = random.Random(seed)
     source, width = program(r), r.choice([1, 3, 8, 20])
-    most = r.choice([9, 24, None]), r.choice([40, 64, 150, None])
+    most = r.choice([9, 24, 60, None]), r.choice([40, 64, 150, None])
     example = torch.ones(r.randint(2, 9), r.randint(10, 40), width)
     try:
         dynamic = [
@@ -107,6 +122,8 @@ def check(seed, keep=None):
         return 0
     sizes = [*itertools.product(range(1, 6), range(1, 18))]
     sizes += [(r.randint(1, most[0] or 40), r.randint(1, most[1] or 200)) for _ in range(80)]
+    # Where two sizes cross, near those from which compiling starts.
+    sizes += [(n + r.randint(-3, 3), n) for n in range(20, 56)]
     sizes += itertools.product([2, 8, 16, most[0] or 20], [16, 20, 32, most[1] or 64])
     compared, module, size = 0, module_of(source), None
     try:
@@ -115,11 +132,12 @@ def check(seed, keep=None):
             model = tarry_runtime.Model(path)
         for size in sizes:
             x = torch.randint(-3, 4, (*size, width)).float()
-            # The exported module says which sizes its conditions allow.
+            if not allows(exportable, x):
+                continue
             try:
-                exportable._functions.model.flatten((x,), {})
-                if max(each.numel() for each in module_of(source)(x)) > MOST_ELEMENTS:
+                if largest_value(source, x) > MOST_ELEMENTS:
                     continue
+                module_of(source)(x)
             except (ValueError, RuntimeError, IndexError):
                 continue
             assert_agrees(model, module, x, rtol=0, atol=0)

@@ -105,7 +105,7 @@ class DynamicSizes:
         def dimension(size: int | Size) -> C.Dimension:
             if isinstance(size, int):
                 return C.Dimension(offset=size)
-            if size.symbol in self.symbols:
+            if size.symbol in self.symbols and size.scale > 0:
                 return C.Dimension(self.symbols.index(size.symbol), size.scale, size.offset)
             return C.Dimension(
                 formula=formula(["Add", ["Mul", size.scale, size.symbol], size.offset])

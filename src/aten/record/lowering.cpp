@@ -8,6 +8,7 @@
 #include "aten/device/device.h"
 #include "aten/record/decomposer.h"
 #include "aten/record/quicker_on_host.h"
+#include "ir/choices.h"
 #include "ir/passes.h"
 #include "ir/text.h"
 
@@ -206,6 +207,7 @@ std::shared_ptr<Signature> try_lowering(const Arguments& arguments) {
   if (arguments.op.rule == nullptr || std::ranges::any_of(arguments.operands, is_lazy_view))
     return nullptr;
   auto signature = std::make_shared<Signature>(arguments);
+  const ir::Choices::Pause pause;
   try {
     Call call(arguments, *signature);
     arguments.op.rule->lower(call);

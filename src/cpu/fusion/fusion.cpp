@@ -144,7 +144,9 @@ class Fuser {
     const Node& node = graph_.producer(value);
     if (node.prim == Prim::View && (copying || !must_copy_first(node, position))) {
       const ValueId shift = Graph::shift(node);
-      if (const auto inner = nest(step).space.through(access, graph_.region(node), shift)) {
+      const Space::Compose compose = copying ? ir::compose : ir::compose_if_chosen;
+      if (const auto inner =
+              nest(step).space.through(access, graph_.region(node), shift, compose)) {
         if (shift == ir::kNoValue) return request(step, node.operands[0], *inner);
         need_in_memory(node.operands[0], position);
         return add_term(step, {Term::Load, node.operands[0], *inner});

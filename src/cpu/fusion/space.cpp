@@ -77,10 +77,10 @@ ir::Strided Space::as_strided(AccessId access) const {
   return view;
 }
 
-std::optional<AccessId> Space::through(AccessId access, const ir::Strided& view,
-                                       ir::ValueId shift) {
+std::optional<AccessId> Space::through(AccessId access, const ir::Strided& view, ir::ValueId shift,
+                                       Compose compose) {
   for (;;) {
-    ir::Composition both = ir::compose(as_strided(access), view);
+    ir::Composition both = compose(as_strided(access), view);
     if (both.outcome == ir::Composition::NotAffine) return std::nullopt;
     if (both.outcome == ir::Composition::Affine) {
       return intern({std::move(both.result.strides), both.result.offset, shift});

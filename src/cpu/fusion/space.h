@@ -48,10 +48,12 @@ class Space {
   // any call that splits an axis.
   AccessId enter(const ir::Strided& region, ir::ValueId shift = ir::kNoValue);
 
+  using Compose = decltype(&ir::compose);
+
   // From the access of a view, gives the access of its base, if that is affine. May split axes to
   // make it so.
   std::optional<AccessId> through(AccessId access, const ir::Strided& view,
-                                  ir::ValueId shift = ir::kNoValue);
+                                  ir::ValueId shift = ir::kNoValue, Compose compose = ir::compose);
 
   // From the access of a reduction's result, gives the access of its operand, if the columns are or
   // can be made the reduced elements. Changes nothing if it fails.

@@ -5,7 +5,7 @@ import pytest
 import random_sizes
 import torch
 import torch.nn.functional as F
-from compiled_models import Call, assert_agrees, compiled, exported
+from compiled_models import Call, allows, assert_agrees, compiled, exported
 from torch import nn
 from torch.export import Dim
 
@@ -73,6 +73,38 @@ def test_an_op_may_compute_with_the_sizes(tmp_path, function):
         assert_agrees(model, module, torch.randn(2, 4, *size), atol=2e-4, rtol=2e-4)
 
 
+def scrambled(x):
+    x = x.clone()
+    x[:, :1] += 1
+    batch, length, width = x.shape
+    return x.transpose(0, 1).reshape(width, length, batch)[:, :1].expand(-1, batch, -1)[:, ::2]
+
+
+@pytest.mark.parametrize(
+    "function,example,most",
+    [
+        # Its views compose only if the length leaves a remainder of 1 by 3.
+        (scrambled, (6, 35), (9, 40)),
+        (lambda x: (x + 1).transpose(0, 1).flatten().view(3, -1)[:, 0] * 2, (5, 17), (44, 50)),
+        # These depend on which size is the larger.
+        (lambda x: x.roll(x.shape[0], 1), (5, 17), (12, 20)),
+        (lambda x: x.roll(x.shape[0] % x.shape[1], 1)[..., ::2], (7, 17), (9, 64)),
+        (lambda x: (x + 1).transpose(0, 1).flatten(0, 1)[: x.shape[1]] * 2, (5, 17), (44, 50)),
+    ],
+)
+def test_a_plan_serves_no_sizes_that_it_is_wrong_for(tmp_path, function, example, most):
+    module = Call(lambda m, x: function(x))
+    dynamic = [{dim: Dim.DYNAMIC(max=size) for dim, size in enumerate(most)}]
+    program = exported(module, torch.ones(*example, 3), dynamic=dynamic)
+    program.compile(tmp_path / "model")
+    model = tarry_runtime.Model(tmp_path / "model")
+    inputs = (torch.randn(b + 1, n + 1, 3) for b in range(most[0]) for n in range(most[1]))
+    allowed = [x for x in inputs if allows(program, x)]
+    assert len(allowed) > 50
+    for x in allowed:
+        assert_agrees(model, module, x, rtol=0, atol=0)
+
+
 def test_huge_sizes_that_need_too_many_programs_are_left_out(tmp_path):
     module = Call(lambda m, x: torch.searchsorted(x.sort()[0], x))
     dynamic = [dict.fromkeys(range(3), Dim.DYNAMIC)]
@@ -80,6 +112,36 @@ def test_huge_sizes_that_need_too_many_programs_are_left_out(tmp_path):
         model = compiled(tmp_path, module, torch.ones(2, 3, 9), dynamic=dynamic)
     for length in 2, 17, 1024, 60_000:
         assert_agrees(model, module, torch.randn(2, 2, length))
+
+
+def test_remainders_may_need_plans_of_their_own(tmp_path):
+    def function(m, x):
+        padded = F.pad(F.avg_pool2d(x, 3, 1, 1), (0, 0, 0, -x.shape[1] % 4))
+        return padded, padded[:, torch.arange(x.shape[0]) % padded.shape[1]]
+
+    dynamic = [{0: Dim.DYNAMIC(max=24), 1: Dim.DYNAMIC(max=150)}]
+    model = compiled(tmp_path, Call(function), torch.ones(5, 17, 1), dynamic=dynamic)
+    for length in range(5, 151):
+        assert_agrees(model, Call(function), torch.randn(2 + length % 23, length, 1))
+
+
+def test_one_size_may_have_to_exceed_another(tmp_path):
+    module = Call(lambda m, x, mask: x * mask[x.shape[0] :].amax())
+    dynamic = [{0: Dim.DYNAMIC}] * 2
+    model = compiled(tmp_path, module, torch.ones(3), torch.ones(9), dynamic=dynamic)
+    for length, more in (2, 2), (60, 4), (5000, 3), (7, 5000), (70_000, 80_000):
+        assert_agrees(model, module, torch.randn(length), torch.randn(length + more))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_sizes_may_have_a_fixed_sum(tmp_path, step):
+    module = Call(lambda m, *xs: torch.cat(xs[::step]) * m.scales, scales=torch.randn(22))
+    examples = [torch.ones(5), torch.ones(17)][::step]
+    model = compiled(tmp_path, module, *examples, dynamic=[{0: Dim.DYNAMIC}] * 2)
+    for length in range(2, 21):
+        assert_agrees(model, module, torch.randn(length), torch.randn(22 - length))
+    with pytest.raises(tarry_runtime.Error, match=r"is 1[01], but expected 1[12]"):
+        model(np.ones(10, "f"), np.ones(11, "f"))
 
 
 def test_a_row_may_outgrow_the_scratch(tmp_path):
