@@ -378,6 +378,10 @@ def test_every_architecture(kind):
         pytest.skip(f"no small one runs in eager: {type(error).__name__}")
     models = model, copy.deepcopy(model).to("xla")
     for padding, beams in ((0, 1), (2, 1), (2, 2)):
-        assert_generates_as_eager(
-            models, prompt(model, length=11, padding=padding), num_beams=beams
-        )
+        inputs = prompt(model, length=11, padding=padding)
+        if kind == "rwkv" and beams > 1:
+            for each in models:
+                with pytest.raises(ValueError, match="cannot use beam search"):
+                    generate(each, inputs, num_beams=beams)
+        else:
+            assert_generates_as_eager(models, inputs, num_beams=beams)
