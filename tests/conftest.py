@@ -25,3 +25,10 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("sweep"):
                 item.add_marker(pytest.mark.skip(reason="part of `make sweep`"))
+
+
+def pytest_sessionfinish(session, exitstatus):
+    """A tenth of a few tests may have none."""
+    is_a_tenth = session.config.getoption("--tenth") is not None
+    if is_a_tenth and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK
