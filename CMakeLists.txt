@@ -14,6 +14,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fopenmp-simd -fno-math-errno)
+# Otherwise g++ fuses multiplications with additions on Arm, and results differ from x86's.
+add_compile_options(-ffp-contract=off)
 
 find_package(Threads REQUIRED)
 
@@ -42,6 +44,7 @@ if(TARRY_TESTS)
   target_compile_definitions(tarry_engine PUBLIC _GLIBCXX_ASSERTIONS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/arm)
 endif()
 if(TARRY_TESTS OR TARRY_LIBTARRY_TESTS)
   add_subdirectory(tests/libtarry)

@@ -12,9 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import tarry
-from _tarry.jit import Compiler
+from _tarry import engine
 
-CHAINS, STEPS = 12, 2_000_000
+TARGET = engine.target()
+IS_ARM = TARGET.triple.startswith("aarch64")
+CHAINS, STEPS = 24 if IS_ARM else 12, 2_000_000
 
 
 def _best_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -30,28 +32,38 @@ class Instruction(NamedTuple):
     name: str
     assembly: str  # adds products of $2 with itself to $0, and may overwrite $1
     products: int  # in each 32-bit lane
-    is_there: Callable[[Compiler], bool] = lambda _: True
+    feature: str | None = None
 
 
-FMA = Instruction("float32, vfmadd", "vfmadd231ps $2, $2, $0", 1)
-INSTRUCTIONS = [
-    FMA,
-    Instruction("bfloat16, vdpbf16ps", "vdpbf16ps $2, $2, $0", 2, lambda c: c.has_bfloat16_dots),
-    Instruction("int8, vpdpbusd", "VEX vpdpbusd $2, $2, $0", 4, lambda c: c.has_byte_dots),
+VNNI = "avx512vnni" if TARGET.vector_bytes == 64 else "avxvnni"
+X86 = [
+    Instruction("float32, vfmadd", "vfmadd231ps $2, $2, $0", 1),
+    Instruction("bfloat16, vdpbf16ps", "vdpbf16ps $2, $2, $0", 2, "avx512bf16"),
+    Instruction("int8, vpdpbusd", "VEX vpdpbusd $2, $2, $0", 4, VNNI),
     Instruction("int8, vpmaddwd", "vpmaddwd $2, $2, $1; vpaddd $1, $0, $0", 2),
     Instruction(
         "int4, vpmaddubsw", "vpmaddubsw $2, $2, $1; vpmaddwd $2, $1, $1; vpaddd $1, $0, $0", 4
     ),
 ]
+ARM = [
+    Instruction("float32, fmla", "fmla $0.4s, $2.4s, $2.4s", 1),
+    Instruction("bfloat16, bfmmla", "bfmmla $0.4s, $2.8h, $2.8h", 4, "bf16"),
+    Instruction("bfloat16, bfdot", "bfdot $0.4s, $2.8h, $2.8h", 2, "bf16"),
+    Instruction("int8, smmla", "smmla $0.4s, $2.16b, $2.16b", 8, "i8mm"),
+    Instruction("int8, sdot", "sdot $0.4s, $2.16b, $2.16b", 4, "dotprod"),
+    Instruction("int8, smlal", "smlal $0.4s, $2.4h, $2.4h", 1),
+]
+INSTRUCTIONS = ARM if IS_ARM else X86
 
 
-def peak_flops(instruction: Instruction = FMA) -> float:
-    """Of independent sums in registers, on every thread. It needs AVX2."""
-    compiler = Compiler()
-    lanes = compiler.vector_bytes // 4
+def peak_flops(instruction: Instruction = INSTRUCTIONS[0]) -> float:
+    """Of independent sums in registers, on every thread. On x86 it needs AVX2."""
+    compiler = engine.load_compiler()
+    lanes = TARGET.vector_bytes // 4
     v, chains = f"<{lanes} x float>", range(CHAINS)
     text = instruction.assembly.replace("VEX", "" if lanes == 16 else "$(vex$)")
-    add = f'call {{{v}, {v}}} asm sideeffect "{text}", "=v,=&v,v,0"'
+    registers = "=w,=&w,w,0" if IS_ARM else "=v,=&v,v,0"
+    add = f'call {{{v}, {v}}} asm sideeffect "{text}", "{registers}"'
     lines = ["define void @spin(ptr %p) {", "start:"]
     lines += [f"%x{i} = load volatile {v}, ptr %p, align 4" for i in range(CHAINS + 1)]
     lines += ["br label %loop", "loop:", "%n = phi i64 [0, %start], [%m, %loop]"]
@@ -98,6 +110,6 @@ class Work(TorchDispatchMode):
 
 if __name__ == "__main__":
     for each in INSTRUCTIONS:
-        if each.is_there(Compiler()):
+        if each.feature in (None, *TARGET.features):
             print(f"{each.name}: {peak_flops(each) / 1e9:.0f} G operations a second")
     print(f"reading memory: {peak_bandwidth() / 1e9:.0f} GB a second")

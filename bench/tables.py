@@ -29,6 +29,7 @@ from race_tables import Table
 
 BENCH = Path(__file__).parent
 FIGURES, DOCS = BENCH.parent / "build" / "figures", BENCH.parent / "docs"
+IS_X86 = platform.machine() == "x86_64"
 PRECISIONS = ("bf16", "int8", "int4")
 NAMES = {
     "lazy": "Tarry",
@@ -46,7 +47,7 @@ def beside_llama_cpp(*precisions: str) -> str:
 
 
 BERT = "openvino:bf16 lazy:bf16 frozen:bf16 onnxruntime:int8 lazy:int8 frozen:int8"
-FLOATS = "openvino:f32 autotuned:f32 zentorch:f32 lazy:f32 frozen:f32"
+FLOATS = f"openvino:f32 autotuned:f32 {'zentorch:f32 ' * IS_X86}lazy:f32 frozen:f32"
 COMPILED_PAGE = DOCS / "compiled-models.md"
 # By precision: the engines, and the tasks.
 SHIPPED = {
@@ -93,14 +94,17 @@ LISTS = {
 
 def machine() -> Table:
     facts = defaultdict(str, re.findall(r"(?m)^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
-    known = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile")
+    known = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile", "asimddp", "bf16", "i8mm")
+    features = f"{facts['flags']} {facts['Features']}".split()
+    name = (
+        "{model name}, family {cpu family}, model {model}"
+        if IS_X86
+        else "aarch64, implementer {CPU implementer}, part {CPU part}"
+    )
     return [
-        [
-            "Processor",
-            "{model name}, family {cpu family}, model {model}".format_map(facts),
-        ],
+        ["Processor", name.format_map(facts)],
         ["Threads", str(torch.get_num_threads())],
-        ["Extensions", ", ".join(each for each in known if each in facts.get("flags", "").split())],
+        ["Extensions", ", ".join(each for each in known if each in features)],
         ["Software", f"PyTorch {torch.__version__}, Python {platform.python_version()}"],
     ]
 

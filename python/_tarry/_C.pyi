@@ -54,7 +54,17 @@ class HostFunction:
 MAX_SIZE: int
 MAX_SYMBOLS: int
 
-def targets() -> list[tuple[str, bool]]: ...
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    features: list[str]
+    tuning: str
+    runs_here: bool
+    vector_bytes: int
+
+def targets() -> list[Target]: ...
+def host_target() -> Target: ...
 
 class Dimension:
     def __init__(

@@ -16,13 +16,22 @@ _starting = threading.Lock()
 _has_started = False
 
 
+def target() -> C.Target:
+    """Tests generate the code of processors that have less than this one."""
+    if not (name := environment.text("_TARRY_CPU")):
+        return C.host_target()
+    for each in C.targets():
+        if each.name == name.lower() and each.runs_here:
+            return each
+    raise ValueError(f"This processor cannot run code for {name!r}")
+
+
 @hidden_from_dynamo
 def load_compiler() -> "Compiler":
     # Programs that never compile do not pay for loading LLVM.
     from _tarry.jit import Compiler
 
-    level = environment.text("_TARRY_CPU")
-    return Compiler(level and level.lower())
+    return Compiler(target(), tunes_for_host=True)
 
 
 def jit_mode() -> C.JitMode:

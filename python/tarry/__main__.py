@@ -45,7 +45,7 @@ def main() -> None:
         "--target",
         action="extend",
         nargs="+",
-        help="processors, such as x86-64-v3 x86-64-v4, of which the loader picks the best; "
+        help="processors, such as x86-64-v3 aarch64+i8mm, of which the loader picks the best; "
         "by default, this one",
     )
     compile.add_argument(

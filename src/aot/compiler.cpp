@@ -35,7 +35,7 @@ class Compiler {
   std::vector<std::string> run() && {
     std::vector<std::vector<Draft>> drafts;
     for (const Toolchain::Target& target : tools_.targets)
-      drafts.push_back(draft(target.named.target));
+      drafts.push_back(draft(target.named.target()));
     for (size_t i = 0; i < arrays_.all().size(); ++i) {
       const std::span<const std::byte> bytes = arrays_.all()[i];
       const bool is_zeros =
@@ -142,7 +142,7 @@ class Compiler {
   }
 
   Build build(const Toolchain::Target& target, std::vector<Draft>& drafts) {
-    const cpu::Target& processor = target.named.target;
+    const cpu::Target processor = target.named.target();
     Build build{.target = std::string(target.named.name),
                 .arrays = std::vector(arrays_.all().size(), kNoBlob)};
     CodeBuilder code(processor, target.jit, tools_.disk);

@@ -7,7 +7,7 @@
 
 #include "aot/planning.h"
 #include "aot/size_space.h"
-#include "compiled/targets.h"
+#include "cpu/support/targets.h"
 #include "runtime/disk_cache.h"
 
 namespace tarry::aot {
@@ -24,7 +24,7 @@ struct ExportedModel {
 
 struct Toolchain {
   struct Target {
-    const compiled::NamedTarget& named;
+    const cpu::NamedTarget& named;
     cpu::Jit& jit;
   };
 

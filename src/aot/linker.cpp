@@ -2,19 +2,16 @@
 
 #include <elf.h>
 
-#include <cstring>
+#include "aot/relocations.h"
 
 namespace tarry::aot {
 namespace {
-
-// An address, and then `jmp *-14(%rip)`.
-constexpr std::string_view kImport{"\0\0\0\0\0\0\0\0\xff\x25\xf2\xff\xff\xff", 14};
 
 class ElfObject {
  public:
   explicit ElfObject(std::string_view bytes) : bytes_(bytes) {
     const auto header = table<Elf64_Ehdr>(0, sizeof(Elf64_Ehdr)).at(0);
-    ensure(header.e_machine == EM_X86_64, "only x86-64 objects can be linked");
+    machine = header.e_machine;
     sections = table<Elf64_Shdr>(header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr));
     const Elf64_Shdr& own =
         *std::ranges::find(sections, Elf64_Word{SHT_SYMTAB}, &Elf64_Shdr::sh_type);
@@ -36,6 +33,7 @@ class ElfObject {
     return std::string(rest.substr(0, rest.find('\0')));
   }
 
+  int machine;
   std::vector<Elf64_Shdr> sections;
   std::vector<Elf64_Sym> symbols;
 
@@ -53,11 +51,12 @@ int64_t Linker::append(std::string_view bytes, int64_t alignment) {
   return start;
 }
 
-int64_t Linker::import(const std::string& function) {
+int64_t Linker::import(const std::string& function, int machine) {
   const auto known = std::ranges::find(imports, function, &compiled::CodeSymbol::name);
   if (known != imports.end()) return known->offset;
-  return imports.emplace_back(compiled::CodeSymbol{function, append(kImport, sizeof(void*))})
-      .offset;
+  const int64_t place = append(std::string(kAddressBytes, '\0'), kAddressBytes);
+  append(jump_to_import(machine), 1);
+  return imports.emplace_back(compiled::CodeSymbol{function, place}).offset;
 }
 
 const std::map<std::string, int64_t>& Linker::add(const std::string& object) {
@@ -82,19 +81,16 @@ const std::map<std::string, int64_t>& Linker::add(const std::string& object) {
     if (section.sh_type != SHT_RELA || starts.at(section.sh_info) < 0) continue;
     for (const Elf64_Rela& relocation : elf.table<Elf64_Rela>(section.sh_offset, section.sh_size)) {
       const Elf64_Sym& symbol = elf.symbols.at(ELF64_R_SYM(relocation.r_info));
-      const auto type = ELF64_R_TYPE(relocation.r_info);
+      const Relocation kind = relocation_of(ELF64_R_TYPE(relocation.r_info));
       const bool is_imported = symbol.st_shndx == SHN_UNDEF;
-      const bool wants_its_address =
-          type == R_X86_64_GOTPCREL || type == R_X86_64_GOTPCRELX || type == R_X86_64_REX_GOTPCRELX;
-      ensure(type == R_X86_64_PLT32 || (is_imported ? wants_its_address : type == R_X86_64_PC32),
-             "generated code has a relocation of type ", type);
-      const int64_t target = !is_imported ? address_of(symbol)
-                             : wants_its_address
-                                 ? import(elf.name_of(symbol))
-                                 : import(elf.name_of(symbol)) + int64_t{sizeof(void*)};
+      ensure(kind.to == Relocation::Function || is_imported == (kind.to == Relocation::Address),
+             "generated code cannot refer to ", elf.name_of(symbol), " in that way");
+      const int64_t target = !is_imported
+                                 ? address_of(symbol)
+                                 : import(elf.name_of(symbol), elf.machine) +
+                                       (kind.to == Relocation::Function ? kAddressBytes : 0);
       const int64_t place = starts[section.sh_info] + static_cast<int64_t>(relocation.r_offset);
-      const auto distance = static_cast<int32_t>(target + relocation.r_addend - place);
-      std::memcpy(&image.at(place), &distance, sizeof distance);
+      kind.apply(image, place, target + relocation.r_addend);
     }
   }
   for (const Elf64_Sym& symbol : elf.symbols) {

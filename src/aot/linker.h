@@ -1,4 +1,4 @@
-// Links LLVM's object files into one image that runs at any address.
+// Links LLVM's object files into one image that runs at the start of any page.
 #pragma once
 
 #include "compiled/manifest.h"
@@ -17,7 +17,7 @@ class Linker {
  private:
   int64_t append(std::string_view bytes, int64_t alignment);
   // The place that holds the function's address. A jump to that address follows it.
-  int64_t import(const std::string& function);
+  int64_t import(const std::string& function, int machine);
 
   std::map<std::string, std::map<std::string, int64_t>> objects_;
 };

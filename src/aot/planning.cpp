@@ -35,7 +35,7 @@ class PlanMaker {
     plan_.list = cpu::bind(schedule, {}, threads);
     fuse_steps(plan_.list, schedule);
     for (const cpu::RoutineSpec& spec : plan_.list.routines) {
-      if (!has_own_routine(spec, target)) refused_.insert(spec.node.origin);
+      if (!has_own_routine(spec)) refused_.insert(spec.node.origin);
     }
     refuse_if_any();
     plan_.results = schedule.outputs();

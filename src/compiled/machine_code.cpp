@@ -9,9 +9,9 @@
 
 namespace tarry::compiled {
 
-MachineCode::MachineCode(const Build& build, std::span<const std::byte> image,
-                         const cpu::Target& target)
-    : target_(target), pages_(map_pages(image.size(), PROT_READ | PROT_WRITE)) {
+MachineCode::MachineCode(const Build& build, std::span<const std::byte> image)
+    : target_(cpu::find_target(build.target)->target()),
+      pages_(map_pages(image.size(), PROT_READ | PROT_WRITE)) {
   std::ranges::copy(image, pages_.get());
   for (const CodeSymbol& import : build.imports) {
     const void* const address = dlsym(RTLD_DEFAULT, import.name.c_str());

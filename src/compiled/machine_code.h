@@ -15,7 +15,7 @@ inline std::string routine_symbol(std::string_view function, uint64_t variant) {
 
 class MachineCode final : public cpu::RoutineCache {
  public:
-  MachineCode(const Build& build, std::span<const std::byte> image, const cpu::Target& target);
+  MachineCode(const Build& build, std::span<const std::byte> image);
 
   cpu::Target target() override { return target_; }
   cpu::Code kernel_at(int64_t offset) const {

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "compiled/arguments.h"
-#include "compiled/targets.h"
 #include "cpu/link.h"
 #include "cpu/steps/grouping.h"
 #include "cpu/steps/inspect.h"
@@ -41,19 +40,17 @@ std::vector<BlobId> blobs_of(const Build& build) {
 
 const Build& verified_best_build(const File& file, const cpu::Threads& threads) {
   const std::vector<Build>& builds = file.manifest.builds;
-  const std::span<const NamedTarget> targets = all_targets();
-  for (const NamedTarget& target : targets) {
+  for (const cpu::NamedTarget& target : cpu::all_targets()) {
     const auto build = std::ranges::find(builds, target.name, &Build::target);
     if (build == builds.end() || !target.runs_here()) continue;
     file.verify(blobs_of(*build), threads);
     return *build;
   }
-  const auto own = std::ranges::find_if(targets, [](const auto& x) { return x.runs_here(); });
   std::vector<std::string> names;
   for (const Build& build : builds) names.push_back(build.target);
   throw Error(Error::Processor, "it was compiled for ", join(names, " and "),
-              ", which this processor cannot run",
-              own == targets.end() ? "" : concat(". Compile it with --target ", own->name));
+              ", which this processor cannot run. Compile it with --target ",
+              cpu::native_target().name);
 }
 
 std::vector<size_t> moved_bytes(const Plan& plan) {
@@ -74,7 +71,7 @@ Model::Model(const std::string& path, int threads)
       file_(path),
       build_(verified_best_build(file_, threads_)),
       formulas_(manifest().formulas),
-      code_(build_, file_.blob(build_.code), find_target(build_.target)->target) {
+      code_(build_, file_.blob(build_.code)) {
   const auto mapped = [&](BlobId blob) {
     return frozen(file_.blob(blob).data(), file_.blob(blob).size());
   };
@@ -115,7 +112,7 @@ Plan Model::plan_of(size_t number, std::span<const int64_t> sizes) const {
   std::copy_n(blob.data(), words.size() * sizeof(int64_t),
               reinterpret_cast<std::byte*>(words.data()));
   Plan plan = decode_plan(std::move(words), variant, sizes);
-  complete_launchers(plan, find_target(build_.target)->target, threads_);
+  complete_launchers(plan, code_.target(), threads_);
   for (cpu::HostCall* const call : actions_of<cpu::HostCall>(plan))
     call->op = custom_ops.bind(*std::ranges::find(plan.calls, call->origin, &CustomCall::origin));
 

@@ -48,7 +48,7 @@ Routine prepare_own(const RoutineSpec& spec, bool sizes_vary, const Threads& thr
 
 }  // namespace
 
-bool has_own_routine(const RoutineSpec& spec, const Target& target) {
+bool has_own_routine(const RoutineSpec& spec) {
   const auto& [node, operands, results] = spec;
   switch (node.prim) {
     case Prim::QuantizedMatmul:
@@ -57,7 +57,7 @@ bool has_own_routine(const RoutineSpec& spec, const Target& target) {
     case Prim::ScatterInto:
     case Prim::MarkLeast:
     case Prim::Normal: return true;
-    case Prim::Matmul: return has_own_matmul(operands, target);
+    case Prim::Matmul: return has_own_matmul(operands);
     default:
       return can_convolve(node, operands) || has_own_attention(node, operands) ||
              has_own_cumsum(node, operands) || has_own_sort(node, operands);
@@ -69,7 +69,7 @@ std::vector<Routine> prepare_routines(std::span<const RoutineSpec> specs, bool s
                                       RoutineCache& cache) {
   std::vector<Routine> routines;
   for (const RoutineSpec& spec : specs) {
-    const bool is_own = has_own_routine(spec, cache.target());
+    const bool is_own = has_own_routine(spec);
     if (is_own && (library == nullptr || !is_quicker_in_library(spec))) {
       routines.push_back(prepare_own(spec, sizes_vary, threads, cache));
       continue;

@@ -7,7 +7,7 @@
 namespace tarry::cpu {
 
 // Whether the engine can do it without the library.
-bool has_own_routine(const RoutineSpec& spec, const Target& target);
+bool has_own_routine(const RoutineSpec& spec);
 
 // If `sizes_vary`, it also loads what other sizes would need. Without a `library`, the engine also
 // takes the work for which the library is only quicker.

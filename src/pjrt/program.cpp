@@ -6,6 +6,7 @@
 
 #include "pjrt/launch.h"
 #include "runtime/metrics.h"
+#include "runtime/owners.h"
 
 namespace tarry::pjrt {
 
@@ -61,7 +62,8 @@ class Program::Run {
       BufferRef& input = at(step.inputs[i]);
       pass(input);
       if (step.aliased_result[i] < 0) continue;
-      input.use_count() == 1 ? donated_.push_back(i) : shared.push_back(static_cast<int64_t>(i));
+      runtime::owner_count(input) == 1 ? donated_.push_back(i)
+                                       : shared.push_back(static_cast<int64_t>(i));
     }
     const auto upload = [&](const void* data) {
       const Layout& layout = step.parameters[handles[0].size()];

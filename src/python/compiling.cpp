@@ -87,7 +87,7 @@ class ModelDescription {
     aot::Toolchain tools{
         {}, jit_for({}, load_compiler), disk_cache(), aten::threads(), aten::tracer().frontend()};
     for (const std::string& name : targets) {
-      const compiled::NamedTarget* const target = compiled::find_target(name);
+      const cpu::NamedTarget* const target = cpu::find_target(name);
       ensure(target != nullptr, "there is no target named ", name);
       tools.targets.push_back({*target, jit_for(name, load_compiler)});
     }
@@ -151,12 +151,6 @@ void bind_compiling(py::module_& module) {
       .def("compile", &ModelDescription::compile);
   module.attr("MAX_SYMBOLS") = compiled::kMaxSymbols;
   module.attr("MAX_SIZE") = compiled::kMaxArrayBytes;
-  module.def("targets", [] {
-    std::vector<std::pair<std::string_view, bool>> all;
-    for (const compiled::NamedTarget& target : compiled::all_targets())
-      all.emplace_back(target.name, target.runs_here());
-    return all;
-  });
 }
 
 }  // namespace tarry::python

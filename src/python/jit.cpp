@@ -96,15 +96,8 @@ class PythonJit final : public cpu::Jit {
   void start() {
     compiler_ = load_compiler_();
     identity_ = compiler_.attr("identity").cast<std::string>();
-    const auto flag = [&](const char* name) { return compiler_.attr(name).cast<bool>(); };
-    target_ = {compiler_.attr("vector_bytes").cast<int>(),
-               compiler_.attr("vector_registers").cast<int>(),
-               flag("has_sleef"),
-               flag("is_x86"),
-               flag("has_byte_dots"),
-               flag("has_bfloat16_dots"),
-               flag("has_amx"),
-               flag("library_has_bfloat16")};
+    target_ = compiler_.attr("target").cast<const cpu::NamedTarget&>().target();
+    target_.has_sleef = compiler_.attr("has_sleef")(target_.vector_bytes).cast<bool>();
     started_ = true;
   }
 
@@ -130,5 +123,21 @@ class PythonJit final : public cpu::Jit {
 }  // namespace
 
 cpu::Jit& make_jit(py::object load_compiler) { return *new PythonJit(std::move(load_compiler)); }
+
+void bind_targets(py::module_& module) {
+  using cpu::NamedTarget;
+  py::class_<NamedTarget>(module, "Target")
+      .def_readonly("name", &NamedTarget::name)
+      .def_readonly("features", &NamedTarget::features)
+      .def_readonly("tuning", &NamedTarget::tuning)
+      .def_property_readonly("triple", &NamedTarget::triple)
+      .def_property_readonly("cpu", &NamedTarget::cpu)
+      .def_property_readonly("runs_here", &NamedTarget::runs_here)
+      .def_property_readonly("vector_bytes",
+                             [](const NamedTarget& x) { return x.target().vector_bytes; });
+  module.def("targets",
+             [] { return std::vector(cpu::all_targets().begin(), cpu::all_targets().end()); });
+  module.def("host_target", cpu::host_target);
+}
 
 }  // namespace tarry::python

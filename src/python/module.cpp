@@ -81,6 +81,7 @@ PYBIND11_MODULE(_C, module) {
   bind_host_functions(module);
   bind_process_group(module);
   bind_replayer(module);
+  bind_targets(module);
   bind_compiling(module);
   bind_recordings(module);
   bind_call_tracer(module);

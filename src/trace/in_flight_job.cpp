@@ -4,6 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "runtime/owners.h"
+
 namespace tarry::trace {
 
 using runtime::BufferRef;
@@ -28,7 +30,7 @@ InFlightJob::InFlightJob(Ticket ticket, std::shared_ptr<Job> given,
   for (size_t s = 0; s < buffers.size(); ++s) {
     const FutureRef& input = job->data[s];
     if (!input) continue;
-    is_taken[s] = computes[s] && input.use_count() - held[input.get()] == 1;
+    is_taken[s] = computes[s] && runtime::owner_count(input) - held[input.get()] == 1;
     buffers[s] = is_taken[s] ? std::move(input->buffer) : input->buffer;
   }
   lock.unlock();

@@ -5,6 +5,7 @@
 
 #include "ir/text.h"
 #include "runtime/out_of_memory.h"
+#include "runtime/owners.h"
 #include "trace/interpreter.h"
 #include "trace/tape/recording.h"
 
@@ -29,7 +30,7 @@ class Values {
       const FutureRef& input = job.data[s];
       if (!input) continue;
       // A program overwrites only a buffer with one owner, so the job takes it if it can.
-      const bool is_last_reader = input.use_count() == 1 || input == job.results[s];
+      const bool is_last_reader = runtime::owner_count(input) == 1 || input == job.results[s];
       buffers[s] = is_last_reader ? std::move(input->buffer) : input->buffer;
     }
   }

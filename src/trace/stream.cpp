@@ -31,7 +31,7 @@ void Stream::append(const OpCall& call) {
   const std::vector<Operand>& operands = call.signature->operands;
   for (size_t i = 0; i < call.storages.size(); ++i) {
     LazyStorage& storage = *call.storages[i];
-    if (storage.future) storage.retained_bytes.store(&retained_bytes_, std::memory_order_relaxed);
+    if (storage.future) storage.retained_bytes.store(&retained_bytes_, std::memory_order_release);
     if (i < operands.size() && !operands[i].written) continue;
     storage.writer = this;
     storage.ticket = LazyStorage::kPending;

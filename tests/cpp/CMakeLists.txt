@@ -11,6 +11,7 @@ target_link_libraries(tarry_tests PRIVATE tarry_core GTest::gtest_main)
 # The tests of generated code compile it with llvmlite.
 find_package(Python REQUIRED COMPONENTS Interpreter)
 target_compile_definitions(tarry_tests PRIVATE TARRY_PYTHON="${Python_EXECUTABLE}"
+                           TARRY_LINKER="${CMAKE_CXX_COMPILER}"
                            TARRY_COMPILER_SCRIPT="${CMAKE_CURRENT_SOURCE_DIR}/compiler.py")
 target_precompile_headers(tarry_tests PRIVATE ${standard_headers} <gtest/gtest.h>)
 set_target_properties(tarry_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

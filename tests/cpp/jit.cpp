@@ -6,7 +6,6 @@
 #include <unistd.h>
 
 #include <fstream>
-#include <sstream>
 
 namespace tarry::cpu {
 namespace {
@@ -29,7 +28,8 @@ class CompilerProcess {
       posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
     std::string python = TARRY_PYTHON;
     std::string script = TARRY_COMPILER_SCRIPT;
-    const std::array<char*, 3> arguments{python.data(), script.data(), nullptr};
+    std::string linker = TARRY_LINKER;
+    const std::array<char*, 4> arguments{python.data(), script.data(), linker.data(), nullptr};
     pid_t child = 0;
     ensure(posix_spawn(&child, python.c_str(), &actions, nullptr, arguments.data(), environ) == 0,
            "cannot start ", python);
@@ -58,18 +58,13 @@ class CompilerProcess {
 const std::vector<std::unique_ptr<TestJit>>& TestJit::all() {
   static const auto jits = [] {
     std::vector<std::unique_ptr<TestJit>> found;
-    std::istringstream words(CompilerProcess::get().read_line());
-    int count = 0;
-    int widest = 0;
-    for (words >> count; count-- > 0;) {
-      std::string level;
-      Target t;
-      words >> level >> t.vector_bytes >> t.vector_registers >> t.is_x86 >> t.has_byte_dots >>
-          t.has_bfloat16_dots >> t.has_amx;
-      widest = std::max(widest, t.vector_bytes);
-      found.push_back(std::make_unique<TestJit>(level, t));
+    for (const NamedTarget& each : all_targets()) {
+      if (each.runs_here()) found.push_back(std::make_unique<TestJit>(each, each.target()));
     }
-    if (widest < 64) found.push_back(std::make_unique<TestJit>("host", Target{64, 32}, true));
+    const Target own = host_target().target();
+    const Target wide{.vector_bytes = 64, .vector_registers = 32, .is_x86 = true};
+    if (own.is_x86 && own.vector_bytes < wide.vector_bytes)
+      found.push_back(std::make_unique<TestJit>(host_target(), wide, true));
     return found;
   }();
   return jits;
@@ -81,7 +76,10 @@ std::string TestJit::compile(const std::string& llvm_ir) {
   const CompilerProcess& process = CompilerProcess::get();
   const std::string path = process.folder / concat(modules++, ".ll");
   std::ofstream(path) << llvm_ir;
-  process.write_line(concat(level, ' ', path));
+  process.write_line(
+      join(std::array<std::string, 5>{path, concat(named_.triple()), concat(named_.cpu()),
+                                      concat(named_.tuning), join(named_.features, " ")},
+           "\t"));
   process.read_line();
   return path + ".so";
 }

@@ -9,12 +9,12 @@ namespace tarry::cpu {
 
 class TestJit final : public Jit {
  public:
-  // Also one with 64-byte vectors if the processor lacks them, which LLVM then splits. Only its
-  // kernels of floats can be compiled.
+  // On x86, also one with 64-byte vectors if the processor lacks them, which LLVM then splits. Only
+  // its kernels of floats can be compiled.
   static const std::vector<std::unique_ptr<TestJit>>& all();
 
-  TestJit(std::string level, Target target, bool is_emulated = false)
-      : level(std::move(level)), is_emulated(is_emulated), target_(target) {}
+  TestJit(const NamedTarget& named, Target target, bool is_emulated = false)
+      : level(named.name), is_emulated(is_emulated), named_(named), target_(target) {}
 
   Target target() override { return target_; }
   std::string identity() override { return level; }
@@ -28,6 +28,7 @@ class TestJit final : public Jit {
   KernelCache cache{*this, no_disk};
 
  private:
+  const NamedTarget& named_;
   Target target_;
 };
 

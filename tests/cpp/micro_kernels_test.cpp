@@ -65,7 +65,7 @@ class KernelTrial {
                 wide_, MicroKernels::Options{static_cast<uint8_t>(&kernel - kernel_table().data()),
                                              static_cast<uint8_t>(kernel.vectors(jit.target())),
                                              scales_groups, layout == ALayout::Indexed}),
-            a_is_integers_ ? Packer(DType::U8, DType::U8, jit.cache)
+            a_is_integers_ ? Packer(kernel.staged(), kernel.staged(), jit.cache)
                            : Packer(wide_, kernel.a, jit.cache)},
         is_dequantised_(is_integer(kernel.b) && (scales_groups || !a_is_integers_)) {}
 
@@ -121,7 +121,11 @@ class KernelTrial {
       case Packing::F64: return put<double>(lane, x);
       case Packing::F32: return put<float>(lane, x);
       case Packing::I8: return put<int8_t>(lane + i, x);
-      case Packing::U4: lane[i % 4] |= static_cast<std::byte>(x << i / 4 * 4); return;
+      case Packing::U4: {
+        const int half = kernel_.kr / 2;
+        lane[i % half] |= static_cast<std::byte>(x << i / half * 4);
+        return;
+      }
       default: return put<uint16_t>(lane + 2 * i, half_bits(kernel_.b, x));
     }
   }
@@ -155,10 +159,11 @@ class KernelTrial {
     std::vector<double> a;
     Workspace workspace;
     StagedRows staged(method_, format, m, k, workspace);
+    const int least = kernel_.a == DType::I8 ? INT8_MIN : 0;
     for (int64_t i = 0; i < m; ++i) {
-      const int zero = staged.zeros() != nullptr ? staged.zeros()[i] = draw(0, 255) : 0;
+      const int zero = staged.zeros() != nullptr ? staged.zeros()[i] = least + draw(0, 255) : 0;
       for (const int64_t offset : k_offsets) {
-        const int x = a_is_integers_ ? draw(0, 255) : draw(-99, 99);
+        const int x = a_is_integers_ ? least + draw(0, 255) : draw(-99, 99);
         floats.set(row_offsets[i] + offset, x);
         bytes[row_offsets[i] + offset] = static_cast<std::byte>(x);
         a.push_back(x - zero);
@@ -169,7 +174,7 @@ class KernelTrial {
     if (layout_ == ALayout::Indexed)
       block = {floats.at(0), 0, 0, m == 1, false, row_offsets.data(), k_offsets.data()};
     if (!kernel_.takes_any_shape()) {
-      block = staged.stage({a_is_integers_ ? DType::U8 : wide_, {m, strides.row}, {k, 1}},
+      block = staged.stage({a_is_integers_ ? kernel_.staged() : wide_, {m, strides.row}, {k, 1}},
                            a_is_integers_ ? bytes.data() : floats.at(0), {0, m}, {0, k});
     }
 

@@ -1,10 +1,12 @@
 """Helpers for comparing the device with eager PyTorch on the CPU."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import warm_python
 from accuracy import assert_as_accurate, widened
@@ -16,6 +18,7 @@ from tarry import metrics
 
 ON_XLA = os.environ.get("TARRY_BACKEND") == "pjrt"
 ASYNCHRONOUS = ON_XLA or os.environ.get("TARRY_ASYNC") == "1"
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names targets of x86")
 TIMEOUT = 900  # of another process, in seconds
 
 

@@ -28,15 +28,10 @@ def _processor() -> str:
 
 
 def _features() -> str:
-    compiler = engine.load_compiler()
-    features = {
-        f"{compiler.vector_bytes * 8}-bit vectors": True,
-        "VNNI": compiler.has_byte_dots,
-        "bfloat16 dot products": compiler.has_bfloat16_dots,
-        "AMX": compiler.has_amx,
-        "SLEEF": compiler.has_sleef,
-    }
-    return ", ".join(name for name, is_used in features.items() if is_used)
+    target = engine.target()
+    has_sleef = engine.load_compiler().has_sleef(target.vector_bytes)
+    vectors = f"{target.vector_bytes * 8}-bit vectors"
+    return ", ".join([target.name, vectors, *target.features, *["SLEEF"] * has_sleef])
 
 
 def _cache() -> str:

@@ -29,31 +29,28 @@ _MAGIC = b"\x89TARRY\r\n"
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
-def _native_target() -> str | None:
-    return next((name for name, runs_here in C.targets() if runs_here), None)
-
-
 def _targets(given: str | Iterable[str]) -> list[str]:
-    known = {name: name for name, _ in C.targets()}
-    if native := _native_target():
-        known["native"] = native
+    known = {each.name: each.name for each in C.targets()} | {"native": C.host_target().name}
     text = given if isinstance(given, str) else ",".join(given)
     names = [*filter(None, re.split(r"[,\s]+", re.sub(r"\s*\+\s*", "+", text)))]
     chosen = []
     for name in names or [""]:
-        if (target := known.get(name.lower().replace("_", "-"))) is None:
+        if (
+            target := known.get(name.lower().replace("_", "-").replace("arm64", "aarch64"))
+        ) is None:
             raise ValueError(f"There is no target {name!r}. The targets are {', '.join(known)}")
         chosen.append(target)
     return [*dict.fromkeys(chosen)]
 
 
-def _load_compiler(target: str) -> "Compiler":
+def _load_compiler(name: str) -> "Compiler":
     """No name stands for the JIT of this process, which packs the weights."""
     from _tarry.jit import Compiler
 
-    if not target:
+    if not name:
         return engine.load_compiler()
-    return Compiler(target, is_for_a_file=True, tunes_for_host=target == _native_target())
+    (target,) = (each for each in C.targets() if each.name == name)
+    return Compiler(target, tunes_for_host=name == C.host_target().name)
 
 
 def _own_memory(model: Model, state: list[Any]) -> list[torch.Tensor]:

@@ -109,12 +109,9 @@ void weight_int8pack_mm(Call& call) {
 }
 
 // `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks, and each block a value of K at
-// a time. With vector instructions, a byte of a whole block holds two columns that are half a block
+// a time. With AVX2 or AVX-512, a byte of a whole block holds two columns that are half a block
 // apart. Otherwise it holds two neighbours. Gives them as (K, column), from -8 to 7.
 Expr unpacked_nibbles(const Expr& packed, int64_t k, int64_t columns) {
-#ifndef __x86_64__
-  throw Declined();
-#endif
   const std::string instructions = at::get_cpu_capability();
   const int64_t block = instructions == "AVX512" ? 64 : 32;
   const bool has_vectors = instructions == "AVX512" || instructions == "AVX2";

@@ -144,7 +144,9 @@ Reg emit_pointwise(Writer& w, Prim prim, DType dtype, DType result,
 
 Reg emit_sum_as(Writer& w, DType dtype, const Reg& x, const Target& target) {
   if (dtype != DType::BF16 || !target.has_bfloat16_dots) return convert(w, DType::F32, dtype, x);
-  const Reg rounded = w.call("llvm.x86.avx512bf16.cvtneps2bf16.512", {{}, "bfloat", x.lanes}, {x});
+  const Reg rounded =
+      target.is_x86 ? w.call("llvm.x86.avx512bf16.cvtneps2bf16.512", {{}, "bfloat", x.lanes}, {x})
+                    : w.cast("fptrunc", x, "bfloat");
   return w.cast("bitcast", rounded, "i16");
 }
 

@@ -36,10 +36,18 @@ void RoutineEmitter::prefetch(const Reg& address, int level) {
        {address, integer(0, "i32"), integer(4 - level, "i32"), integer(1, "i32")});
 }
 
+char RoutineEmitter::register_class(const Reg& x) const {
+  return x.lanes == 1 ? 'r' : target.is_x86 ? 'v' : 'w';
+}
+
 Reg RoutineEmitter::opaque(const Reg& x) {
-  const char place = x.lanes == 1 ? 'r' : target.is_x86 ? 'v' : 'w';
-  return assign(x.element, x.lanes, "call ", x.type(), R"( asm "", "=)", place, R"(,0"()",
-                x.typed(), ") nounwind readnone");
+  return assign(x.element, x.lanes, "call ", x.type(), R"( asm "", "=)", register_class(x),
+                R"(,0"()", x.typed(), ") nounwind readnone");
+}
+
+Reg RoutineEmitter::in_order(const Reg& x) {
+  return assign(x.element, x.lanes, "call ", x.type(), R"( asm sideeffect "", "=)",
+                register_class(x), R"(,0,~{memory}"()", x.typed(), ") nounwind");
 }
 
 Reg RoutineEmitter::first_lanes(const Reg& count, int width) {

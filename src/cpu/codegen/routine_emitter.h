@@ -73,6 +73,8 @@ class RoutineEmitter : public Writer {
   Reg opaque(const Reg& x);
   // Keeps LLVM from moving loads to before this point, where their values would be spilled.
   void keep_order() { line(R"(call void asm sideeffect "", "~{memory}"() nounwind)"); }
+  // Both of those. LLVM must also have computed `x` by this point.
+  Reg in_order(const Reg& x);
   Reg is_set(const Reg& pointer) { return compare("icmp ne", pointer, {"null", "ptr"}); }
 
   // A mask of the first `count` lanes.
@@ -99,6 +101,8 @@ class RoutineEmitter : public Writer {
   const bool writes_code;
 
  private:
+  char register_class(const Reg& x) const;  // in inline assembly
+
   std::map<size_t, Reg> members_;
   std::vector<std::string> names_;
   std::vector<std::function<void(void*)>> setters_;

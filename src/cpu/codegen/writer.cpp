@@ -15,6 +15,7 @@ std::string Reg::type() const {
 
 std::string Reg::mangled() const {
   std::string_view scalar = element;
+  if (element == "bfloat") scalar = "bf16";
   if (element == "float") scalar = "f32";
   if (element == "double") scalar = "f64";
   if (element == "ptr") scalar = "p0";
@@ -94,6 +95,13 @@ Reg Writer::shuffle(const Reg& a, const Reg& b, const std::vector<int>& picks) {
 Reg Writer::shuffle(const Reg& a, const Reg& b, int first, int lanes) {
   std::vector<int> picks(lanes);
   std::iota(picks.begin(), picks.end(), first);
+  return shuffle(a, b, picks);
+}
+
+Reg Writer::zip(const Reg& a, const Reg& b, int run) {
+  std::vector<int> picks;
+  for (int i = 0; i < 2 * a.lanes; ++i)
+    picks.push_back(i / run % 2 * a.lanes + i / (2 * run) * run + i % run);
   return shuffle(a, b, picks);
 }
 

@@ -7,7 +7,7 @@
 namespace tarry::cpu {
 
 // Matmul, and every QuantizedMatmul and GroupedMatmul.
-bool has_own_matmul(const std::vector<ArrayType>& operands, const Target& target);
+bool has_own_matmul(const std::vector<ArrayType>& operands);
 Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& operands,
                        const ir::Type& result, RoutineCache& kernels, const Threads& threads);
 

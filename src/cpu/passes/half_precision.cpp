@@ -92,13 +92,9 @@ Graph adapt_half_matmuls(Graph graph, const Target& target) {
     if (node.family() != ir::Family::Library || !is_half(graph.type(node.operands[0]).dtype))
       return false;
     switch (node.prim) {
-      case Prim::Matmul: {
-        std::vector<ArrayType> factors = layouts_of(graph, node);
-        factors.resize(2);
-        return (has_odd_bias(graph, node) ||
-                unrounded_input(graph, node.operands[1]) != ir::kNoValue) &&
-               has_own_matmul(factors, target);
-      }
+      case Prim::Matmul:
+        return has_odd_bias(graph, node) ||
+               unrounded_input(graph, node.operands[1]) != ir::kNoValue;
       case Prim::Convolution:
       case Prim::ConvolutionBackward:
         return !has_own_convolution(node, layouts_of(graph, node)) ||

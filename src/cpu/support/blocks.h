@@ -1,13 +1,12 @@
 // What the cache-blocked routines share: block sizes, strided matrices and scratch memory.
 #pragma once
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <vector>
 
 #include "runtime/buffer.h"
+#include "runtime/processor.h"
 
 namespace tarry::cpu {
 
@@ -35,7 +34,7 @@ inline int64_t part_start(int64_t total, int64_t unit, int64_t i, int64_t parts)
 inline int64_t cache_block_bytes() {
   constexpr int64_t kLeast = 128 << 10;
   constexpr int64_t kMost = 1 << 20;
-  static const int64_t cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  static const int64_t cache = runtime::l2_cache_bytes();
   return std::clamp(cache / 2, kLeast, kMost);
 }
 

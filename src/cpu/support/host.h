@@ -7,23 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "cpu/support/targets.h"
 #include "ir/graph.h"
 #include "runtime/packed_weights.h"
 
 namespace tarry::cpu {
-
-// The processor that code is generated for.
-struct Target {
-  int vector_bytes = 16;
-  int vector_registers = 16;
-  bool has_sleef = false;  // whether generated code may call SLEEF at this vector width
-  bool is_x86 = false;
-  // Of x86's extensions: VNNI, AVX512-BF16 and the matrix unit.
-  bool has_byte_dots = false;
-  bool has_bfloat16_dots = false;
-  bool has_amx = false;
-  bool library_has_bfloat16 = false;  // ATen has native bf16 kernels here, and we do not
-};
 
 // Machine code that is loaded and can be called.
 struct Module {

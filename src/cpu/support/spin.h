@@ -20,6 +20,9 @@ bool spin_until(const Ready& is_ready, double limit) {
       if (is_ready()) return true;
 #ifdef __x86_64__
       __builtin_ia32_pause();
+#else
+      // Arm's `yield` takes no time on a core without hyper-threads, and this takes a little.
+      asm volatile("isb");
 #endif
     }
     if (waited.nanoseconds() >= limit) return false;

@@ -2,6 +2,8 @@
 // any. It leaves out FMA, so that results are the same on all of them.
 #pragma once
 
+#include "runtime/processor.h"
+
 namespace tarry::cpu {
 
 #ifdef __x86_64__
@@ -13,8 +15,8 @@ template <class Loop>
 
 template <class Loop>
 void with_wide_vectors(const Loop& loop) {
-  if (__builtin_cpu_supports("avx2")) return with_avx2(loop);
-  loop();
+  static const bool has_avx2 = runtime::has_feature("x86-64-v3");
+  has_avx2 ? with_avx2(loop) : loop();
 }
 
 #else

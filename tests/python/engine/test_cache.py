@@ -4,7 +4,7 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import run_python
+from support import on_x86, run_python
 
 SCRIPT = """
 import resource, signal, sys, torch, tarry
@@ -53,6 +53,7 @@ def test_a_full_or_unwritable_disk_costs_only_the_cache(compiles, tmp_path):
     assert compiles(TARRY_CACHE_DIR="/dev/null/cache") > 0
 
 
+@on_x86
 def test_the_default_is_in_the_users_cache_folder_and_keyed_by_target(tmp_path):
     settings = {"TARRY_CACHE_DIR": "", "XDG_CACHE_HOME": str(tmp_path), "TARRY_JIT": "always"}
     first = run_python("-c", SCRIPT, **settings).stdout

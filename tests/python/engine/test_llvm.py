@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import ON_XLA
 
+from _tarry import engine
 from _tarry.jit import Compiler
 from _tarry.native import C
 
@@ -80,7 +81,7 @@ def heap_bytes():
 
 def test_compiling_and_unloading_keep_little():
     """Each compile leaves 1.5 KB in llvmlite's pass builder, which cannot be reached."""
-    compiler, count = Compiler(), 64
+    compiler, count = engine.load_compiler(), 64
 
     def heap_after_kernels(first):
         for n in range(first, first + count):

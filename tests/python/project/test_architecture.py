@@ -2,13 +2,12 @@
 
 import json
 import os
-import platform
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from support import on_x86
 
 PAGE = (Path(__file__).resolve().parents[3] / "docs" / "architecture.md").read_text()
 PRINT_DUMPS = """
@@ -28,7 +27,7 @@ def as_expression(ir):
     return len(nodes), expanded(ir.splitlines()[-1])
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the listing is of 128-bit x86 code")
+@on_x86
 def test_the_listings_are_real(tmp_path):
     script = tmp_path / "example.py"
     script.write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1] + PRINT_DUMPS)

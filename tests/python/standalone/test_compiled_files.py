@@ -1,6 +1,7 @@
 """Writing and loading files, whole and damaged, and the two commands."""
 
 import os
+import platform
 import random
 import re
 import shutil
@@ -49,9 +50,10 @@ def file(module, tmp_path_factory):
 
 
 def test_a_file_of_version_1_runs():
-    """stored/make_version_1.py wrote it. It must never be written again."""
+    """stored/make_version_1.py wrote the files. They must never be written again."""
+    name = "version_1_arm.tarry" if platform.machine() == "aarch64" else "version_1.tarry"
     with np.load(STORED / "version_1.npz") as stored:
-        model = tarry_runtime.Model(STORED / "version_1.tarry")
+        model = tarry_runtime.Model(STORED / name)
         model.register("tests::twice", lambda x: 2 * x)
         instance = model.instance(seed=5)
         for step in range(4):
@@ -156,9 +158,7 @@ def test_the_command_compiles_a_bundle_without_a_compiler(tmp_path):
     )
     run = run_python(*command, "--import", "custom_ops", PATH="")
     assert run.returncode == 0, run.stderr
-    assert tarry_runtime.Model(tmp_path / "new" / "model").target == next(
-        t for t, runs in C.targets() if runs
-    )
+    assert tarry_runtime.Model(tmp_path / "new" / "model").target == C.host_target().name
 
 
 def test_tarry_run_writes_each_output_and_times_itself(file, module, tmp_path):

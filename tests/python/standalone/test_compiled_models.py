@@ -1,6 +1,5 @@
 """Real architectures, at each precision and for each target."""
 
-import copy
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +9,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers as hf
+from architectures import RECIPES, at_precision, bert, experts, llama, resnet, whisper
 from compiled_models import Call, assert_agrees, compiled, exported, outputs_of
-from language_models import small_model
-from support import run_python
+from support import on_x86, run_python
 from torch import nn
 from torch.export import Dim
 from torchao import quantization as q
@@ -21,68 +19,7 @@ from torchao import quantization as q
 import tarry_runtime
 from _tarry.native import C
 
-RUNNABLE = [name for name, runs_here in C.targets() if runs_here]
-RECIPES = {
-    "int8 weights": q.Int8WeightOnlyConfig,
-    "int8": q.Int8DynamicActivationInt8WeightConfig,
-    "int4": lambda: q.Int8DynamicActivationIntxWeightConfig(torch.int4, q.PerGroup(16)),
-    "int4 columns": lambda: q.Int8DynamicActivationIntxWeightConfig(torch.int4, q.PerAxis(0)),
-}
-TOKENS = {0: Dim("batch", min=1, max=8), 1: Dim("length", min=1, max=48)}
-
-
-def tokens(batch, length):
-    return (torch.randint(3, 90, (batch, length)),)
-
-
-def bert():
-    sizes = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96}
-    inner = hf.BertModel(
-        hf.BertConfig(vocab_size=90, num_hidden_layers=2, max_position_embeddings=48, **sizes)
-    )
-    return Call(lambda m, x: m.inner(x, attention_mask=x > 20)[0], inner=inner), tokens, [TOKENS]
-
-
-def llama():
-    return (
-        Call(lambda m, x: m.inner(x, use_cache=False)[0], inner=small_model("llama")),
-        tokens,
-        [TOKENS],
-    )
-
-
-def experts():
-    return (
-        Call(lambda m, x: m.inner(x, use_cache=False)[0], inner=small_model("mixtral")),
-        tokens,
-        [TOKENS],
-    )
-
-
-def resnet():
-    config = hf.ResNetConfig(embedding_size=16, hidden_sizes=[64, 128], depths=[1, 2])
-    module = Call(
-        lambda m, x: m.inner(x.to(m.inner.dtype))[0], inner=hf.ResNetForImageClassification(config)
-    )
-    return module, lambda batch, _: (torch.randn(batch, 3, 64, 64),), [{0: TOKENS[0]}]
-
-
-def whisper():
-    def forward(m, sound, text):
-        return m.inner(sound.to(m.inner.dtype), decoder_input_ids=text, use_cache=False)[0]
-
-    def inputs(batch, length):
-        return torch.randn(batch, 8, 20), *tokens(batch, length)
-
-    return Call(forward, inner=small_model("whisper")), inputs, [{0: TOKENS[0]}, TOKENS]
-
-
-def at_precision(module, precision):
-    module = copy.deepcopy(module).requires_grad_(False)
-    if precision in RECIPES:
-        q.quantize_(module, RECIPES[precision]())
-        return module
-    return module.to(getattr(torch, precision))
+RUNNABLE = [each.name for each in C.targets() if each.runs_here]
 
 
 @torch.no_grad()
@@ -123,6 +60,7 @@ def test_each_target_agrees_with_eager(tmp_path, architecture, precision, target
     assert check_accuracy(tmp_path, architecture, precision, target).target == target
 
 
+@on_x86
 def test_the_loader_picks_the_best_target_that_it_can_run(tmp_path):
     module = nn.Sequential(nn.Linear(40, 70), nn.GELU()).half()
     x = torch.randn(5, 40).half()
@@ -137,16 +75,18 @@ def test_the_loader_picks_the_best_target_that_it_can_run(tmp_path):
 
 
 def test_another_processor_is_refused_by_name(tmp_path):
-    if not (others := [name for name, runs_here in C.targets() if not runs_here]):
-        pytest.skip("this processor runs every target")
-    with pytest.raises(
-        tarry_runtime.Error, match=re.escape(f"for {others[0]}, which this processor cannot")
-    ):
-        compiled(tmp_path, nn.Linear(3, 3), torch.ones(3), target=others[0])
+    others = [each.name for each in C.targets() if not each.runs_here]
+    for other in others[0], others[-1]:
+        advice = (
+            f"for {other}, which this processor cannot run. Compile it with --target {RUNNABLE[0]}"
+        )
+        with pytest.raises(tarry_runtime.Error, match=re.escape(advice)):
+            compiled(tmp_path, nn.Linear(3, 3), torch.ones(3), target=other)
     with pytest.raises(ValueError, match=r"no target 'pentium'. The targets are .*x86-64-v3"):
         compiled(tmp_path, nn.Linear(3, 3), torch.ones(3), target="pentium")
 
 
+@on_x86
 def test_a_lesser_processor_writes_the_same_file(tmp_path):
     layers = nn.Conv2d(16, 20, 3), nn.Flatten(2), nn.Linear(64, 48), nn.Linear(48, 9).bfloat16()
     module = Call(
@@ -156,7 +96,9 @@ def test_a_lesser_processor_writes_the_same_file(tmp_path):
     exported(module, torch.ones(1, 16, 10, 10)).save(tmp_path / "bundle")
     for name, level in ("here", ""), ("lesser", "x86-64-v2"):
         command = ["-m", "tarry", "compile", tmp_path / "bundle", "-o", tmp_path / name]
-        run = run_python(*command, "--target", "x86-64-v4+amx", "x86-64-v3", _TARRY_CPU=level)
+        run = run_python(
+            *command, "--target", "x86-64-v4+amx", "x86-64-v3", "aarch64+i8mm", _TARRY_CPU=level
+        )
         assert run.returncode == 0, run.stderr
     assert (tmp_path / "here").read_bytes() == (tmp_path / "lesser").read_bytes()
 

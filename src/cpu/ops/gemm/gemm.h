@@ -1,7 +1,7 @@
 // The one driver of matrix products, at every precision from float64 down to four bits, for
 // matrices and convolutions alike. Attention and Winograd's method use its parts on blocks.
 //   operand.h, problem.h   describe the matrices;
-//   kernel_table.h         lists the micro-kernels, and plan.h chooses among them;
+//   kernel_table.h         lists the micro-kernels, which tiles/ emits and plan.h chooses among;
 //   blocking.h             chooses how to read the operands, and the sizes of the blocks;
 //   packed_matrix.h        packs B into panels, and staged_rows.h copies rows of A;
 //   macro_kernel.h         multiplies two blocks;

@@ -7,6 +7,7 @@
 
 #include "cpu/ops/gemm/staged_rows.h"
 #include "cpu/support/parallel.h"
+#include "runtime/processor.h"
 
 namespace tarry::cpu::gemm {
 namespace {
@@ -14,10 +15,8 @@ namespace {
 // A lone tile prefetches its own panel, this many bytes ahead. Intel's own prefetcher stops at the
 // end of each page. AMD's needs help only while the tile is busy decoding, and a second stream far
 // ahead slows it.
-int64_t prefetch_distance([[maybe_unused]] Packing packing) {
-#ifdef __x86_64__
-  if (__builtin_cpu_is("amd")) return bits_of(packing) >= 32 ? 0 : 512;
-#endif
+int64_t prefetch_distance(Packing packing) {
+  if (runtime::is_amd()) return bits_of(packing) >= 32 ? 0 : 512;
   return 4096;
 }
 
@@ -65,15 +64,17 @@ class RowLoader {
 
  private:
   void stage(StagedRows& staged, int64_t index, const std::byte* data, Range rows, Range k) {
-    const int32_t shift = p_.a.dtype == ir::DType::I8 ? -INT8_MIN : 0;
+    const auto least = [](ir::DType dtype) { return dtype == ir::DType::I8 ? INT8_MIN : 0; };
+    const int32_t shift = least(job_.method.kernel().staged()) - least(p_.a.dtype);
     for (int64_t i = 0; i < rows.count && terms_ != nullptr; ++i) {
       const auto of_row = [&](const auto* array, const Strides& strides, auto otherwise) {
         return array ? array[strides.at(index, rows.first + i)] : otherwise;
       };
       const uint8_t bits = of_row(job_.addresses.row_zeros, p_.row_zeros, uint8_t{0});
       const int32_t zero = (p_.row_zeros_are_signed ? (bits ^ 0x80) + INT8_MIN : bits) + shift;
-      terms_[i] = {of_row(job_.addresses.row_scales, p_.row_scales, 1.F), zero,
-                   static_cast<int32_t>(-zero * p_.k())};
+      // The accumulators of an A of zeros are only cleared, and so have no part of the shift.
+      terms_[i] = {of_row(job_.addresses.row_scales, p_.row_scales, 1.F),
+                   p_.a_is_zero ? zero - shift : zero, static_cast<int32_t>(-zero * p_.k())};
       if (staged.zeros() != nullptr) staged.zeros()[i] = zero;
     }
     block_ = staged.stage(p_.a, data, rows, k);

@@ -22,16 +22,23 @@ enum class Instruction : uint8_t {
   Dpbf16ps,   // AVX512-BF16
   Vnni,       // vpdpbusd
   Pmaddubsw,  // whose 16-bit sums a B of four bits cannot saturate
-  Pmaddwd,    // or its like; each four bytes of A are widened in the order 0, 2, 1, 3
+  Pmaddwd,
   Tdpbf16ps,  // AMX
   Tdpbusd,    // AMX
+  Bfmmla,     // Arm's, like the rest
+  Bfdot,
+  Smmla,
+  Sdot,
+  Smlal,
 };
 
 struct KernelDescriptor {
   std::string_view name;
   bool (*runs_on)(const Target&);
   Instruction instruction;
-  ir::DType a;  // as the kernel reads it. Integers are unsigned.
+  // As the kernel reads it. I16 is unsigned bytes, of which each four are widened in the order 0,
+  // 2, 1, 3.
+  ir::DType a;
   Packing b;
   int mr;
   int nr_vectors;  // nr, in vectors of accumulators. If 0, it is one for every eight registers.
@@ -41,12 +48,19 @@ struct KernelDescriptor {
   void (*emit)(RoutineEmitter&, const KernelDescriptor&, const TileShape&);
 
   ir::DType accumulator() const { return is_float(a) ? math_type(a) : ir::DType::I32; }
+  // What A is converted to as it is staged.
+  ir::DType staged() const { return a == ir::DType::I16 ? ir::DType::U8 : a; }
   int vectors(const Target& target) const {
     return nr_vectors != 0 ? nr_vectors : target.vector_registers / 8;
   }
   // Whether it takes any M, N and K, and so can read and write matrices where they lie. The other
   // kernels need A staged and B packed, and write whole tiles.
   bool takes_any_shape() const { return k_step == 1; }
+  // Arm's matrix instructions multiply 64 bits from each of two rows by as much of two columns. A
+  // is staged with the rows of each pair interleaved, 64 bits at a time.
+  int rows_at_once() const {
+    return instruction == Instruction::Bfmmla || instruction == Instruction::Smmla ? 2 : 1;
+  }
   bool is_amx() const {
     return instruction == Instruction::Tdpbf16ps || instruction == Instruction::Tdpbusd;
   }

@@ -29,11 +29,9 @@ ir::QuantizedAttrs attrs_of(const ir::Node& node) {
 
 }  // namespace
 
-bool has_own_matmul(const std::vector<ArrayType>& operands, const Target& target) {
-  const ArrayType& a = operands[0];
-  const bool is_few_rows = a.shape[a.shape.size() - 2] <= target.vector_bytes / 8;
-  if (a.dtype == ir::DType::BF16 && target.library_has_bfloat16 && !is_few_rows) return false;
-  return is_float(a.dtype) && (operands.size() == 2 || strides_of(operands[2]).column <= 1);
+bool has_own_matmul(const std::vector<ArrayType>& operands) {
+  return is_float(operands[0].dtype) &&
+         (operands.size() == 2 || strides_of(operands[2]).column <= 1);
 }
 
 Routine prepare_matmul(const ir::Node& node, const std::vector<ArrayType>& operands,

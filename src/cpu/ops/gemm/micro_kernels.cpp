@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "cpu/codegen/emit.h"
-#include "cpu/ops/gemm/panel_reader.h"
+#include "cpu/ops/gemm/tiles/panel_reader.h"
 
 namespace tarry::cpu::gemm {
 namespace {
@@ -35,8 +35,11 @@ void MicroKernels::emit(RoutineEmitter& e) {
   if (!kernel.is_amx()) {
     // Half of the registers are left for decoding. Kernels that scale groups need more, and already
     // read three streams.
-    const int sums = options.vectors * chains_for(kernel, 1, options.vectors);
-    if (!options.is_indexed && !options.scales_groups)
+    const int sums =
+        options.vectors * chains_for(kernel, 1, options.vectors) * kernel.rows_at_once();
+    // Arm's arithmetic cannot read memory, so a vector's scale and zero points need registers too.
+    const bool is_full = !e.target.is_x86 && is_float(kernel.a) && is_integer(kernel.b);
+    if (!options.is_indexed && !options.scales_groups && !is_full)
       streams_ = std::min(e.target.vector_registers / 2 / sums, kMostStreams);
     if (streams_ > 1)
       define(streaming_, {.rows = 1, .vectors = streams_ * options.vectors, .panels = streams_});
@@ -47,24 +50,29 @@ void MicroKernels::emit(RoutineEmitter& e) {
 }
 
 void Expander::emit(RoutineEmitter& e) {
-  const int per_lane = options_.to == Packing::F32 ? 1 : 2;
+  const bool is_narrow = options_.to == Packing::BF16;
+  const int kr = is_narrow ? find_native_kernel(e.target, ir::DType::BF16)->kr : 1;
   e.define("gemm_expand", run, [&] {
     PanelReader b(e, kernel_table()[options_.table_row], {1, options_.vectors});
-    const auto lane = [&](int k, int v) {
-      if (per_lane == 1) return b.floats(k, v);
+    const auto pair = [&](int k, int v) {
       const Reg low =
           e.cast("zext", emit_sum_as(e, ir::DType::BF16, b.floats(k, v), e.target), "i32");
       const Reg high =
           e.cast("zext", emit_sum_as(e, ir::DType::BF16, b.floats(k + 1, v), e.target), "i32");
       return e.op("or", low, e.op("shl", high, integer(16, "i32")));
     };
+    const auto lanes = [&](int k, int v) {
+      const Reg first = is_narrow ? pair(k, v) : b.floats(k, v);
+      return kr > 2 ? e.zip(first, pair(k + 2, v), 1) : first;
+    };
     b.for_panels([&](const Reg& start) {
       const Writer::Variable to = e.variable(start);
       const auto expand = [&](int count) {
-        for (int k = 0; k < count; k += per_lane) {
+        for (int k = 0; k < count; k += kr) {
           for (int v = 0; v < options_.vectors; ++v) {
-            e.store(e.get(to), lane(k, v));
-            e.set(to, e.past(e.get(to), e.target.vector_bytes));
+            const Reg expanded = lanes(k, v);
+            e.store(e.get(to), expanded);
+            e.set(to, e.past(e.get(to), expanded.lanes * int64_t{sizeof(float)}));
           }
         }
       };

@@ -20,7 +20,7 @@ struct TileCall {
   std::byte* c = nullptr;
   int64_t c_row = 0;
   int64_t accumulates = 0;
-  // Each kUnrolledK of K, or each step of AMX's, brings this much into L2 for later tiles.
+  // Each iteration along K brings this much into L2 for later tiles.
   const std::byte* prefetch = nullptr;
   int64_t prefetch_bytes = 0;
   // A tile of several panels instead prefetches each this far ahead, unless this is 0.
@@ -56,7 +56,7 @@ struct TileCall {
   int64_t padding_sum = 0;  // of the elements that pad a group of B
 };
 
-// The K of one iteration of a vector kernel. It is one lane of the narrowest packing.
+// The least K of one iteration of a vector kernel. It is 32 bits of the narrowest packing.
 inline constexpr int kUnrolledK = 8;
 
 class MicroKernels : public RoutineKernels {

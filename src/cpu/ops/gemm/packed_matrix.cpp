@@ -117,19 +117,20 @@ void pack_nibbles(const Plan& plan, const Operand& b, const std::byte* data, Ran
                           .group_k = format.group_k};
   const uint32_t shift = nibble_shift(format, b.dtype);
   const int64_t width = format.width;
+  const int64_t words = format.lane_row() / int64_t{sizeof(uint32_t)};
   Workspace workspace;
   auto* const wide = workspace.take<std::byte>(bytes.panel_bytes());
   std::memset(wide, 0, bytes.panel_bytes());
   for (int64_t j = 0; j < columns.count; j += width, to += format.panel_bytes()) {
     pack_elements(plan, b, data, {columns.first + j, std::min(width, columns.count - j)}, all,
                   bytes, wide);
-    for (int64_t k = 0; k < format.k(); k += kUnrolledK) {
+    for (int64_t k = 0; k < format.k(); k += format.kr) {
       const auto* const from = reinterpret_cast<const uint32_t*>(wide + bytes.elements_at(k));
       auto* const row = reinterpret_cast<uint32_t*>(to + format.elements_at(k));
 #pragma omp simd
-      for (int64_t x = 0; x < width; ++x) {
+      for (int64_t x = 0; x < words; ++x) {
         row[x] = (((from[x] & kLowNibbles) + shift) & kLowNibbles) |
-                 (((from[width + x] & kLowNibbles) + shift) & kLowNibbles) << 4;
+                 (((from[words + x] & kLowNibbles) + shift) & kLowNibbles) << 4;
       }
     }
   }
@@ -154,20 +155,16 @@ void take_column_sums(const Plan& plan, const PanelFormat& format, int64_t k, in
 
 // The same without that kernel, which a compiled model may have for another processor than this.
 void add_up_columns(const PanelFormat& format, int64_t k, int64_t panels, std::byte* data) {
-  constexpr int64_t kLaneBytes = 4;
   for (std::byte* panel = data; panel < data + panels * format.panel_bytes();
        panel += format.panel_bytes()) {
     auto* const sums = reinterpret_cast<int32_t*>(panel + format.column_sums_at());
     std::fill_n(sums, format.width, 0);
     for (int64_t i = 0; i < k; ++i) {
       const int64_t within = i % format.kr;
-      const auto* const row =
-          reinterpret_cast<const int8_t*>(panel + format.elements_at(i - within));
-      const int64_t shift = within / kLaneBytes * 4;
-      for (int64_t j = 0; j < format.width; ++j) {
-        sums[j] += format.packing == Packing::U4
-                       ? row[j * kLaneBytes + within % kLaneBytes] >> shift & kLargestNibble
-                       : row[j * format.kr + within];
+      const std::byte* lane = panel + format.elements_at(i - within);
+      for (int64_t j = 0; j < format.width; ++j, lane += format.lane_bytes()) {
+        sums[j] += format.packing == Packing::U4 ? format.nibble(lane, within)
+                                                 : std::to_integer<int8_t>(lane[within]);
       }
     }
   }
@@ -237,9 +234,10 @@ struct Unpacker {
                        std::byte* row) const {
     const int64_t size = size_of(source.dtype);
     if (format.packing == Packing::U4) {
-      for (size_t k = 0; k < packed.size() * kUnrolledK; ++k) {
-        const uint32_t nibble = packed[k / kUnrolledK] >> (k % 4 * 8 + (k & 4)) & kLargestNibble;
-        row[k] = static_cast<std::byte>(nibble - format.offset);
+      const std::byte* lane = std::as_bytes(packed).data();
+      for (int64_t k = 0; k < format.k(); k += format.kr, lane += format.lane_bytes()) {
+        for (int64_t i = 0; i < format.kr; ++i)
+          row[k + i] = static_cast<std::byte>(format.nibble(lane, i) - format.offset);
       }
     } else {
       std::memcpy(row, packed.data(), packed.size_bytes());

@@ -41,26 +41,42 @@ class ConversionEmitter {
   }
 
   void interleave(int64_t kr) {
-    const int64_t bits = int64_t{8} * size_of(to_);
-    const std::string_view lane = kr * bits == 64 ? "i64" : "i32";
-    const auto lanes = static_cast<int>(e_.target.vector_bytes / (kr * size_of(to_)));
+    const std::string_view lane = kr * size_of(to_) == 8 ? "i64" : "i32";
+    const bool zips = kr > 1 && lane == "i64";
+    const auto lanes = static_cast<int>(e_.target.vector_bytes / (zips ? 1 : kr) / size_of(to_));
     for_rows([&](const Reg& i, const Reg& to) {
       std::vector<Reg> rows;
       for (int64_t p = 0; p < kr; ++p)
         rows.push_back(source_row(e_.op("add", e_.op("mul", i, integer(kr)), integer(p))));
       e_.for_vectors(length_, lanes, [&](const Reg& j, const Reg& mask) {
-        Reg joined = read(past(rows[0], j), lanes, mask);
-        for (int64_t p = 1; p < kr; ++p) {
-          const Reg part = e_.cast("zext", read(past(rows[p], j), lanes, mask), lane);
-          joined = e_.op("or", e_.cast("zext", joined, lane),
-                         e_.op("shl", part, integer(bits * p, lane)));
-        }
+        const auto part = [&](int64_t p) { return read(past(rows[p], j), lanes, mask); };
+        const Reg joined = zips ? e_.reinterpret(zipped(part, 0, kr), lane, lanes)
+                                : shifted_together(part, kr, lane);
         e_.store(e_.advance(to, lane, j), joined, mask);
       });
     });
   }
 
  private:
+  using Parts = std::function<Reg(int64_t)>;
+
+  Reg shifted_together(const Parts& part, int64_t count, std::string_view lane) {
+    Reg joined = part(0);
+    for (int64_t p = 1; p < count; ++p) {
+      const Reg next = e_.cast("zext", part(p), lane);
+      joined = e_.op("or", e_.cast("zext", joined, lane),
+                     e_.op("shl", next, integer(p * 8 * size_of(to_), lane)));
+    }
+    return joined;
+  }
+
+  // Arm's 64-bit lanes would take too many shifts, since a vector holds only two of them.
+  Reg zipped(const Parts& part, int64_t first, int64_t count) {
+    if (count == 1) return part(first);
+    const Reg low = zipped(part, first, count / 2);
+    return e_.zip(low, zipped(part, first + count / 2, count / 2), static_cast<int>(count / 2));
+  }
+
   Reg past(const Reg& from, const Reg& count) {
     return e_.advance(from, element_of(e_.stored), count);
   }

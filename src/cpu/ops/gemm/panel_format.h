@@ -18,7 +18,7 @@ namespace tarry::cpu::gemm {
 // Of a scale, a zero point or an integer accumulator.
 inline constexpr int64_t kParameterBytes = 4;
 
-// Byte i of a U4 lane holds element i in its low half, and element 4 + i in its high half.
+// Byte i of a U4 lane holds element i in its low half, and element kr / 2 + i in its high half.
 enum class Packing : uint8_t { F64, F32, BF16, F16, I8, U4 };
 
 inline bool is_integer(Packing packing) { return packing == Packing::I8 || packing == Packing::U4; }
@@ -66,6 +66,11 @@ struct PanelFormat {
   int64_t k() const { return groups * group_k; }
   // The integer that pads a group: a byte of zero, as the packing has it.
   int64_t padding() const { return packing == Packing::U4 ? offset & 15 : 0; }
+  // Element `i` of a lane of U4.
+  int nibble(const std::byte* lane, int64_t i) const {
+    return std::to_integer<int>(i < kr / 2 ? lane[i] & std::byte{15} : lane[i - kr / 2] >> 4);
+  }
+  int64_t lane_bytes() const { return kr * bits_of(packing) / 8; }
   int64_t parameter_row() const { return width * kParameterBytes; }
   int64_t lane_row() const { return unpacked_row != 0 ? unpacked_row : bytes_of(kr); }
   // Where each part of a panel starts, in bytes. The scales come first.

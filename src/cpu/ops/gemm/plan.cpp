@@ -39,8 +39,7 @@ Plan::Plan(const Types& types, RoutineCache& cache)
   };
   const auto method_for = [&](const KernelDescriptor& kernel) {
     k_step_ = std::max<int64_t>(k_step_, kernel.k_step);
-    return Method{kernels_for(kernel, false),
-                  Packer(types.a, is_float(kernel.a) ? kernel.a : DType::U8, cache)};
+    return Method{kernels_for(kernel, false), Packer(types.a, kernel.staged(), cache)};
   };
   const auto methods_for = [&](Packing stored) {
     const KernelDescriptor& kernel = best_kernel(types, stored, target);

@@ -15,7 +15,7 @@ class StagedRows {
   int32_t* zeros() const { return zeros_; }
   ABlock stage(const Operand& a, const std::byte* data, Range rows, Range k);
   // Floats may instead be written here, before a call of `complete`.
-  ByteMatrix<std::byte> memory() const { return wide_; }
+  ByteMatrix<std::byte> memory() const { return plain_; }
   ABlock complete(int64_t rows, bool is_only_row = false);
   // Stages one row of ones, with zeros for the padding.
   ABlock stage_ones(int64_t unpadded_k);
@@ -28,8 +28,8 @@ class StagedRows {
   const Method& method_;
   const KernelDescriptor& kernel_;
   const PanelFormat& format_;
-  ByteMatrix<std::byte> wide_;
-  ByteMatrix<std::byte> narrow_;  // where bytes go first, if the kernel reads them widened
+  ByteMatrix<std::byte> final_;  // what the kernels read
+  ByteMatrix<std::byte> plain_;  // where rows go first, if they are then widened or interleaved
   int32_t* group_sums_ = nullptr;
   int32_t* zeros_ = nullptr;
   int64_t group_size_ = 0;  // without its padding

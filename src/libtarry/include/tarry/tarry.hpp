@@ -68,7 +68,7 @@ class Tensor {
   std::vector<int64_t> shape() const { return {view_.shape, view_.shape + view_.rank}; }
   size_t size() const {
     size_t count = 1;
-    for (const int64_t extent : shape()) count *= static_cast<size_t>(extent);
+    for (int d = 0; d < view_.rank; ++d) count *= static_cast<size_t>(view_.shape[d]);
     return count;
   }
   size_t bytes() const { return size() * tarry_dtype_size(dtype()); }

@@ -1,4 +1,4 @@
-"""How version_1.tarry was written, with a case of each kind of step and routine that it can hold.
+"""How the files of version 1 were written, with each kind of step and routine that they can hold.
 
 The expected outputs are the exported module's, on the device. Run it from tests/python.
 """
@@ -52,6 +52,7 @@ q.quantize_(module.int8_layer, q.Int8WeightOnlyConfig())
 inputs = [(torch.randn(1, 16, 12, 12), torch.randint(9, (2, n))) for n in (5, 1, 2, 24)]
 program = exported(module, *inputs[0], dynamic=[None, {1: Dim("n", min=1, max=24)}])
 program.compile(Path(__file__).with_name("version_1.tarry"), "x86-64-v3")
+program.compile(Path(__file__).with_name("version_1_arm.tarry"), "aarch64 aarch64+i8mm")
 torch.manual_seed(5)
 arrays = {}
 for step, (image, ids) in enumerate(inputs):

@@ -1,4 +1,4 @@
-#include "cpu/ops/gemm/panel_reader.h"
+#include "cpu/ops/gemm/tiles/panel_reader.h"
 
 #include "cpu/codegen/emit.h"
 #include "cpu/support/blocks.h"
@@ -18,7 +18,9 @@ PanelReader::PanelReader(RoutineEmitter& e, const KernelDescriptor& kernel, cons
       kernel_(kernel),
       shape_(shape),
       width_bytes_(int64_t{shape.vectors} / shape.panels * e.target.vector_bytes),
-      row_bytes_(shape.b_is_strided ? e.number(offsetof(TileCall, b_row)) : integer(width_bytes_)),
+      lane_row_bytes_(width_bytes_ * kernel.rows_at_once()),
+      row_bytes_(shape.b_is_strided ? e.number(offsetof(TileCall, b_row))
+                                    : integer(lane_row_bytes_)),
       cursor_(e.variable({"null", "ptr"})),
       prefetched_(e.variable(e.reread(offsetof(TileCall, prefetch), "ptr"))) {}
 
@@ -89,20 +91,21 @@ void PanelReader::prefetch_own_panels(int step) {
     const Reg panel = e_.number(offsetof(TileCall, panel_bytes));
     const Reg k =
         e_.op("mul", e_.number(offsetof(TileCall, groups)), e_.number(offsetof(TileCall, k)));
-    const Reg bytes = e_.op("mul", k, integer(width_bytes_ / kernel_.kr));
+    const Reg bytes = e_.op("mul", k, integer(lane_row_bytes_ / kernel_.kr));
     const Reg end = e_.past(e_.past(e_.pointer(offsetof(TileCall, elements)), panel_start_), bytes);
     const Reg near = e_.past(e_.get(cursor_), distance);
     const Reg ahead = e_.select(e_.compare("icmp ult", near, end), near,
                                 e_.past(near, e_.op("mul", panel, integer(shape_.panels - 1))));
     for (int p = 0; p < shape_.panels; ++p) {
-      for (int64_t at = 0; at < step / kernel_.kr * width_bytes_; at += kCacheLineBytes)
-        e_.prefetch(e_.past(vector_in(ahead, p * shape_.vectors / shape_.panels), at), 2);
+      const auto first = static_cast<int>(p * lane_row_bytes_ / e_.target.vector_bytes);
+      for (int64_t at = 0; at < step / kernel_.kr * lane_row_bytes_; at += kCacheLineBytes)
+        e_.prefetch(e_.past(vector_in(ahead, first, lane_row_bytes_), at), 2);
     }
   });
 }
 
-Reg PanelReader::vector_in(const Reg& row, int v) {
-  const int in_panel = shape_.vectors / shape_.panels;
+Reg PanelReader::vector_in(const Reg& row, int v, int64_t bytes) {
+  const auto in_panel = static_cast<int>(bytes / e_.target.vector_bytes);
   Reg place = e_.past(row, int64_t{v % in_panel} * e_.target.vector_bytes);
   if (v < in_panel) return place;
   return e_.past(place,
@@ -112,7 +115,7 @@ Reg PanelReader::vector_in(const Reg& row, int v) {
 Reg PanelReader::parameters(size_t member, int v) {
   const Reg row = e_.past(e_.past(e_.reread(member, "ptr"), panel_start_),
                           e_.op("mul", group_, integer(width_bytes_)));
-  return e_.vector(vector_in(row, v));
+  return e_.vector(vector_in(row, v, width_bytes_));
 }
 
 Reg PanelReader::byte_zeros(int v) {
@@ -160,12 +163,17 @@ Reg PanelReader::address(int row, int v) {
     const Reg next = e_.past(rows_.back(), row_bytes_);
     rows_.push_back(shape_.b_is_strided ? e_.opaque(next) : next);
   }
-  return vector_in(rows_[row], v);
+  return vector_in(rows_[row], v, lane_row_bytes_);
 }
 
-Reg PanelReader::bytes(int half, int v) {
-  if (kernel_.b == Packing::I8) return lanes(half, v);
-  return e_.op("and", e_.op("lshr", lanes(0, v), i32(int64_t{4} * half)), i32(0x0f0f0f0f));
+Reg PanelReader::bytes(int row, int v) {
+  if (kernel_.b == Packing::I8) return lanes(row, v);
+  const Reg both = lanes(row / 2, v);
+  // Only Arm can shift bytes, which saves it the mask.
+  if (e_.target.is_x86 || row % 2 == 0)
+    return e_.op("and", e_.op("lshr", both, i32(int64_t{4} * (row % 2))), i32(0x0f0f0f0f));
+  const Reg high = e_.op("lshr", e_.reinterpret(both, "i8", 4 * e_.lanes), integer(4, "i8"));
+  return e_.reinterpret(high, "i32", e_.lanes);
 }
 
 Reg PanelReader::at_top(const Reg& x, int byte) {

@@ -1,6 +1,6 @@
 // Micro-kernels for Intel's matrix unit. A tile of 32 x 32 accumulators takes four of its eight
 // registers, and A and B take two each.
-#include "cpu/ops/gemm/panel_reader.h"
+#include "cpu/ops/gemm/tiles/panel_reader.h"
 #include "cpu/support/blocks.h"
 
 namespace tarry::cpu::gemm {

@@ -1,7 +1,7 @@
 // The part of a micro-kernel's code that walks through panels, prefetches, and decodes elements.
 #pragma once
 
-#include "cpu/ops/gemm/tile_emitters.h"
+#include "cpu/ops/gemm/tiles/emitters.h"
 
 namespace tarry::cpu::gemm {
 
@@ -25,11 +25,12 @@ class PanelReader {
   // Within a group: emits `body`, which may call `floats`, for each way in which that may decode.
   void with_decoding(const std::function<void()>& body);
 
-  // Within a step: the address of vector `v` in row `row` of lanes, and that vector.
+  // Within a step: the address of vector `v` in row `row` of lanes, and that vector. If the kernel
+  // takes two rows at once, the lanes of a row are twice as many vectors.
   Reg address(int row, int v);
   Reg lanes(int row, int v) { return e_.load(address(row, v), "i32", e_.lanes); }
-  // Elements 4 * `half` to 4 * `half` + 3 of the step, as the bytes of each lane.
-  Reg bytes(int half, int v);
+  // Vector `v` in row `row` of lanes, as if B were packed as I8.
+  Reg bytes(int row, int v);
   // Element `k` of the step, dequantised.
   Reg floats(int k, int v);
 
@@ -47,13 +48,14 @@ class PanelReader {
   void walk(int step, const Reg& k, const std::function<void()>& body);
   void prefetch();
   void prefetch_own_panels(int step);
-  // Where the tile's vector `v` lies, given the row of its first panel.
-  Reg vector_in(const Reg& row, int v);
+  // Where the tile's vector `v` lies, given the row of its first panel, which has this many bytes.
+  Reg vector_in(const Reg& row, int v, int64_t bytes);
 
   RoutineEmitter& e_;
   const KernelDescriptor& kernel_;
   TileShape shape_;
-  int64_t width_bytes_;
+  int64_t width_bytes_;  // of a row of accumulators or parameters
+  int64_t lane_row_bytes_;
   Reg row_bytes_;
   Writer::Variable cursor_;
   Writer::Variable prefetched_;

@@ -1,0 +1,2 @@
+add_executable(print_kernels EXCLUDE_FROM_ALL print_kernels.cpp)
+target_link_libraries(print_kernels PRIVATE tarry_engine)
