@@ -10,8 +10,9 @@ CXX_FILES = $(shell find src tests examples -name '*.c' -o -name '*.cpp' -o -nam
 BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -name __pycache__) \
                CMakeLists.txt
 
-.PHONY: build demo test test-cpp test-python test-backends test-compat test-libtarry sweep \
-        conformance sanitize fuzz gpu-compile gpu-check releases wheels cliffs bench lint docs format clean
+.PHONY: build demo test test-cpp test-python test-backends test-compat test-libtarry test-arm \
+        test-arm-quick sweep sweep-arm conformance sanitize fuzz gpu-compile gpu-check releases \
+        wheels cliffs bench race lint docs format clean
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -32,7 +33,7 @@ demo: build
 	$(BIN)/python examples/train_bert.py $(ARGS)
 
 test: build
-	@for part in cpp python backends compat libtarry; do \
+	@for part in cpp python backends compat libtarry arm-quick; do \
 	  start=$$(date +%s); $(MAKE) --no-print-directory test-$$part || exit; \
 	  echo "make test-$$part took $$(($$(date +%s) - start)) s"; \
 	done
@@ -73,6 +74,30 @@ test-libtarry: build
 	cmake --build build/asan --target api_test fuzz_loader generate
 	$(PYTEST) tests/libtarry $(ARGS)
 
+# These programs run under QEMU. Their JIT is this machine's, and so needs no emulated Python.
+test-arm-quick test-arm: build
+	$(BIN)/python tools/arm.py tools
+	cmake -S . -B build/arm/core -G Ninja --toolchain cmake/aarch64-linux-gnu.cmake \
+	    -DCMAKE_BUILD_TYPE=Release -DTARRY_EXTENSION=OFF -DTARRY_TESTS=ON -DPython_EXECUTABLE=$(BIN)/python
+	cmake --build build/arm/core --target tarry-run tarry_tests
+	cmake --build build/extension --target print_kernels
+	$(PYTEST) tests/arm $(if $(filter test-arm,$@),--sweep) $(ARGS)
+
+build/arm/venv/ready: pyproject.toml | .venv/ready
+	$(BIN)/python tools/arm.py tools
+	$(BIN)/python tools/arm.py python
+	touch $@
+
+# The whole product, with an emulated Python and PyTorch.
+sweep-arm: build/arm/venv/ready
+	$(BIN)/python tools/arm.py tarry
+	OMP_WAIT_POLICY=PASSIVE build/arm/venv/bin/python -m pytest -q -n $(JOBS) --dist worksteal \
+	    $(or $(ARGS),$(EMULATED))
+
+EMULATED = tests/python/ops tests/python/stress/test_stress_cases.py \
+           $(patsubst %,tests/python/engine/test_%.py,decoding low_precision matmuls quantization) \
+           tests/python/standalone/test_compiled_files.py::test_a_file_of_version_1_runs
+
 # It needs Clang 19 or later, with its run-time libraries. ARGS go to libFuzzer.
 CLANG ?= clang++
 fuzz: build
@@ -87,7 +112,8 @@ fuzz: build
 	touch $@
 
 # The long forms of the seeded tests, and the tests of load, of installing and of other libraries.
-# TENTH, from 0 to 9, runs that tenth of them. It leaves out CUDA's plugin, which is a gigabyte.
+# TENTH, from 0 to 9, runs that tenth of them. It leaves out CUDA's plugin, which is a gigabyte,
+# and PyTorch for Arm, which is five.
 SWEEP = $(PYTEST) $(if $(TENTH),--tenth $(TENTH))
 seeds = $(if $(TENTH),$$(($(1) * $(TENTH) / 10)) $$(($(1) * ($(TENTH) + 1) / 10)),0 $(1))
 
@@ -103,6 +129,7 @@ sweep: .venv/frameworks $(if $(TENTH),,build/cuda-plugin)
 	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) $(call seeds,2000)
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) $(call seeds,2000) --jit always
 	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(RANDOM_PROGRAMS) $(call seeds,5000) --kind meshes
+	$(if $(TENTH),,$(MAKE) --no-print-directory test-arm sweep-arm)
 
 # Apart from .venv, where JAX would find it.
 build/cuda-plugin: | .venv/ready
@@ -124,8 +151,10 @@ gpu-check:
 releases: .venv/packaging
 	$(BIN)/python tools/releases.py $(ARGS)
 
-wheels: .venv/packaging
-	$(BIN)/python tools/wheels.py
+# On an x86 machine, ARCH=aarch64 builds Arm's.
+IS_CROSS = $(filter-out $(shell uname -m),$(ARCH))
+wheels: .venv/packaging $(if $(IS_CROSS),build/arm/venv/ready)
+	$(BIN)/python tools/wheels.py $(IS_CROSS)
 
 conformance: build
 	$(BIN)/python tests/conformance/run.py --jobs $(JOBS) $(ARGS)
@@ -137,7 +166,7 @@ sanitize: build
 .venv/rivals: .venv/built
 	$(BIN)/pip install --quiet ctranslate2 deprecated gguf onnx onnxruntime onnxscript \
 	    llama-cpp-python
-	$(BIN)/pip install --quiet --no-deps openvino "zentorch==2.13.*"
+	$(BIN)/pip install --quiet --no-deps openvino "zentorch==2.13.*; platform_machine == 'x86_64'"
 	touch $@
 
 .venv/libraries: .venv/built
@@ -151,6 +180,11 @@ cliffs: .venv/libraries
 
 bench: .venv/rivals .venv/libraries
 	$(BIN)/python bench/tables.py $(ARGS)
+
+# Beside eager PyTorch and Inductor alone, which needs nothing more.
+race: build
+	$(BIN)/python bench/limits.py
+	$(BIN)/python bench/race.py -c eager,inductor,lazy,captured $(ARGS)
 
 lint: build
 	$(BIN)/ruff check .

@@ -1,6 +1,9 @@
-"""Builds a manylinux_2_28 wheel for this Python and its PyTorch, and tries it out.
+"""Builds a manylinux wheel for this Python and its PyTorch, and tries it out.
 
-The wheel goes to dist/torch-RELEASE. It needs micromamba, for conda-forge's compiler and sysroot.
+    wheels.py           for glibc 2.28. It needs micromamba, for conda-forge's compiler and sysroot.
+    wheels.py aarch64   for Arm on an x86 machine, with the compiler and the Python of arm.py
+
+The wheel goes to dist/torch-RELEASE.
 """
 
 import os
@@ -10,6 +13,9 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+
+import arm
+from arm import run
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "wheels"
@@ -22,10 +28,6 @@ tarry.export(torch.export.export(layer, (x,))).compile(sys.argv[1])
 (y,) = tarry_runtime.Model(sys.argv[1])(x.numpy())
 torch.testing.assert_close(torch.from_numpy(y), layer(x))
 """
-
-
-def run(*command: object, **environment: str) -> None:
-    subprocess.run(list(map(str, command)), env={**os.environ, **environment}, check=True)
 
 
 def conda(name: str, *packages: str) -> Path:
@@ -64,12 +66,11 @@ def without_rpaths(wheel: Path) -> Path:
     return wheel
 
 
-def audited(wheel: Path) -> Path:
+def audited(wheel: Path, tag: str, **environment: str) -> Path:
     folder = ROOT / "dist" / f"torch-{metadata.version('torch').partition('+')[0]}"
-    tag = f"manylinux_2_28_{platform.machine()}"
     excluded = [word for library in PYTORCHS for word in ("--exclude", library)]
     repair = [sys.executable, "-m", "auditwheel", "repair", "--plat", tag, "--only-plat", "--strip"]
-    run(*repair, *excluded, "--wheel-dir", folder, wheel)
+    run(*repair, *excluded, "--wheel-dir", folder, wheel, **environment)
     return folder / f"{wheel.name.rpartition('-')[0]}-{tag}.whl"
 
 
@@ -86,6 +87,22 @@ def try_out(wheel: Path) -> None:
     shutil.rmtree(folder)
 
 
+def for_this_machine() -> Path:
+    wheel = audited(without_rpaths(build()), f"manylinux_2_28_{platform.machine()}")
+    try_out(wheel)
+    return wheel
+
+
+def for_arm() -> Path:
+    """The tag is that of Debian 12's compiler and libraries. Its `strip` is first on the path."""
+    path = f"/usr/aarch64-linux-gnu/bin:{os.environ['PATH']}"
+    wheel = audited(arm.build_tarry(), "manylinux_2_36_aarch64", PATH=path)
+    arm.install("--no-deps", wheel)
+    run(arm.PYTHON, "-c", COMPILE_AND_RUN, arm.WORK / "model.tarry")
+    return wheel
+
+
 if __name__ == "__main__":
-    try_out(wheel := audited(without_rpaths(build())))
-    print(wheel.relative_to(ROOT))
+    if sys.argv[1:] not in ([], ["aarch64"]):
+        sys.exit(__doc__)
+    print((for_arm() if sys.argv[1:] else for_this_machine()).relative_to(ROOT))
