@@ -102,11 +102,13 @@ def make_python() -> None:
     write(PYTHON, f'#!/bin/sh\nexec {emulator} {program} "$@"\n')
     PYTHON.chmod(0o755)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = project["project"]["optional-dependencies"]
     install(
         *(f"torch=={TORCH}", "llvmlite>=0.50,<0.51", "numpy"),
-        *("expecttest", "pip", "pytest", "pytest-xdist"),
+        "pip",
+        *(each for each in extras["dev"] if each.startswith(("expecttest", "peft", "pytest"))),
         *project["build-system"]["requires"],
-        *project["project"]["optional-dependencies"]["examples"],
+        *extras["examples"],
     )
 
 

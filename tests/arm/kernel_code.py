@@ -134,11 +134,11 @@ def table():
         for kernel, forms in groupby(whole_tiles(core), lambda each: each.kernel):
             forms = list(forms)
             busy, multiplying = map(min, zip(*(use_of_pipes(x, core) for x in forms), strict=True))
-            cells[kernel, forms[0].rows][core] = f"{100 * busy:.1f} ({100 * multiplying:.0f})"
-    rows = [["Kernel", "Rows", "N1", "V1", "V2"], ["---"] * 5]
+            cells[kernel, forms[0].rows][core] = f"{100 * busy:.1f} ({100 * multiplying:.1f})"
+    lines = ["| Kernel | Rows | N1 | V1 | V2 |", "|---|---|---|---|---|"]
     for (kernel, height), row in cells.items():
-        rows.append([f"`{kernel}`", str(height), *(row.get(core, "") for core in CORES)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        lines.append(f"| `{kernel}` | {height} | {' | '.join(row.get(x, '') for x in CORES)} |")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -35,9 +35,8 @@ def _targets(given: str | Iterable[str]) -> list[str]:
     names = [*filter(None, re.split(r"[,\s]+", re.sub(r"\s*\+\s*", "+", text)))]
     chosen = []
     for name in names or [""]:
-        if (
-            target := known.get(name.lower().replace("_", "-").replace("arm64", "aarch64"))
-        ) is None:
+        spelling = name.lower().replace("_", "-").replace("arm64", "aarch64")
+        if (target := known.get(spelling)) is None:
             raise ValueError(f"There is no target {name!r}. The targets are {', '.join(known)}")
         chosen.append(target)
     return [*dict.fromkeys(chosen)]

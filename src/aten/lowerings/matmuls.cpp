@@ -3,6 +3,7 @@
 #include <ATen/Version.h>
 
 #include "aten/record/lowering.h"
+#include "runtime/processor.h"
 
 namespace tarry::aten {
 namespace {
@@ -108,13 +109,19 @@ void weight_int8pack_mm(Call& call) {
   call.result(matmul(x, dequantized.to(x.dtype()).permute({1, 0})));
 }
 
-// `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks, and each block a value of K at
-// a time. With AVX2 or AVX-512, a byte of a whole block holds two columns that are half a block
-// apart. Otherwise it holds two neighbours. Gives them as (K, column), from -8 to 7.
+// The floats in one of the vectors that ATen's kernels use on this processor.
+int64_t lanes_of_aten(const std::string& instructions) {
+  if (instructions == "DEFAULT") return runtime::has_feature("aarch64") ? 4 : 8;
+  require(instructions == "AVX512" || instructions == "AVX2" || instructions == "SVE256");
+  return instructions == "AVX512" ? 16 : 8;
+}
+
+// `_convert_weight_to_int4pack_for_cpu` takes the columns in blocks of four vectors, and each block
+// a value of K at a time. With AVX2 or AVX-512, a byte of a whole block holds two columns that are
+// half a block apart. Otherwise it holds two neighbours. Gives them as (K, column), from -8 to 7.
 Expr unpacked_nibbles(const Expr& packed, int64_t k, int64_t columns) {
   const std::string instructions = at::get_cpu_capability();
-  const int64_t block = instructions == "AVX512" ? 64 : 32;
-  const bool has_vectors = instructions == "AVX512" || instructions == "AVX2";
+  const int64_t block = 4 * lanes_of_aten(instructions);
   ir::Builder& builder = packed.builder();
   ir::ValueId all = builder.add(Prim::Undefined, {}, {DType::I8, {k, columns}});
   const auto unpack = [&](int64_t first, int64_t blocks, int64_t width, bool are_neighbours) {
@@ -129,7 +136,7 @@ Expr unpacked_nibbles(const Expr& packed, int64_t k, int64_t columns) {
       region.offset += are_neighbours ? 1 : width / 2;
     }
   };
-  unpack(0, columns / block, block, !has_vectors);
+  unpack(0, columns / block, block, !instructions.starts_with("AVX"));
   unpack(columns / block * block, 1, columns % block, true);
   return {builder, all};
 }

@@ -98,10 +98,9 @@ Reg Writer::shuffle(const Reg& a, const Reg& b, int first, int lanes) {
   return shuffle(a, b, picks);
 }
 
-Reg Writer::zip(const Reg& a, const Reg& b, int run) {
+Reg Writer::zip(const Reg& a, const Reg& b) {
   std::vector<int> picks;
-  for (int i = 0; i < 2 * a.lanes; ++i)
-    picks.push_back(i / run % 2 * a.lanes + i / (2 * run) * run + i % run);
+  for (int i = 0; i < a.lanes; ++i) picks.insert(picks.end(), {i, a.lanes + i});
   return shuffle(a, b, picks);
 }
 

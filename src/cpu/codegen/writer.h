@@ -59,8 +59,8 @@ class Writer {
   // on.
   Reg shuffle(const Reg& a, const Reg& b, const std::vector<int>& picks);
   Reg shuffle(const Reg& a, const Reg& b, int first, int lanes);
-  // Takes `run` lanes from `a` and from `b` in turn, until it has all of both.
-  Reg zip(const Reg& a, const Reg& b, int run);
+  // a[0], b[0], a[1], b[1] and so on.
+  Reg zip(const Reg& a, const Reg& b);
   // 0, 1, ... lanes - 1.
   static Reg lane_numbers(int lanes, std::string_view element);
 

@@ -63,7 +63,7 @@ void Expander::emit(RoutineEmitter& e) {
     };
     const auto lanes = [&](int k, int v) {
       const Reg first = is_narrow ? pair(k, v) : b.floats(k, v);
-      return kr > 2 ? e.zip(first, pair(k + 2, v), 1) : first;
+      return kr > 2 ? e.zip(first, pair(k + 2, v)) : first;
     };
     b.for_panels([&](const Reg& start) {
       const Writer::Variable to = e.variable(start);

@@ -21,6 +21,10 @@ constexpr int64_t kShortStretch = 8;
 // The hardware prefetches pieces of memory this long, and does so better if left alone.
 constexpr int64_t kLongPieceBytes = 1024;
 
+std::string_view integer_of(int64_t bytes) {
+  return bytes == 8 ? "i64" : bytes == 4 ? "i32" : "i16";
+}
+
 class ConversionEmitter {
  public:
   ConversionEmitter(RoutineEmitter& e, DType to)
@@ -41,7 +45,7 @@ class ConversionEmitter {
   }
 
   void interleave(int64_t kr) {
-    const std::string_view lane = kr * size_of(to_) == 8 ? "i64" : "i32";
+    const std::string_view lane = integer_of(kr * size_of(to_));
     const bool zips = kr > 1 && lane == "i64";
     const auto lanes = static_cast<int>(e_.target.vector_bytes / (zips ? 1 : kr) / size_of(to_));
     for_rows([&](const Reg& i, const Reg& to) {
@@ -50,8 +54,7 @@ class ConversionEmitter {
         rows.push_back(source_row(e_.op("add", e_.op("mul", i, integer(kr)), integer(p))));
       e_.for_vectors(length_, lanes, [&](const Reg& j, const Reg& mask) {
         const auto part = [&](int64_t p) { return read(past(rows[p], j), lanes, mask); };
-        const Reg joined = zips ? e_.reinterpret(zipped(part, 0, kr), lane, lanes)
-                                : shifted_together(part, kr, lane);
+        const Reg joined = zips ? zipped(part, 0, kr) : shifted_together(part, kr, lane);
         e_.store(e_.advance(to, lane, j), joined, mask);
       });
     });
@@ -74,7 +77,8 @@ class ConversionEmitter {
   Reg zipped(const Parts& part, int64_t first, int64_t count) {
     if (count == 1) return part(first);
     const Reg low = zipped(part, first, count / 2);
-    return e_.zip(low, zipped(part, first + count / 2, count / 2), static_cast<int>(count / 2));
+    const Reg both = e_.zip(low, zipped(part, first + count / 2, count / 2));
+    return e_.reinterpret(both, integer_of(count * size_of(to_)), low.lanes);
   }
 
   Reg past(const Reg& from, const Reg& count) {
