@@ -51,6 +51,8 @@ def write(file: Path, text: str) -> None:
 
 def install_tools() -> None:
     if missing := [package for program, package in TOOLS.items() if not shutil.which(program)]:
+        if not shutil.which("apt-get"):
+            sys.exit(f"Testing for Arm needs these on the path: {', '.join(TOOLS)}")
         apt = [*["sudo"] * (os.geteuid() != 0), "apt-get", "-qq"]
         run(*apt, "update")
         run(*apt, "install", "-y", "--no-install-recommends", *missing)

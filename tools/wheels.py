@@ -71,7 +71,7 @@ def audited(wheel: Path, tag: str, **environment: str) -> Path:
     excluded = [word for library in PYTORCHS for word in ("--exclude", library)]
     repair = [sys.executable, "-m", "auditwheel", "repair", "--plat", tag, "--only-plat", "--strip"]
     run(*repair, *excluded, "--wheel-dir", folder, wheel, **environment)
-    return folder / f"{wheel.name.rpartition('-')[0]}-{tag}.whl"
+    return max(folder.glob("*.whl"), key=os.path.getmtime)
 
 
 def try_out(wheel: Path) -> None:
@@ -94,9 +94,9 @@ def for_this_machine() -> Path:
 
 
 def for_arm() -> Path:
-    """The tag is that of Debian 12's compiler and libraries. Its `strip` is first on the path."""
+    """auditwheel finds the tag that the cross compiler's libraries allow, and needs its `strip`."""
     path = f"/usr/aarch64-linux-gnu/bin:{os.environ['PATH']}"
-    wheel = audited(arm.build_tarry(), "manylinux_2_36_aarch64", PATH=path)
+    wheel = audited(arm.build_tarry(), "auto", PATH=path)
     arm.install("--no-deps", wheel)
     run(arm.PYTHON, "-c", COMPILE_AND_RUN, arm.WORK / "model.tarry")
     return wheel

@@ -18,7 +18,7 @@ from tarry import metrics
 
 ON_XLA = os.environ.get("TARRY_BACKEND") == "pjrt"
 ASYNCHRONOUS = ON_XLA or os.environ.get("TARRY_ASYNC") == "1"
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names targets of x86")
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs an x86 processor")
 TIMEOUT = 900  # of another process, in seconds
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support import assert_same, run_python
+from support import assert_same, on_x86, run_python
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -89,7 +89,10 @@ READERS = {
     "call",
     [
         *(pytest.param(call, id=name) for name, call in READERS.items()),
-        *(pytest.param(f, marks=has_fbgemm) for f in (int8_linear, fp16_linear, wrapped_linear)),
+        *(
+            pytest.param(f, marks=[has_fbgemm, on_x86])
+            for f in (int8_linear, fp16_linear, wrapped_linear)
+        ),
     ],
 )
 def test_ops_that_read_memory_give_the_cpus_result(call):

@@ -217,7 +217,7 @@ def test_a_bad_label_costs_no_weights(bad_step, jit):
 
 def test_running_out_of_memory_leaves_the_device_usable(jit):
     x = torch.ones(3).to("xla")
-    with pytest.raises(RuntimeError, match=r"out of memory|can't allocate"):
+    with pytest.raises(RuntimeError, match=r"out of memory|can't allocate|not enough memory"):
         torch.ones(2**45, device="xla").cpu()
     assert (x + 1).tolist() == [2, 2, 2]
 

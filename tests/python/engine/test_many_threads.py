@@ -96,7 +96,8 @@ def test_decoding_divides_the_keys(threads):
 
 
 def test_a_small_step_wakes_few_threads(threads):
-    x = torch.randn(1 << 17).to("xla")
+    """Work is counted in vectors, so with 128-bit ones a small step has fewer elements."""
+    x = torch.randn(min(C.host_target().vector_bytes, 32) << 12).to("xla")
     assert 1 <= counters_of(lambda: x + 1)["wake_ups"] < 16
 
 
