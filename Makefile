@@ -129,7 +129,7 @@ sweep: .venv/frameworks $(if $(TENTH),,build/cuda-plugin)
 	TARRY_ASYNC=1 $(RANDOM_PROGRAMS) $(call seeds,2000)
 	TARRY_BACKEND=pjrt $(RANDOM_PROGRAMS) $(call seeds,2000) --jit always
 	TARRY_BACKEND=pjrt CPU_NUM_DEVICES=4 $(RANDOM_PROGRAMS) $(call seeds,5000) --kind meshes
-	$(if $(TENTH),,$(MAKE) --no-print-directory test-arm sweep-arm)
+	$(if $(TENTH),,$(MAKE) --no-print-directory test-arm sweep-arm ARGS=)
 
 # Apart from .venv, where JAX would find it.
 build/cuda-plugin: | .venv/ready

@@ -32,9 +32,8 @@ def test_inner_loops_keep_the_multiplying_pipes_busy(core):
     assert whole_tiles(core)
     for function in whole_tiles(core):
         use = use_of_pipes(function, core)
-        assert (use.busy if DECODING.fullmatch(function.kernel) else use.multiplying) >= 0.9, (
-            function
-        )
+        share = use.busy if DECODING.fullmatch(function.kernel) else use.multiplying
+        assert share >= 0.9, function
 
 
 @pytest.mark.parametrize(
