@@ -10,8 +10,8 @@ CXX_FILES = $(shell find src tests examples -name '*.c' -o -name '*.cpp' -o -nam
 BUILD_INPUTS = $(shell find src cmake -type f) $(shell find python -type d ! -name __pycache__) \
                CMakeLists.txt
 
-.PHONY: build demo test test-cpp test-python test-backends test-compat test-libtarry test-arm \
-        test-arm-quick sweep sweep-arm conformance sanitize fuzz gpu-compile gpu-check releases \
+.PHONY: build demo test test-cpp test-python test-backends test-compat test-libtarry \
+        test-stand-in test-arm test-arm-quick sweep sweep-arm conformance sanitize fuzz gpu-compile gpu-check releases \
         wheels cliffs bench race lint docs format clean
 
 .venv/ready: pyproject.toml
@@ -33,7 +33,7 @@ demo: build
 	$(BIN)/python examples/train_bert.py $(ARGS)
 
 test: build
-	@for part in cpp python backends compat libtarry arm-quick; do \
+	@for part in cpp python backends compat libtarry stand-in arm-quick; do \
 	  start=$$(date +%s); $(MAKE) --no-print-directory test-$$part || exit; \
 	  echo "make test-$$part took $$(($$(date +%s) - start)) s"; \
 	done
@@ -74,6 +74,9 @@ test-libtarry: build
 	cmake --build build/asan --target api_test fuzz_loader generate
 	$(PYTEST) tests/libtarry $(ARGS)
 
+test-stand-in: build build/cuda-plugin
+	$(PYTEST) tests/gpu/stand_in $(ARGS)
+
 # These programs run under QEMU. Their JIT is this machine's, and so needs no emulated Python.
 test-arm-quick test-arm: build
 	$(BIN)/python tools/arm.py tools
@@ -112,15 +115,16 @@ fuzz: build
 	touch $@
 
 # The long forms of the seeded tests, and the tests of load, of installing and of other libraries.
-# TENTH, from 0 to 9, runs that tenth of them. It leaves out CUDA's plugin, which is a gigabyte,
-# and PyTorch for Arm, which is five.
+# TENTH, from 0 to 9, runs that tenth of them. It leaves out compiling for H100s, and PyTorch for
+# Arm, which is five gigabytes.
 SWEEP = $(PYTEST) $(if $(TENTH),--tenth $(TENTH))
 seeds = $(if $(TENTH),$$(($(1) * $(TENTH) / 10)) $$(($(1) * ($(TENTH) + 1) / 10)),0 $(1))
 
-sweep: .venv/frameworks $(if $(TENTH),,build/cuda-plugin)
+sweep: .venv/frameworks build/cuda-plugin
 	$(SWEEP) --sweep $(if $(TENTH),-m sweep) $(ARGS)
 	$(SWEEP) --sweep tests/compat
 	$(SWEEP) --sweep tests/libtarry -m sweep
+	$(SWEEP) --sweep tests/gpu/stand_in -m sweep
 	TARRY_ASYNC=1 $(SWEEP) -m every_backend
 	TARRY_BACKEND=pjrt $(SWEEP) -m pjrt_in_sweep
 	$(if $(TENTH),,$(COMPILE_FOR_H100) -m sweep)
@@ -135,14 +139,14 @@ sweep: .venv/frameworks $(if $(TENTH),,build/cuda-plugin)
 build/cuda-plugin: | .venv/ready
 	$(BIN)/pip install --quiet --target $@ "jax-cuda13-pjrt>=0.11,<0.12" "nvidia-cuda-nvcc>=13,<14"
 
-COMPILE_FOR_H100 = PYTHONPATH=build/cuda-plugin $(PYTEST) tests/gpu
+COMPILE_FOR_H100 = PYTHONPATH=build/cuda-plugin $(PYTEST) tests/gpu/compiling
 
 gpu-compile: build build/cuda-plugin
 	$(COMPILE_FOR_H100) $(ARGS)
 
 # This alone uses the Python that it is given, and not .venv.
 gpu-check:
-	PATH="$(subst $(BIN):,,$(PATH))" PYTHON=$(PYTHON) tools/gpu_check.sh
+	PATH="$(subst $(BIN):,,$(PATH))" PYTHON=$(PYTHON) tools/gpu_check.sh $(ARGS)
 
 .venv/packaging: .venv/ready
 	$(BIN)/pip install --quiet auditwheel patchelf uv wheel
@@ -186,12 +190,15 @@ race: build
 	$(BIN)/python bench/limits.py
 	$(BIN)/python bench/race.py -c eager,inductor,lazy,captured $(ARGS)
 
-lint: build
+lint: build build/cuda-plugin
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/python tools/tidy.py --jobs $(JOBS) build/extension
+	$(BIN)/clang-tidy --quiet tests/gpu/stand_in/driver.cpp tests/python/pjrt/jaxlib_plugin.cpp -- \
+	    -std=c++20 -isystem build/cuda-plugin/nvidia/cu13/include \
+	    -isystem $$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))")
 
 docs: build
 	$(BIN)/python tools/api_reference.py

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import tarry
 from tarry._compat import all_gather_single, hidden_from_dynamo, reduce_scatter_single, replicas
-from torch_xla._groups import Groups, group_of, members
+from torch_xla._groups import Groups, group_of, members, processes
 from torch_xla._transfers import _maybe_convert_to_cpu
 
 _OPS = {
@@ -203,7 +203,7 @@ def broadcast_master_param(model: torch.nn.Module) -> None:
 
 def _everyones(value: Any) -> list[Any]:
     tarry.sync()
-    ranks = members()
+    ranks = processes()
     values = [value] * len(ranks)
     if len(ranks) > 1:
         dist.all_gather_object(values, value, group_of(ranks))
@@ -215,7 +215,7 @@ def rendezvous(tag: str, payload: bytes = b"", replicas: Sequence[int] = ()) -> 
     """Sync, wait for all replicas, and return their payloads."""
     if not isinstance(payload, bytes):
         raise TypeError(f"payload must be bytes, but is of type {type(payload).__name__}")
-    if replicas and tuple(sorted(replicas)) != members():
+    if replicas and tuple(sorted(replicas)) != processes():
         raise ValueError(f"All replicas take part in a rendezvous, but replicas is {replicas}")
     return _everyones(payload)
 

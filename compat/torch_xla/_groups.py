@@ -5,14 +5,21 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from tarry._compat import default_store, private_group, replicas
+from tarry._compat import private_group, replicas, shared_store
+from torch_xla import runtime
 
 Groups = Sequence[Sequence[int]] | None
 
 
+def processes() -> tuple[int, ...]:
+    return tuple(range(replicas.world_size()))
+
+
 def members(groups: Groups = None) -> tuple[int, ...]:
     """Return the ranks of this replica's group, in the group's order."""
-    everyone = list(range(replicas.world_size()))
+    if runtime.world_size() < runtime.process_count():
+        return (replicas.rank(),)
+    everyone = list(processes())
     if not groups:
         return tuple(everyone)
     if sorted(rank for group in groups for rank in group) != everyone:
@@ -23,14 +30,6 @@ def members(groups: Groups = None) -> tuple[int, ...]:
 
 
 @functools.cache
-def _store() -> dist.Store:
-    if dist.is_initialized():
-        return default_store()
-    store: dist.Store = next(dist.rendezvous("env://"))[0]
-    return store
-
-
-@functools.cache
 def group_of(ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    store = dist.PrefixStore(f"torch_xla{ranks}", _store())
+    store = dist.PrefixStore(f"torch_xla{ranks}", shared_store())
     return private_group(store, ranks.index(replicas.rank()), len(ranks))

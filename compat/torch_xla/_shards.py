@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from enum import IntEnum
 from types import EllipsisType
 
-import numpy as np
 import torch
 
 from tarry._compat import tiling
@@ -61,32 +60,24 @@ def text_of(cuts: Tiling) -> str:
     return f"{{devices=[{grid}]{devices}{' last_tile_dim_replicate' * is_partial}}}"
 
 
-def _tile_shape(cuts: Tiling, shape: Sequence[int]) -> list[int]:
-    return [-(-size // count) for size, count in zip(shape, cuts.tiles, strict=True)]
-
-
 def places(cuts: Tiling, shape: Sequence[int]) -> list[tuple[list[slice], int]]:
     """By device: the part of the whole that it holds, and which copy of that part it is."""
-    tile = _tile_shape(cuts, shape)
-    found = {}
-    for device, (*position, copy) in zip(
-        cuts.devices, np.ndindex(*cuts.tiles, cuts.copies), strict=True
-    ):
-        bounds = zip(position, tile, shape, strict=True)
-        found[device] = (
-            [slice(min(i * n, size), min(i * n + n, size), 1) for i, n, size in bounds],
-            copy,
-        )
-    return [found[device] for device in sorted(found)]
+    copies = {device: i % cuts.copies for i, device in enumerate(cuts.devices)}
+    return [(cuts.place_of(device, shape), copies[device]) for device in sorted(copies)]
+
+
+def shard_of(data: torch.Tensor, cuts: Tiling, shape: Sequence[int], device: int) -> XLAShard:
+    indices, copy = places(cuts, shape)[device]
+    is_whole = type_of(cuts) == ShardingType.REPLICATED
+    return XLAShard(data, ... if is_whole else indices, f"{HARDWARE}:{device}", copy)
 
 
 def split(whole: torch.Tensor, cuts: Tiling) -> list[XLAShard]:
     shards = []
-    for device, (indices, copy) in enumerate(places(cuts, whole.shape)):
-        is_whole = type_of(cuts) == ShardingType.REPLICATED
-        data = whole.new_zeros(_tile_shape(cuts, whole.shape))
-        shards.append(XLAShard(data, ... if is_whole else indices, f"{HARDWARE}:{device}", copy))
-        shards[-1].unpadded_data = whole[tuple(indices)]
+    for device in range(len(cuts.devices)):
+        data = whole.new_zeros(cuts.tile_shape(whole.shape))
+        shards.append(shard_of(data, cuts, whole.shape, device))
+        shards[-1].unpadded_data = whole[tuple(cuts.place_of(device, whole.shape))]
     return shards
 
 
@@ -101,7 +92,7 @@ def joined(
         cuts = Tiling([1] * len(tile), cuts.devices)
     if shape is None:
         shape = [size * count for size, count in zip(tile, cuts.tiles, strict=False)]
-    fits = len(shape) == len(cuts.tiles) and _tile_shape(cuts, shape) == tile
+    fits = len(shape) == len(cuts.tiles) and cuts.tile_shape(shape) == tile
     if not fits or any(list(shard.shape) != tile for shard in shards):
         raise RuntimeError(
             f"Shards of {[tuple(shard.shape) for shard in shards]} do not make a tensor of "

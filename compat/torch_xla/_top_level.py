@@ -1,5 +1,6 @@
 """The functions that are attributes of ``torch_xla`` itself."""
 
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,8 @@ from tarry._compat import (
     device_type,
     hidden_from_dynamo,
     index_of,
+    join_devices,
+    replicas,
 )
 from torch_xla import _random
 
@@ -80,6 +83,13 @@ def step() -> Scope:
     return Scope(checked_options(False, None, None), sys._getframe(1))
 
 
+def _as_replica(fn: Callable[..., object], *args: Any) -> None:
+    # The first collective would be too late for this, since the GPU has run programs by then.
+    if HARDWARE == "CUDA" and replicas.world_size() > 1:
+        join_devices()
+    fn(*args)
+
+
 def launch(
     fn: Callable[..., object],
     args: Sequence[Any] = (),
@@ -89,4 +99,6 @@ def launch(
     """`tarry.launch`, with a process for each device."""
     # Scripts set CPU_NUM_DEVICES after their imports too.
     count = cpu_device_count() if HARDWARE == "CPU" else None
-    tarry.launch(fn, args, 1 if debug_single_process else count, start_method)
+    tarry.launch(
+        functools.partial(_as_replica, fn), args, 1 if debug_single_process else count, start_method
+    )

@@ -1,5 +1,6 @@
 """Moves the tensors in nested data between the host and the device."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,41 +25,49 @@ def _copier(device: torch.device | str) -> Callable[[Tensor], Tensor]:
     """Tied weights, which are equal views of one storage, get one copy and stay tied."""
     copies: dict[object, Tensor] = {}
 
-    def copy(tensor: Tensor) -> Tensor:
+    def copy_once(tensor: Tensor) -> Tensor:
         layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         key = tensor.untyped_storage(), layout, tensor.is_conj(), tensor.is_neg()
         if key not in copies:
             copies[key] = tensor.detach().to(device)
         return copies[key].detach().requires_grad_(tensor.requires_grad)
 
-    return copy
+    return copy_once
 
 
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     # A replica that converts nothing must still run the collectives that the others wait in.
     C.finish_collectives()
-    return rewritten(data, is_plain_xla_tensor, _copier("cpu")) if convert else data
+    # Under SPMD, every process also takes part in gathering a sharded tensor.
+    if not convert and runtime.world_size() == runtime.process_count():
+        return data
+    converted = rewritten(data, is_plain_xla_tensor, _copier("cpu"))
+    return converted if convert else data
 
 
-def shard_inputs(data: Any, input_sharding: Any) -> None:
+def _sharded(tensor: Tensor, spec: Any) -> Any:
+    if spec is not None and spec.can_apply(tensor):
+        return spec.applied(tensor)
+    if runtime.is_spmd() and not tiling.of(tensor) and tiling.covers_its_storage(tensor):
+        tiling.apply(tensor, tiling.Tiling([1] * tensor.dim(), range(C.mesh_size())))
+    return tensor
+
+
+def shard_inputs(data: Any, input_sharding: Any) -> Any:
     """A `ShardingSpec` goes for each tensor of its rank. A dict has one for each key of `data`."""
     if isinstance(input_sharding, dict):
         if not isinstance(data, Mapping):
             raise ValueError(f"input_sharding is a dict, but the batch is a {type(data).__name__}")
         if missing := [key for key in data if key not in input_sharding]:
             raise KeyError(f"The batch's keys {missing} are missing from input_sharding")
+        sharded: Any = copy.copy(data)
         for key, value in data.items():
-            shard_inputs(value, input_sharding[key])
-        return
-
-    def shard(tensor: Tensor) -> None:
-        if input_sharding is not None and input_sharding.can_apply(tensor):
-            input_sharding.apply(tensor)
-        elif runtime.is_spmd() and not tiling.of(tensor) and tiling.covers_its_storage(tensor):
-            tiling.apply(tensor, tiling.Tiling([1] * tensor.dim(), range(C.device_count())))
-
-    if input_sharding is not None or runtime.is_spmd():
-        for_each_instance(data, is_plain_xla_tensor, shard)
+            if (new := shard_inputs(value, input_sharding[key])) is not value:
+                sharded[key] = new
+        return sharded
+    if input_sharding is None and not runtime.is_spmd():
+        return data
+    return rewritten(data, is_plain_xla_tensor, lambda t: _sharded(t, input_sharding))
 
 
 def send_cpu_data_to_device(
@@ -70,8 +79,7 @@ def send_cpu_data_to_device(
         lambda value: type(value) is Tensor and value.is_cpu,
         _copier(device),
     )
-    shard_inputs(sent, input_sharding)
-    return sent
+    return shard_inputs(sent, input_sharding)
 
 
 class ToXlaTensorArena:

@@ -5,7 +5,7 @@ import warnings
 
 from tarry._compat import C, cache, environment, prepare_to_shard, replicas
 from torch_xla._top_level import HARDWARE
-from torch_xla._unsupported import absent_names, refuse
+from torch_xla._unsupported import absent_names
 from torch_xla.utils.utils import check_env_flag
 
 __getattr__ = absent_names(
@@ -31,12 +31,13 @@ def is_bf16_supported() -> bool:
     return True
 
 
+# Under SPMD all the processes are one replica, whose gradients are joined already.
 def world_size() -> int:
-    return replicas.world_size()
+    return 1 if is_spmd() else replicas.world_size()
 
 
 def global_ordinal() -> int:
-    return replicas.rank()
+    return 0 if is_spmd() else replicas.rank()
 
 
 def local_ordinal() -> int:
@@ -47,11 +48,11 @@ def local_process_count() -> int:
     return replicas.local_world_size()
 
 
-process_index, process_count = global_ordinal, world_size
+process_index, process_count = replicas.rank, replicas.world_size
 
 
 def host_index() -> int:
-    return environment.count("GROUP_RANK", global_ordinal() // local_process_count())
+    return environment.count("GROUP_RANK", process_index() // local_process_count())
 
 
 def addressable_device_count() -> int:
@@ -59,11 +60,11 @@ def addressable_device_count() -> int:
 
 
 def local_device_count() -> int:
-    return local_process_count() if world_size() > 1 else C.device_count()
+    return local_process_count() if process_count() > 1 else C.device_count()
 
 
 def global_device_count() -> int:
-    return world_size() if world_size() > 1 else C.device_count()
+    return process_count() if process_count() > 1 else C.device_count()
 
 
 addressable_runtime_device_count = addressable_device_count
@@ -74,15 +75,16 @@ def _prepare_to_shard() -> None:
     try:
         prepare_to_shard()
     except RuntimeError as error:
+        # The processes would each train on their own.
+        if process_count() > 1:
+            raise
         warnings.warn(f"{error} Until then, every tensor stays whole on one device.", stacklevel=3)
 
 
 def use_spmd(auto: bool = False) -> None:
     """With several CPU devices, this chooses PJRT. `auto` shards nothing by itself."""
-    if world_size() > 1:
-        refuse("SPMD across processes (torch_xla.runtime.use_spmd)")
-    os.environ["XLA_USE_SPMD"] = "1"
     _prepare_to_shard()
+    os.environ["XLA_USE_SPMD"] = "1"
 
 
 def is_spmd() -> bool:

@@ -9,7 +9,7 @@ from tarry._device.closures import add_step_closure
 from tarry._device.loader import DeviceLoader
 from tarry._device.steps import device, eager_mode, sync
 from tarry._distributed.launch import launch
-from tarry._distributed.mesh import Mesh, shard
+from tarry._distributed.mesh import Mesh, from_local, shard
 from tarry._errors import GraphBreakError, GraphLimitError
 from tarry._export import export, load
 from tarry._regions import compile
@@ -28,6 +28,7 @@ __all__ = [
     "eager_mode",
     "explain",
     "export",
+    "from_local",
     "launch",
     "load",
     "metrics",

@@ -14,7 +14,6 @@ from _tarry.native import C
 from _tarry.torch_internals import builtin_xla
 from _tarry.torch_internals.aliases import (
     all_gather_single,
-    default_store,
     disabled_torch_function,
     pytree,
     reduce_scatter_single,
@@ -24,16 +23,27 @@ from _tarry.torch_internals.aliases import (
 )
 from _tarry.torch_internals.frames import hidden_from_dynamo
 from tarry import metrics
-from tarry._device import tiling
+from tarry._device import first_use, tiling
 from tarry._device.device_module import Device, index_of
 from tarry._device.device_module import _generator as generator
 from tarry._device.loader import DeviceLoader
 from tarry._device.nested import rewritten
-from tarry._device.plugins import cpu_device_count, device_type, prepare_to_shard
+from tarry._device.plugins import cpu_device_count, device_type
 from tarry._device.steps import leave_open_next_step_of, resolved, sync_because
 from tarry._distributed import replicas
-from tarry._distributed.mesh import Spec, check_fit, tiling_of
-from tarry._distributed.process_group import private_group
+from tarry._distributed.devices import own_rank
+from tarry._distributed.mesh import (
+    Spec,
+    axes_by_dimension,
+    check_fit,
+    joined,
+    prepare_to_shard,
+    tiling_of,
+)
+from tarry._distributed.process_group import join_devices, private_group, shared_store
+from tarry._distributed.shards import for_saving as shard_for_saving
+from tarry._distributed.shards import read as read_shard
+from tarry._distributed.shards import write as write_shard
 from tarry._regions import Compiled, Scope, checked_options
 
 if TYPE_CHECKING:
@@ -49,13 +59,13 @@ __all__ = [
     "SteppingLoader",
     "act_as_builtin_xla",
     "all_gather_single",
+    "axes_by_dimension",
     "bytecode",
     "cache",
     "check_fit",
     "checked_options",
     "compile_graph",
     "cpu_device_count",
-    "default_store",
     "device_type",
     "disabled_torch_function",
     "dynamo_backend",
@@ -63,23 +73,30 @@ __all__ = [
     "generator",
     "hidden_from_dynamo",
     "index_of",
+    "join_devices",
+    "joined",
     "leave_open_next_step_of",
     "metrics_report",
+    "own_rank",
     "prepare_to_shard",
     "private_group",
     "pytree",
+    "read_shard",
     "reduce_scatter_single",
     "reparametrize_module",
     "replicas",
     "resolved",
     "rewritten",
     "save_bundle",
+    "shard_for_saving",
+    "shared_store",
     "stablehlo_text",
     "storage_id",
     "sync_because",
     "tiling",
     "tiling_of",
     "trace_on_fakes",
+    "write_shard",
 ]
 
 # Positional and keyword arguments, which are both empty for those that a program was exported with.
@@ -132,6 +149,7 @@ def save_bundle(
 
 
 def act_as_builtin_xla() -> None:
+    first_use.ask()
     builtin_xla.apply(dynamo_backend)
 
 

@@ -3,16 +3,16 @@
 import atexit
 import os
 import sys
-import warnings
 
 import torch
 
 from _tarry import engine, environment
 from _tarry.native import C
-from _tarry.torch_internals import accelerator, adam, device_patches, grad_scaler
+from _tarry.torch_internals import accelerator, beside_cuda, device_patches
+from _tarry.torch_internals.optimizers import adam, grad_scaler, sgd
 from _tarry.torch_internals.registrations import registrations_are_counted
 from tarry._debug import dumps, xla_debug
-from tarry._device import device_module, plugins, steps, workers
+from tarry._device import device_module, first_use, plugins, steps, workers
 from tarry._device.observers import everyone
 from tarry._distributed import process_group
 from tarry._integrations import (
@@ -54,22 +54,36 @@ def install() -> None:
     if "_XLAC" in sys.modules:
         raise ImportError("PyTorch/XLA is imported, and has the device 'xla' in this process")
     accelerator.check_that_the_slot_is_free()
-    if plugins.device_type() != "CUDA" and _has_cuda():
-        warnings.warn(
-            "`import tarry` makes 'xla' PyTorch's one accelerator, so backward passes on CUDA "
-            "tensors cannot work in this process. To use Tarry beside CUDA, leave the import out "
-            'and call torch.compile(model, backend="tarry") on CPU tensors.',
-            stacklevel=3,
-        )
-
+    has_cuda = _has_cuda()
     plugin, count = plugins.load()
     engine.start()
+
+    def install_the_device() -> None:
+        _take_over(plugin, count, asynchronous)
+        C.set_jit_mode(mode)
+        C.set_eager(eager)
+        for observer in observers:
+            everyone.add(observer)
+        if has_cuda:
+            beside_cuda.backward_on_cuda_says_why.apply()
+
+    def install_late() -> None:
+        accelerator.check_that_the_slot_is_free()
+        install_the_device()
+        # Any `torch.manual_seed` so far has missed the device.
+        device_module.manual_seed_all(torch.initial_seed())
+
+    if has_cuda and plugin is None and not environment.text("PJRT_DEVICE"):
+        first_use.defer(install_late)
+    else:
+        install_the_device()
+
+
+def _take_over(plugin: plugins.Plugin | None, count: int, asynchronous: bool) -> None:
     accelerator.register(device_module)
     C.install_device(plugin.native if plugin else None, count, asynchronous or plugin is not None)
     atexit.register(steps.finish_queued_work)
-    C.set_jit_mode(mode)
-    C.set_eager(eager)
-    others = adam.fused_adam, registrations_are_counted
+    others = adam.fused_adam, sgd.momentum_starts_at_zero, registrations_are_counted
     for patch in (*accelerator.PATCHES, *device_patches.PATCHES, *grad_scaler.PATCHES, *others):
         patch.apply()
     for integration in (
@@ -86,5 +100,3 @@ def install() -> None:
     process_group.register()
     workers.send_storages_by_value()
     steps.end_steps_at_optimizers()
-    for observer in observers:
-        everyone.add(observer)

@@ -18,7 +18,7 @@ from _tarry.native import C
 from _tarry.torch_internals.frames import untraced
 from tarry._debug.log import python_frames
 from tarry._debug.xla_debug import report_graph_break
-from tarry._device import closures, steps
+from tarry._device import closures, first_use, steps
 from tarry._device.observers import everyone
 from tarry._errors import GraphBreakError
 
@@ -236,6 +236,7 @@ def compile(
 
 
 def checked_options(full_graph: bool, name: str | None, limit: int | None) -> _Options:
+    first_use.ask()
     if limit is not None:
         rule = f"max_different_graphs is {limit!r}, but must be None or an integer of at least 1"
         if isinstance(limit, bool) or not hasattr(limit, "__index__"):

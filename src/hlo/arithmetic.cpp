@@ -40,6 +40,13 @@ Array divide(const Array& a, const Array& b) {
   return opaque_if(a, {"divide"}) / where(isnan(a), a, b);
 }
 
+// XLA's own rounding would flush subnormal numbers, and a barrier would stop fusion. So the result
+// passes through integers, where one NaN is replaced by another.
+Array round_to_half(const Array& x) {
+  const Array bits = x.to(Element::F16).bitcast({Element::S16, x.dims()});
+  return where(eq(bits, 0x7fff), 0x7e00, bits).bitcast({Element::F16, x.dims()});
+}
+
 Array convert(const Array& x, Element to) {
   const Element from = x.element();
   const auto is_half = [](Element e) { return e == Element::F16 || e == Element::BF16; };
@@ -48,7 +55,7 @@ Array convert(const Array& x, Element to) {
   if (is_half(to) && from != Element::F32) return convert(convert(x, Element::F32), to);
   if (to == Element::Pred) return compare("NE", x, x.constant(0));
   if (to == Element::BF16) return x.apply(Op::RoundToBfloat, x.shape()).to(to);
-  if (to == Element::F16) return x.to(to).apply(Op::Barrier, {to, x.dims()});
+  if (to == Element::F16) return round_to_half(x);
   if (!is_float(from)) return x.to(to);
   if (is_float(to)) return opaque_if(x, {"convert"}).to(to);
   // XLA saturates, where eager wraps small types by way of a larger one.

@@ -115,9 +115,7 @@ Arrays in_blocks(Block all, const ir::AttentionAttrs& attrs, std::vector<Dims> r
   return state;
 }
 
-}  // namespace
-
-Arrays attention(const ir::Node& node, const Arrays& in, const std::vector<Shape>& results) {
+Arrays in_plain_operations(const ir::Node& node, const Arrays& in) {
   const auto attrs = ir::AttentionAttrs::unpack(node.attrs);
   const bool is_forward = node.prim == ir::Prim::Attention;
   const size_t first = is_forward ? 0 : 1;
@@ -125,11 +123,7 @@ Arrays attention(const ir::Node& node, const Arrays& in, const std::vector<Shape
             .k = in[first + 1],
             .v = in[first + 2],
             .first = in[0].writer().integer(Element::S32, 0)};
-  if (in.size() > (is_forward ? 3U : 6U)) {
-    Dims dims = in.back().dims();
-    dims.insert(dims.begin(), all.q.rank() - dims.size(), 1);
-    all.mask = in.back().reshape(dims);
-  }
+  if (has_mask(node)) all.mask = in.back();
   const Dims heads{all.q.size(0), all.q.size(1), all.q.size(2)};
   const auto with = [&](int64_t features) { return Dims{heads[0], heads[1], heads[2], features}; };
   Arrays out;
@@ -142,6 +136,21 @@ Arrays attention(const ir::Node& node, const Arrays& in, const std::vector<Shape
     all.logsumexp = in[5].reshape(with(1));
     out = in_blocks(all, attrs, {all.q.dims(), all.k.dims(), all.v.dims()}, 1);
   }
+  return out;
+}
+
+}  // namespace
+
+Arrays attention(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results) {
+  const auto attrs = ir::AttentionAttrs::unpack(node.attrs);
+  Arrays in = operands;
+  if (has_mask(node)) {
+    Dims dims = in.back().dims();
+    dims.insert(dims.begin(), 4 - dims.size(), 1);
+    in.back() = in.back().reshape(dims);
+  }
+  Arrays out = cudnn_attention(node, in);
+  if (out.empty()) out = in_plain_operations(node, in);
   for (size_t i = 0; i < out.size(); ++i)
     out[i] = pointwise(ir::Prim::Convert, results[i], {out[i].permute(attrs.order(out[i].rank()))});
   return out;

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "hlo/module.h"
+#include "ir/text.h"
 
 namespace tarry::hlo {
 
@@ -21,11 +22,24 @@ inline std::string digits_of(const Instruction& constant) {
   return {text.data(), single ? print(static_cast<float>(value)) : print(value)};
 }
 
-// Of a matmul. 16-bit floats have no bits to leave out, and the default is what takes the tensor
-// cores.
-inline ir::Precision precision_of(const Module& module, Element operands) {
-  if (operands == Element::F16 || operands == Element::BF16) return ir::Precision::Default;
-  return operands == Element::F32 ? module.precision : ir::Precision::Highest;
+// Of a matmul or a convolution. Narrow types have no bits to leave out, and the default is what
+// takes the tensor cores.
+inline ir::Precision precision_of(const Module& module, Op op, Element operands) {
+  if (operands == Element::F16 || operands == Element::BF16 || operands == Element::S8)
+    return ir::Precision::Default;
+  if (operands != Element::F32) return ir::Precision::Highest;
+  return op == Op::Convolution && module.target.is_cuda ? module.numerics.cudnn_convolutions
+                                                        : module.numerics.matmuls;
+}
+
+// Those of a collective, each between `open` and `close`, like `[0, 1], [2, 3]`.
+inline std::string replica_groups(const Instruction& collective, char open, char close) {
+  const Dims& replicas = collective.lists[0];
+  const int64_t size = collective.lists[1][0];
+  std::vector<std::string> groups;
+  for (const int64_t* first = replicas.begin(); first != replicas.end(); first += size)
+    groups.push_back(concat(open, join(Dims(first, first + size), ", "), close));
+  return join(groups, ", ");
 }
 
 // Users' text as a string literal. Other bytes are escaped in the given base, 8 or 16.

@@ -69,9 +69,15 @@ enum class Op : uint8_t {
   // [stride] [low] [high] [input dilation] [kernel dilation] [feature groups, batch groups]
   // : the dimensions of its operands and result, like bf01_oi01->bf01
   Convolution,
-  Fft,         // [lengths] : RFFT or IRFFT
-  While,       // its condition is the computation after its body
-  CustomCall,  // [has a side effect] : its target
+  Fft,    // [lengths] : RFFT or IRFFT
+  While,  // its condition is the computation after its body
+  // [has a side effect] and, if it chooses them, [each result's minor-to-major order] : its target
+  CustomCall,
+  // Along dimension 0. [the replicas of each group, one group after another] [a group's size]
+  AllReduce,
+  ReduceScatter,
+  AllGather,
+  AllToAll,
 };
 
 struct Ref {
@@ -89,6 +95,7 @@ struct Instruction {
   int origin = -1;       // as in the IR
   bool is_root = false;  // it stays even if nothing uses it
   const ir::Sharding* sharding = nullptr;
+  std::string backend_config;  // of a custom call
 };
 
 struct Computation {
@@ -98,6 +105,15 @@ struct Computation {
   const Shape& shape(Ref ref) const { return instructions[ref.instruction].results[ref.result]; }
 };
 
+// What is known of the device. The defaults give a program that suits any.
+struct Target {
+  // XLA's CPU compiler accepts a matmul of 16-bit floats with float32 sums, but can run only some.
+  bool widens_matmuls = false;
+  bool has_wide_integers = false;  // whether it multiplies 64 bits, which a TPU does not
+  bool is_cuda = false;
+  int compute_capability = 0;  // like 90 for an H100, or 0 if cuDNN is not to be called by name
+};
+
 struct Module {
   Computation main;
   std::vector<Computation> bodies;
@@ -105,8 +121,9 @@ struct Module {
   // By result. The compiler chooses where there is none.
   std::vector<const ir::Sharding*> result_shardings;
   int partitions = 1;
-  bool has_wide_integers = false;  // whether its device multiplies 64 bits, which a TPU does not
-  ir::Precision precision = ir::Precision::Highest;
+  int replicas = 1;  // the processes among which its collectives are
+  Target target;
+  ir::Numerics numerics;
 };
 
 struct Location {

@@ -240,6 +240,18 @@ struct Indexing {
   Array vectors;
 };
 
+// Of equal indices along `dim`, all but the last become -1, which a scatter skips. A GPU would
+// write their rows at the same time, and leave a mixture of them.
+Array only_the_last(const Array& index, int64_t dim, int64_t extent) {
+  Writer& w = index.writer();
+  const Element element = index.size(dim) <= INT32_MAX ? Element::S32 : Element::S64;
+  const Array turns = w.iota({element, index.dims()}, dim);
+  Dims table = index.dims();
+  table[dim] = extent;
+  const Array last = scatter(turns.constant(0).expand(table), dim, index, turns, ir::Combine::Max);
+  return where(eq(gather(last, dim, index, index.dims()), turns), index, -1);
+}
+
 }  // namespace
 
 Array view(const Array& x, const ir::Strided& region, const Array& shift) {
@@ -294,7 +306,10 @@ Array scatter(const Array& x, int64_t dim, const Array& index, const Array& upda
   constexpr std::array kNames{"", "add", "multiply", "maximum", "minimum"};
   Dims dims = index.dims();
   dims[dim] = update.size(dim);
-  const Indexing by(x.dims(), dim, index.expand(dims), true);
+  const bool may_race =
+      combine == ir::Combine::Replace && dims[dim] > 1 && x.writer().module().target.is_cuda;
+  const Array all = index.expand(dims);
+  const Indexing by(x.dims(), dim, may_race ? only_the_last(all, dim, x.size(dim)) : all, true);
   // XLA makes a scatter of one index a dynamic slice, which it merges with the one that cuts out a
   // shard. The merged one misses the clamping of an index that lies in another shard.
   const bool hides_source = x.writer().module().partitions > 1 && ir::product(dims) == 1;

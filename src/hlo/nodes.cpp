@@ -55,12 +55,8 @@ Array constrained(const Array& x, const ir::Sharding* sharding) {
       {x})[0];
 }
 
-NodeTranslator::NodeTranslator(const ir::Graph& graph, Writer& writer, HalfOperands halves)
-    : arrays(graph.values.size()),
-      graph_(graph),
-      writer_(writer),
-      halves_(halves),
-      last_user_(arrays.size()) {
+NodeTranslator::NodeTranslator(const ir::Graph& graph, Writer& writer)
+    : arrays(graph.values.size()), graph_(graph), writer_(writer), last_user_(arrays.size()) {
   for (const Node& node : graph.nodes) {
     for (ValueId operand : node.operands) last_user_[operand] = node.result;
   }
@@ -169,7 +165,7 @@ Arrays NodeTranslator::loop(const Node& node, const Arrays& operands) const {
   }
 
   state = writer_.loop(body.count, state, [&](const Array& index, Arrays next) {
-    NodeTranslator inner(body.graph, index.writer(), halves_);
+    NodeTranslator inner(body.graph, index.writer());
     for (const Node& input : body.graph.nodes) {
       if (input.prim != Prim::Input) continue;
       const auto i = static_cast<size_t>(input.attrs[0]);
@@ -206,12 +202,10 @@ Arrays NodeTranslator::translate(const Node& node) {
   for (const ir::Type& type : graph_.result_types(node)) {
     if (type.dtype != DType::Token) results.push_back(Shape::of(type));
   }
-  if ((node.prim == Prim::Attention && in.size() > 3) ||
-      (node.prim == Prim::AttentionBackward && in.size() > 6))
-    in.back() = unexpanded(node.operands.back());
+  if (has_mask(node)) in.back() = unexpanded(node.operands.back());
   if (node.prim >= Prim::Matmul && node.prim <= Prim::AttentionBackward) {
     keep_apart_if_recomputed(node, in);
-    if (halves_ == HalfOperands::Widened) std::ranges::transform(in, in.begin(), widen);
+    if (writer_.module().target.widens_matmuls) std::ranges::transform(in, in.begin(), widen);
   }
   switch (node.prim) {
     case Prim::Token:
@@ -248,6 +242,7 @@ Arrays NodeTranslator::translate(const Node& node) {
     }
     default: break;
   }
+  if (is_collective(node.prim)) return {collective(node, in[0], results[0])};
   if (node.family() == Family::Library) return library(node, in, results);
   if (node.family() == Family::Reduction) return {reduction(node.prim, in[0], node.attrs)};
   return {pointwise(node.prim, results[0], in).expand(results[0].dims)};

@@ -4,13 +4,12 @@
 #include <unordered_map>
 
 #include "hlo/primitives.h"
-#include "hlo/translate.h"
 
 namespace tarry::hlo {
 
 class NodeTranslator {
  public:
-  NodeTranslator(const ir::Graph& graph, Writer& writer, HalfOperands halves);
+  NodeTranslator(const ir::Graph& graph, Writer& writer);
 
   // Translates every node that has no array yet, and gives the outputs.
   Arrays run();
@@ -36,7 +35,6 @@ class NodeTranslator {
 
   const ir::Graph& graph_;
   Writer& writer_;
-  HalfOperands halves_;
   std::vector<ir::ValueId> last_user_;  // by value: the first result of the last node that takes it
   std::unordered_map<ir::ValueId, Pieces> pieces_;
   std::unordered_multimap<ir::ValueId, const ir::Node*> products_;  // by their first operand

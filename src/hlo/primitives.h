@@ -27,10 +27,21 @@ Array scatter(const Array& x, int64_t dim, const Array& index, const Array& upda
 Arrays library(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
 // The mask may have extent 1 where it only repeats.
 Arrays attention(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
+inline bool has_mask(const ir::Node& node) {
+  return (node.prim == ir::Prim::Attention && node.operands.size() > 3) ||
+         (node.prim == ir::Prim::AttentionBackward && node.operands.size() > 6);
+}
 Arrays windowed(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
 // Of two batches of matrices, either of which may be transposed. 16-bit floats are summed, and
 // given, in float32.
 Array product(const Array& a, const Array& b, bool a_transposed = false, bool b_transposed = false);
+
+// cudnn_attention.cpp: like `attention`, with a mask of rank 4 and results that have the heads
+// first. Gives nothing for a call that cuDNN's fused kernel does not take.
+Arrays cudnn_attention(const ir::Node& node, const Arrays& operands);
+
+// collectives.cpp
+Array collective(const ir::Node& node, const Array& x, const Shape& result);
 
 // 16-bit floats are only stored: arithmetic is in float32.
 inline Array widen(const Array& x) {

@@ -72,6 +72,10 @@ std::string opcode(const Instruction& i) {
       {Op::Convolution, "convolution"},
       {Op::Fft, "fft"},
       {Op::CustomCall, "custom-call"},
+      {Op::AllReduce, "all-reduce"},
+      {Op::ReduceScatter, "reduce-scatter"},
+      {Op::AllGather, "all-gather"},
+      {Op::AllToAll, "all-to-all"},
   };
   if (i.op != Op::Elementwise) return kNames.at(i.op);
   std::string name = i.word;
@@ -153,7 +157,8 @@ class Printer {
 
   std::string precision(const Instruction& i) const {
     const Element operands = computation_.shape(i.operands[0]).element;
-    const char* const name = kPrecisions.at(static_cast<size_t>(precision_of(module_, operands)));
+    const char* const name =
+        kPrecisions.at(static_cast<size_t>(precision_of(module_, i.op, operands)));
     return concat(", operand_precision={", name, ',', name, '}');
   }
 
@@ -235,6 +240,12 @@ class Printer {
       case Op::CustomCall:
         return concat(", custom_call_target=", quoted(i.word, 8),
                       l[0][0] != 0 ? ", custom_call_has_side_effect=true" : "");
+      case Op::AllReduce:
+      case Op::ReduceScatter:
+      case Op::AllGather:
+      case Op::AllToAll:
+        return concat(", replica_groups={", replica_groups(i, '{', '}'), '}',
+                      i.op == Op::AllReduce ? "" : ", dimensions={0}", i.body < 0 ? "" : applies);
       default: return {};
     }
   }
@@ -248,7 +259,9 @@ class Printer {
 }  // namespace
 
 std::string to_hlo(const Module& module, const std::vector<Location>& locations) {
-  std::string text = "HloModule tarry\n\n";
+  std::string text =
+      concat("HloModule tarry",
+             module.replicas > 1 ? concat(", replica_count=", module.replicas) : "", "\n\n");
   std::vector<bool> takes_a_tuple(module.bodies.size());
   const auto note_loops = [&](const Computation& computation) {
     for (const Instruction& i : computation.instructions) {

@@ -1,8 +1,11 @@
 // StableHLO as MLIR text. Operations with regions or many attributes use MLIR's generic form.
+#include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "hlo/literals.h"
 #include "hlo/meshes.h"
+#include "ir/strided.h"
 #include "ir/text.h"
 
 namespace tarry::hlo {
@@ -29,6 +32,13 @@ std::string padding(const Dims& low, const Dims& high) {
   std::vector<std::string> pairs;
   for (size_t d = 0; d < low.size(); ++d) pairs.push_back(list({low[d], high[d]}));
   return concat("padding = dense<[", join(pairs, ", "), "]> : tensor<", low.size(), "x2xi64>");
+}
+
+std::string layouts(std::span<const Dims> orders) {
+  std::vector<std::string> all;
+  for (const Dims& order : orders)
+    all.push_back(concat("dense<", list(order), "> : tensor<", order.size(), "xindex>"));
+  return concat('[', join(all, ", "), ']');
 }
 
 std::string literal(const Instruction& constant) {
@@ -127,7 +137,7 @@ class Printer {
 
   std::string_view precision(const Instruction& i) const {
     const Element operands = computation_.shape(i.operands[0]).element;
-    return kPrecisions.at(static_cast<size_t>(precision_of(module_, operands)));
+    return kPrecisions.at(static_cast<size_t>(precision_of(module_, i.op, operands)));
   }
 
   std::string region(int body) const {
@@ -180,6 +190,31 @@ class Printer {
     for (size_t d = 0; d < i.lists[0].size(); ++d)
       ranges.push_back(concat(i.lists[0][d], ':', i.lists[1][d]));
     return pretty("slice", i, concat(" [", join(ranges, ", "), ']'));
+  }
+
+  std::string collective(std::string_view op, const Instruction& i, std::string_view rest) const {
+    const int64_t size = i.lists[1][0];
+    return generic(op, i,
+                   concat("replica_groups = dense<[", replica_groups(i, '[', ']'), "]> : tensor<",
+                          std::ssize(i.lists[0]) / size, 'x', size, "xi64>", rest));
+  }
+
+  std::string custom_call(const Instruction& i) const {
+    std::vector<std::string> all;
+    if (i.lists[0][0] != 0) all.emplace_back("has_side_effect = true");
+    if (!i.backend_config.empty())
+      all.push_back("backend_config = " + quoted(i.backend_config, 16));
+    if (i.lists.size() > 1) {
+      std::vector<Dims> row_major;
+      for (Ref operand : i.operands) {
+        const auto rank = static_cast<int>(computation_.shape(operand).dims.size());
+        std::ranges::reverse(row_major.emplace_back(ir::all_dims(rank)));
+      }
+      all.push_back(concat("api_version = 2 : i32, operand_layouts = ", layouts(row_major),
+                           ", result_layouts = ", layouts(std::span(i.lists).subspan(1))));
+    }
+    return concat("stablehlo.custom_call @", quoted(i.word, 16), '(', names(i.operands), ')',
+                  all.empty() ? "" : concat(" {", join(all, ", "), '}'), signature(i));
   }
 
   std::string operation(const Instruction& i) const {
@@ -263,9 +298,14 @@ class Printer {
                               l[5][1], " : i64, precision_config = [#stablehlo<precision ",
                               precision(i), ">, #stablehlo<precision ", precision(i), ">]"));
       case Op::Fft: return pretty("fft", i, concat(", type = ", i.word, ", length = ", list(l[0])));
-      default:
-        return concat("stablehlo.custom_call @", quoted(i.word, 16), '(', names(i.operands), ')',
-                      l[0][0] != 0 ? " {has_side_effect = true}" : "", signature(i));
+      case Op::AllReduce: return collective("all_reduce", i, "");
+      case Op::ReduceScatter: return collective("reduce_scatter", i, ", scatter_dimension = 0");
+      case Op::AllGather: return collective("all_gather", i, ", all_gather_dim = 0");
+      case Op::AllToAll:
+        return collective(
+            "all_to_all", i,
+            concat(", split_dimension = 0, concat_dimension = 0, split_count = ", l[1][0]));
+      default: return custom_call(i);
     }
   }
 
@@ -286,9 +326,10 @@ std::string to_stablehlo(const Module& module, const std::vector<Location>& loca
   append(function, printer.result_types(), ") {\n");
   append(function, printer.body(), "  }\n");
   const std::string attributes =
-      module.partitions == 1 ? ""
-                             : concat("attributes {mhlo.num_partitions = ", module.partitions,
-                                      " : i32, mhlo.num_replicas = 1 : i32} ");
+      module.partitions * module.replicas == 1
+          ? ""
+          : concat("attributes {mhlo.num_partitions = ", module.partitions,
+                   " : i32, mhlo.num_replicas = ", module.replicas, " : i32} ");
   return concat("module @tarry ", attributes, "{\n", meshes.declarations(), function, "}\n");
 }
 

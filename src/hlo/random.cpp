@@ -23,7 +23,7 @@ Pair add(const Pair& a, const Pair& b) {
 
 // Without wide integers it takes four products of 16 bits by 16, and twice as long to compile.
 Pair multiply(const Array& x, uint32_t by) {
-  if (x.writer().module().has_wide_integers) {
+  if (x.writer().module().target.has_wide_integers) {
     const Array wide = x.to(Element::U64) * by;
     return {wide.to(Element::U32), (wide >> 32).to(Element::U32)};
   }

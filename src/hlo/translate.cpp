@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "hlo/nodes.h"
+#include "ir/collective.h"
 
 namespace tarry::hlo {
 namespace {
@@ -21,11 +22,15 @@ class Translator {
       : graph_(graph),
         options_(options),
         writer_(out_.module, out_.module.main),
-        nodes_(graph, writer_, options.halves) {
+        nodes_(graph, writer_) {
     out_.scalars = ir::HostScalars(graph);
     out_.module.partitions = graph.placement.partitions;
-    out_.module.has_wide_integers = options.has_wide_integers;
-    out_.module.precision = graph.placement.precision;
+    out_.module.target = options.target;
+    out_.module.numerics = graph.placement.numerics;
+    for (const Node& node : graph.nodes) {
+      if (is_collective(node.prim))
+        out_.module.replicas = static_cast<const ir::Group&>(*node.callee).world_size;
+    }
   }
 
   Translation run() && {

@@ -20,14 +20,10 @@ struct Translation {
   ir::HostScalars scalars;
 };
 
-// The type in which a matmul takes operands that are 16-bit floats. It always sums them in float32.
-enum class HalfOperands : uint8_t { AsStored, Widened };
-
 struct Options {
-  HalfOperands halves = HalfOperands::AsStored;
+  Target target;
   // Whether sharded parameters and results are padded to whole tiles, as their buffers are.
   bool pads = false;
-  bool has_wide_integers = false;  // see Module
   // By output: the index of the Input whose shape, sharding and memory it takes, or -1.
   std::vector<int64_t> replaces;
   // Whether a failed check fills the results with NaN, or with the least integer. Otherwise checks

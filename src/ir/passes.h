@@ -23,6 +23,10 @@ Graph hoist_failures(Graph graph);
 // output i for which `replaces[i]` is an Input has that input's value, so that a backend can give
 // the input's memory to it and still lose nothing. The graph must have no host call.
 // The pred is also false if the new Input number `earlier` is, where that is not -1.
+//
+// With collectives it is also false if a check had failed in another process by the time of one of
+// them. Another pred then comes before it, for this process's own checks. Each collective is made
+// to depend on the last, so that no compiler can reorder, merge or drop any.
 Graph make_checks_an_output(Graph graph, const std::vector<ValueId>& replaces, int earlier = -1);
 
 // Throws InternalError, naming the node, if the graph breaks a rule of prim.h.

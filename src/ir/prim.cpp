@@ -90,8 +90,12 @@ constexpr auto kPrims = std::to_array<PrimInfo>({
     {"loop", Effect, 0, INT_MAX},
     {"check", Effect, 2, 2},
     {"host_call", Effect, 0, INT_MAX},
+    {"all_reduce", Effect, 1, 2},
+    {"reduce_scatter", Effect, 1, 2},
+    {"all_gather", Effect, 1, 2},
+    {"all_to_all", Effect, 1, 2},
 });
-static_assert(kPrims.size() == static_cast<size_t>(Prim::HostCall) + 1);
+static_assert(kPrims.size() == static_cast<size_t>(Prim::AllToAll) + 1);
 
 }  // namespace
 

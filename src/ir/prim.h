@@ -104,6 +104,12 @@ enum class Prim : uint8_t {
   // (storages..., token?) [first runtime scalar, mutated operands...] -> (mutated..., fresh...,
   // token?)
   HostCall,
+
+  // (x, token) -> (result, token): see collective.h; not for the CPU engine
+  AllReduce,      // [the pointwise primitive that combines]
+  ReduceScatter,  // [likewise]
+  AllGather,
+  AllToAll,
 };
 
 // What a Scatter does with an element and its update.
@@ -127,6 +133,7 @@ const PrimInfo& info(Prim prim);
 std::optional<Prim> prim_named(std::string_view name);
 
 inline bool is_comparison(Prim prim) { return prim >= Prim::Eq && prim <= Prim::Le; }
+inline bool is_collective(Prim prim) { return prim >= Prim::AllReduce && prim <= Prim::AllToAll; }
 
 // The pointwise primitive that a reduction folds with.
 Prim combiner(Prim reduction);

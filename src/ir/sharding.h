@@ -45,7 +45,7 @@ struct Placement {
   int partitions = 1;  // the devices that run it together
   // By Input, or by slot of a tape. Where there is none, each device has the whole array.
   std::vector<const Sharding*> shardings;
-  Precision precision = Precision::Highest;
+  Numerics numerics;
 };
 
 }  // namespace tarry::ir

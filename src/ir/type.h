@@ -30,6 +30,15 @@ int64_t highest(DType dtype);
 // How many bits of a float32 matmul's operands an accelerator must use. The names are XLA's.
 enum class Precision : uint8_t { Default, High, Highest };
 
+// PyTorch's settings that change an accelerator's program. The defaults are PyTorch's.
+struct Numerics {
+  bool operator==(const Numerics&) const = default;
+
+  Precision matmuls = Precision::Highest;
+  Precision cudnn_convolutions = Precision::High;
+  bool is_deterministic = false;
+};
+
 using Dims = SmallVector<int64_t, 6>;
 
 inline int64_t product(const Dims& dims) {

@@ -1,6 +1,7 @@
 // The rules of the IR, in one place.
 #include <algorithm>
 
+#include "ir/collective.h"
 #include "ir/passes.h"
 #include "ir/text.h"
 
@@ -33,6 +34,7 @@ class NodeVerifier {
     tokens(token);
     if (prim.family == Family::Pointwise) pointwise();
     if (prim.family == Family::Reduction) reduction();
+    if (is_collective(node_.prim)) collective();
     switch (node_.prim) {
       case Prim::View: return region(result());
       case Prim::Write:
@@ -98,6 +100,16 @@ class NodeVerifier {
       wanted.shape[dim] = 1;
     }
     expect(result() == wanted, "wrong result type");
+  }
+
+  void collective() const {
+    const auto* const group = dynamic_cast<const Group*>(node_.callee.get());
+    expect(group != nullptr && operand(0).rank() == 1, "needs a group and a vector");
+    const int64_t gathered = node_.prim == Prim::AllGather ? group->size() : 1;
+    const int64_t scattered = node_.prim == Prim::ReduceScatter ? group->size() : 1;
+    expect(result().dtype == operand(0).dtype &&
+               result().numel() * scattered == operand(0).numel() * gathered,
+           "wrong result type");
   }
 
   void region(const Type& viewed) const {

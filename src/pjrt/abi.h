@@ -25,10 +25,13 @@ enum class Function : uint8_t {
   Client_Create = 10,
   Client_PlatformName = 12,
   Client_PlatformVersion = 14,
+  Client_Devices = 15,
   Client_AddressableDevices = 16,
   Client_Compile = 20,
   Client_BufferFromHostBuffer = 22,
   DeviceDescription_Id = 23,
+  DeviceDescription_ProcessIndex = 24,
+  DeviceDescription_Attributes = 25,
   DeviceDescription_Kind = 26,
   Device_GetDescription = 29,
   Device_MemoryStats = 34,
@@ -47,6 +50,7 @@ enum class Function : uint8_t {
   Compile = 89,
   Executable_GetCompiledMemoryStats = 96,
   Buffer_CopyRawToHost = 100,
+  Client_CreateUninitializedBuffer = 112,
 };
 
 enum class Buffer_Type : int {  // NOLINT(performance-enum-size)
@@ -60,6 +64,14 @@ enum class Buffer_Type : int {  // NOLINT(performance-enum-size)
   F32 = 11,
   F64 = 12,
   BF16 = 13,
+};
+
+enum class Error_Code : int {  // NOLINT(performance-enum-size)
+  OK = 0,
+  DEADLINE_EXCEEDED = 4,
+  NOT_FOUND = 5,
+  RESOURCE_EXHAUSTED = 8,
+  UNAVAILABLE = 14,
 };
 
 enum class HostBufferSemantics : int {  // NOLINT(performance-enum-size)
@@ -136,10 +148,9 @@ struct Error_Message {
 
 struct Error_GetCode {
   static constexpr Function kFunction = Function::Error_GetCode;
-  static constexpr int32_t kResourceExhausted = 8;
   Header header;
   Handle error;
-  int32_t code;
+  Error_Code code;
 };
 
 struct Plugin_Initialize {
@@ -169,16 +180,75 @@ struct Event_OnReady {
   void* user_arg;
 };
 
+// The plugin calls these three, and makes their errors.
+using CallbackError = Handle (*)(Error_Code code, const char* message, size_t message_size);
+
+struct KeyValueGetCallback_Args {
+  Header header;
+  const char* key;
+  size_t key_size;
+  int timeout_in_ms;
+  CallbackError* callback_error;
+  void* user_arg;
+  char* value;
+  size_t value_size;
+  void (*value_deleter_callback)(char*);
+};
+
+struct KeyValueTryGetCallback_Args {
+  Header header;
+  const char* key;
+  size_t key_size;
+  CallbackError* callback_error;
+  void* user_arg;
+  char* value;
+  size_t value_size;
+  void (*value_deleter_callback)(char*);
+};
+
+struct KeyValuePutCallback_Args {
+  Header header;
+  const char* key;
+  size_t key_size;
+  const char* value;
+  size_t value_size;
+  CallbackError* callback_error;
+  void* user_arg;
+};
+
 struct Client_Create {
   static constexpr Function kFunction = Function::Client_Create;
   Header header;
   const NamedValue* create_options;
   size_t num_options;
-  void* kv_get_callback;
+  Handle (*kv_get_callback)(KeyValueGetCallback_Args*);
   void* kv_get_user_arg;
-  void* kv_put_callback;
+  Handle (*kv_put_callback)(KeyValuePutCallback_Args*);
   void* kv_put_user_arg;
   Handle client;
+  Handle (*kv_try_get_callback)(KeyValueTryGetCallback_Args*);
+  void* kv_try_get_user_arg;
+};
+
+struct Client_Devices {
+  static constexpr Function kFunction = Function::Client_Devices;
+  Header header;
+  Handle client;
+  const Handle* devices;
+  size_t num_devices;
+};
+
+struct Client_CreateUninitializedBuffer {
+  static constexpr Function kFunction = Function::Client_CreateUninitializedBuffer;
+  Header header;
+  Handle client;
+  const int64_t* shape_dims;
+  size_t shape_num_dims;
+  Buffer_Type shape_element_type;
+  void* shape_layout;
+  Handle device;
+  Handle memory;
+  Handle buffer;
 };
 
 struct Client_PlatformName {
@@ -238,6 +308,21 @@ struct DeviceDescription_Id {
   Header header;
   Handle device_description;
   int id;
+};
+
+struct DeviceDescription_ProcessIndex {
+  static constexpr Function kFunction = Function::DeviceDescription_ProcessIndex;
+  Header header;
+  Handle device_description;
+  int process_index;
+};
+
+struct DeviceDescription_Attributes {
+  static constexpr Function kFunction = Function::DeviceDescription_Attributes;
+  Header header;
+  Handle device_description;
+  size_t num_attributes;
+  const NamedValue* attributes;
 };
 
 struct DeviceDescription_Kind {

@@ -7,6 +7,7 @@
 #include "ir/passes.h"
 #include "ir/text.h"
 #include "pjrt/program.h"
+#include "runtime/metrics.h"
 
 namespace tarry::pjrt {
 namespace {
@@ -35,12 +36,33 @@ class Places {
   int count_;
 };
 
+std::vector<GroupCalls> calls_by_group(const ir::Graph& graph) {
+  std::vector<GroupCalls> all;
+  for (const ir::Node& node : graph.nodes) {
+    if (!is_collective(node.prim)) continue;
+    const auto group = std::static_pointer_cast<const Group>(node.callee);
+    auto calls = std::ranges::find(all, group, &GroupCalls::group);
+    if (calls == all.end()) calls = all.insert(calls, {group});
+    calls->collectives.push_back(describe_collective(graph, node));
+  }
+  return all;
+}
+
+// The other ranks' programs may differ from this one, and be optimised in other ways.
+void require_every_collective(const ir::Graph& graph, const LoadedExecutable& executable) {
+  const auto given = std::ranges::count_if(graph.nodes, ir::is_collective, &ir::Node::prim);
+  if (const auto kept = std::ssize(executable.collectives()); kept != given)
+    throw runtime::DeviceError(concat("XLA has made ", kept, " collectives out of ", given,
+                                      ", so they might not match those of the other ranks"));
+}
+
 // Turns the parts of a graph into the steps of a program, in order.
 class ProgramBuilder {
  public:
-  ProgramBuilder(const Transfers& transfers, const ir::Graph& graph,
+  ProgramBuilder(const Transfers& transfers, const hlo::Target& target, const ir::Graph& graph,
                  const std::vector<bool>& donatable)
       : transfers_(transfers),
+        target_(target),
         graph_(graph),
         input_count_(static_cast<int>(donatable.size())),
         places_(graph, input_count_) {
@@ -72,23 +94,20 @@ class ProgramBuilder {
     const std::vector<ValueId> replaced = may_overwrite_inputs
                                               ? replaced_inputs(part)
                                               : std::vector(part.outputs.size(), ir::kNoValue);
-    // XLA's CPU compiler accepts a matmul of 16-bit floats with float32 sums, but can run only
-    // some.
     const std::string& platform = transfers_.client.devices().platform;
-    hlo::Options options{
-        platform == "cpu" ? hlo::HalfOperands::Widened : hlo::HalfOperands::AsStored, true,
-        platform == "cpu" || platform == "cuda"};
+    hlo::Options options{.target = target_, .pads = true};
     for (ValueId input : replaced)
       options.replaces.push_back(input == ir::kNoValue ? -1 : part.graph.producer(input).attrs[0]);
 
     Program::PluginStep step{.info = {concat(platform, " program")},
-                             .can_fail = part.graph.token != ir::kNoValue};
+                             .can_fail = part.graph.token != ir::kNoValue,
+                             .groups = calls_by_group(part.graph)};
     step.has_flag =
         step.can_fail || std::ranges::count(replaced, ir::kNoValue) < std::ssize(replaced);
     const int flag = static_cast<int>(part.inputs.size());
     if (step.has_flag)
       part.graph = ir::make_checks_an_output(std::move(part.graph), replaced, flag);
-    part.graph.placement = {graph_.placement.partitions, {}, graph_.placement.precision};
+    part.graph.placement = {graph_.placement.partitions, {}, graph_.placement.numerics};
     for (ValueId input : part.inputs)
       part.graph.placement.shardings.push_back(shardings_[places_.of(input)]);
 
@@ -103,6 +122,8 @@ class ProgramBuilder {
         step.parameters.push_back(layout_of(each.results[0], each.sharding));
     }
     step.executable = executable_of(Source(transfers_.client, module));
+    if (module.replicas > 1) require_every_collective(part.graph, *step.executable);
+    step.temporary_bytes = step.executable->temporary_bytes();
     step.results = results_of(module, *step.executable);
     for (size_t i = 0; i < step.outputs.size(); ++i) {
       shardings_[step.outputs[i]] = step.results[i].sharding;
@@ -177,6 +198,7 @@ class ProgramBuilder {
   }
 
   const Transfers& transfers_;
+  hlo::Target target_;
   const ir::Graph& graph_;
   int input_count_;
   Places places_;
@@ -188,11 +210,9 @@ class ProgramBuilder {
   std::map<std::string, std::shared_ptr<const LoadedExecutable>> executables_;
 };
 
-}  // namespace
-
-std::shared_ptr<const runtime::Executable> Backend::compile(
-    ir::Graph graph, const std::vector<bool>& donatable, std::span<const runtime::RuntimeScalar>) {
-  ProgramBuilder builder(transfers_, graph, donatable);
+std::shared_ptr<Program> build(const Transfers& transfers, const hlo::Target& target,
+                               const ir::Graph& graph, const std::vector<bool>& donatable) {
+  ProgramBuilder builder(transfers, target, graph, donatable);
   std::vector<ir::Part> parts = ir::partition(graph);
   for (ir::Part& part : parts) {
     // After any other part a host call could still fail, and must then find the inputs whole.
@@ -204,6 +224,29 @@ std::shared_ptr<const runtime::Executable> Backend::compile(
     }
   }
   return std::move(builder).finish();
+}
+
+}  // namespace
+
+std::shared_ptr<const runtime::Executable> Backend::compile(
+    ir::Graph graph, const std::vector<bool>& donatable, std::span<const runtime::RuntimeScalar>) {
+  const Client::Devices& devices = transfers_.client.devices();
+  hlo::Target target{.widens_matmuls = devices.platform == "cpu",
+                     .has_wide_integers = devices.platform == "cpu" || devices.platform == "cuda",
+                     .is_cuda = devices.platform == "cuda",
+                     .compute_capability = devices.compute_capability};
+  try {
+    return build(transfers_, target, graph, donatable);
+  } catch (const runtime::DeviceError& error) {
+    // Which shapes cuDNN takes depends on its release and the card, and only compiling tells.
+    const bool attends = std::ranges::any_of(graph.nodes, [](const ir::Node& node) {
+      return node.prim == Prim::Attention || node.prim == Prim::AttentionBackward;
+    });
+    if (!attends || target.compute_capability == 0 || error.is_out_of_memory) throw;
+  }
+  ++runtime::counter("PjrtCudnnRefusal");
+  target.compute_capability = 0;
+  return build(transfers_, target, graph, donatable);
 }
 
 }  // namespace tarry::pjrt

@@ -14,6 +14,8 @@ class Backend final : public runtime::Backend {
       ir::Graph graph, const std::vector<bool>& donatable,
       std::span<const runtime::RuntimeScalar> sample) override;
   void clear_caches() override {}
+  int processes() const override { return transfers_.client.processes(); }
+  const Transfers& transfers() const { return transfers_; }
   std::optional<runtime::DeviceMemory> memory(int device) const override {
     return transfers_.client.memory(device);
   }

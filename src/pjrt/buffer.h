@@ -21,7 +21,7 @@ struct Layout {
 // It is never changed: a program that is donated one leaves it deleted.
 class DeviceBuffer final : public runtime::Buffer {
  public:
-  // The `shards` are on consecutive devices from `first_device`.
+  // The `shards` are on this process's consecutive devices from `first_device`.
   DeviceBuffer(const Transfers& transfers, Layout layout, std::vector<abi::Handle> shards,
                int first_device);
   ~DeviceBuffer() override;

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "ir/hash.h"
 #include "ir/text.h"
 
 namespace tarry::pjrt {
@@ -24,6 +25,17 @@ abi::NamedValue named_value(const std::string& name, const Client::Option& value
   return as(kInt64, std::get<int64_t>(value));
 }
 
+int compute_capability(const Plugin& plugin, abi::Handle description) {
+  const auto listed = plugin.call(abi::DeviceDescription_Attributes{{}, description});
+  for (const abi::NamedValue& each : std::span(listed.attributes, listed.num_attributes)) {
+    if (std::string_view(each.name, each.name_size) != "compute_capability") continue;
+    std::string digits(std::bit_cast<const char*>(each.int64_value), each.value_size);
+    std::erase(digits, '.');
+    return std::stoi(digits);
+  }
+  return 0;
+}
+
 }  // namespace
 
 void Client::configure(Options options, std::string platform) {
@@ -32,6 +44,25 @@ void Client::configure(Options options, std::string platform) {
     throw DeviceError(concat("The PJRT plugin ", plugin_.path(), " is in use already"));
   options_ = std::move(options);
   absent_platform_ = std::move(platform);
+}
+
+void Client::join(std::shared_ptr<Store> store, int rank, int world_size,
+                  std::chrono::milliseconds timeout) {
+  Options options = options_;
+  options["node_id"] = int64_t{rank};
+  options["num_nodes"] = int64_t{world_size};
+  configure(std::move(options));
+  store_ = std::move(store);
+  if (std::ssize(devices().ids) != world_size)
+    throw DeviceError(concat("The PJRT plugin ", plugin_.path(), " found ", devices().ids.size(),
+                             " devices for ", world_size, " ranks"));
+  rank_ = rank;
+  everyone_ = std::make_shared<Group>(ir::all_dims(world_size), world_size, rank, store_, timeout);
+}
+
+void Client::add_to_checksum(const runtime::Buffer& bytes) const {
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  checksum_ = mix(checksum_, std::hash<std::string_view>()(text));
 }
 
 const Client::Devices& Client::devices() const {
@@ -60,7 +91,11 @@ Client::Devices Client::connect() const {
             .topology;
     return found;
   }
-  found.client = plugin_.call(abi::Client_Create{{}, values.data(), values.size()}).client;
+  abi::Client_Create arguments{{}, values.data(), values.size()};
+  if (store_) offer(*store_, arguments);
+  found.client = plugin_.call(arguments).client;
+  const auto name = plugin_.call(abi::Client_PlatformName{.client = found.client});
+  found.platform.assign(name.platform_name, name.platform_name_size);
   const auto listed = plugin_.call(abi::Client_AddressableDevices{.client = found.client});
   for (abi::Handle device : std::span(listed.addressable_devices, listed.num_addressable_devices)) {
     const abi::Handle description =
@@ -69,12 +104,13 @@ Client::Devices Client::connect() const {
     found.ids.push_back(plugin_.call(abi::DeviceDescription_Id{{}, description}).id);
     const auto kind = plugin_.call(abi::DeviceDescription_Kind{{}, description});
     found.kind.assign(kind.device_kind, kind.device_kind_size);
+    if (found.platform == "cuda")
+      found.compute_capability = compute_capability(plugin_, description);
   }
   if (found.handles.empty())
     throw DeviceError(concat("The PJRT plugin ", plugin_.path(), " found no device"));
+  if (store_) found.ids = ids_of_all_devices(found.client);
 
-  const auto name = plugin_.call(abi::Client_PlatformName{.client = found.client});
-  found.platform.assign(name.platform_name, name.platform_name_size);
   const auto version = plugin_.call(abi::Client_PlatformVersion{.client = found.client});
   found.identity = concat("PJRT ", plugin_.version(), ' ', found.platform, ' ',
                           std::string_view(version.platform_version, version.platform_version_size),
@@ -82,11 +118,48 @@ Client::Devices Client::connect() const {
   return found;
 }
 
+std::vector<int> Client::ids_of_all_devices(abi::Handle client) const {
+  std::multimap<int, int> by_process;
+  const auto listed = plugin_.call(abi::Client_Devices{.client = client});
+  for (abi::Handle device : std::span(listed.devices, listed.num_devices)) {
+    const abi::Handle description =
+        plugin_.call(abi::Device_GetDescription{.device = device}).device_description;
+    by_process.emplace(
+        plugin_.call(abi::DeviceDescription_ProcessIndex{{}, description}).process_index,
+        plugin_.call(abi::DeviceDescription_Id{{}, description}).id);
+  }
+  std::vector<int> ids;
+  for (const auto& [process, id] : by_process) ids.push_back(id);
+  return ids;
+}
+
 abi::Handle Client::device(int64_t index) const {
   const std::vector<abi::Handle>& handles = devices().handles;
   if (index < std::ssize(handles)) return handles[index];
   throw DeviceError(concat("The PJRT plugin ", plugin_.path(), " has ", handles.size(),
                            " devices, and none for xla:", index));
+}
+
+bool Client::has_device_memory() const {
+  return devices().platform != "cpu" &&
+         plugin_.has(abi::Function::Client_CreateUninitializedBuffer);
+}
+
+// The plugin's own figures cannot tell, since they leave out fragmentation and other users of the
+// card. Its allocator keeps what it is given back, for the next requests.
+void Client::require_memory(int device, const ir::Dims& sizes) const {
+  const auto release = [this](abi::Handle buffer) {
+    plugin_.call_quietly(abi::Buffer_Destroy{.buffer = buffer});
+  };
+  std::vector<std::unique_ptr<void, decltype(release)>> blocks;
+  for (const int64_t& size : sizes) {
+    const abi::Client_CreateUninitializedBuffer block{.client = devices().client,
+                                                      .shape_dims = &size,
+                                                      .shape_num_dims = 1,
+                                                      .shape_element_type = abi::Buffer_Type::U8,
+                                                      .device = this->device(device)};
+    if (size > 0) blocks.emplace_back(plugin_.call(block).buffer, release);
+  }
 }
 
 void Client::count_bytes(int64_t device, int64_t bytes, bool is_shard) const {

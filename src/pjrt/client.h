@@ -6,6 +6,7 @@
 #include <mutex>
 #include <variant>
 
+#include "pjrt/group.h"
 #include "pjrt/plugin.h"
 #include "runtime/backend.h"
 
@@ -22,9 +23,10 @@ class Client {
     abi::Handle client = nullptr;
     abi::Handle topology = nullptr;  // instead, if programs are only to be compiled
     std::vector<abi::Handle> handles;
-    std::vector<int> ids;
+    std::vector<int> ids;  // of every process's devices, in the order of the processes
     std::string platform;
     std::string kind;
+    int compute_capability = 0;  // like 90 for an H100
     std::string identity;  // all that an executable depends on, besides its source and options
   };
 
@@ -32,11 +34,28 @@ class Client {
 
   // With a `platform`, the options describe devices of it that need not exist. Throws once started.
   void configure(Options options, std::string platform = {});
+  // Starts it together with those of other processes, which all call this and have one device each.
+  void join(std::shared_ptr<Store> store, int rank, int world_size,
+            std::chrono::milliseconds timeout);
   bool has_started() const { return has_started_; }
 
   const Plugin& plugin() const { return plugin_; }
   const Devices& devices() const;
   abi::Handle device(int64_t index) const;
+
+  int processes() const { return everyone_ ? everyone_->world_size : 1; }
+  const std::shared_ptr<const Group>& everyone() const { return everyone_; }
+  // Of a sharded program's devices: how many are this process's, and the number of its first.
+  int own_devices(size_t partitions) const { return everyone_ ? 1 : static_cast<int>(partitions); }
+  int first_own_device() const { return rank_; }
+  // For bytes that every process is to give a sharded program alike. Taking the sum resets it.
+  void add_to_checksum(const runtime::Buffer& bytes) const;
+  uint64_t take_checksum() const { return checksum_.exchange(0); }
+
+  // Whether a device has memory of its own, which can run out.
+  bool has_device_memory() const;
+  // Throws unless blocks of these sizes fit on the device at once. It keeps none of them.
+  void require_memory(int device, const ir::Dims& sizes) const;
 
   // For the statistics of a plugin that keeps none.
   void count_bytes(int64_t device, int64_t bytes, bool is_shard) const;
@@ -51,11 +70,16 @@ class Client {
   };
 
   Devices connect() const;
+  std::vector<int> ids_of_all_devices(abi::Handle client) const;
   std::optional<abi::Device_MemoryStats> plugins_memory(int device) const;
 
   Plugin plugin_;
   Options options_;
   std::string absent_platform_;
+  std::shared_ptr<Store> store_;
+  std::shared_ptr<const Group> everyone_;
+  int rank_ = 0;
+  mutable std::atomic<uint64_t> checksum_ = 0;
 
   mutable std::mutex mutex_;
   mutable bool is_initialised_ = false;

@@ -1,4 +1,4 @@
-// The numbers of fields are those of XLA's compile_options.proto, hlo.proto and xla_data.proto.
+// The numbers of fields are those of XLA's hlo.proto and xla_data.proto.
 #include "pjrt/executable.h"
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 
 #include "ir/strided.h"
 #include "ir/text.h"
+#include "pjrt/compile_options.h"
 #include "pjrt/proto.h"
 #include "runtime/metrics.h"
 
@@ -13,28 +14,11 @@ namespace tarry::pjrt {
 namespace {
 
 using abi::Handle;
-using proto::bytes_field;
 using proto::Message;
-using proto::number_field;
 using runtime::DeviceError;
 
 // In the name of each operation, before the number of its origin.
 constexpr std::string_view kOrigin = "entry";
-
-std::string build_options(const Client& client, const hlo::Module& module) {
-  std::string options = number_field(4, 1) + number_field(5, module.partitions);  // of one replica
-  if (module.partitions == 1) return options;
-  options += number_field(6, 1) + number_field(19, 1);  // partitioned, by Shardy
-  std::string assignment = number_field(1, 1) + number_field(2, module.partitions);
-  const std::vector<int>& ids = client.devices().ids;
-  for (int i = 0; i < module.partitions; ++i)
-    assignment += bytes_field(3, number_field(1, i < std::ssize(ids) ? ids[i] : i));
-  options += bytes_field(9, assignment);
-  // Which results the compiler may shard as it likes.
-  for (const ir::Sharding* sharding : module.result_shardings)
-    options += number_field(12, sharding == nullptr ? 1 : 0);
-  return options;
-}
 
 const ir::Sharding* sharding_from(const Message& op_sharding, const ir::Type& type,
                                   int partitions) {
@@ -80,12 +64,9 @@ int origin_of(const Message& instruction) {
 }  // namespace
 
 Source::Source(const Client& client, const hlo::Module& module)
-    : options(bytes_field(3, build_options(client, module))), partitions(module.partitions) {
-  if (partitions == 1) options += number_field(4, 1);  // to run on any device
-  // None of the liberties that XLA can be told not to take.
-  for (const char* flag : {"xla_allow_excess_precision", "xla_cpu_enable_fast_min_max"})
-    options += bytes_field(7, bytes_field(1, flag) + bytes_field(2, number_field(2, 0)));
-
+    : options(compile_options(client, module)),
+      partitions(module.partitions),
+      replicas(module.replicas) {
   // Only a collective needs to be traced to its op. Without names, more programs share one text.
   std::vector<hlo::Location> locations;
   for (const hlo::Instruction& instruction : module.main.instructions) {
@@ -97,7 +78,10 @@ Source::Source(const Client& client, const hlo::Module& module)
 
 LoadedExecutable::LoadedExecutable(const Client& client, const Source& source,
                                    runtime::DiskCache& disk, const std::string& build)
-    : partitions(source.partitions), client_(client) {
+    : partitions(source.partitions),
+      replicas(source.replicas),
+      fingerprint(std::hash<std::string>()(source.options + source.stablehlo)),
+      client_(client) {
   if (client.devices().topology != nullptr) {
     compile(source);
     return;
@@ -124,14 +108,23 @@ LoadedExecutable::~LoadedExecutable() {
 }
 
 void LoadedExecutable::compile(const Source& source) {
+  if (partitions == 1 || client_.devices().platform == "cpu")
+    return compile(source.stablehlo, source.options);
+  try {
+    compile(source.stablehlo, source.options + option_that_turns_off(kNewShardingFormat));
+  } catch (const DeviceError& error) {
+    if (std::string_view(error.what()).find(kNewShardingFormat) == std::string_view::npos) throw;
+    compile(source.stablehlo, source.options);
+  }
+}
+
+void LoadedExecutable::compile(std::string code, const std::string& options) {
   constexpr std::string_view kFormat = "mlir";
   const runtime::CodegenTimer timer;
   const Plugin& plugin = client_.plugin();
   const Client::Devices& devices = client_.devices();
-  std::string code = source.stablehlo;
   const Extended program(
       abi::Program{{}, code.data(), code.size(), kFormat.data(), kFormat.size()});
-  const std::string& options = source.options;
   if (devices.topology != nullptr) {
     executable_ = plugin
                       .call(abi::Compile{
@@ -139,7 +132,7 @@ void LoadedExecutable::compile(const Source& source) {
                       .executable;
     return;
   }
-  client_.device(partitions - 1);
+  client_.device(client_.own_devices(partitions) - 1);
   loaded_ = plugin
                 .call(abi::Client_Compile{
                     {}, devices.client, &program.fields, options.data(), options.size()})
@@ -185,10 +178,11 @@ LoadedExecutable::Started LoadedExecutable::start(const Lists& arguments, const 
                                                   size_t results, int device) const {
   Extended options(abi::ExecuteOptions{.non_donatable_input_indices = shared.data(),
                                        .num_non_donatable_input_indices = shared.size()});
-  Started started{Lists(partitions, std::vector<Handle>(results)), std::vector<Handle>(partitions)};
+  const size_t devices = arguments.size();
+  Started started{Lists(devices, std::vector<Handle>(results)), std::vector<Handle>(devices)};
   std::vector<const Handle*> argument_lists;
   std::vector<Handle*> result_lists;
-  for (int i = 0; i < partitions; ++i) {
+  for (size_t i = 0; i < devices; ++i) {
     argument_lists.push_back(arguments[i].data());
     result_lists.push_back(started.results[i].data());
   }
@@ -205,7 +199,7 @@ LoadedExecutable::Started LoadedExecutable::start(const Lists& arguments, const 
                                     arguments[0].size(),
                                     result_lists.data(),
                                     started.events.data(),
-                                    partitions == 1 ? client_.device(device) : nullptr});
+                                    partitions * replicas == 1 ? client_.device(device) : nullptr});
   return started;
 }
 
@@ -242,7 +236,7 @@ std::vector<runtime::AddedCollective> LoadedExecutable::collectives() const {
                                                    "all-to-all",         "collective-broadcast",
                                                    "collective-permute", "reduce-scatter"};
   std::vector<runtime::AddedCollective> found;
-  if (partitions == 1) return found;
+  if (partitions * replicas == 1) return found;
   const std::string bytes = optimised_module();
   for (const Message& computation : Message(bytes).messages(3)) {
     for (const Message& instruction : computation.messages(2)) {

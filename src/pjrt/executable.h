@@ -16,6 +16,7 @@ struct Source {
   std::string stablehlo;
   std::string options;
   int partitions;
+  int replicas;
 };
 
 class LoadedExecutable {
@@ -27,7 +28,7 @@ class LoadedExecutable {
   LoadedExecutable& operator=(const LoadedExecutable&) = delete;
   ~LoadedExecutable();
 
-  // By device.
+  // By device of this process.
   using Lists = std::vector<std::vector<abi::Handle>>;
   struct Started {
     Lists results;
@@ -43,9 +44,12 @@ class LoadedExecutable {
   std::vector<runtime::AddedCollective> collectives() const;
 
   const int partitions;
+  const int replicas;
+  const size_t fingerprint;  // of its source
 
  private:
   void compile(const Source& source);
+  void compile(std::string code, const std::string& options);
   void load(const std::string& bytes);
   std::optional<std::string> serialise() const;
   std::string optimised_module() const;

@@ -44,6 +44,11 @@ void Launch::when_done(std::function<void()> notify) {
   notify();
 }
 
+bool Launch::ends_by(std::chrono::steady_clock::time_point deadline) {
+  std::unique_lock lock(state_->mutex);
+  return state_->finished.wait_until(lock, deadline, [&] { return state_->unfinished == 0; });
+}
+
 bool Launch::wait() {
   std::unique_lock lock(state_->mutex);
   state_->finished.wait(lock, [&] { return state_->unfinished == 0; });

@@ -16,6 +16,7 @@ class Launch final : public runtime::Launch {
 
   void when_done(std::function<void()> notify) override;
   bool wait() override;
+  bool ends_by(std::chrono::steady_clock::time_point deadline);
 
   const runtime::BufferRef flag;
 

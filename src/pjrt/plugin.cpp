@@ -91,10 +91,15 @@ DeviceError Plugin::take(abi::Handle error) const {
   Extended code(abi::Error_GetCode{.error = error});
   if (const abi::Handle another = invoke(Function::Error_GetCode, &code)) discard(another);
   // A plugin may report a lack of memory under another code, so the message counts too.
-  taken.is_out_of_memory = code.fields.code == abi::Error_GetCode::kResourceExhausted ||
+  taken.is_out_of_memory = code.fields.code == abi::Error_Code::RESOURCE_EXHAUSTED ||
                            message.find("ut of memory") != std::string_view::npos;
   discard(error);
   return taken;
+}
+
+DeviceError Plugin::stuck() const {
+  return DeviceError(concat("The PJRT plugin ", path_, " cannot be used any more, because its ",
+                            "device is still waiting in a collective that timed out"));
 }
 
 void Plugin::check(abi::Handle error) const {

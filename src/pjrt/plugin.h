@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <string>
@@ -35,6 +36,7 @@ class Plugin {
   // Returns the arguments, with what the plugin filled in.
   template <class Arguments>
   Arguments call(const Arguments& arguments) const {
+    if (is_stuck_) throw stuck();
     Extended extended(arguments);
     check(invoke(Arguments::kFunction, &extended));
     return extended.fields;
@@ -43,10 +45,14 @@ class Plugin {
   // For destructors, which can do nothing about an error, and nothing at all in a forked child.
   template <class Arguments>
   void call_quietly(const Arguments& arguments) const noexcept {
-    if (forked_) return;
+    if (forked_ || is_stuck_) return;
     Extended extended(arguments);
     if (const abi::Handle error = invoke(Arguments::kFunction, &extended)) discard(error);
   }
+
+  // For when a device waits for another process that will never come. Any call might wait too.
+  void give_up() const { is_stuck_ = true; }
+  bool is_stuck() const { return is_stuck_; }
 
   bool has(abi::Function function) const { return address(function) != nullptr; }
   // Waits for an event, and destroys it.
@@ -59,12 +65,14 @@ class Plugin {
   void* address(abi::Function function) const;
   abi::Handle invoke(abi::Function function, void* arguments) const;
   runtime::DeviceError take(abi::Handle error) const;
+  runtime::DeviceError stuck() const;
   void check(abi::Handle error) const;
   void discard(abi::Handle error) const;
 
   static inline bool forked_ = false;
   std::string path_;
   const abi::Api* api_ = nullptr;
+  mutable std::atomic<bool> is_stuck_ = false;
 };
 
 }  // namespace tarry::pjrt

@@ -50,7 +50,7 @@ class Program::Run {
     static runtime::Counter& executions = runtime::counter("PjrtExecute");
     static runtime::Counter& donations = runtime::counter("PjrtDonate");
     const Transfers& transfers = program_.transfers_;
-    LoadedExecutable::Lists handles(step.executable->partitions);
+    LoadedExecutable::Lists handles(transfers.client.own_devices(step.executable->partitions));
     const auto pass = [&](BufferRef& buffer) {
       const DeviceBuffer& placed =
           transfers.place(buffer, step.parameters[handles[0].size()], arguments_.device);
@@ -79,34 +79,77 @@ class Program::Run {
     for (const hlo::ScalarVector& vector : step.vectors)
       pass(vectors.emplace_back(upload(packed(vector, scalars).data())));
 
+    require_memory(step, static_cast<int>(handles.size()));
+    const Client& client = transfers.client;
+    std::optional<Rendezvous> others;
+    if (Rendezvous::is_needed(client, *step.executable)) {
+      if (arguments_.journal != nullptr && !step.groups.empty())
+        arguments_.journal->note_collectives();
+      others.emplace(client, step.executable, step.groups);
+    }
+
     LoadedExecutable::Started started;
     try {
-      started = step.executable->start(handles, shared, step.results.size(), arguments_.device);
+      const size_t count = step.results.size();
+      started = others ? others->start(handles, shared, count, arguments_.device)
+                       : step.executable->start(handles, shared, count, arguments_.device);
     } catch (const runtime::DeviceError&) {
       for (size_t i : donated_) {
         BufferRef& input = at(step.inputs[i]);
-        if (DeviceBuffer::of(input).is_deleted()) input.reset();
+        if (client.plugin().is_stuck() || DeviceBuffer::of(input).is_deleted()) input.reset();
       }
       throw;
     }
+    program_.has_started_ = true;
     ++executions;
     donations += std::ssize(donated_);
     for (size_t i : donated_) at(step.inputs[i]).reset();
     std::vector<BufferRef> results =
         transfers.adopt(started.results, step.results, arguments_.device);
     for (size_t i = 0; i < step.outputs.size(); ++i) at(step.outputs[i]) = std::move(results[i]);
-    return std::make_shared<Launch>(transfers.client.plugin(), started.events,
-                                    step.has_flag ? results.back() : flag, step.can_fail);
+    if (step.results.size() == step.outputs.size() + 2) own_checks_ = results[step.outputs.size()];
+    auto launch = std::make_shared<Launch>(client.plugin(), started.events,
+                                           step.has_flag ? results.back() : flag, step.can_fail);
+    if (others) others->wait_for(*launch);
+    return launch;
   }
 
   void on_device(const PluginStep& step) {
     if (start(step, nullptr)->wait()) return;
     // The program has given the inputs back as they were.
     for (size_t i : donated_) at(step.inputs[i]) = at(step.outputs[step.aliased_result[i]]);
-    throw runtime::CheckFailed();
+    if (step.groups.empty() || *runtime::on_host(own_checks_)->data() == std::byte{0})
+      throw runtime::CheckFailed();
+    throw runtime::DeviceError("Another rank's step failed, so its collectives had no results");
   }
 
  private:
+  // XLA allocates a program's memory only after it has taken the donated inputs, which a failure
+  // then destroys. The other ranks would also be left waiting in a collective.
+  void require_memory(const PluginStep& step, int devices) const {
+    constexpr int64_t kSmall = 1 << 20;
+    constexpr int64_t kAlignment = 256;
+    const Client& client = program_.transfers_.client;
+    const bool is_at_stake = !donated_.empty() || Rendezvous::is_needed(client, *step.executable);
+    if (!is_at_stake || !client.has_device_memory()) return;
+    std::vector<bool> has_memory(step.results.size());
+    for (size_t i : donated_) has_memory[step.aliased_result[i]] = true;
+    // One block stands for all the small results.
+    ir::Dims sizes{0};
+    for (size_t i = 0; i < step.results.size(); ++i) {
+      const int64_t bytes = step.results[i].shard_type().bytes();
+      if (has_memory[i]) continue;
+      if (bytes < kSmall) {
+        sizes[0] += bytes + kAlignment;
+      } else {
+        sizes.push_back(bytes);
+      }
+    }
+    sizes.push_back(step.temporary_bytes);
+    for (int i = 0; i < devices; ++i)
+      client.require_memory(step.executable->partitions > 1 ? i : arguments_.device, sizes);
+  }
+
   static std::vector<runtime::RuntimeScalar> packed(
       const hlo::ScalarVector& vector, const std::vector<runtime::RuntimeScalar>& scalars) {
     std::vector<runtime::RuntimeScalar> runtime_scalars;
@@ -125,6 +168,7 @@ class Program::Run {
   std::vector<BufferRef> values_;
   std::vector<BufferRef> outputs_;
   std::vector<size_t> donated_;  // inputs of the last device step
+  BufferRef own_checks_;         // whether they held, if that step has collectives
 };
 
 Program::Program(const Transfers& transfers, std::vector<PluginStep> steps, int input_count,
@@ -151,12 +195,18 @@ Program::Program(const Transfers& transfers, std::vector<PluginStep> steps, int 
 
 runtime::MemoryUse Program::memory() const {
   runtime::MemoryUse use = memory_;
-  for (const PluginStep& step : steps_) {
-    if (step.executable)
-      use.temporaries = std::max(use.temporaries, step.executable->temporary_bytes());
-  }
+  for (const PluginStep& step : steps_)
+    use.temporaries = std::max(use.temporaries, step.temporary_bytes);
   return use;
 }
+
+// A program that was launched behind a failure is run again, which its collectives cannot be.
+bool Program::can_launch() const {
+  return steps_.size() == 1 && steps_[0].executable &&
+         !Rendezvous::is_needed(transfers_.client, *steps_[0].executable);
+}
+
+bool Program::may_not_fit() const { return !has_started_ && transfers_.client.has_device_memory(); }
 
 std::vector<BufferRef> Program::run(const runtime::Arguments& arguments) const {
   Run run(*this, arguments);
@@ -180,7 +230,8 @@ std::shared_ptr<runtime::Launch> Program::launch(const runtime::Arguments& argum
 std::vector<runtime::AddedCollective> Program::collectives() const {
   std::vector<runtime::AddedCollective> all;
   for (const PluginStep& step : steps_) {
-    if (step.executable) std::ranges::move(step.executable->collectives(), std::back_inserter(all));
+    if (step.executable && step.groups.empty())
+      std::ranges::move(step.executable->collectives(), std::back_inserter(all));
   }
   return all;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hlo/translate.h"
+#include "pjrt/rendezvous.h"
 #include "pjrt/transfers.h"
 
 namespace tarry::pjrt {
@@ -25,6 +26,8 @@ class Program final : public runtime::Executable {
     std::vector<hlo::ScalarVector> vectors;
     ir::HostScalars scalars;
     std::vector<int> aliased_result;  // by parameter, or -1
+    std::vector<GroupCalls> groups;   // in the order of their first collectives
+    int64_t temporary_bytes = 0;
 
     ir::Node call;
   };
@@ -38,7 +41,8 @@ class Program final : public runtime::Executable {
   runtime::MemoryUse memory() const override;
   std::shared_ptr<runtime::Launch> launch(const runtime::Arguments& arguments,
                                           const runtime::Launch* after) const override;
-  bool can_launch() const override { return steps_.size() == 1 && steps_[0].executable; }
+  bool can_launch() const override;
+  bool may_not_fit() const override;
   std::span<const ir::Sharding* const> shardings() const override { return shardings_; }
   std::vector<runtime::AddedCollective> collectives() const override;
 
@@ -52,6 +56,7 @@ class Program final : public runtime::Executable {
   std::vector<int> outputs_;
   runtime::MemoryUse memory_;
   std::vector<const ir::Sharding*> shardings_;
+  mutable std::atomic<bool> has_started_ = false;
 };
 
 }  // namespace tarry::pjrt

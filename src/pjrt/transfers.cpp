@@ -3,7 +3,8 @@
 #include <cstring>
 
 #include "hlo/translate.h"
-#include "ir/builder.h"
+#include "ir/expr.h"
+#include "pjrt/rendezvous.h"
 #include "runtime/metrics.h"
 
 namespace tarry::pjrt {
@@ -71,51 +72,76 @@ void count_download(size_t bytes) {
   total += static_cast<int64_t>(bytes);
 }
 
+BufferRef shard_of(const BufferRef& whole, const Layout& layout, int64_t device) {
+  if (!is_tiled(layout)) return whole;
+  BufferRef shard = runtime::Zeros(layout.shard_type().bytes()).download();
+  if (const Tile tile(*layout.sharding, device); !tile.is_empty())
+    copy(shard->data(), tile.in_shard, whole->data(), tile.in_whole);
+  return shard;
+}
+
+// On all the devices of a sharded array.
+Layout replicated(const ir::Type& type, const Layout& like) {
+  return {type, ir::Sharding::replicated(type, static_cast<int>(like.sharding->devices.size()))};
+}
+
 }  // namespace
 
+Handle Transfers::send(const BufferRef& host, const ir::Type& type, int device) const {
+  const auto made = client.plugin().call(abi::Client_BufferFromHostBuffer{
+      .client = client.devices().client,
+      .data = host->data(),
+      .type = buffer_type(type.dtype),
+      .dims = type.shape.data(),
+      .num_dims = type.shape.size(),
+      .host_buffer_semantics = abi::HostBufferSemantics::kImmutableUntilTransferCompletes,
+      .device = client.device(device)});
+  // While this holds it, nobody writes it. An error reaches whoever uses the shard.
+  client.plugin().when_ready(made.done_with_host_buffer, [host](const auto&) {});
+  return made.buffer;
+}
+
 BufferRef Transfers::upload(const BufferRef& host, const Layout& layout, int device) const {
-  const ir::Type type = layout.shard_type();
-  const int first = layout.sharding != nullptr ? 0 : device;
-  const int64_t count = layout.sharding != nullptr ? std::ssize(layout.sharding->devices) : 1;
-  std::vector<Handle> shards;
-  for (int64_t i = 0; i < count; ++i) {
-    BufferRef part = host;
-    if (is_tiled(layout)) {
-      part = runtime::allocate(type.bytes());
-      std::memset(part->data(), 0, part->size());
-      if (const Tile tile(*layout.sharding, i); !tile.is_empty())
-        copy(part->data(), tile.in_shard, host->data(), tile.in_whole);
-    }
-    const auto made = client.plugin().call(abi::Client_BufferFromHostBuffer{
-        .client = client.devices().client,
-        .data = part->data(),
-        .type = buffer_type(type.dtype),
-        .dims = type.shape.data(),
-        .num_dims = type.shape.size(),
-        .host_buffer_semantics = abi::HostBufferSemantics::kImmutableUntilTransferCompletes,
-        .device = client.device(first + i)});
-    shards.push_back(made.buffer);
-    // While this holds it, nobody writes it. An error reaches whoever uses the shard.
-    client.plugin().when_ready(made.done_with_host_buffer, [part](const auto&) {});
-  }
-  return std::make_shared<DeviceBuffer>(*this, layout, std::move(shards), first);
+  if (layout.sharding == nullptr)
+    return adopt({{send(host, layout.type, device)}}, {&layout, 1}, device)[0];
+  if (client.processes() > 1) client.add_to_checksum(*host);
+  LoadedExecutable::Lists shards;
+  for (int i = 0; i < client.own_devices(layout.sharding->devices.size()); ++i)
+    shards.push_back(
+        {send(shard_of(host, layout, client.first_own_device() + i), layout.shard_type(), i)});
+  return adopt(shards, {&layout, 1}, 0)[0];
+}
+
+BufferRef Transfers::upload_own_shard(const BufferRef& shard, const Layout& layout) const {
+  return adopt({{send(shard, layout.shard_type(), 0)}}, {&layout, 1}, 0)[0];
+}
+
+BufferRef Transfers::download_own_shard(const BufferRef& buffer, const Layout& layout) const {
+  const auto* const placed = dynamic_cast<const DeviceBuffer*>(buffer.get());
+  if (placed != nullptr && placed->layout == layout)
+    return fetch(placed->shards[0], layout.shard_type().bytes());
+  return shard_of(runtime::on_host(buffer), layout, client.first_own_device());
 }
 
 const DeviceBuffer& Transfers::place(BufferRef& buffer, const Layout& layout, int device) const {
   static runtime::Counter& uploads = runtime::counter("PjrtUpload");
+  if (dynamic_cast<const runtime::Zeros*>(buffer.get()) != nullptr &&
+      layout.type.bytes() > kFewBytes)
+    buffer = zeros(layout, device);
   const auto* placed = dynamic_cast<const DeviceBuffer*>(buffer.get());
+  // Each process has its own such value, and the upload checks that they are equal.
+  const bool joins_the_others = placed != nullptr && placed->layout.sharding == nullptr &&
+                                layout.sharding != nullptr && client.processes() > 1;
   // A bitcast on the device need not keep every bit.
-  if (placed == nullptr || placed->layout.type.dtype != layout.type.dtype || buffer->size() == 0) {
+  if (placed == nullptr || placed->layout.type.dtype != layout.type.dtype || buffer->size() == 0 ||
+      joins_the_others) {
     ++uploads;
     buffer = upload(runtime::on_host(buffer), layout, device);
     return DeviceBuffer::of(buffer);
   }
   const bool is_spread = placed->layout.sharding != nullptr;
   if (layout.sharding == nullptr && is_tiled(placed->layout)) {
-    buffer = view(*placed, all_of(layout.type),
-                  {layout.type,
-                   ir::Sharding::replicated(layout.type, static_cast<int>(placed->shards.size()))},
-                  0);
+    buffer = view(*placed, all_of(layout.type), replicated(layout.type, placed->layout), 0);
   } else if (!is_spread && (layout.sharding != nullptr || placed->first_device != device)) {
     buffer = copy_to(*placed, layout, device);
   }
@@ -149,16 +175,43 @@ BufferRef Transfers::copy_to(const DeviceBuffer& buffer, const Layout& layout, i
 
 BufferRef Transfers::view(const DeviceBuffer& buffer, const ir::Strided& region,
                           const Layout& layout, int device, std::optional<int64_t> shift) const {
-  const int partitions = layout.sharding != nullptr ? static_cast<int>(buffer.shards.size()) : 1;
+  const bool is_spread = layout.sharding != nullptr;
   const ir::Type word{ir::DType::I64, {}};
   ir::Builder builder;
   const ir::ValueId input = builder.add(ir::Prim::Input, {}, buffer.layout.type, {0});
-  ir::ValueId result = builder.view(
+  const ir::ValueId result = builder.view(
       input, region, shift ? builder.add(ir::Prim::Input, {}, word, {1}) : ir::kNoValue);
+  BufferRef words;
+  if (shift) {
+    words = upload(runtime::copy_of(reinterpret_cast<const std::byte*>(&*shift), sizeof(int64_t)),
+                   is_spread ? replicated(word, layout) : Layout{word}, device);
+  }
+  LoadedExecutable::Lists arguments;
+  for (size_t i = 0; i < (is_spread ? buffer.shards.size() : 1); ++i) {
+    arguments.push_back({buffer.shards[is_spread ? i : device - buffer.first_device]});
+    if (shift) arguments.back().push_back(DeviceBuffer::of(words).shards[i]);
+  }
+  return compute(std::move(builder), result, layout, buffer.layout.sharding, arguments, device);
+}
+
+BufferRef Transfers::zeros(const Layout& layout, int device) const {
+  ir::Builder builder;
+  const ir::Expr zero(builder, builder.constant(layout.type.dtype, 0));
+  const ir::ValueId result = zero.expand(layout.type.shape).id();
+  const LoadedExecutable::Lists none(
+      layout.sharding != nullptr ? client.own_devices(layout.sharding->devices.size()) : 1);
+  return compute(std::move(builder), result, layout, nullptr, none, device);
+}
+
+BufferRef Transfers::compute(ir::Builder builder, ir::ValueId result, const Layout& layout,
+                             const ir::Sharding* first, const LoadedExecutable::Lists& arguments,
+                             int device) const {
+  const int partitions =
+      layout.sharding != nullptr ? static_cast<int>(layout.sharding->devices.size()) : 1;
   if (partitions > 1)
     result = builder.add(ir::Prim::Shard, {result}, layout.type, {layout.sharding->id});
   ir::Graph graph = std::move(builder).finish({result});
-  if (partitions > 1) graph.placement = {partitions, {buffer.layout.sharding}};
+  if (partitions > 1) graph.placement = {partitions, {first}};
   const Source source(client, hlo::translate(graph, {.pads = true}).module);
 
   std::unique_lock lock(mutex_);
@@ -166,21 +219,19 @@ BufferRef Transfers::view(const DeviceBuffer& buffer, const ir::Strided& region,
   const auto helper = known != nullptr ? *known : helpers_.insert(source.stablehlo, load(source));
   lock.unlock();
 
-  BufferRef words;
-  if (shift) {
-    words = upload(runtime::copy_of(reinterpret_cast<const std::byte*>(&*shift), sizeof(int64_t)),
-                   {word, partitions > 1 ? ir::Sharding::replicated(word, partitions) : nullptr},
-                   device);
+  if (!Rendezvous::is_needed(client, *helper)) {
+    const LoadedExecutable::Started started = helper->start(arguments, {}, 1, device);
+    for (Handle event : started.events)
+      client.plugin().call_quietly(abi::Event_Destroy{.event = event});
+    return adopt(started.results, {&layout, 1}, device)[0];
   }
-  LoadedExecutable::Lists arguments;
-  for (int i = 0; i < partitions; ++i) {
-    arguments.push_back({buffer.shards[partitions > 1 ? i : device - buffer.first_device]});
-    if (shift) arguments.back().push_back(DeviceBuffer::of(words).shards[i]);
-  }
-  const LoadedExecutable::Started started = helper->start(arguments, {}, 1, device);
-  for (Handle event : started.events)
-    client.plugin().call_quietly(abi::Event_Destroy{.event = event});
-  return adopt(started.results, {&layout, 1}, device)[0];
+  const Rendezvous others(client, helper);
+  const LoadedExecutable::Started started = others.start(arguments, {}, 1, device);
+  BufferRef output = adopt(started.results, {&layout, 1}, device)[0];
+  Launch launch(client.plugin(), started.events, nullptr, false);
+  others.wait_for(launch);
+  launch.wait();
+  return output;
 }
 
 std::vector<BufferRef> Transfers::adopt(const LoadedExecutable::Lists& results,
@@ -208,6 +259,8 @@ BufferRef Transfers::fetch(Handle shard, size_t bytes) const {
 
 BufferRef Transfers::download(const DeviceBuffer& buffer) const {
   if (!is_tiled(buffer.layout)) return fetch(buffer.shards[0], buffer.size());
+  if (const ir::Type& type = buffer.layout.type; client.processes() > 1)
+    return view(buffer, all_of(type), replicated(type, buffer.layout), 0)->download();
   const ir::Sharding& sharding = *buffer.layout.sharding;
   BufferRef host = runtime::allocate(buffer.size());
   for (size_t i = 0; i < sharding.devices.size(); i += sharding.copies()) {
@@ -240,6 +293,8 @@ BufferRef Transfers::download_part(const DeviceBuffer& buffer, const ir::Strided
          {bytes.shape, bytes.strides});
     return packed;
   }
+  // The processes may want different parts.
+  if (is_tiled(buffer.layout) && client.processes() > 1) return nullptr;
   const int size = size_of(buffer.layout.type.dtype);
   if (static_cast<int64_t>(buffer.size()) - wanted <= kFewBytes || bytes.shape.back() % size != 0)
     return nullptr;
@@ -248,10 +303,7 @@ BufferRef Transfers::download_part(const DeviceBuffer& buffer, const ir::Strided
   region.shape.back() /= size;
   region.strides.back() = 1;
   const ir::Type type{buffer.layout.type.dtype, region.shape};
-  const Layout layout{type,
-                      is_tiled(buffer.layout)
-                          ? ir::Sharding::replicated(type, static_cast<int>(buffer.shards.size()))
-                          : nullptr};
+  const Layout layout = is_tiled(buffer.layout) ? replicated(type, buffer.layout) : Layout{type};
   return view(buffer, region, layout, buffer.first_device, bytes.offset / size)->download();
 }
 

@@ -28,6 +28,7 @@ cpu::Jit& make_jit(py::object load_compiler);
 void take_back_skipped_updates();
 
 void bind_setup(py::module_& module);
+void bind_first_use(py::module_& module);
 void bind_targets(py::module_& module);
 void bind_compiling(py::module_& module);
 void bind_fused(py::module_& module);

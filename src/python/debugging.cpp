@@ -46,7 +46,7 @@ std::string for_xla(const trace::Tape& tape, const std::vector<trace::Root>& roo
 
 trace::Sample as_it_stands(const trace::Tape& tape) {
   trace::Sample sample{placement_of(tape)};
-  sample.placement.precision = tracer().frontend().precision();
+  sample.placement.numerics = tracer().frontend().numerics();
   return sample;
 }
 

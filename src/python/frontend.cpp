@@ -87,15 +87,22 @@ class PythonFrontend final : public trace::Frontend {
     };
   }
 
-  ir::Precision precision() override {
-    if (const std::optional<ir::Precision> chosen = chosen_precision) return *chosen;
-    // The older getter throws once a program has used the newer setters.
-    const auto of = [](at::Float32Backend backend) {
-      return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
+  ir::Numerics numerics() override {
+    using enum ir::Precision;
+    const bool is_deterministic = at::globalContext().deterministicAlgorithms();
+    if (const std::optional<ir::Precision> chosen = chosen_precision)
+      return {*chosen, *chosen, is_deterministic};
+    // The older getters throw once a program has used the newer setters.
+    const auto allows_tf32 = [](at::Float32Op op) {
+      return at::globalContext().float32Precision(at::Float32Backend::CUDA, op) ==
+             at::Float32Precision::TF32;
     };
-    if (of(at::Float32Backend::CUDA) != at::Float32Precision::TF32) return ir::Precision::Highest;
-    const bool is_medium = of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16;
-    return is_medium ? ir::Precision::Default : ir::Precision::High;
+    const bool is_medium =
+        at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) ==
+        at::Float32Precision::BF16;
+    const ir::Precision reduced = is_medium ? Default : High;
+    return {allows_tf32(at::Float32Op::MATMUL) ? reduced : Highest,
+            allows_tf32(at::Float32Op::CONV) ? High : Highest, is_deterministic};
   }
 
  private:

@@ -51,6 +51,7 @@ PYBIND11_MODULE(_C, module) {
       .value("never", trace::JitMode::Never);
 
   bind_setup(module);
+  bind_first_use(module);
   bind_fused(module);
   module.def("sync", [] { without_gil([] { tracer().flush(); }); });
   module.def("wait", [] { without_gil([] { tracer().wait(); }); });

@@ -46,7 +46,7 @@ uint64_t bits_of_scalar(const py::handle& value) {
 // no container, so that the state of an optimizer that is cleared or reloaded can be freed.
 class HostState {
  public:
-  HostState(const py::object& state, const py::list& groups)
+  HostState(const py::object& state, const py::list& groups, bool has_closure)
       : state_address_(state.ptr()), state_size_(py::len(state)) {
     for (size_t i = 0; i < groups.size(); ++i) save(py::int_(i), groups[i], kGroup);
     if (py::isinstance<py::dict>(state)) {
@@ -56,7 +56,7 @@ class HostState {
           save(parameter, table, tensor->get_device());
       }
     }
-    aten::tracer().begin_update();
+    aten::tracer().begin_update(state_size_ == 0 && !has_closure);
   }
 
   void end_step(const py::object& state, const py::list& groups) {
@@ -168,7 +168,7 @@ void bind_recovery(py::module_& module) {
   module.def("on_failure", [](py::object callback) { failure_callback = callback.release(); });
   module.def("holds_a_lost_tensor", &holds_a_lost_tensor);
   py::class_<HostState>(module, "HostState")
-      .def(py::init<const py::object&, const py::list&>())
+      .def(py::init<const py::object&, const py::list&, bool>())
       .def("end_step", &HostState::end_step)
       .def("wait", [](const HostState& self) { without_gil([&] { self.wait(); }); })
       .def("take_back_if_skipped", &HostState::take_back_if_skipped)

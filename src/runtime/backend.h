@@ -70,6 +70,8 @@ class Journal {
   virtual ~Journal() = default;
   virtual void call(const HostOp& op, int origin, std::span<std::byte* const> storages,
                     const RuntimeScalar* runtime_scalars, std::span<BufferRef> results) = 0;
+  // The device runs collectives itself, and their results are not kept.
+  virtual void note_collectives() = 0;
 };
 
 struct Arguments {
@@ -137,6 +139,8 @@ class Executable {
     return nullptr;
   }
   virtual bool can_launch() const { return false; }
+  // Whether its device's memory is limited, and has yet to prove enough for it.
+  virtual bool may_not_fit() const { return false; }
   // By output, if several devices run it.
   virtual std::span<const ir::Sharding* const> shardings() const { return {}; }
   virtual std::vector<AddedCollective> collectives() const { return {}; }
@@ -155,6 +159,8 @@ class Backend {
   virtual void clear_caches() = 0;
   // Whether its programs run in the host's memory, where a host call moves no data.
   virtual bool is_on_host() const { return false; }
+  // How many run a sharded program together.
+  virtual int processes() const { return 1; }
   // Nothing, if it knows no more than the sizes of the tensors tell.
   virtual std::optional<DeviceMemory> memory(int /*device*/) const { return {}; }
   virtual void reset_peak_memory(int /*device*/) {}

@@ -34,6 +34,12 @@ class OwnedBuffer final : public Buffer {
 
 BufferRef allocate(size_t bytes) { return std::make_shared<OwnedBuffer>(bytes); }
 
+BufferRef Zeros::download() const {
+  BufferRef zeros = allocate(size());
+  std::memset(zeros->data(), 0, size());
+  return zeros;
+}
+
 BufferRef copy_of(const std::byte* data, size_t bytes) {
   BufferRef copy = allocate(bytes);
   if (bytes > 0) std::memcpy(copy->data(), data, bytes);

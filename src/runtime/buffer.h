@@ -52,6 +52,15 @@ class BorrowedBuffer final : public Buffer {
   std::shared_ptr<PackedWeights> frozen_;
 };
 
+// Zeros that take no memory until they are used, and that an accelerator makes for itself.
+class Zeros final : public Buffer {
+ public:
+  explicit Zeros(size_t bytes) : Buffer(nullptr, bytes) {}
+
+  bool is_on_host() const override { return false; }
+  BufferRef download() const override;
+};
+
 // Uninitialised. Throws OutOfMemory.
 BufferRef allocate(size_t bytes);
 

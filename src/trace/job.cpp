@@ -207,7 +207,9 @@ class Attempt {
     } catch (const runtime::DeviceError& error) {
       return fail_whole_step(error);
     } catch (const std::exception& error) {
-      if (!values_.has_all_inputs() || !journal_.is_complete()) return fail_whole_step(error);
+      if (!values_.has_all_inputs()) return fail_whole_step(error);
+      if (journal_.has_device_collectives()) return fail_whole_step(error, find_eagers_error());
+      if (!journal_.is_complete()) return fail_whole_step(error);
     }
     // The inputs are whole, so the ops themselves can show what eager would do.
     run_op_by_op({});
@@ -238,28 +240,47 @@ class Attempt {
     const Outcome outcome = interpret(op_by_op_, lost.entry);
     if (outcome.error) {
       job_.failed_entry = outcome.stopped_at;
-      const Entry& entry = job_.tape->entries()[outcome.stopped_at];
-      const std::string culprit =
-          concat(entry.signature->name(), ", called at ", frontend_.describe(entry.site));
-      std::string why = concat("it was to be computed by or after ", culprit,
-                               ", which failed: ", first_line_of(outcome.error));
-      const std::string note = concat("Raised by ", culprit, '.');
-      fail(outcome, std::move(why),
-           exception_of([&] { entry.signature->rethrow(outcome.error, note); }));
+      fail(outcome,
+           concat("it was to be computed by or after ", culprit(outcome),
+                  ", which failed: ", first_line_of(outcome.error)),
+           error_of(outcome));
     } else if (lost.failure != nullptr) {
       fail(outcome, lost.failure->why,
            exception_of([&] { raise_for_lost(*lost.failure, frontend_); }));
     }
   }
 
-  // For a failure that no op can be blamed for.
-  void fail_whole_step(const std::exception& error) {
+  std::string culprit(const Outcome& outcome) const {
+    const Entry& entry = job_.tape->entries()[outcome.stopped_at];
+    return concat(entry.signature->name(), ", called at ", frontend_.describe(entry.site));
+  }
+
+  std::exception_ptr error_of(const Outcome& outcome) const {
+    const Signature& signature = *job_.tape->entries()[outcome.stopped_at].signature;
+    return exception_of(
+        [&] { signature.rethrow(outcome.error, concat("Raised by ", culprit(outcome), '.')); });
+  }
+
+  // The collectives cannot be repeated, so a run without them gives wrong values. It is made on
+  // copies, and only for its exception. Null if it has none.
+  std::exception_ptr find_eagers_error() {
+    std::vector<BufferRef> copies = values_.buffers;
+    Interpretation trial{*job_.tape, job_.runtime_scalars, job_.wanted, copies, {}, &journal_};
+    for (const Entry& entry : job_.tape->entries())
+      trial.omitted.push_back(entry.signature->external &&
+                              journal_.find(static_cast<int>(trial.omitted.size())) == nullptr);
+    const Outcome outcome = interpret(trial);
+    return outcome.error ? error_of(outcome) : nullptr;
+  }
+
+  // For a failure after which no op can be rerun. It raises `eagers`, if there is such an error.
+  void fail_whole_step(const std::exception& error, const std::exception_ptr& eagers = nullptr) {
     const std::string step =
         "the step that ends at " + frontend_.describe(job_.tape->entries().back().site);
     // None of its updates are made, and all that had a value keeps it.
     job_.first_later_storage = LazyStorage::next_serial();
     fail(interpret(op_by_op_, 0), concat(step, " was to compute it, and failed: ", error.what()),
-         exception_of([&] { raise_for_step(error, step); }));
+         eagers ? eagers : exception_of([&] { raise_for_step(error, step); }));
   }
 
   void fail(const Outcome& outcome, std::string why, std::exception_ptr error) {

@@ -22,6 +22,8 @@ class Journal final : public runtime::Journal {
   void call(const runtime::HostOp& op, int origin, std::span<std::byte* const> storages,
             const runtime::RuntimeScalar* runtime_scalars,
             std::span<runtime::BufferRef> results) override;
+  void note_collectives() override { has_device_collectives_ = true; }
+  bool has_device_collectives() const { return has_device_collectives_; }
   // Null if the entry has not run.
   const Record* find(int entry) const;
   // False if a call was made and not kept, so that the tape cannot be rerun.
@@ -33,6 +35,7 @@ class Journal final : public runtime::Journal {
   const Tape& tape_;
   std::optional<int> last_fallible_;
   bool is_complete_ = true;
+  bool has_device_collectives_ = false;
   std::map<int, Record> records_;
 };
 

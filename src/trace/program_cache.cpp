@@ -28,9 +28,11 @@ GraphKey::GraphKey(const Tape& tape, const ir::Placement* placement) {
   }
   if (placement == nullptr) return;
   const size_t plain = runtime_scalars.size();
+  const ir::Numerics& numerics = placement->numerics;
   runtime_scalars.insert(runtime_scalars.end(),
-                         {placement->partitions, static_cast<int64_t>(placement->precision),
-                          std::ssize(tape.iteration_marks)});
+                         {placement->partitions, static_cast<int64_t>(numerics.matmuls),
+                          static_cast<int64_t>(numerics.cudnn_convolutions),
+                          numerics.is_deterministic ? 1 : 0, std::ssize(tape.iteration_marks)});
   runtime_scalars.insert(runtime_scalars.end(), tape.iteration_marks.begin(),
                          tape.iteration_marks.end());
   // A graph with none of this has one hash on every backend.

@@ -152,7 +152,7 @@ bool Stream::take_sample(Ticket ticket, const Job& job, Sample& sample) {
   if (started_ >= ticket) return false;
   sample = {placement_of(*job.tape, job.data, job.shardings), job.runtime_scalars};
   if (runner_.has_accelerator() || runner_.is_observed())
-    sample.placement.precision = frontend_.precision();
+    sample.placement.numerics = frontend_.numerics();
   return true;
 }
 
@@ -162,6 +162,7 @@ void Stream::launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& r
     job->tape->calls_user_code() ? frontend_.without_interruptions(work) : work();
   };
   const bool will_be_abandoned = has_failed_in(job->step);
+  const bool may_not_fit = report.variant && report.variant->executable->may_not_fit();
   bool is_mine = false;
   const bool is_queued = queue_ != nullptr && !report.timed && report.trigger.cause != Cause::Eager;
   if (is_queued) {
@@ -184,6 +185,8 @@ void Stream::launch(Ticket ticket, const std::shared_ptr<Job>& job, RunReport& r
     });
   }
   if (is_mine && !will_be_abandoned) runner_.finish(report, !is_queued && job->failure != nullptr);
+  // A batch that is too large then raises in its own step, and not in the next.
+  if (may_not_fit) wait(ticket);
 }
 
 bool Stream::claim(Ticket ticket, const VariantRef& variant, const std::function<void()>& task) {

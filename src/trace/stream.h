@@ -63,11 +63,13 @@ class Stream {
   // Adds a job that has its `data`. `storages` has, by slot, those that take the wanted values.
   void add(std::shared_ptr<Job> job, std::span<LazyStorage* const> storages, Trigger trigger);
   // These two bracket the ops of an optimizer's step. The second gives null if it recorded none.
-  void begin_update() {
+  void begin_update(bool is_first) {
+    is_first_update_ = is_first;
     update_start_ = tape_->entries().size();
     is_updating_ = true;
   }
   bool is_updating() const { return is_updating_; }
+  bool is_in_first_update() const { return is_updating_ && is_first_update_; }
   std::shared_ptr<const Update> end_update();
   // For a step whose error must be raised before the next step begins.
   void await_checks() { awaits_checks_ = true; }
@@ -128,6 +130,7 @@ class Stream {
   bool awaits_checks_ = false;
   size_t update_start_ = 0;
   bool is_updating_ = false;
+  bool is_first_update_ = false;
   std::atomic<int64_t> retained_bytes_ = 0;
 
   // Guarded by `mutex_`, under which nothing else is ever waited for.

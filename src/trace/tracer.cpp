@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstring>
 
 #include "ir/text.h"
 #include "runtime/metrics.h"
@@ -34,9 +33,14 @@ FailureRef first_lost_operand(const OpCall& call) {
 }
 
 FutureRef zeros(int64_t bytes) {
-  BufferRef buffer = runtime::allocate(bytes);
-  std::memset(buffer->data(), 0, bytes);
-  return std::make_shared<FutureBuffer>(std::move(buffer));
+  return std::make_shared<FutureBuffer>(std::make_shared<runtime::Zeros>(bytes));
+}
+
+bool zeroes_a_new_storage(const OpCall& call) {
+  if (call.signature->name() != "aten::zero_") return false;
+  const LazyStorage& storage = *call.storages[0];
+  return !storage.future && !storage.is_pending() &&
+         call.signature->operands[0].overwrites(storage.bytes);
 }
 
 void set_value(LazyStorage& storage, FutureRef future) {
@@ -143,6 +147,9 @@ void Tracer::record(const OpCall& call) {
   Stream& stream = own_streams()[call.storages.empty() ? 0 : call.storages[0]->device];
   const std::vector<std::shared_ptr<Region>>& regions = open_regions();
   std::unique_lock lock(mutex_);
+  // An optimizer's new state is then an input, as it is later, so that the step is compiled once.
+  if (stream.is_in_first_update() && runner_.has_accelerator() && zeroes_a_new_storage(call))
+    return set_value(*call.storages[0], zeros(call.storages[0]->bytes));
   if (regions.empty() && is_full(stream)) {
     lock.unlock();
     flush(Cause::Bound);
@@ -218,10 +225,10 @@ void Tracer::flush_stream(Stream& stream, Trigger trigger) {
   is_last ? raise_any_failure(stream) : raise_failure_of(step, stream);
 }
 
-void Tracer::begin_update() {
+void Tracer::begin_update(bool is_first) {
   StreamTable::Streams& streams = own_streams();
   const std::scoped_lock lock(mutex_);
-  for (Stream& stream : streams) stream.begin_update();
+  for (Stream& stream : streams) stream.begin_update(is_first);
 }
 
 std::vector<std::shared_ptr<const Update>> Tracer::end_update() {
@@ -366,7 +373,9 @@ BufferRef Tracer::value(LazyStorage& storage, std::string_view op, bool to_write
     if (stream.tape().has_effects() || (to_write && stream.tape().find(storage) >= 0))
       stream.end_tape(trigger);
     const Event writer = flush_writer(storage, stream, trigger);
-    const Ticket own = to_write ? stream.last() : stream.last_with_effects();
+    // Reading a sharded value may gather it from other processes, which all do so in one order.
+    const bool may_gather = LazyStorage::any_is_sharded && runner_.device_backend().processes() > 1;
+    const Ticket own = to_write || may_gather ? stream.last() : stream.last_with_effects();
     FutureRef future = storage.future;
     lock.unlock();
 

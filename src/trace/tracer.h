@@ -43,7 +43,7 @@ class Tracer {
   // Waits for this thread's programs, and raises any failure of theirs.
   void wait();
   // These two bracket an optimizer's step. The second gives its ops on each device that has any.
-  void begin_update();
+  void begin_update(bool is_first = false);
   std::vector<std::shared_ptr<const Update>> end_update();
   // Flushes every thread's tapes and waits for them. Each failure stays with its own thread.
   void finish_all_threads(Cause cause = Cause::OtherThread);

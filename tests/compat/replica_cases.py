@@ -37,7 +37,9 @@ def each_knows_its_place(rank):
     assert (xr.global_ordinal(), xr.local_ordinal(), xr.host_index()) == (rank, rank, 0)
     assert xr.world_size() == xr.global_device_count() == xr.local_device_count() == 2
     assert xr.addressable_device_count() == 1 and xm.is_master_ordinal() == (rank == 0)
-    with pytest.raises(NotImplementedError, match="SPMD across processes"):
+    with pytest.raises(
+        RuntimeError, match="cannot span these processes: it needs PJRT_DEVICE=CUDA"
+    ):
         xs.get_1d_mesh()
 
 

@@ -39,13 +39,13 @@ def test_an_absent_module_imports_and_names_itself_when_used(name):
 
 def test_moved_and_partly_absent_modules():
     from torch_xla.amp.syncfree.adamw import AdamW
-    from torch_xla.distributed.spmd.xla_sharding import HybridMesh, Mesh
+    from torch_xla.distributed.spmd.xla_sharding import Mesh, auto_policy
 
     assert all(map(importlib.import_module, _unsupported.MOVED))
     assert (AdamW, Mesh) == (torch_xla.amp.syncfree.AdamW, torch_xla.distributed.spmd.Mesh)
     assert not hasattr(torch_xla.core.xla_model, "never_existed")
-    with pytest.raises(NotImplementedError, match=r"spmd\.HybridMesh"):
-        HybridMesh()
+    with pytest.raises(NotImplementedError, match=r"spmd\.auto_policy"):
+        auto_policy()
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("torch_xla.experimental.never_existed")
 

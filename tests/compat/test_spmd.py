@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 
 import pytest
 import torch
@@ -151,3 +152,35 @@ def test_a_scan_has_gradients_and_checks_its_indices():
     indices[4] = 5
     with pytest.raises(IndexError, match="index 5 is out of bounds"):
         run("xla", indices)[0].cpu()
+
+
+def test_a_hybrid_mesh_keeps_each_hosts_devices_together(mesh):
+    hybrid = xs.HybridMesh(ici_mesh_shape=(2, 1), dcn_mesh_shape=(1, 2), axis_names=("in", "out"))
+    assert hybrid.get_logical_mesh().tolist() == [[0, 2], [1, 3]]
+    assert xs.HybridMesh(ici_mesh_shape=(1, 4)).shape() == {0: 1, 1: 4}
+    with pytest.raises(ValueError, match="global number of devices"):
+        xs.HybridMesh(ici_mesh_shape=(2, 2), dcn_mesh_shape=(2, 1))
+
+
+@pytest.mark.parametrize(
+    "spec,tiles", [((0, 1), (2, 2)), (((1, 0), None), (4, 1)), ((None, 0), (1, 2))]
+)
+def test_under_manual_sharding_each_device_sees_only_its_shard(mesh, spec, tiles):
+    def on_a_shard(shard, weight):
+        shard = shard - shard.mean()
+        shard[0] += shard.shape[1]
+        return torch.cat([shard.softmax(1), shard.cumsum(0)]) * weight
+
+    host, weight = torch.randn(8, 6), torch.randn(1)
+    shard = xs.enable_manual_sharding(host.to("xla"), spec, mesh=mesh)
+    assert (shard.shape, shard.device.type) == ((8 // tiles[0], 6 // tiles[1]), "xla")
+    result = on_a_shard(shard, weight.to("xla"))
+    with tarry.explain() as report:
+        whole = xs.disable_manual_sharding(result, spec, (16, 6), mesh=mesh).global_tensor
+        tarry.sync(wait=True)
+    rows = [row.chunk(tiles[1], 1) for row in host.chunk(tiles[0])]
+    assert_same(whole, torch.cat([torch.cat([on_a_shard(x, weight) for x in r], 1) for r in rows]))
+    # Along an axis that the spec leaves out, the first device sends its shard to the others.
+    assert ("all-" in str(report)) == (math.prod(tiles) < mesh.size())
+    with pytest.raises(ValueError, match="do not make"):
+        xs.disable_manual_sharding(result, spec, (8, 6), mesh=mesh)

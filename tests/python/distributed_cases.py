@@ -424,7 +424,7 @@ def a_silent_rank_times_out(rank):
         weight = torch.ones(3).to("xla")
         dist.all_reduce(gradient := weight * 2, group=group)
         weight -= gradient
-        with pytest.raises(RuntimeError, match=r"c10d::all_reduce failed.*Timed out"):
+        with pytest.raises(RuntimeError, match=r"c10d::all_reduce .*failed.*Timed out"):
             tarry.sync(wait=True)
         assert weight.tolist() == [1, 1, 1]
 
@@ -434,7 +434,7 @@ def waiting_with_a_timeout_raises_a_failure(rank):
     group = dist.new_group(timeout=datetime.timedelta(seconds=2))
     if rank == 0:
         work = dist.all_reduce(torch.ones(3).to("xla"), group=group, async_op=True)
-        with pytest.raises(RuntimeError, match="c10d::all_reduce failed"):
+        with pytest.raises(RuntimeError, match=r"c10d::all_reduce .*failed"):
             work.wait(datetime.timedelta(seconds=60))
 
 

@@ -1,6 +1,8 @@
 """Runs a module's cases on two ranks at once, so that a file of tests starts processes once."""
 
 import json
+import os
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -29,8 +31,20 @@ class Cases(dict):
                 (folder / f"{rank}.json").write_text(json.dumps(outcomes))
 
 
-def outcomes_of(script, folder, **environment):
-    run = run_python(script, str(folder), **environment)
+def together(*commands, **environment):
+    """Run Python once for each command, with nobody to end one when another fails."""
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **environment}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([sys.executable, *c], env=environment, **pipes) for c in commands]
+    try:
+        return [(*process.communicate(timeout=300), process.returncode) for process in processes]
+    finally:
+        for process in processes:
+            process.terminate()
+
+
+def outcomes_of(script, folder, *names, **environment):
+    run = run_python(script, str(folder), *names, **environment)
     files = [folder / f"{rank}.json" for rank in range(2)]
     return [json.loads(file.read_text()) if file.exists() else {} for file in files], run
 

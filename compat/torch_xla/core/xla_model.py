@@ -123,7 +123,7 @@ def set_replication(device: Device, devices: Sequence[Device]) -> None:
 
 
 def is_master_ordinal(local: bool = True) -> bool:
-    return (runtime.local_ordinal() if local else runtime.global_ordinal()) == 0
+    return (runtime.local_ordinal() if local else runtime.process_index()) == 0
 
 
 def master_print(

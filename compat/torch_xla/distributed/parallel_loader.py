@@ -25,8 +25,7 @@ class PerDeviceLoader:
 
     def __next__(self) -> Any:
         # A tensor leaves the host when a program first uses it, and then only in its shards.
-        shard_inputs(batch := next(self._batches), self._sharding)
-        return batch
+        return shard_inputs(next(self._batches), self._sharding)
 
     next = __next__
 

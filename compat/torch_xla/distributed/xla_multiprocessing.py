@@ -52,7 +52,7 @@ class MpSerialExecutor:
 
     def run(self, fn: Callable[[], R]) -> R:
         # The lock is a name in Linux's abstract namespace, which a process gives up by dying too.
-        launcher = os.getppid() if runtime.world_size() > 1 else os.getpid()
+        launcher = os.getppid() if runtime.process_count() > 1 else os.getpid()
         with socket.socket(socket.AF_UNIX) as lock:
             while True:
                 try:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tarry._compat import C, rewritten
-from torch_xla._transfers import is_plain_xla_tensor
+from torch_xla._transfers import _maybe_convert_to_cpu, is_plain_xla_tensor
 from torch_xla.core.xla_model import is_master_ordinal
 
 
@@ -28,6 +28,7 @@ def save(
 ) -> None:
     C.finish_collectives()
     if master_only and not is_master_ordinal(local=not global_master):
+        _maybe_convert_to_cpu(data, convert=False)
         return
     folder, numbers = _folder(path), itertools.count()
     if folder.exists():

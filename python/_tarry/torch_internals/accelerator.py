@@ -35,6 +35,8 @@ def register(device_module: types.ModuleType) -> None:
     if before := torch.accelerator.current_accelerator():
         _displaced = before.type
     rename_privateuse1_backend("xla")
+    # Beside CUDA, a placeholder has stood there.
+    vars(torch).pop("xla", None)
     torch._register_device_module("xla", device_module)
     torch.get_device_module.cache_clear()
 

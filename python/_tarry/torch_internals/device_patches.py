@@ -144,6 +144,7 @@ def default_dtype_waits(original: Any, default: Any, /) -> None:
     "torch",
     "_C._set_float32_matmul_precision",
     "_C._set_cublas_allow_tf32",
+    "_C._set_cudnn_allow_tf32",
     "_C._set_fp32_precision_setter",
 )
 @hidden_from_dynamo
@@ -154,6 +155,15 @@ def precision_waits(original: Any, *args: Any, **kwargs: Any) -> Any:
     if C.has_accelerator() and not is_unchanged and not kwargs.get("raw"):
         C.finish_all_threads()
     return original(*args, **kwargs)
+
+
+@patch("torch", "_C._set_deterministic_algorithms")
+@hidden_from_dynamo
+def determinism_waits(original: Any, mode: bool, *args: Any, **kwargs: Any) -> Any:
+    """An accelerator's program takes this setting as it starts, and not as it is traced."""
+    if C.has_accelerator() and mode != torch.are_deterministic_algorithms_enabled():
+        C.finish_all_threads()
+    return original(mode, *args, **kwargs)
 
 
 @patch(
@@ -183,5 +193,6 @@ PATCHES = (
     dlpack_names_host,
     default_dtype_waits,
     precision_waits,
+    determinism_waits,
     *[chunked_loss_sums_in_float32] * hasattr(torch.nn, "LinearCrossEntropyOptions"),
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from _tarry.native import C
 from _tarry.torch_internals.patching import patch
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -62,6 +63,16 @@ def rank_zero_hosts_other_ports(
         return original(hostname, port, *args, **kwargs)
     finally:
         os.environ[_LAUNCHER_HOSTS] = setting
+
+
+@patch("torch.distributed", "_verify_params_across_processes", "Reducer._rebuild_buckets")
+def ddp_agrees_on_the_host(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """These send a few sizes and read them at once, and each would be a program to compile."""
+    C.keep_collectives_on_host(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        C.keep_collectives_on_host(False)
 
 
 def group_of(backend: Any, devices: Iterable[str], store: dist.Store) -> dist.ProcessGroup:

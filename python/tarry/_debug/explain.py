@@ -10,6 +10,7 @@ from _tarry.native import C
 from tarry._debug.findings import Event, Findings, Graph, Recompile
 from tarry._debug.page import page
 from tarry._debug.words import short
+from tarry._device import first_use
 from tarry._device.observers import Observer, Place, everyone, hash_text
 
 # What is kept for the page alone is bounded, so that a long run can be watched.
@@ -112,6 +113,7 @@ def explain() -> Iterator[Report]:
         >>> print(report)
         1 graph, 1 run...
     """
+    first_use.ask()
     report = Report()
     watcher = _Watcher(report)
     everyone.add(watcher)

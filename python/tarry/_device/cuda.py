@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import torch
@@ -13,7 +14,9 @@ from _tarry import environment
 MAJOR = (torch.version.cuda or "13").partition(".")[0]
 ADVICE = f"Install XLA's CUDA plugin, as with `pip install 'jax-cuda{MAJOR}-plugin[with-cuda]'`"
 
-_ALLOCATORS = ("default", "platform", "bfc", "cuda_async")
+_ALLOCATORS = ("default", "platform", "bfc", "cuda_async", "vmm", "address")
+# JAX's name for it, and then its older one.
+_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 # Otherwise a division may be two units in the last place from eager's.
 _EXACT = "--xla_backend_extra_options=-nvptx-prec-divf32=2"
 
@@ -40,8 +43,26 @@ def prepare() -> None:
     os.environ["XLA_FLAGS"] = " ".join([given, *added]).strip()
 
 
+def compilers() -> str:
+    """Tell apart the cuDNN and the assembler that the plugin will find from other releases."""
+    toolkits = [each / "bin" / "ptxas" for each in [_toolkit()] if each]
+    assemblers = [
+        each for each in (*toolkits, shutil.which("ptxas")) if each and os.path.isfile(each)
+    ]
+    # The plugin looks in NVIDIA's packages first.
+    installed = _in_nvidias_packages("*/lib/libcudnn.so.9")
+    try:
+        cudnn = ctypes.CDLL(str(installed[0]) if installed else "libcudnn.so.9").cudnnGetVersion()
+    except OSError:
+        cudnn = None
+    return (
+        f"cuDNN {cudnn} {[(os.path.getsize(each), os.path.getmtime(each)) for each in assemblers]}"
+    )
+
+
 def _memory_fraction() -> float:
-    text = environment.text(name := "XLA_PYTHON_CLIENT_MEM_FRACTION") or "0.95"
+    name = next(filter(environment.text, _FRACTIONS), _FRACTIONS[0])
+    text = environment.text(name) or "0.95"
     try:
         if 0 < (fraction := float(text)) <= 1:
             return fraction

@@ -93,6 +93,7 @@ class Plugin:
                 f"The PJRT plugin {library} is not a file. Correct or unset its variable. {advice}."
             )
         self.library = library
+        self.card: int | None = None  # if it is to use only one of those that the process sees
         self.kind = "CPU" if library.name == "xla_cpu_pjrt.so" else kind
         # As JAX does. Otherwise XLA prints a line for each program that it partitions.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
@@ -102,6 +103,8 @@ class Plugin:
         build = (
             f"{status.st_size} {status.st_mtime_ns} {os.environ.get('XLA_FLAGS')} {_processor()}"
         )
+        if self.kind == "CUDA":
+            build += cuda.compilers()
         try:
             self.native = C.Plugin(os.fsencode(library), build)
         except RuntimeError as error:
@@ -113,7 +116,8 @@ class Plugin:
         if self.kind == "CUDA":
             # Ranks take turns at the cards, where PyTorch can tell how many there are.
             cards = torch.cuda.device_count() if rank else 0
-            self.native.configure(cuda.options(rank % cards if rank and cards else rank))
+            self.card = rank % cards if rank and cards else rank
+            self.native.configure(cuda.options(self.card))
         elif self.kind == "TPU" and rank is not None:
             os.environ["TPU_VISIBLE_CHIPS"] = str(rank)
             os.environ["TPU_PROCESS_BOUNDS"] = os.environ["TPU_CHIPS_PER_PROCESS_BOUNDS"] = "1,1,1"
@@ -152,9 +156,9 @@ def load() -> tuple[Plugin | None, int]:
     return _in_use, count
 
 
-def is_in_use() -> bool:
-    """Whether a plugin runs the programs, as opposed to the CPU engine."""
-    return _in_use is not None
+def in_use() -> Plugin | None:
+    """The plugin that runs the programs, or None for the CPU engine."""
+    return _in_use
 
 
 def take_own_card() -> None:

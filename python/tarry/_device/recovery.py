@@ -18,11 +18,11 @@ class Recovery:
         self._current: C.HostState | None = None
         self._unfinished: list[C.HostState] = []
 
-    def begin_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def begin_step(self, optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         self._current = None
         self.settle()
         self._failures = C.failures()
-        self._current = C.HostState(optimizer.state, optimizer.param_groups)
+        self._current = C.HostState(optimizer.state, optimizer.param_groups, has_closure)
         _this_thread.recoveries.add(self)
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> C.HostState | None:

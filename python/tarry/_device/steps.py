@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from _tarry import environment
 from _tarry.native import C, is_on_device
 from _tarry.torch_internals.frames import hidden_from_dynamo, untraced
-from tarry._device import closures, device_module, recovery, tiling
+from tarry._device import closures, device_module, first_use, recovery, tiling
 from tarry._device.observers import everyone
 
 _process = os.getpid()
@@ -64,6 +64,7 @@ def device(index: int | None = None) -> torch.device:
         >>> tarry.device(0)
         device(type='xla', index=0)
     """
+    first_use.ask()
     return torch.device("xla", device_module.index_of(index))
 
 
@@ -138,6 +139,7 @@ def eager_mode(enable: bool) -> None:
         >>> x = torch.ones(2, device="xla") + 1
         >>> tarry.eager_mode(False)
     """
+    first_use.ask()
     if enable:
         C.sync()
     C.set_eager(bool(enable))
@@ -181,13 +183,16 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 @untraced
 @hidden_from_dynamo
-def _before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_step(
+    optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     if (history := _history_of(optimizer)).recovery is None:
         if not _uses_the_device(optimizer):
             return
         history.recovery = recovery.Recovery(optimizer)
         optimizer.register_state_dict_pre_hook(settle)
-    history.recovery.begin_step(optimizer)
+    # The first of the arguments is the optimizer.
+    history.recovery.begin_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
 
 @hidden_from_dynamo

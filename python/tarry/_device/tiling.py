@@ -23,6 +23,16 @@ class Tiling(NamedTuple):
     def copies(self) -> int:
         return len(self.devices) // math.prod(self.tiles)
 
+    def tile_shape(self, shape: Sequence[int]) -> list[int]:
+        """With its padding."""
+        return [-(-size // count) for size, count in zip(shape, self.tiles, strict=True)]
+
+    def place_of(self, device: int, shape: Sequence[int]) -> list[slice]:
+        """The part of the whole that a device holds."""
+        position = np.unravel_index(list(self.devices).index(device) // self.copies, self.tiles)
+        bounds = zip(map(int, position), self.tile_shape(shape), shape, strict=True)
+        return [slice(min(i * n, size), min(i * n + n, size), 1) for i, n, size in bounds]
+
     def permuted(self, order: Sequence[int]) -> "Tiling":
         grid = np.reshape(self.devices, (*self.tiles, -1)).transpose(*order, len(order))
         return Tiling([self.tiles[dim] for dim in order], grid.ravel().tolist())
@@ -37,14 +47,14 @@ def _can_be_sharded(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and is_on_device(value) and value.layout == torch.strided
 
 
-def _memory_order(tensor: Tensor) -> list[int]:
+def memory_order(tensor: Tensor) -> list[int]:
     dims = range(tensor.dim())
     return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda d: -tensor.stride()[d])
 
 
 @untraced
 def covers_its_storage(tensor: Tensor) -> bool:
-    is_dense = tensor.detach().permute(_memory_order(tensor)).is_contiguous()
+    is_dense = tensor.detach().permute(memory_order(tensor)).is_contiguous()
     return is_dense and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
@@ -52,7 +62,7 @@ def _mark(tensor: Tensor, tiling: Tiling) -> None:
     if tensor.is_complex():
         pairs = torch.view_as_real(tensor.detach().conj() if tensor.is_conj() else tensor.detach())
         return _mark(pairs, Tiling([*tiling.tiles, 1], tiling.devices))
-    order = _memory_order(tensor)
+    order = memory_order(tensor)
     C.shard(tensor, [tensor.shape[dim] for dim in order], *tiling.permuted(order))
 
 
@@ -100,7 +110,7 @@ def of(tensor: Tensor, only_chosen: bool = False) -> Tiling | None:
     if found is None or (only_chosen and not found[3]) or not covers_its_storage(tensor):
         return None
     stored, cuts, devices, _ = found
-    order = _memory_order(tensor)
+    order = memory_order(tensor)
     shape = [tensor.shape[dim] for dim in order] + [2] * tensor.is_complex()
     if (tiles := _reshaped(cuts, stored, shape)) is None or math.prod(tiles[len(order) :]) > 1:
         return None

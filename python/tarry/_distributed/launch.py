@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from _tarry.native import C
 from _tarry.torch_internals.distributed import LAUNCHERS_PORT, rank_zero_hosts_other_ports
-from tarry._device import device_module, plugins
+from tarry._device import device_module, first_use, plugins
 from tarry._distributed import replicas
 
 _LOOPBACK = "127.0.0.1"
@@ -42,6 +42,7 @@ def launch(
     """
     if nprocs is not None and (type(nprocs) is not int or nprocs < 1):
         raise ValueError(f"nprocs is {nprocs!r}, but must be None or an integer of at least 1")
+    first_use.ask()
     if _is_replica or dist.is_torchelastic_launched():
         _run(fn, args)
     elif (count := nprocs or C.device_count()) == 1:
@@ -66,6 +67,7 @@ def _be_replica(index: int, fn: Callable[..., object], args: Sequence[Any]) -> N
 
 
 def _run(fn: Callable[..., object], args: Sequence[Any]) -> None:
+    first_use.ask()
     index = replicas.local_rank()
     plugins.take_own_card()
     device_module.set_device(index % C.device_count())

@@ -1,4 +1,4 @@
-"""Spreads tensors over the devices of one process, which then run each program together."""
+"""Spreads tensors over devices, which then run each program together."""
 
 import itertools
 import math
@@ -8,8 +8,9 @@ from typing import TypeVar
 import torch
 
 from _tarry.native import C
-from tarry._device import plugins, tiling
-from tarry._distributed import replicas
+from tarry._device import first_use, plugins, tiling
+from tarry._distributed import devices as ranks_devices
+from tarry._distributed import process_group, replicas, shards
 
 Axis = str | int
 # For each dimension of a tensor: no axis, one, or several with the slowest first.
@@ -17,38 +18,62 @@ Spec = Sequence[Axis | Sequence[Axis] | None]
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
-def tiling_of(
-    spec: Spec, axes: Sequence[Axis], sizes: Sequence[int], devices: Sequence[int]
-) -> tiling.Tiling:
+def axes_by_dimension(spec: Spec, axes: Sequence[Axis]) -> list[list[int]]:
     """An axis goes by its name or by its number."""
     if not isinstance(spec, tuple | list):
         raise TypeError(
             f"A partition spec is a tuple with an entry for each dimension, not {spec!r}"
         )
-    order: list[int] = []
-    tiles = []
+    found: list[list[int]] = []
     for entry in spec:
-        first = len(order)
+        found.append([])
         for axis in entry if isinstance(entry, tuple | list) else [] if entry is None else [entry]:
             index = list(axes).index(axis) if axis in axes else axis
-            if type(index) is not int or not 0 <= index < len(sizes) or index in order:
+            is_axis = type(index) is int and 0 <= index < len(axes)
+            if not is_axis or any([index in each for each in found]):
                 raise ValueError(
                     f"In {spec}, {axis!r} is repeated or is not an axis of the mesh, "
                     f"which has {tuple(axes)}"
                 )
-            order.append(index)
-        tiles.append(math.prod([sizes[axis] for axis in order[first:]]))
+            found[-1].append(int(index))
+    return found
+
+
+def tiling_of(
+    spec: Spec, axes: Sequence[Axis], sizes: Sequence[int], devices: Sequence[int]
+) -> tiling.Tiling:
+    named = axes_by_dimension(spec, axes)
+    tiles = [math.prod([sizes[axis] for axis in each]) for each in named]
+    order = [axis for each in named for axis in each]
     order += [axis for axis in range(len(sizes)) if axis not in order]
     steps = [[i * math.prod(sizes[axis + 1 :]) for i in range(sizes[axis])] for axis in order]
     return tiling.Tiling(tiles, [devices[sum(place)] for place in itertools.product(*steps)])
 
 
+def device_count() -> int:
+    return replicas.world_size() if replicas.world_size() > 1 else C.device_count()
+
+
+def prepare_to_shard() -> None:
+    if replicas.world_size() == 1:
+        return plugins.prepare_to_shard()
+    process_group.join_devices()
+    if not ranks_devices.are_joined():
+        why = ranks_devices.obstacle() or "ranks share a card, or another has run a program already"
+        raise RuntimeError(f"A mesh cannot span these processes: {why}.")
+    shards.save_and_load_only_these()
+
+
 class Mesh:
-    """All of this process's devices, as a grid with named axes.
+    """All of the devices, as a grid with named axes.
+
+    In a job of several ranks, those are the ranks' GPUs. Every rank then makes the mesh, before it
+    runs any program.
 
     Args:
         axes: Each axis's name and size, such as ``{"data": 2, "model": 2}``.
-        devices: The devices' indices, in the grid's row-major order. By default they count up.
+        devices: The devices' indices or ranks, in the grid's row-major order. By default they
+            count up.
 
     Example:
         >>> mesh = tarry.Mesh({"data": torch.xla.device_count()})
@@ -61,11 +86,8 @@ class Mesh:
             raise ValueError(
                 f"A mesh takes a positive size for the name of each axis, not {axes!r}"
             )
-        if replicas.world_size() > 1:
-            raise NotImplementedError(
-                "A mesh is the devices of one process, and this is one of several"
-            )
-        count = C.device_count()
+        first_use.ask()
+        count = device_count()
         if math.prod(axes.values()) != count:
             raise ValueError(
                 f"The mesh {dict(axes)} has {math.prod(axes.values())} places for {count} "
@@ -75,7 +97,7 @@ class Mesh:
         self._devices = [int(each) for each in (range(count) if devices is None else devices)]
         if sorted(self._devices) != list(range(count)):
             raise ValueError(f"devices must have each of 0 to {count - 1} once, but is {devices}")
-        plugins.prepare_to_shard()
+        prepare_to_shard()
 
     def __repr__(self) -> str:
         return f"Mesh({self._axes}, {self._devices})"
@@ -123,3 +145,38 @@ def shard(tensor: _Tensor, mesh: Mesh, spec: Spec) -> _Tensor:
             "Shard that one, or a copy such as tensor.clone()."
         )
     return tensor
+
+
+def joined(part: torch.Tensor, cuts: tiling.Tiling) -> torch.Tensor:
+    """Return the sharded tensor of which this process's devices hold `part`."""
+    part = part.detach().cpu().contiguous()
+    if ranks_devices.are_joined() and math.prod(cuts.tiles) > 1:
+        shape = [size * count for size, count in zip(part.shape, cuts.tiles, strict=True)]
+        whole = torch.empty(shape, dtype=part.dtype, device="xla")
+        if whole.numel() > 0:
+            shards.write(whole, cuts, part)
+    else:
+        tiling.apply(whole := part.to("xla"), cuts)
+    return whole
+
+
+def from_local(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
+    """Return a sharded tensor, given only the part that this process's devices hold.
+
+    Every rank calls it, with tensors of one shape. Ranks that hold copies of one shard give the
+    same values. In a single process, the part is the whole.
+
+    Args:
+        tensor: This rank's shard, on any device. The result is a copy, with no gradient.
+        mesh: The devices.
+        spec: As for `shard`.
+
+    Example:
+        >>> mesh = tarry.Mesh({"data": torch.xla.device_count()})
+        >>> tarry.from_local(torch.ones(8, 3), mesh, ("data", None)).shape
+        torch.Size([8, 3])
+    """
+    check_fit(tensor, spec)
+    return joined(
+        tensor, tiling_of(spec, list(mesh._axes), list(mesh._axes.values()), mesh._devices)
+    )

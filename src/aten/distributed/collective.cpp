@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/functional.h>
 
+#include <cstring>
 #include <mutex>
 #include <thread>
 
@@ -28,6 +29,8 @@ std::atomic<int64_t> finished = 0;
 std::atomic<int> last_device = 0;
 std::atomic<std::thread::id> last_thread;
 
+thread_local bool stays_on_host = false;
+
 void raise_to(std::atomic<int64_t>& count, int64_t least) {
   int64_t now = count;
   while (now < least && !count.compare_exchange_weak(now, least)) {
@@ -43,6 +46,23 @@ at::Tensor plain(const at::Tensor& tensor) {
   return tensor.resolve_conj().resolve_neg().contiguous();
 }
 
+std::optional<ir::Graph> fragment_of(const Collective& call) {
+  if (!call.lowering) return {};
+  const at::Tensor& input = call.inputs.at(0);
+  const std::optional<ir::DType> dtype = to_ir(input.scalar_type());
+  if (!dtype || input.numel() == 0) return {};
+  ir::Builder builder;
+  const ir::Expr x(builder, builder.add(ir::Prim::Input, {}, {*dtype, input.sizes().vec()}, {0}));
+  const ir::Expr all = call.lowering(x.reshape({x.numel()}));
+  ir::ValueIds outputs;
+  int64_t start = 0;
+  for (const at::Tensor& output : call.in_place ? call.inputs : call.outputs) {
+    outputs.push_back(all.narrow(0, start, output.numel()).reshape(output.sizes().vec()).id());
+    start += output.numel();
+  }
+  return std::move(builder).finish(outputs);
+}
+
 class CollectiveSignature final : public trace::Collective {
  public:
   CollectiveSignature(const aten::Collective& call, std::string_view description)
@@ -55,6 +75,7 @@ class CollectiveSignature final : public trace::Collective {
           {inputs_.emplace_back(contiguous_meta(input)).type(), true, call.in_place});
     for (const at::Tensor& output : call.outputs)
       results.push_back(outputs_.emplace_back(contiguous_meta(output)).type());
+    fragment = fragment_of(call);
   }
 
   void call(std::span<std::byte* const> storages, const runtime::RuntimeScalar* runtime_scalars,
@@ -72,7 +93,9 @@ class CollectiveSignature final : public trace::Collective {
       outputs.push_back(borrow(out[i]->data(), outputs_[i]));
     }
     try {
-      action_(inputs, outputs);
+      const bool needs_the_device = fragment && fragment->token != ir::kNoValue;
+      needs_the_device ? run_on_the_device(*fragment, inputs[0], outputs)
+                       : action_(inputs, outputs);
     } catch (const c10::Error& error) {
       throw std::runtime_error(concat(op_name, " failed: ", error.what_without_backtrace()));
     } catch (const std::exception& error) {
@@ -96,6 +119,24 @@ class CollectiveSignature final : public trace::Collective {
   }
 
  private:
+  // For a tape that runs op by op. The other ranks' devices may be waiting for this one's.
+  void run_on_the_device(const ir::Graph& graph, const at::Tensor& input,
+                         const Tensors& outputs) const {
+    const Tensors written = operands[0].written ? Tensors{input} : outputs;
+    std::vector<bool> is_written(1 + outputs.size(), true);
+    is_written[0] = operands[0].written;
+    std::call_once(compiling_, [&] {
+      alone_ = tracer().runner().device_backend().compile(graph, is_written, {});
+    });
+    std::vector<runtime::BufferRef> buffers(is_written.size());
+    buffers[0] = runtime::copy_of(static_cast<const std::byte*>(input.data_ptr()), input.nbytes());
+    buffers = alone_->run({buffers});
+    for (size_t i = 0; i < written.size(); ++i)
+      std::memcpy(written[i].data_ptr(), runtime::on_host(buffers[i])->data(), written[i].nbytes());
+  }
+
+  mutable std::once_flag compiling_;
+  mutable std::shared_ptr<const runtime::Executable> alone_;
   std::vector<std::string> settings_;
   decltype(aten::Collective::action) action_;
   std::vector<Meta> inputs_;
@@ -111,7 +152,7 @@ trace::SignatureRef signature_of(const Collective& call) {
     for (const at::Tensor& tensor : *tensors)
       description += trace::describe(contiguous_meta(tensor).type());
   }
-  const std::string key = concat(call.group, description);
+  const std::string key = concat(call.group, call.lowering ? " on devices " : " ", description);
   const std::scoped_lock lock(mutex);
   if (const trace::SignatureRef* signature = known->find(key)) return *signature;
   return known->insert(key, std::make_shared<CollectiveSignature>(call, description));
@@ -145,7 +186,10 @@ Tensors record(const Collective& call, const Tensors& inputs, int device) {
 
 }  // namespace
 
+void keep_collectives_on_host(bool keeps) { stays_on_host = keeps; }
+
 void communicate(Collective call) {
+  if (stays_on_host) call.lowering = nullptr;
   const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
   const c10::Device device = (call.inputs.empty() ? call.outputs : call.inputs).at(0).device();
   for (const Tensors* tensors : {&call.inputs, &call.outputs}) {

@@ -15,6 +15,7 @@ namespace tarry::aten {
 namespace {
 
 using c10d::ReduceOp;
+using ir::Prim;
 using Lists = std::vector<Tensors>;
 using Sizes = std::vector<int64_t>;
 
@@ -71,21 +72,25 @@ using Unseen = at::AutoDispatchBelowADInplaceOrView;
 
 class Group final : public c10d::Backend {
  public:
-  explicit Group(const c10::intrusive_ptr<Gloo>& gloo)
+  Group(const c10::intrusive_ptr<Gloo>& gloo, std::shared_ptr<pjrt::Group> devices)
       : c10d::Backend(gloo->getRank(), gloo->getSize()),
-        connection_(std::make_shared<Connection>(gloo)) {}
-  ~Group() override { connection_->close(); }
+        connection_(std::make_shared<Connection>(gloo)),
+        devices_(std::move(devices)) {}
+  ~Group() override { close(); }
 
   const std::string getBackendName() const override { return "xla"; }
-  void setTimeout(std::chrono::milliseconds timeout) override { gloo()->setTimeout(timeout); }
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    gloo()->setTimeout(timeout);
+    if (devices_) devices_->timeout = timeout;
+  }
   void setSequenceNumberForGroup() override { gloo()->setSequenceNumberForGroup(); }
   uint64_t getSequenceNumberForGroup() override { return gloo()->getSequenceNumberForGroup(); }
   c10::intrusive_ptr<Options> getBackendOptions() override { return gloo()->getBackendOptions(); }
-  void abort() override { connection_->close(); }
+  void abort() override { close(); }
 
   void shutdown() override {
     finish_collectives();
-    connection_->close();
+    close();
   }
 
   WorkRef barrier(const c10d::BarrierOptions& options) override {
@@ -99,8 +104,11 @@ class Group final : public c10d::Backend {
   WorkRef broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     if (suits_gloo(tensors)) return idle_gloo()->broadcast(tensors, options);
     const int64_t root = checked(options.rootRank);
-    in_place("broadcast", {concat("root=", root)}, only(tensors),
-             [root](Gloo& gloo, Tensors& x, Tensors&) { return gloo.broadcast(x, {root}); });
+    in_place(
+        "broadcast", {concat("root=", root)}, only(tensors),
+        [root](Gloo& gloo, Tensors& x, Tensors&) { return gloo.broadcast(x, {root}); },
+        devices_ ? [&](const ir::Expr& x) { return ir::broadcast(devices_, x, root == rank_); }
+                 : CollectiveLowering());
     return done(tensors);
   }
 
@@ -111,7 +119,8 @@ class Group final : public c10d::Backend {
     tensors[0].copy_(how.before(only(tensors)));
     in_place(
         "all_reduce", {how.setting()}, tensors[0],
-        [op = how.kind()](Gloo& gloo, Tensors& x, Tensors&) { return gloo.allreduce(x, {op}); });
+        [op = how.kind()](Gloo& gloo, Tensors& x, Tensors&) { return gloo.allreduce(x, {op}); },
+        lowering(Prim::AllReduce, how.combiner()));
     how.after(tensors[0]);
     return done(tensors);
   }
@@ -137,10 +146,12 @@ class Group final : public c10d::Backend {
       return idle_gloo()->reduce(own, options);
     }
     const at::Tensor sum = how.before(only(tensors)).clone();
-    in_place("reduce", {how.setting(), concat("root=", root)}, sum,
-             [op = how.kind(), root](Gloo& gloo, Tensors& x, Tensors&) {
-               return gloo.reduce(x, {op, root});
-             });
+    in_place(
+        "reduce", {how.setting(), concat("root=", root)}, sum,
+        [op = how.kind(), root](Gloo& gloo, Tensors& x, Tensors&) {
+          return gloo.reduce(x, {op, root});
+        },
+        lowering(Prim::AllReduce, how.combiner()));
     if (root == rank_) how.after(tensors[0].copy_(sum));
     return done(tensors);
   }
@@ -148,11 +159,13 @@ class Group final : public c10d::Backend {
   WorkRef allgather(Lists& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override {
     if (all_suit_gloo(outputs, inputs)) return idle_gloo()->allgather(outputs, inputs, options);
-    run("all_gather", {}, inputs, one_for_each_rank(outputs, only(inputs)),
+    run(
+        "all_gather", {}, inputs, one_for_each_rank(outputs, only(inputs)),
         [](Gloo& gloo, Tensors& in, Tensors& out) {
           Lists lists{out};
           return gloo.allgather(lists, in);
-        });
+        },
+        lowering(Prim::AllGather));
     return done(outputs[0]);
   }
 
@@ -161,11 +174,14 @@ class Group final : public c10d::Backend {
     require_share(output, input);
     if (all_suit_gloo(output, input) && differ_in_first_size_alone(output, input))
       return idle_gloo()->_allgather_base(output, input, options);
-    run("all_gather_into_tensor", {}, {input}, {output}, [](Gloo& gloo, Tensors& in, Tensors& out) {
-      at::Tensor whole = out[0].view({-1});
-      at::Tensor share = in[0].view({-1});
-      return gloo._allgather_base(whole, share);
-    });
+    run(
+        "all_gather_into_tensor", {}, {input}, {output},
+        [](Gloo& gloo, Tensors& in, Tensors& out) {
+          at::Tensor whole = out[0].view({-1});
+          at::Tensor share = in[0].view({-1});
+          return gloo._allgather_base(whole, share);
+        },
+        lowering(Prim::AllGather));
     return done({output});
   }
 
@@ -228,12 +244,14 @@ class Group final : public c10d::Backend {
     if (all_suit_gloo(output, input, options.reduceOp) && differ_in_first_size_alone(output, input))
       return idle_gloo()->_reduce_scatter_base(output, input, options);
     const Reduction how(options.reduceOp, size_);
-    run("reduce_scatter", {how.setting()}, {how.before(input)}, {output},
+    run(
+        "reduce_scatter", {how.setting()}, {how.before(input)}, {output},
         [op = how.kind()](Gloo& gloo, Tensors& in, Tensors& out) {
           at::Tensor whole = in[0].view({-1});
           at::Tensor share = out[0].view({-1});
           return gloo._reduce_scatter_base(share, whole, {op});
-        });
+        },
+        lowering(Prim::ReduceScatter, how.combiner()));
     how.after(output);
     return done({output});
   }
@@ -252,14 +270,20 @@ class Group final : public c10d::Backend {
       return idle_gloo()->alltoall_base(output, input, output_splits, input_splits, options);
     c10d::checkSplitSizes(input_splits, input, size_);
     c10d::checkSplitSizes(output_splits, output, size_);
-    run("all_to_all",
+    // Splits that are given may be even on this rank alone.
+    const bool is_even =
+        input_splits.empty() && output_splits.empty() && input.numel() == output.numel();
+    run(
+        "all_to_all",
         {concat("sent=(", join(input_splits, ", "), ')'),
          concat("received=(", join(output_splits, ", "), ')')},
-        {input}, {output}, [output_splits, input_splits](Gloo& gloo, Tensors& in, Tensors& out) {
+        {input}, {output},
+        [output_splits, input_splits](Gloo& gloo, Tensors& in, Tensors& out) {
           Sizes received = output_splits;
           Sizes sent = input_splits;
           return gloo.alltoall_base(out[0], in[0], received, sent);
-        });
+        },
+        is_even ? lowering(Prim::AllToAll) : CollectiveLowering());
     return done({output});
   }
 
@@ -296,17 +320,30 @@ class Group final : public c10d::Backend {
   c10::intrusive_ptr<Gloo> idle_gloo() const { return connection_->idle_gloo(); }
 
   void run(const char* name, std::vector<std::string> settings, Tensors inputs, Tensors outputs,
-           Start start, bool writes_input = false) const {
+           Start start, CollectiveLowering lowering = {}, bool writes_input = false) const {
     communicate({concat("c10d::", name), connection_->id, std::move(settings), std::move(inputs),
                  std::move(outputs), writes_input,
                  [connection = connection_, start = std::move(start)](Tensors& in, Tensors& out) {
                    start(*connection->gloo(), in, out)->wait();
-                 }});
+                 },
+                 std::move(lowering)});
   }
 
   void in_place(const char* name, std::vector<std::string> settings, const at::Tensor& tensor,
-                Start start) const {
-    run(name, std::move(settings), {tensor}, {}, std::move(start), true);
+                Start start, CollectiveLowering lowering) const {
+    run(name, std::move(settings), {tensor}, {}, std::move(start), std::move(lowering), true);
+  }
+
+  CollectiveLowering lowering(Prim prim, std::optional<Prim> combiner = Prim::Add) const {
+    if (!devices_ || !combiner) return {};
+    return [this, prim, by = *combiner](const ir::Expr& x) {
+      return ir::collective(prim, devices_, x, by);
+    };
+  }
+
+  void close() {
+    connection_->close();
+    if (devices_) devices_->close("Its process group has been destroyed");
   }
 
   int checked(int64_t rank) const {
@@ -337,6 +374,7 @@ class Group final : public c10d::Backend {
   }
 
   std::shared_ptr<Connection> connection_;
+  std::shared_ptr<pjrt::Group> devices_;
 };
 
 // DDP warns of a device without a timer. The phases of its step only record, so they have no times.
@@ -346,8 +384,9 @@ struct NoTimer final : c10d::Timer {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_process_group(const c10::intrusive_ptr<Gloo>& gloo) {
-  return c10::make_intrusive<Group>(gloo);
+c10::intrusive_ptr<c10d::Backend> make_process_group(const c10::intrusive_ptr<Gloo>& gloo,
+                                                     std::shared_ptr<pjrt::Group> devices) {
+  return c10::make_intrusive<Group>(gloo, std::move(devices));
 }
 
 void register_ddp_timer() {

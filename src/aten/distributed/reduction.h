@@ -5,6 +5,7 @@
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
 #include "aten/device/torch_version.h"
+#include "ir/prim.h"
 #include "ir/text.h"
 
 namespace tarry::aten {
@@ -18,6 +19,17 @@ class Reduction {
 
   ReduceOp::RedOpType kind() const {
     return op_.op_ == ReduceOp::AVG || op_.op_ == ReduceOp::PREMUL_SUM ? ReduceOp::SUM : op_.op_;
+  }
+
+  // Empty for the bitwise ones, which NCCL lacks.
+  std::optional<ir::Prim> combiner() const {
+    switch (kind()) {
+      case ReduceOp::SUM: return ir::Prim::Add;
+      case ReduceOp::PRODUCT: return ir::Prim::Mul;
+      case ReduceOp::MIN: return ir::Prim::Min;
+      case ReduceOp::MAX: return ir::Prim::Max;
+      default: return {};
+    }
   }
 
   std::string setting() const {

@@ -108,8 +108,10 @@ Departure compare(const std::shared_ptr<const Outline>& known,
   }
   const ir::Placement& before = known->placement;
   const ir::Placement& now = got->placement;
+  if (now.numerics.is_deterministic != before.numerics.is_deterministic)
+    return {known, got, 0, got->ops[0].site, "deterministic algorithms were turned on or off"};
   return {known, got, 0, got->ops[0].site,
-          now.precision != before.precision ? "the precision of float32 products has changed"
+          now.numerics != before.numerics ? "the precision of float32 products has changed"
           : now != before ? "its tensors are spread over the devices otherwise"
                           : "a tensor has data in one graph and is uninitialised in the other"};
 }

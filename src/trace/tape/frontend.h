@@ -60,7 +60,7 @@ class Frontend {
   virtual void without_interruptions(const std::function<void()>& work) = 0;
   // Gives a function that applies this thread's settings, such as its thread count, to another.
   virtual std::function<void()> thread_settings() = 0;
-  virtual ir::Precision precision() { return ir::Precision::Highest; }
+  virtual ir::Numerics numerics() { return {}; }
 };
 
 }  // namespace tarry::trace

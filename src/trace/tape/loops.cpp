@@ -78,7 +78,7 @@ class Finder {
       const Signature& signature = *entry.signature;
       it.shape.push_back(static_cast<int64_t>(2 * signature.id + (needed_[e] ? 1 : 0)));
       if (!needed_[e]) continue;
-      it.can_roll &= inlined_[e];
+      it.can_roll &= inlined_[e] && !signature.external;
       const auto slots = tape_.uses(entry);
       for (size_t i = 0; i < slots.size(); ++i) {
         const Operand* const operand =

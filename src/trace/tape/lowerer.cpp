@@ -128,6 +128,8 @@ bool Lowerer::is_inlined(const Entry& entry) const {
   if (!entry.signature->fragment ||
       (target_ == Target::Host && entry.signature->is_quicker_on_host))
     return false;
+  // A sharded program has one replica, so a collective of a process group runs between its parts.
+  if (entry.signature->external && sample_.placement.partitions > 1) return false;
   const auto slots = tape_.operands(entry);
   for (size_t i = 0; i < slots.size(); ++i) {
     const TensorType& type = entry.signature->operands[i].type;

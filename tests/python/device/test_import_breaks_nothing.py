@@ -264,16 +264,3 @@ def test_sharing_memory_is_refused():
             share()
     with warnings.catch_warnings(action="error"):
         assert nn.Linear(3, 2).share_memory().weight.is_shared()
-
-
-def test_importing_beside_cuda_warns_and_names_the_way():
-    """With a mock of CUDA, which also sees that the check could not have started it."""
-    script = """
-import os, torch
-torch.cuda.is_available = lambda: os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") == "1"
-import tarry
-print(torch.cuda.is_available())
-"""
-    run = run_python("-c", script)
-    assert run.stdout == "False\n" and "<string>:4: UserWarning" in run.stderr
-    assert "backward passes on CUDA" in run.stderr and 'backend="tarry"' in run.stderr

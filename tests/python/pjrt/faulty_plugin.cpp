@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
 #include <span>
 #include <sstream>
@@ -49,6 +50,12 @@ PJRT_Error* print_and_drop_options(PJRT_Client_Create_Args* arguments) {
   return real->PJRT_Client_Create(arguments);
 }
 
+PJRT_Error* save_the_options(PJRT_Client_Compile_Args* arguments) {
+  std::ofstream(std::getenv("OPTIONS_FILE"))
+      << std::string_view(arguments->compile_options, arguments->compile_options_size);
+  return real->PJRT_Client_Compile(arguments);
+}
+
 }  // namespace
 
 extern "C" const PJRT_Api* GetPjrtApi() {
@@ -59,6 +66,7 @@ extern "C" const PJRT_Api* GetPjrtApi() {
   if (has("client")) api.PJRT_Client_Create = fail;
   if (has("options")) api.PJRT_Client_Create = print_and_drop_options;
   if (has("compile")) api.PJRT_Client_Compile = fail;
+  if (has("compile options")) api.PJRT_Client_Compile = save_the_options;
   if (has("memory")) api.PJRT_Error_GetCode = call_it_a_lack_of_memory;
   if (has("execute") || has("memory")) api.PJRT_LoadedExecutable_Execute = fail_the_second_run;
   if (has("serialise")) api.PJRT_Executable_Serialize = fail;

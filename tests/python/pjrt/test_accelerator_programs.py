@@ -1,5 +1,7 @@
 """What makes a program suit an accelerator, as far as XLA's CPU plugin can show it."""
 
+import copy
+import math
 import re
 
 import pytest
@@ -58,6 +60,16 @@ def test_the_precision_is_the_one_that_was_set_when_a_product_was_called(texts):
     tarry.sync(wait=True)
     assert re.findall(r"precision = \[(\w+)", "".join(texts)) == ["DEFAULT", "HIGH", "HIGHEST"]
     assert count("UncachedCompile") == 3
+
+
+@pytest.mark.patches("determinism_waits")
+def test_ops_that_were_called_under_deterministic_algorithms_are_compiled_so(empty_caches):
+    x, kept = torch.ones(2).to("xla"), []
+    for is_deterministic in (True, True, False):
+        torch.use_deterministic_algorithms(is_deterministic)
+        kept.append(x + x)
+    tarry.sync(wait=True)
+    assert count("UncachedCompile") == count("PjrtExecute") == 2
 
 
 def test_halves_reach_products_as_halves():
@@ -127,3 +139,42 @@ def test_steps_that_were_launched_behind_a_failure_stand(bad):
         except IndexError:
             errors += 1
     assert_same((errors, total[0].item(), rows), (1, 2.0**9 - 1, torch.eye(3) * 2**9))
+
+
+@pytest.mark.patches("momentum_starts_at_zero")
+@pytest.mark.parametrize(
+    "kind,settings",
+    [
+        ("AdamW", {}),
+        ("RMSprop", {"momentum": 0.5}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ],
+)
+def test_the_first_step_is_the_same_program_as_the_later_ones(kind, settings, empty_caches):
+    """The weight's state is large enough for the device to make its zeros."""
+    host, results = nn.Linear(200, 100), []
+    for model in (copy.deepcopy(host).to("xla"), host):
+        optimizer = getattr(torch.optim, kind)(model.parameters(), lr=1e-3, **settings)
+        for _ in range(3):
+            model(torch.ones(2, 200).to(model.bias.device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append([model.state_dict(), optimizer.state_dict()["state"]])
+    assert_same(*results, rtol=1e-4, atol=1e-4)
+    assert count("UncachedCompile") == 1
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("shape,dim,k", [((2, 40000), 1, 50), ((2049, 3), 0, 256), ((1025,), 0, 1)])
+def test_the_top_of_a_long_row_is_found_by_chunks(texts, shape, dim, k, largest):
+    x = torch.randperm(math.prod(shape)).float().view(shape)
+    x.view(-1)[7] = math.nan
+    check(lambda x: x.topk(k, dim, largest), x)
+    assert "".join(texts).count("stablehlo.sort") > 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8])
+def test_bytes_reach_a_product_as_bytes(texts, dtype):
+    a, b = torch.randint(256, (24, 32)).to(dtype), torch.randint(256, (32, 16)).to(torch.int8)
+    check(torch._int_mm, a, b)
+    assert "(tensor<24x32xi8>, tensor<32x16xi8>) -> tensor<24x16xi32>" in "".join(texts)

@@ -5,6 +5,7 @@ import textwrap
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import run_python
 
@@ -85,12 +86,37 @@ def test_each_rank_is_given_its_own_card_and_the_options_for_memory(faulty):
     script = (
         f"def replica(index):\n    {STEP}\ntarry.launch(replica, nprocs=2, start_method='fork')"
     )
-    printed = passes(script, XLA_PYTHON_CLIENT_MEM_FRACTION=" .5", **environment).stderr
+    printed = passes(
+        script, XLA_CLIENT_MEM_FRACTION=" .5", XLA_PYTHON_CLIENT_ALLOCATOR="VMM", **environment
+    ).stderr
     for card in (0, 1):
-        assert (
-            f"allocator=default memory_fraction=0.5 preallocate=0 visible_devices={card} "
-            in printed
-        )
+        assert f"allocator=vmm memory_fraction=0.5 preallocate=0 visible_devices={card} " in printed
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_jaxlib_reads_the_compile_options_as_they_were_meant(faulty, sharded, tmp_path):
+    _jax = pytest.importorskip("jaxlib._jax")
+    script = f"""
+        x = torch.ones(4).to("xla")
+        if {sharded}:
+            tarry.shard(x, tarry.Mesh({{"x": 2}}), ("x",))
+        (x + 1).cpu()
+    """
+    environment = {"OPTIONS_FILE": str(tmp_path / "options"), "TARRY_CACHE_DIR": "/dev/null"}
+    passes(script, FAULT="compile options", CPU_NUM_DEVICES="2", **faulty, **environment)
+    ours = _jax.CompileOptions.ParseFromString((tmp_path / "options").read_bytes())
+
+    build = ours.executable_build_options
+    flags = [("xla_allow_excess_precision", False), ("xla_cpu_enable_fast_min_max", False)]
+    assert sorted(ours.env_option_overrides) == flags
+    assert "device_ordinal=-1" in repr(build)
+    assert (build.num_replicas, build.num_partitions) == (1, 1 + sharded)
+    assert ours.compile_portable_executable != sharded
+    assert build.use_spmd_partitioning == build.use_shardy_partitioner == sharded
+    if sharded:
+        theirs = _jax.DeviceAssignment.create(np.array([[0, 1]]))
+        assert build.device_assignment.serialize() == theirs.serialize()
+        assert build.allow_spmd_sharding_propagation_to_output == [True]
 
 
 @pytest.mark.parametrize(

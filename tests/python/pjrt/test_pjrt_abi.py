@@ -13,7 +13,7 @@ SOURCES = Path(__file__).parents[3] / "src"
 def assertions(text):
     for name, body in re.findall(r"struct (\w+) \{(.*?)\n\};", text, re.DOTALL):
         theirs = f"PJRT_{name}_Args" if "kFunction" in body else f"PJRT_{name}"
-        for field in re.findall(r"^  (?!static).*?(\w+)(?:\)\(Handle\))?;", body, re.MULTILINE):
+        for field in re.findall(r"^  (?!static).*?(\w+)(?:\)\([\w*]+\))?;", body, re.MULTILINE):
             if name != "Header" and field != "header":
                 yield f"offsetof(ours::{name}, {field}) == offsetof({theirs}, {field})"
                 yield f"sizeof(ours::{name}::{field}) == sizeof({theirs}::{field})"

@@ -2,8 +2,6 @@ import datetime
 import os
 import re
 import socket
-import subprocess
-import sys
 import time
 
 import pytest
@@ -12,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import train_ddp
 from distributed_cases import CASES
-from ranks import assert_passed, outcomes_of
+from ranks import assert_passed, outcomes_of, together
 from support import run_python
 
 import tarry
@@ -34,18 +32,6 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_on_two_ranks(name, two_ranks):
     assert_passed(name, *two_ranks)
-
-
-def together(*commands, **environment):
-    """Run Python once for each command, with nobody to end one when another fails."""
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **environment}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    processes = [subprocess.Popen([sys.executable, *c], env=environment, **pipes) for c in commands]
-    try:
-        return [(*process.communicate(timeout=300), process.returncode) for process in processes]
-    finally:
-        for process in processes:
-            process.terminate()
 
 
 def assert_is_one_processes_loss(printed):

@@ -177,7 +177,7 @@ def test_only_the_internals_patch_pytorch():
 def test_each_patch_says_why_and_has_a_test():
     patches = {
         node.name: ast.get_docstring(node)
-        for file in INTERNALS.glob("*.py")
+        for file in INTERNALS.rglob("*.py")
         for node in nodes(file)
         if isinstance(node, ast.FunctionDef)
         and any(

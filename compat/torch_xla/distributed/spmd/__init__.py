@@ -1,18 +1,38 @@
 """Sharding annotations, on `tarry.shard`."""
 
 import ast
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tarry._compat import C, Spec, check_fit, disabled_torch_function, tiling, tiling_of
-from torch_xla import _XLAC, _shards
+from tarry._compat import (
+    C,
+    Spec,
+    check_fit,
+    disabled_torch_function,
+    joined,
+    own_rank,
+    read_shard,
+    tiling,
+    tiling_of,
+    write_shard,
+)
+from torch_xla import _XLAC, _shards, runtime
 from torch_xla._shards import ShardingType, XLAShard
 from torch_xla._unsupported import absent_names, refuse
-from torch_xla.distributed.spmd._mesh import Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
+from torch_xla.distributed.spmd._manual import enable_manual_sharding, whole_of
+from torch_xla.distributed.spmd._mesh import (
+    HybridMesh,
+    Mesh,
+    get_1d_mesh,
+    get_global_mesh,
+    set_global_mesh,
+)
 
 __all__ = [
+    "HybridMesh",
     "MarkShardingFunction",
     "Mesh",
     "ShardingSpec",
@@ -24,6 +44,8 @@ __all__ = [
     "apply_backward_optimization_barrier",
     "apply_xla_patch_to_nn_linear",
     "clear_sharding",
+    "disable_manual_sharding",
+    "enable_manual_sharding",
     "get_1d_mesh",
     "get_global_mesh",
     "mark_sharding",
@@ -35,11 +57,7 @@ __all__ = [
     "wrap_if_sharded",
     "xla_patched_nn_linear_forward",
 ]
-__getattr__ = absent_names(
-    __name__,
-    """HybridMesh auto_policy disable_manual_sharding enable_manual_sharding xla_distribute_module
-    xla_distribute_tensor""",
-)
+__getattr__ = absent_names(__name__, "auto_policy xla_distribute_module xla_distribute_tensor")
 
 PartitionSpec = Spec
 
@@ -63,17 +81,25 @@ class XLAShardedTensor(torch.Tensor):
 
     @property
     def local_shards(self) -> list[XLAShard]:
-        return _shards.split(self.global_tensor.detach().cpu(), self._tiling())
+        tensor, cuts = self.global_tensor.detach(), self._tiling()
+        if runtime.process_count() == 1:
+            return _shards.split(tensor.cpu(), cuts)
+        is_whole = self.sharding_type == ShardingType.REPLICATED
+        data = tensor.cpu() if is_whole else read_shard(tensor, cuts)
+        return [_shards.shard_of(data, cuts, tensor.shape, own_rank())]
 
     def load_local_shards_(self, shards: list[XLAShard]) -> None:
         if self.sharding_type == ShardingType.REPLICATED:
             raise RuntimeError("A replicated tensor has no shards to load. Copy into it instead.")
+        if runtime.process_count() > 1:
+            (own,) = shards
+            return write_shard(self.global_tensor.detach(), self._tiling(), own.data)
         by_device = sorted(shards, key=lambda shard: int(shard.shard_device.rpartition(":")[2]))
         whole = _shards.joined([shard.data for shard in by_device], self._tiling(), self.shape)
         self.global_tensor.detach().copy_(whole)
 
     def _tiling(self) -> _shards.Tiling:
-        return tiling.of(self) or _shards.Tiling([1] * self.dim(), range(C.device_count()))
+        return tiling.of(self) or _shards.Tiling([1] * self.dim(), range(C.mesh_size()))
 
 
 def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
@@ -112,6 +138,12 @@ def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: Spec) -> torch.Te
 
 
 annotate_custom_sharding = mark_sharding
+
+
+def disable_manual_sharding(
+    t: torch.Tensor, partition_spec: Spec, full_shape: Sequence[int], *, mesh: Mesh | None = None
+) -> XLAShardedTensor:
+    return wrap_as_sharded_tensor(whole_of(t, partition_spec, full_shape, mesh))
 
 
 class MarkShardingFunction(torch.autograd.Function):
@@ -192,7 +224,16 @@ class ShardingSpec:
     def can_apply(self, t: torch.Tensor) -> bool:
         return t.dim() == len(self.partition_spec)
 
+    def applied(self, t: torch.Tensor) -> torch.Tensor:
+        """With `minibatch`, `t` is this process's part of the result."""
+        if self.minibatch and runtime.process_count() > 1:
+            return joined(t, self.mesh.get_op_sharding(self.partition_spec))
+        self.apply(t)
+        return t
+
     def apply(self, t: torch.Tensor) -> None:
+        if self.minibatch and runtime.process_count() > 1:
+            raise RuntimeError("A minibatch grows as it is sharded. Give the spec to a loader.")
         if self.minibatch and t.dim() > 0 and len(t) % self.mesh.size():
             raise RuntimeError(
                 "When minibatch is configured, the per-host batch size must be divisible by local "

@@ -11,7 +11,6 @@ import numpy as np
 from tarry._compat import Spec, tiling_of
 from torch_xla import runtime
 from torch_xla._shards import Tiling
-from torch_xla._unsupported import refuse
 
 
 class _BadMesh(ValueError, AssertionError):
@@ -41,9 +40,6 @@ class Mesh:
     def __init__(
         self, device_ids: Any, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None
     ) -> None:
-        # Processes would each train on their own, where SPMD joins their gradients.
-        if runtime.world_size() > 1:
-            refuse("SPMD across processes (torch_xla.distributed.spmd.Mesh)")
         self.device_ids = np.asarray(device_ids)
         self.mesh_shape = tuple(map(operator.index, mesh_shape))
         self.axis_names = None if axis_names is None else tuple(axis_names)
@@ -69,6 +65,27 @@ class Mesh:
     def get_op_sharding(self, partition_spec: Spec) -> Tiling:
         axes = self.axis_names or list(range(len(self.mesh_shape)))
         return tiling_of(tuple(partition_spec), axes, self.mesh_shape, self._ids)
+
+
+class HybridMesh(Mesh):
+    """Each axis is `dcn_mesh_shape` hosts long, times `ici_mesh_shape` devices of each."""
+
+    def __init__(
+        self,
+        *,
+        ici_mesh_shape: Sequence[int],
+        dcn_mesh_shape: Sequence[int] | None = None,
+        axis_names: Sequence[str] | None = None,
+    ) -> None:
+        within, across = tuple(ici_mesh_shape), tuple(dcn_mesh_shape or [1] * len(ici_mesh_shape))
+        if len(within) != len(across) or min((*within, *across), default=1) < 1:
+            raise _BadMesh(f"{within} and {across} must each have a positive size for every axis")
+        self.ici_mesh_shape, self.dcn_mesh_shape = within, across
+        # A launcher gives the ranks of a host consecutive numbers.
+        by_host = np.arange(math.prod(across) * math.prod(within)).reshape(across + within)
+        order = [each for axis in range(len(within)) for each in (axis, len(within) + axis)]
+        shape = [hosts * devices for hosts, devices in zip(across, within, strict=True)]
+        super().__init__(by_host.transpose(order).ravel(), shape, axis_names)
 
 
 _global_mesh: Mesh | None = None

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint.stateful import Stateful
 
-from tarry._compat import tiling
-from torch_xla import _shards
+from tarry._compat import shard_for_saving, tiling
+from torch_xla import _shards, runtime
 
 
 @dataclass
@@ -35,6 +35,9 @@ def _sharded_cpu_state_dict(state: Any) -> Any:
             if isinstance(state, Stateful)
             else copy.deepcopy(state)
         )
-    whole = state.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
+    plain = state.detach().as_subclass(torch.Tensor)
     cuts = tiling.of(state) if _is_sharded_tensor(state) else None
+    if cuts and runtime.process_count() > 1:
+        return shard_for_saving(plain, cuts)
+    whole = plain.to("cpu", copy=True)
     return _CpuShards(_shards.split(whole, cuts), whole.shape) if cuts else whole

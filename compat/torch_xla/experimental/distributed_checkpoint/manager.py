@@ -5,11 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import fsspec
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from torch_xla import _XLAC, runtime
-from torch_xla._unsupported import refuse
 from torch_xla.experimental.distributed_checkpoint._helpers import _sharded_cpu_state_dict
 from torch_xla.experimental.distributed_checkpoint.planners import SPMDLoadPlanner, SPMDSavePlanner
 
@@ -21,6 +21,7 @@ class CheckpointManager:
     """Keeps the latest `max_to_keep`, or with 0 all of them.
 
     With `chkpt_on_preemption`, SIGTERM does not end the process, but has the next step saved.
+    With several processes, all make the same calls, and share the folder.
     """
 
     def __init__(
@@ -37,8 +38,13 @@ class CheckpointManager:
             raise ValueError(
                 "save_interval and max_pending_async must be at least 1, and max_to_keep at least 0"
             )
-        if runtime.world_size() > 1:
-            refuse("a CheckpointManager for several processes")
+        self._voters: dist.ProcessGroup | None = None
+        if runtime.process_count() > 1:
+            if not dist.is_initialized():
+                raise RuntimeError("With several processes, call init_process_group first")
+            # The writer's thread must not share a group with the training loop.
+            process_group = process_group or dist.new_group(backend="gloo")
+            self._voters = dist.new_group(backend="gloo")
         self.base_path = str(path).rstrip("/")
         self.save_interval, self.max_to_keep = save_interval, max_to_keep
         self.chkpt_on_preemption = chkpt_on_preemption
@@ -55,7 +61,13 @@ class CheckpointManager:
         return sorted(self._steps)
 
     def reached_preemption(self, step: int) -> bool:
-        return self.chkpt_on_preemption and _XLAC._sync_point_reached(step)
+        """Whether any of the processes has had the signal."""
+        if not self.chkpt_on_preemption:
+            return False
+        reached = torch.tensor(int(_XLAC._sync_point_reached(step)), device="cpu")
+        if self._voters is not None:
+            dist.all_reduce(reached, group=self._voters)
+        return bool(reached)
 
     def should_save(self, step: int) -> bool:
         return step % self.save_interval == 0 or self.reached_preemption(step)
@@ -81,6 +93,7 @@ class CheckpointManager:
         self._wait_until(0)
 
     def restore(self, step: int, state_dict: dict[str, Any]) -> None:
+        self.join()
         if step not in self._steps:
             raise ValueError(f"{self.base_path} has no step {step}, only {self.all_steps()}")
         dcp.load(
@@ -104,9 +117,14 @@ class CheckpointManager:
                 planner=SPMDSavePlanner(),
                 process_group=self._group,
             )
-            if self._files.exists(folder):
-                self._files.rm(folder, recursive=True)
-            self._files.mv(f"{self._root}/{draft}", folder, recursive=True)
-            self._steps = [*(each for each in self._steps if each != step), step]
-            while self.max_to_keep and len(self._steps) > self.max_to_keep:
-                self._files.rm(f"{self._root}/{self._steps.pop(0)}", recursive=True)
+            steps = [*(each for each in self._steps if each != step), step]
+            outdated = steps[: -self.max_to_keep]
+            if runtime.process_index() == 0:
+                if self._files.exists(folder):
+                    self._files.rm(folder, recursive=True)
+                self._files.mv(f"{self._root}/{draft}", folder, recursive=True)
+                for each in outdated:
+                    self._files.rm(f"{self._root}/{each}", recursive=True)
+            if runtime.process_count() > 1:
+                dist.barrier(self._group)
+            self._steps = steps[len(outdated) :]

@@ -125,6 +125,7 @@ class SPMDLoadPlanner(DefaultLoadPlanner):
         return _part(self._partly_read[key], offsets, read_item.lengths)
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        super().commit_tensor(read_item, tensor)
         key = read_item.dest_index.fqn
         self._unread[key] -= 1
         if self._unread[key] == 0 and key in self._partly_read:

@@ -18,7 +18,7 @@ PAGED = "tarry_attend"
 def mark_as_cache(keys: Tensor) -> None:
     """Promise that the last keys and values, where a mask hides them, are only spare room."""
     # XLA's programs have fixed sizes, so there the whole cache is read anyway.
-    if not plugins.is_in_use():
+    if not plugins.in_use():
         keys.tarry_has_spare_room = True  # type: ignore[attr-defined]
 
 

@@ -61,7 +61,7 @@ def describe_batch(host: Any, page_size: int) -> tuple[Sizes, Tensor]:
     wanted = sum(each.has_new_token for each in host.requests_in_batch)
     rows, width = padded(tokens), 1 << (pages - 1).bit_length()
     logits = min(rows, max(padded(max(wanted, 1)), _LEAST_ROWS_OF_LOGITS))
-    if plugins.is_in_use():
+    if plugins.in_use():
         sizes = Sizes(rows, padded(count), width, logits)
     else:
         sizes = Sizes(rows, rows, max(width, _LEAST_TABLE_WIDTH), logits)

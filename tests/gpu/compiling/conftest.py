@@ -15,7 +15,7 @@ import torch
 
 _DUMPS = tempfile.TemporaryDirectory(prefix="tarry-h100-")
 _CARDS = 8
-sys.path.append(str(Path(__file__).parents[1] / "python"))
+sys.path.append(str(Path(__file__).parents[2] / "python"))
 os.environ.update(
     TARRY_BACKEND="pjrt",
     TARRY_JIT="never",
@@ -47,6 +47,7 @@ _INSTRUCTION = re.compile(
 
 
 class Program(NamedTuple):
+    text: str  # the HLO that it was given
     hlo: str  # optimised
     ptx: str
     donated_bytes: int
@@ -82,13 +83,13 @@ class Compiler(observers.Observer):
         self._seen.add(run.hash)
         (_, _, donated, temporaries), collectives = run.compile_for(self.plugin)
         files = sorted(file for file in Path(_DUMPS.name).iterdir() if file.is_file())
-        hlo, ptx = (
+        text, hlo, ptx = (
             "\n\n".join(file.read_text() for file in files if file.name.endswith(ending))
-            for ending in ("after_optimizations.txt", ".ptx")
+            for ending in ("before_optimizations.txt", "after_optimizations.txt", ".ptx")
         )
         for file in files:
             file.unlink()
-        self.programs.append(Program(hlo, ptx, donated, temporaries, collectives))
+        self.programs.append(Program(text, hlo, ptx, donated, temporaries, collectives))
 
 
 @pytest.fixture(scope="session")

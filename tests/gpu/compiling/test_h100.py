@@ -144,3 +144,40 @@ def test_sharded_steps_on_eight_cards(parallel, compiled):
     ]
     assert all(count % (5 * 7) == 0 for count in exchanged), program.collectives
     assert program.donated_bytes > 0
+
+
+@sample
+@pytest.mark.parametrize("allows_tf32", [True, False])
+def test_convolutions_follow_cudnns_setting(allows_tf32, compiled, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allows_tf32)
+    x, weight = (
+        on_device(*shape, dtype=torch.float32) for shape in [(4, 32, 9, 9), (32, 32, 3, 3)]
+    )
+    (program,) = compiled(F.conv2d, x, weight)
+    assert ("highest" in program.text.lower()) != allows_tf32
+
+
+@sample
+def test_a_product_of_bytes_takes_the_tensor_cores(compiled):
+    a, b = (torch.ones(256, 256, dtype=torch.int8).to("xla") for _ in range(2))
+    (program,) = compiled(torch._int_mm, a, b)
+    assert_on_tensor_cores(program, "s8")
+
+
+@sample
+def test_merged_products_of_halves_write_halves(compiled):
+    x, *weights = (on_device(256, 256) for _ in range(4))
+    (program,) = compiled(lambda: [F.linear(x, weight) for weight in weights])
+    assert "f32[" not in program.hlo.partition("ENTRY")[2]
+
+
+@sample
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_deterministic_algorithms_have_no_atomic_sums(is_deterministic, compiled):
+    table, rows = torch.zeros(7, 64).to("xla"), torch.ones(999, 64).to("xla")
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        (program,) = compiled(table.index_add, 0, torch.randint(7, (999,)).to("xla"), rows)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert bool(re.search(r"(atom|red)\.\S*add", program.ptx)) != is_deterministic

@@ -1,0 +1,1 @@
+"""What optimizers and their loss scaling need on the device."""
