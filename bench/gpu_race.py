@@ -1,14 +1,16 @@
 """Races the training of BERT and Llama in bfloat16, beside eager CUDA and Inductor.
 
-    gpu_race.py [--rehearse]
+    gpu_race.py [--rehearse] [--models ...] [--contenders ...]
 
-Each contender has a process of its own. All warm up at once, since compiling is the CPU's work, and
-are then timed one at a time. The models are written out here, so that only PyTorch is needed.
-With --rehearse they are tiny, and the peers run on the CPU.
+Each contender has a process of its own, and the card to itself: XLA and Inductor choose their
+kernels by timing them. Eager and Inductor have the fused AdamW, and Inductor has CUDA graphs. The
+models are written out here, so that only PyTorch is needed. With --rehearse they are tiny, and the
+peers run on the CPU.
 """
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -20,7 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 CONTENDERS = ("eager", "inductor", "lazy", "captured")
-WARM_UP, TIMED = 5, 20
+WARM_UP, ROUNDS, TIMED = 5, 3, 20
+MOST_SECONDS = 150
 # Contenders round their bfloat16 in different places.
 LOSS_TOLERANCE = 0.02
 
@@ -112,14 +115,17 @@ def step_of(name: str, contender: str, rehearse: bool) -> Callable[[int], Tensor
         for pair in torch.randint(size.words, (4, 2, size.batch, size.length))
     ]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=None if is_ours else True)
-    forward: Any = torch.compile(model) if contender == "inductor" else model
+    forward: Any = (
+        torch.compile(model, mode="reduce-overhead") if contender == "inductor" else model
+    )
 
     def update(tokens: Tensor, labels: Tensor) -> Tensor:
         loss = forward(tokens, labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
+        # CUDA graphs reuse the memory of their results.
+        return loss.detach().clone() if contender == "inductor" else loss.detach()
 
     run = tarry.capture(update) if contender == "captured" else update
     return lambda i: run(*batches[i % len(batches)])
@@ -129,51 +135,50 @@ def contend(name: str, contender: str, rehearse: bool) -> None:
     step, start = step_of(name, contender, rehearse), time.perf_counter()
     for i in range(WARM_UP):
         step(i).item()
-    print(json.dumps(time.perf_counter() - start), flush=True)
-    input()
-    start = time.perf_counter()
-    loss = [step(WARM_UP + i) for i in range(TIMED)][-1].item()
-    print(json.dumps([(time.perf_counter() - start) / TIMED, loss]))
+    warm_up, rounds = time.perf_counter() - start, []
+    for first in range(WARM_UP, WARM_UP + ROUNDS * TIMED, TIMED):
+        start = time.perf_counter()
+        loss = [step(first + i) for i in range(TIMED)][-1].item()
+        rounds.append((time.perf_counter() - start) / TIMED)
+    print(json.dumps([warm_up, statistics.median(rounds), loss]))
 
 
-def race(rehearse: bool) -> bool:
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    children = {
-        (name, contender): subprocess.Popen(
-            [sys.executable, __file__, "--as", name, contender, *["--rehearse"] * rehearse], **pipes
-        )
-        for name in SIZES
-        for contender in CONTENDERS
-    }
-    warm_ups = {key: child.stdout.readline() for key, child in children.items()}
-    print("model  contender   step ms  speed / eager  warm-up s     loss")
-    results: dict[tuple[str, str], list[float]] = {}
-    agreeing = 0
-    for (name, contender), child in children.items():
-        output = child.communicate("\n")[0]
-        if child.returncode != 0:
-            print(f"{name:<7}{contender:<10} FAILED")
+def race(name: str, contenders: list[str], rehearse: bool) -> bool:
+    """Whether all of them finish, with the first one's loss."""
+    reference, is_sound = None, True
+    for contender in contenders:
+        command = [sys.executable, __file__, "--as", name, contender, *["--rehearse"] * rehearse]
+        try:
+            printed = subprocess.check_output(command, text=True, timeout=MOST_SECONDS)
+        except subprocess.SubprocessError as error:
+            late = isinstance(error, subprocess.TimeoutExpired)
+            print(f"{name:<7}{contender:<10} {'TIMED OUT' if late else 'FAILED'}", flush=True)
+            is_sound = False
             continue
-        seconds, loss = results[name, contender] = json.loads(output)
-        eagers_seconds, eagers_loss = results.get((name, "eager"), [float("nan")] * 2)
-        agreeing += (agrees := abs(loss - eagers_loss) <= LOSS_TOLERANCE * eagers_loss)
+        warm_up, seconds, loss = json.loads(printed.splitlines()[-1])
+        reference = reference or (seconds, loss)
+        agrees = abs(loss - reference[1]) <= LOSS_TOLERANCE * reference[1]
+        is_sound &= agrees
         print(
-            f"{name:<7}{contender:<10}{seconds * 1e3:>9.2f}{eagers_seconds / seconds:>15.2f}"
-            f"{float(warm_ups[name, contender]):>11.1f}{loss:>9.4f}{'' if agrees else '  DIFFERS'}",
+            f"{name:<7}{contender:<10}{seconds * 1e3:>9.2f}{reference[0] / seconds:>10.2f}"
+            f"{warm_up:>11.1f}{loss:>9.4f}{'' if agrees else '  DIFFERS'}",
             flush=True,
         )
-    return agreeing == len(children)
+    return is_sound
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--as", dest="role", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.role:
-        contend(*options.role, options.rehearse)
-    else:
-        sys.exit(not race(options.rehearse))
+        return contend(*options.role, options.rehearse)
+    print("model  contender   step ms  speed-up  warm-up s     loss", flush=True)
+    outcomes = [race(name, options.contenders, options.rehearse) for name in options.models]
+    sys.exit(not all(outcomes))
 
 
 if __name__ == "__main__":
