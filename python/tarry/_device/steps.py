@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 from _tarry import environment
 from _tarry.native import C, is_on_device
 from _tarry.torch_internals.frames import hidden_from_dynamo, untraced
-from tarry._device import closures, device_module, first_use, recovery, tiling
+from tarry._device import closures, device_module, first_use, plugins, recovery, tiling
 from tarry._device.observers import everyone
 
 _process = os.getpid()
@@ -160,8 +160,9 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     history = _history_of(optimizer)
     step = history.recovery and history.recovery.end_step(optimizer)
     tiling.shard_state_of(optimizer)
-    # A thread that has synced since this optimizer last stepped marks its own steps.
-    marks_its_own = getattr(history.syncs, "count", 0) != _syncs.count
+    # A thread that has synced since this optimizer last stepped marks its own steps. The first
+    # step cannot tell, and a wrong guess would have a plugin compile the step twice.
+    marks_its_own = getattr(history.syncs, "count", 0) != _syncs.count and not plugins.in_use()
     history.syncs.count = _syncs.count
     is_left_open, history.is_left_open = history.is_left_open, False
     # A bad index must be raised before the code that follows the step, as in eager.

@@ -143,22 +143,26 @@ def test_steps_that_were_launched_behind_a_failure_stand(bad):
 
 @pytest.mark.patches("momentum_starts_at_zero")
 @pytest.mark.parametrize(
-    "kind,settings",
+    "kind,settings,syncs",
     [
-        ("AdamW", {}),
-        ("RMSprop", {"momentum": 0.5}),
-        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("AdamW", {}, False),
+        ("AdamW", {}, True),
+        ("RMSprop", {"momentum": 0.5}, False),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, False),
     ],
 )
-def test_the_first_step_is_the_same_program_as_the_later_ones(kind, settings, empty_caches):
+def test_the_first_step_is_the_same_program_as_the_later_ones(kind, settings, syncs, empty_caches):
     """The weight's state is large enough for the device to make its zeros."""
     host, results = nn.Linear(200, 100), []
     for model in (copy.deepcopy(host).to("xla"), host):
         optimizer = getattr(torch.optim, kind)(model.parameters(), lr=1e-3, **settings)
+        tarry.sync()
         for _ in range(3):
             model(torch.ones(2, 200).to(model.bias.device)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
+            if syncs:
+                tarry.sync()
         results.append([model.state_dict(), optimizer.state_dict()["state"]])
     assert_same(*results, rtol=1e-4, atol=1e-4)
     assert count("UncachedCompile") == 1
