@@ -60,14 +60,17 @@ def text_of(cuts: Tiling) -> str:
     return f"{{devices=[{grid}]{devices}{' last_tile_dim_replicate' * is_partial}}}"
 
 
+def _place(cuts: Tiling, shape: Sequence[int], device: int) -> tuple[list[slice], int]:
+    return cuts.place_of(device, shape), list(cuts.devices).index(device) % cuts.copies
+
+
 def places(cuts: Tiling, shape: Sequence[int]) -> list[tuple[list[slice], int]]:
     """By device: the part of the whole that it holds, and which copy of that part it is."""
-    copies = {device: i % cuts.copies for i, device in enumerate(cuts.devices)}
-    return [(cuts.place_of(device, shape), copies[device]) for device in sorted(copies)]
+    return [_place(cuts, shape, device) for device in sorted(cuts.devices)]
 
 
 def shard_of(data: torch.Tensor, cuts: Tiling, shape: Sequence[int], device: int) -> XLAShard:
-    indices, copy = places(cuts, shape)[device]
+    indices, copy = _place(cuts, shape, device)
     is_whole = type_of(cuts) == ShardingType.REPLICATED
     return XLAShard(data, ... if is_whole else indices, f"{HARDWARE}:{device}", copy)
 

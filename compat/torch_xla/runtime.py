@@ -3,7 +3,7 @@
 import os
 import warnings
 
-from tarry._compat import C, cache, environment, prepare_to_shard, replicas
+from tarry._compat import C, cache, environment, global_device_count, prepare_to_shard, replicas
 from torch_xla._top_level import HARDWARE
 from torch_xla._unsupported import absent_names
 from torch_xla.utils.utils import check_env_flag
@@ -61,10 +61,6 @@ def addressable_device_count() -> int:
 
 def local_device_count() -> int:
     return local_process_count() if process_count() > 1 else C.device_count()
-
-
-def global_device_count() -> int:
-    return process_count() if process_count() > 1 else C.device_count()
 
 
 addressable_runtime_device_count = addressable_device_count

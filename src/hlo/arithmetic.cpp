@@ -155,6 +155,8 @@ Array of_floats(Prim prim, const Arrays& operands) {
   }
 }
 
+}  // namespace
+
 std::string_view name_of(Prim prim, Element element) {
   switch (prim) {
     case Prim::Neg: return "negate";
@@ -167,8 +169,6 @@ std::string_view name_of(Prim prim, Element element) {
     default: return info(prim).name;
   }
 }
-
-}  // namespace
 
 Array pointwise(Prim prim, const Shape& result, const Arrays& operands) {
   const Array& a = operands[0];

@@ -25,11 +25,10 @@ Array collective(const ir::Node& node, const Array& x, const Shape& result) {
                                        {Prim::ReduceScatter, Op::ReduceScatter},
                                        {Prim::AllGather, Op::AllGather},
                                        {Prim::AllToAll, Op::AllToAll}};
-  static const std::map<Prim, std::string_view> kCombiners{
-      {Prim::Add, "add"}, {Prim::Mul, "multiply"}, {Prim::Max, "maximum"}, {Prim::Min, "minimum"}};
   const auto& group = static_cast<const ir::Group&>(*node.callee);
-  const int body =
-      node.attrs.empty() ? -1 : combining(kCombiners.at(static_cast<Prim>(node.attrs[0])), x);
+  const int body = node.attrs.empty()
+                       ? -1
+                       : combining(name_of(static_cast<Prim>(node.attrs[0]), x.element()), x);
   // The processes' programs may differ, so XLA must not rewrite it to suit its neighbours here.
   return x.writer()
       .add(kOps.at(node.prim), result, {x.apply(Op::Barrier, x.shape())},

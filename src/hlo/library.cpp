@@ -54,8 +54,7 @@ Arrays first_of_each_chunk(const ir::SortAttrs& attrs, const Arrays& pairs, int6
 
 Arrays sort(const ir::SortAttrs& attrs, const Array& x, const Dims& kept) {
   const int64_t count = kept[attrs.dim];
-  const Element position = x.size(attrs.dim) <= INT32_MAX ? Element::S32 : Element::S64;
-  Arrays pairs{x, x.writer().iota({position, x.dims()}, attrs.dim)};
+  Arrays pairs{x, x.writer().iota({index_element(x.size(attrs.dim)), x.dims()}, attrs.dim)};
   const bool is_cut =
       x.writer().module().partitions == 1 && count > 0 && 4 * count <= kSortedAtOnce;
   while (is_cut && pairs[0].size(attrs.dim) > kSortedAtOnce)

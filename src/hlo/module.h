@@ -31,6 +31,10 @@ enum class Element : uint8_t {
 
 inline Element element_of(ir::DType dtype) { return static_cast<Element>(dtype); }
 inline bool is_float(Element element) { return element >= Element::F16 && element <= Element::F64; }
+// For positions along a dimension of this size.
+inline Element index_element(int64_t size) {
+  return size <= INT32_MAX ? Element::S32 : Element::S64;
+}
 
 struct Shape {
   Element element = Element::F32;

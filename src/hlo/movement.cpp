@@ -243,9 +243,7 @@ struct Indexing {
 // Of equal indices along `dim`, all but the last become -1, which a scatter skips. A GPU would
 // write their rows at the same time, and leave a mixture of them.
 Array only_the_last(const Array& index, int64_t dim, int64_t extent) {
-  Writer& w = index.writer();
-  const Element element = index.size(dim) <= INT32_MAX ? Element::S32 : Element::S64;
-  const Array turns = w.iota({element, index.dims()}, dim);
+  const Array turns = index.writer().iota({index_element(index.size(dim)), index.dims()}, dim);
   Dims table = index.dims();
   table[dim] = extent;
   const Array last = scatter(turns.constant(0).expand(table), dim, index, turns, ir::Combine::Max);

@@ -7,6 +7,7 @@
 namespace tarry::hlo {
 
 // arithmetic.cpp
+std::string_view name_of(ir::Prim prim, Element element);
 Array pointwise(ir::Prim prim, const Shape& result, const Arrays& operands);
 Array reduction(ir::Prim prim, const Array& x, const Dims& dims);
 
@@ -27,10 +28,6 @@ Array scatter(const Array& x, int64_t dim, const Array& index, const Array& upda
 Arrays library(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
 // The mask may have extent 1 where it only repeats.
 Arrays attention(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
-inline bool has_mask(const ir::Node& node) {
-  return (node.prim == ir::Prim::Attention && node.operands.size() > 3) ||
-         (node.prim == ir::Prim::AttentionBackward && node.operands.size() > 6);
-}
 Arrays windowed(const ir::Node& node, const Arrays& operands, const std::vector<Shape>& results);
 // Of two batches of matrices, either of which may be transposed. 16-bit floats are summed, and
 // given, in float32.

@@ -42,6 +42,12 @@ struct Node {
   bool can_fail() const { return family() == Family::Effect && (!callee || callee->can_fail()); }
 };
 
+// Whether it is either pass of attention, with a mask as its last operand.
+inline bool has_mask(const Node& node) {
+  return (node.prim == Prim::Attention || node.prim == Prim::AttentionBackward) &&
+         std::ssize(node.operands) == info(node.prim).max_operands;
+}
+
 struct Value {
   Type type;
   int32_t node = 0;

@@ -92,14 +92,12 @@ std::map<std::string, std::string> flags(const Client& client, const hlo::Module
     all["xla_gpu_autotune_level"] = number_field(OptionOverride::kIntField, 0);
   if (module.numerics.is_deterministic) all["xla_gpu_deterministic_ops"] = on;
 
+  // This scheduler overlaps collectives with computation. The user's own setting wins.
+  const std::string scheduler = "xla_gpu_enable_latency_hiding_scheduler";
   const char* const users = std::getenv("XLA_FLAGS");
-  const auto prefer = [&](const std::string& name, const std::string& value) {
-    if (users == nullptr || std::string_view(users).find(name) == std::string_view::npos)
-      all[name] = value;
-  };
-  // It overlaps collectives with computation.
-  if (module.replicas * module.partitions > 1)
-    prefer("xla_gpu_enable_latency_hiding_scheduler", on);
+  const bool is_set =
+      users != nullptr && std::string_view(users).find(scheduler) != std::string_view::npos;
+  if (module.replicas * module.partitions > 1 && !is_set) all[scheduler] = on;
   return all;
 }
 

@@ -19,6 +19,8 @@ from _tarry.native import C
 from _tarry.torch_internals.aliases import all_gather_single, reduce_scatter_single
 
 CASES = Cases()
+# The words in between are there where the devices run the collective.
+ALL_REDUCE_FAILED = r"c10d::all_reduce (\(add\) of f32\[3\] )?failed"
 Op = dist.ReduceOp
 groups = {}
 
@@ -424,7 +426,7 @@ def a_silent_rank_times_out(rank):
         weight = torch.ones(3).to("xla")
         dist.all_reduce(gradient := weight * 2, group=group)
         weight -= gradient
-        with pytest.raises(RuntimeError, match=r"c10d::all_reduce .*failed.*Timed out"):
+        with pytest.raises(RuntimeError, match=rf"{ALL_REDUCE_FAILED}.*Timed out"):
             tarry.sync(wait=True)
         assert weight.tolist() == [1, 1, 1]
 
@@ -434,7 +436,7 @@ def waiting_with_a_timeout_raises_a_failure(rank):
     group = dist.new_group(timeout=datetime.timedelta(seconds=2))
     if rank == 0:
         work = dist.all_reduce(torch.ones(3).to("xla"), group=group, async_op=True)
-        with pytest.raises(RuntimeError, match=r"c10d::all_reduce .*failed"):
+        with pytest.raises(RuntimeError, match=ALL_REDUCE_FAILED):
             work.wait(datetime.timedelta(seconds=60))
 
 

@@ -1,5 +1,6 @@
 """Runs a module's cases on two ranks at once, so that a file of tests starts processes once."""
 
+import datetime
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from support import run_python
 
 
@@ -29,6 +31,11 @@ class Cases(dict):
                 raise
             finally:
                 (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+
+    def run_in_a_process_group(self, rank):
+        dist.init_process_group(timeout=datetime.timedelta(seconds=120))
+        self.run(rank, dist.barrier)
+        dist.destroy_process_group()
 
 
 def together(*commands, **environment):

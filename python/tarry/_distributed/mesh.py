@@ -50,7 +50,7 @@ def tiling_of(
     return tiling.Tiling(tiles, [devices[sum(place)] for place in itertools.product(*steps)])
 
 
-def device_count() -> int:
+def global_device_count() -> int:
     return replicas.world_size() if replicas.world_size() > 1 else C.device_count()
 
 
@@ -87,7 +87,7 @@ class Mesh:
                 f"A mesh takes a positive size for the name of each axis, not {axes!r}"
             )
         first_use.ask()
-        count = device_count()
+        count = global_device_count()
         if math.prod(axes.values()) != count:
             raise ValueError(
                 f"The mesh {dict(axes)} has {math.prod(axes.values())} places for {count} "
@@ -101,6 +101,9 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh({self._axes}, {self._devices})"
+
+    def _tiling(self, spec: Spec) -> tiling.Tiling:
+        return tiling_of(spec, list(self._axes), list(self._axes.values()), self._devices)
 
 
 def check_fit(tensor: torch.Tensor, spec: Spec) -> None:
@@ -128,7 +131,7 @@ def shard(tensor: _Tensor, mesh: Mesh, spec: Spec) -> _Tensor:
         >>> tarry.shard(torch.ones(8, 3).to("xla"), mesh, ("data", None)).shape
         torch.Size([8, 3])
     """
-    chosen = tiling_of(spec, list(mesh._axes), list(mesh._axes.values()), mesh._devices)
+    chosen = mesh._tiling(spec)
     check_fit(tensor, spec)
     if tensor.device.type != "xla" or tensor.layout != torch.strided:
         raise ValueError(
@@ -177,6 +180,4 @@ def from_local(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
         torch.Size([8, 3])
     """
     check_fit(tensor, spec)
-    return joined(
-        tensor, tiling_of(spec, list(mesh._axes), list(mesh._axes.values()), mesh._devices)
-    )
+    return joined(tensor, mesh._tiling(spec))

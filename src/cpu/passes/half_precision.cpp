@@ -101,8 +101,7 @@ Graph adapt_half_matmuls(Graph graph, const Target& target) {
                ir::choose(is_quicker_widened(graph, node, target));
       case Prim::Attention:
       case Prim::AttentionBackward:
-        return std::ssize(node.operands) == info(node.prim).max_operands &&
-               is_half(graph.type(node.operands.back()).dtype);
+        return has_mask(node) && is_half(graph.type(node.operands.back()).dtype);
       case Prim::RaggedAttention: return is_half(graph.type(node.operands.back()).dtype);
       default: return false;
     }

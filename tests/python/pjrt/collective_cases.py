@@ -1,7 +1,5 @@
 """What differs from Gloo where the devices run the collectives. test_ranks.py runs these."""
 
-import datetime
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,11 +79,5 @@ def a_dump_has_the_collective(rank):
     assert "replica_groups={{0, 1}}" in tarry.dump(x, "hlo")
 
 
-def main(rank):
-    dist.init_process_group(timeout=datetime.timedelta(seconds=120))
-    CASES.run(rank, dist.barrier)
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    tarry.launch(main, nprocs=2)
+    tarry.launch(CASES.run_in_a_process_group, nprocs=2)

@@ -1,6 +1,5 @@
 """What two ranks do on one mesh in test_ranks.py. The oracle is one process, on the CPU."""
 
-import datetime
 import sys
 from pathlib import Path
 
@@ -111,11 +110,5 @@ def each_rank_saves_its_own_shards_and_another_mesh_resumes(rank):
         assert_same(model.state_dict(), want, rtol=1e-3, atol=1e-3)
 
 
-def main(rank):
-    dist.init_process_group(timeout=datetime.timedelta(seconds=120))
-    CASES.run(rank, dist.barrier)
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    tarry.launch(main, nprocs=2)
+    tarry.launch(CASES.run_in_a_process_group, nprocs=2)
