@@ -5,11 +5,13 @@
 namespace tarry::pjrt {
 
 DeviceBuffer::DeviceBuffer(const Transfers& transfers, Layout layout,
-                           std::vector<abi::Handle> shards, int first_device)
+                           std::vector<abi::Handle> shards, int first_device,
+                           std::optional<uint64_t> own_checksum)
     : Buffer(nullptr, layout.type.bytes()),
       layout(std::move(layout)),
       shards(std::move(shards)),
       first_device(first_device),
+      own_checksum(own_checksum),
       transfers_(transfers) {
   count_bytes(1);
 }

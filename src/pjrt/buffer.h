@@ -23,7 +23,7 @@ class DeviceBuffer final : public runtime::Buffer {
  public:
   // The `shards` are on this process's consecutive devices from `first_device`.
   DeviceBuffer(const Transfers& transfers, Layout layout, std::vector<abi::Handle> shards,
-               int first_device);
+               int first_device, std::optional<uint64_t> own_checksum = {});
   ~DeviceBuffer() override;
 
   static const DeviceBuffer& of(const runtime::BufferRef& buffer) {
@@ -38,6 +38,8 @@ class DeviceBuffer final : public runtime::Buffer {
   const Layout layout;
   const std::vector<abi::Handle> shards;
   const int first_device;
+  // Of this process's shard, if each gave its own and others hold copies of it.
+  const std::optional<uint64_t> own_checksum;
 
  private:
   void count_bytes(int64_t sign) const;

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "ir/hash.h"
 #include "ir/text.h"
 
 namespace tarry::pjrt {
@@ -58,11 +57,6 @@ void Client::join(std::shared_ptr<Store> store, int rank, int world_size,
                              " devices for ", world_size, " ranks"));
   rank_ = rank;
   everyone_ = std::make_shared<Group>(ir::all_dims(world_size), world_size, rank, store_, timeout);
-}
-
-void Client::add_to_checksum(const runtime::Buffer& bytes) const {
-  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  checksum_ = mix(checksum_, std::hash<std::string_view>()(text));
 }
 
 const Client::Devices& Client::devices() const {

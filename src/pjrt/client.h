@@ -6,6 +6,7 @@
 #include <mutex>
 #include <variant>
 
+#include "pjrt/checksums.h"
 #include "pjrt/group.h"
 #include "pjrt/plugin.h"
 #include "runtime/backend.h"
@@ -48,9 +49,8 @@ class Client {
   // Of a sharded program's devices: how many are this process's, and the number of its first.
   int own_devices(size_t partitions) const { return everyone_ ? 1 : static_cast<int>(partitions); }
   int first_own_device() const { return rank_; }
-  // For bytes that every process is to give a sharded program alike. Taking the sum resets it.
-  void add_to_checksum(const runtime::Buffer& bytes) const;
-  uint64_t take_checksum() const { return checksum_.exchange(0); }
+  // Of the inputs of the next sharded program.
+  Checksums& checksums() const { return checksums_; }
 
   // Whether a device has memory of its own, which can run out.
   bool has_device_memory() const;
@@ -79,7 +79,7 @@ class Client {
   std::shared_ptr<Store> store_;
   std::shared_ptr<const Group> everyone_;
   int rank_ = 0;
-  mutable std::atomic<uint64_t> checksum_ = 0;
+  mutable Checksums checksums_;
 
   mutable std::mutex mutex_;
   mutable bool is_initialised_ = false;

@@ -1,6 +1,7 @@
 // An announcement is a line with the number of earlier collectives, and a line for each new one.
 #include "pjrt/group.h"
 
+#include <map>
 #include <sstream>
 
 #include "ir/text.h"
@@ -13,6 +14,8 @@ using runtime::DeviceError;
 
 // Stands before the reason, in place of an announcement.
 constexpr std::string_view kFailed = "failed: ";
+// Stands after a line's subject, if it has one.
+constexpr char kSubjectEnd = '\t';
 
 }  // namespace
 
@@ -24,6 +27,10 @@ Group::Group(ir::Dims ranks, int world_size, int position, std::shared_ptr<Store
       store_(std::move(store)) {
   for (int64_t rank : this->ranks) keys_.push_back(concat("announcement", rank));
   store_->set(keys_.at(position), "0");
+}
+
+std::string Group::about(std::string_view subject, std::string_view line) {
+  return concat(subject, kSubjectEnd, line);
 }
 
 void Group::announce(std::vector<std::string> collectives) const {
@@ -53,6 +60,18 @@ void Group::meet(bool waits) const {
 ir::Dims Group::absent_ranks() const {
   const std::vector<std::string> texts = store_->get(keys_);
   if (texts.empty()) return ranks;
+  // Every rank compares every subject, so that none starts a program that two others refuse.
+  std::map<std::pair<int64_t, std::string>, std::pair<int64_t, std::string>> first_seen;
+  const auto compare = [&](int64_t rank, int64_t index, const std::string& line) {
+    const size_t start = line.find(kSubjectEnd) + 1;  // 0 if there is none
+    const std::string text = line.substr(start);
+    const auto& [other, others_text] =
+        first_seen.try_emplace({index, line.substr(0, start)}, rank, text).first->second;
+    if (text != others_text)
+      throw DeviceError(concat("The ranks disagree: rank ", other, " runs ", others_text,
+                               " where rank ", rank, " runs ", text));
+  };
+  for (int64_t i = 0; i < std::ssize(announced_); ++i) compare(ranks[position_], i, announced_[i]);
   ir::Dims absent;
   for (size_t i = 0; i < texts.size(); ++i) {
     if (texts[i].starts_with(kFailed)) throw DeviceError(texts[i].substr(kFailed.size()));
@@ -62,8 +81,7 @@ ir::Dims Group::absent_ranks() const {
     int64_t own = std::stoll(line) - first_;
     for (; std::getline(lines, line); ++own) {
       if (own < 0 || own >= std::ssize(announced_) || line == announced_[own]) continue;
-      throw DeviceError(concat("The ranks disagree: rank ", ranks[position_], " runs ",
-                               announced_[own], " where rank ", ranks[i], " runs ", line));
+      compare(ranks[i], own, line);
     }
     if (own <= 0) absent.push_back(ranks[i]);
   }

@@ -22,6 +22,9 @@ class Group final : public ir::Group {
   Group(ir::Dims ranks, int world_size, int position, std::shared_ptr<Store> store,
         std::chrono::milliseconds timeout);
 
+  // A line of an announcement that only the ranks with the same `subject` must agree on.
+  static std::string about(std::string_view subject, std::string_view line);
+
   // These two throw runtime::DeviceError, after which the group is closed in every process. The
   // second checks the others' announcements against this one's last.
   void announce(std::vector<std::string> collectives) const;

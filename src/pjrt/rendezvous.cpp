@@ -19,10 +19,9 @@ Rendezvous::Rendezvous(const Client& client, std::shared_ptr<const LoadedExecuta
                        std::vector<GroupCalls> groups)
     : client_(client), executable_(std::move(executable)), only_one_(one_at_a_time()) {
   if (groups.empty()) {
-    groups.push_back({client.everyone(),
-                      {concat("the sharded program ", executable_->fingerprint),
-                       concat("it on whole tensors, numbers and seeds with the checksum ",
-                              client.take_checksum())}});
+    std::vector<std::string> lines = client.checksums().take(client.first_own_device());
+    lines.insert(lines.begin(), concat("the sharded program ", executable_->fingerprint));
+    groups.push_back({client.everyone(), std::move(lines)});
   }
   first_collective_ = groups[0].collectives[0];
   std::chrono::milliseconds timeout{};

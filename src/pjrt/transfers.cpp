@@ -85,6 +85,12 @@ Layout replicated(const ir::Type& type, const Layout& like) {
   return {type, ir::Sharding::replicated(type, static_cast<int>(like.sharding->devices.size()))};
 }
 
+// The next program compares the copies of the input's shard. The upload would be too early: a
+// loader's thread may be any number of programs ahead, and by a different number in each process.
+void compare_copies(const Client& client, const DeviceBuffer& input) {
+  if (input.own_checksum) client.checksums().add_shard(*input.layout.sharding, *input.own_checksum);
+}
+
 }  // namespace
 
 Handle Transfers::send(const BufferRef& host, const ir::Type& type, int device) const {
@@ -104,7 +110,7 @@ Handle Transfers::send(const BufferRef& host, const ir::Type& type, int device) 
 BufferRef Transfers::upload(const BufferRef& host, const Layout& layout, int device) const {
   if (layout.sharding == nullptr)
     return adopt({{send(host, layout.type, device)}}, {&layout, 1}, device)[0];
-  if (client.processes() > 1) client.add_to_checksum(*host);
+  if (client.processes() > 1) client.checksums().add_whole(Checksums::of(*host));
   LoadedExecutable::Lists shards;
   for (int i = 0; i < client.own_devices(layout.sharding->devices.size()); ++i)
     shards.push_back(
@@ -113,7 +119,9 @@ BufferRef Transfers::upload(const BufferRef& host, const Layout& layout, int dev
 }
 
 BufferRef Transfers::upload_own_shard(const BufferRef& shard, const Layout& layout) const {
-  return adopt({{send(shard, layout.shard_type(), 0)}}, {&layout, 1}, 0)[0];
+  return std::make_shared<DeviceBuffer>(
+      *this, layout, std::vector{send(shard, layout.shard_type(), 0)}, 0,
+      layout.sharding->copies() > 1 ? std::optional(Checksums::of(*shard)) : std::nullopt);
 }
 
 BufferRef Transfers::download_own_shard(const BufferRef& buffer, const Layout& layout) const {
@@ -147,6 +155,7 @@ const DeviceBuffer& Transfers::place(BufferRef& buffer, const Layout& layout, in
   }
   if (DeviceBuffer::of(buffer).layout != layout)
     buffer = view(DeviceBuffer::of(buffer), all_of(layout.type), layout, device);
+  compare_copies(client, DeviceBuffer::of(buffer));
   return DeviceBuffer::of(buffer);
 }
 
@@ -175,6 +184,7 @@ BufferRef Transfers::copy_to(const DeviceBuffer& buffer, const Layout& layout, i
 
 BufferRef Transfers::view(const DeviceBuffer& buffer, const ir::Strided& region,
                           const Layout& layout, int device, std::optional<int64_t> shift) const {
+  compare_copies(client, buffer);
   const bool is_spread = layout.sharding != nullptr;
   const ir::Type word{ir::DType::I64, {}};
   ir::Builder builder;

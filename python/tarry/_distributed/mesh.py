@@ -167,7 +167,7 @@ def from_local(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
     """Return a sharded tensor, given only the part that this process's devices hold.
 
     Every rank calls it, with tensors of one shape. Ranks that hold copies of one shard give the
-    same values. In a single process, the part is the whole.
+    same values, or its first use raises. In a single process, the part is the whole.
 
     Args:
         tensor: This rank's shard, on any device. The result is a copy, with no gradient.

@@ -100,6 +100,49 @@ def test_ranks_that_disagree_on_a_mesh_both_raise(change, words, plugin, tmp_pat
         assert "The ranks disagree" in printed and words in printed
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        "weight.add_(wrong.sum())",
+        pytest.param("wrong.cpu()", marks=pytest.mark.sweep),
+        pytest.param("weight.add_(tarry.shard(wrong, mesh, ('model',)))", marks=pytest.mark.sweep),
+    ],
+    ids=["computed_on", "read", "cut_another_way"],
+)
+def test_copies_of_a_shard_that_differ_raise_on_every_rank(use, plugin, tmp_path):
+    script = f"""
+        mesh = tarry.Mesh({{"data": 2, "model": 2}})
+        def fed(number, axis):
+            return tarry.from_local(torch.full((2,), float(number)), mesh, (axis,))
+        weight.copy_(fed(rank // 2, "data") + fed(10 * (rank % 2), "model"))
+        print(weight.tolist())
+        wrong = fed([0, 0, 1, 2][rank], "data")
+        try:
+            {use}
+            tarry.sync(wait=True)
+        except RuntimeError as error:
+            print(error)
+    """
+    for printed in on_bare_ranks(script, plugin, tmp_path, 4):
+        assert "[0.0, 0.0, 11.0, 11.0]" in printed
+        assert re.search("disagree: rank [23] runs it on its copy of a shard .* rank [23]", printed)
+
+
+@pytest.mark.sweep
+def test_a_checkpoint_resumes_where_ranks_hold_copies_of_shards(plugin, tmp_path):
+    script = f"""
+        import torch.distributed.checkpoint as dcp
+        mesh = tarry.Mesh({{"data": 2, "model": 2}})
+        saved = tarry.shard(torch.arange(5.0).to("xla"), mesh, ("data",)).add_(1)
+        dcp.save({{"weight": saved}}, checkpoint_id="{tmp_path}/checkpoint")
+        loaded = tarry.shard(torch.zeros(5).to("xla"), mesh, ("model",))
+        dcp.load({{"weight": loaded}}, checkpoint_id="{tmp_path}/checkpoint")
+        print([(loaded * scale).tolist() for scale in (1, 2)])
+    """
+    for printed in on_bare_ranks(script, plugin, tmp_path, 4):
+        assert printed.endswith("[[1.0, 2.0, 3.0, 4.0, 5.0], [2.0, 4.0, 6.0, 8.0, 10.0]]\n")
+
+
 def test_when_a_rank_dies_between_steps_the_other_keeps_its_weights(plugin, tmp_path):
     script = """
         for step in range(2):
