@@ -71,7 +71,6 @@ ir::Dims Group::absent_ranks() const {
       throw DeviceError(concat("The ranks disagree: rank ", other, " runs ", others_text,
                                " where rank ", rank, " runs ", text));
   };
-  for (int64_t i = 0; i < std::ssize(announced_); ++i) compare(ranks[position_], i, announced_[i]);
   ir::Dims absent;
   for (size_t i = 0; i < texts.size(); ++i) {
     if (texts[i].starts_with(kFailed)) throw DeviceError(texts[i].substr(kFailed.size()));
@@ -81,6 +80,7 @@ ir::Dims Group::absent_ranks() const {
     int64_t own = std::stoll(line) - first_;
     for (; std::getline(lines, line); ++own) {
       if (own < 0 || own >= std::ssize(announced_) || line == announced_[own]) continue;
+      compare(ranks[position_], own, announced_[own]);
       compare(ranks[i], own, line);
     }
     if (own <= 0) absent.push_back(ranks[i]);
