@@ -5,7 +5,7 @@ import time
 
 import pytest
 import torch
-from support import count, executions, run_python
+from support import bytes_in_use, count, executions, run_python
 
 import tarry
 import torch_xla
@@ -215,9 +215,11 @@ def test_training_updates_print(capsys):
 
 
 def test_memory_in_use():
-    before, x = xm.get_memory_info(), ones(1000)
+    before = bytes_in_use()
+    assert xm.get_memory_info()["bytes_used"] == before
+    x = ones(1000)
     after = xm.get_memory_info(x.device)
-    assert after["bytes_used"] - before["bytes_used"] == 4000
+    assert after["bytes_used"] - before == 4000
     assert after["bytes_used"] <= after["peak_bytes_used"] < after["bytes_limit"]
 
 

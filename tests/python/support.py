@@ -1,5 +1,6 @@
 """Helpers for comparing the device with eager PyTorch on the CPU."""
 
+import gc
 import os
 import platform
 import subprocess
@@ -39,6 +40,13 @@ def replays():
 def executions():
     C.wait()
     return (metrics.metric_data("ExecuteTime") or (0,))[0]
+
+
+def bytes_in_use(device=None):
+    """Earlier tests leave tensors in reference cycles, which Python would free at any moment."""
+    gc.collect()
+    C.wait()
+    return torch.accelerator.memory_allocated(device)
 
 
 def kernels_of(function):

@@ -1,6 +1,5 @@
 """Storages, transfers, generators, and the ways that ops reach the device."""
 
-import gc
 import io
 import re
 import threading
@@ -9,7 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, check_accuracy, executions, run_python, unlowered
+from support import (
+    assert_same,
+    bytes_in_use,
+    check,
+    check_accuracy,
+    executions,
+    run_python,
+    unlowered,
+)
 
 import tarry
 from _tarry.native import C
@@ -195,9 +202,7 @@ def test_threads_draw_different_numbers_and_keep_the_statistics_exact():
         barrier.wait()
         drawn.extend([torch.rand(16, device="xla", dtype=torch.float64) for _ in range(50)])
 
-    # The tensors of earlier tests must not be freed while this one counts.
-    gc.collect()
-    before = torch.accelerator.memory_allocated()
+    before = bytes_in_use()
     torch.accelerator.reset_peak_memory_stats()
     C.set_jit_mode(C.JitMode.never)
     threads = [threading.Thread(target=draw) for _ in range(4)]

@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ON_XLA, assert_same, executions, run_python, significant_strides, unlowered
+from support import (
+    ON_XLA,
+    assert_same,
+    bytes_in_use,
+    executions,
+    run_python,
+    significant_strides,
+    unlowered,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -280,8 +288,8 @@ def test_printing():
 
 
 def test_memory_statistics():
+    before = bytes_in_use()
     torch.accelerator.reset_peak_memory_stats()
-    before = torch.accelerator.memory_allocated()
     x = torch.ones(1000, 1000, device="xla")
     assert (
         torch.accelerator.memory_allocated() - before

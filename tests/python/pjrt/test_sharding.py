@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import train_sharded
 from programs import faults
-from support import assert_same, clear_metrics, count, executions
+from support import assert_same, bytes_in_use, clear_metrics, count, executions
 from torch import nn
 
 import tarry
@@ -32,7 +32,7 @@ def tiles(tensor):
 
 def bytes_by_device():
     tarry.sync(wait=True)
-    return torch.tensor([torch.xla.memory_allocated(index) for index in range(4)])
+    return torch.tensor([bytes_in_use(index) for index in range(4)])
 
 
 @pytest.mark.filterwarnings("ignore")
