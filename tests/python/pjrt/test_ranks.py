@@ -214,9 +214,10 @@ TWO_HOSTS = """
     for i in 0 1; do
       GLOO_SOCKET_IFNAME=host$i NCCL_HOSTID=host$i ip netns exec host$i "$0" \\
         -m torch.distributed.run --nnodes 2 --node-rank $i --master-addr 192.0.2.1 "$@" &
+      launchers+=($!)
     done
-    wait -n
-    wait -n
+    # By id, since `wait -n` may find no job left when both end at once.
+    for launcher in "${launchers[@]}"; do wait "$launcher"; done
 """
 
 
