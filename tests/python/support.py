@@ -42,11 +42,11 @@ def executions():
     return (metrics.metric_data("ExecuteTime") or (0,))[0]
 
 
-def bytes_in_use(device=None):
+def bytes_in_use():
     """Earlier tests leave tensors in reference cycles, which Python would free at any moment."""
     gc.collect()
     C.wait()
-    return torch.accelerator.memory_allocated(device)
+    return torch.accelerator.memory_allocated()
 
 
 def kernels_of(function):

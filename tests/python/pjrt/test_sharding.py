@@ -1,6 +1,7 @@
 """SPMD. `make test-backends` runs this on four of XLA's CPU devices."""
 
 import copy
+import gc
 import itertools
 
 import pytest
@@ -9,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import train_sharded
 from programs import faults
-from support import assert_same, bytes_in_use, clear_metrics, count, executions
+from support import assert_same, clear_metrics, count, executions
 from torch import nn
 
 import tarry
@@ -32,7 +33,7 @@ def tiles(tensor):
 
 def bytes_by_device():
     tarry.sync(wait=True)
-    return torch.tensor([bytes_in_use(index) for index in range(4)])
+    return torch.tensor([torch.xla.memory_allocated(index) for index in range(4)])
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -140,6 +141,8 @@ def test_a_part_of_a_large_tensor_is_read_alone(mesh):
 )
 def test_llama_trains_to_eagers_losses_with_one_program_a_step(parallel, share):
     mesh, eager = tarry.Mesh({"data": 2, "model": 2}), train_sharded.small_llama(layers=1)
+    # The tensors of earlier tests must not be freed while this one counts.
+    gc.collect()
     before, model = bytes_by_device(), copy.deepcopy(eager).to("xla")
     train_sharded.shard_model(model, mesh, parallel)
     optimizers = [torch.optim.AdamW(each.parameters()) for each in (model, eager)]
